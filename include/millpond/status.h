@@ -1,0 +1,17 @@
+/* Result codes of the C ABI. Values never change. */
+#ifndef MILLPOND_STATUS_H
+#define MILLPOND_STATUS_H
+
+typedef enum millpond_status {
+  MILLPOND_OK = 0,
+  MILLPOND_OUT_OF_MEMORY = 1,
+  MILLPOND_INVALID_ARGUMENT = 2,
+  MILLPOND_UNKNOWN_POINTER = 3, /* Not a live block: never allocated here, or already freed. */
+  MILLPOND_NO_DEVICE = 4,
+  MILLPOND_DEVICE_ERROR = 5,
+  MILLPOND_UNSUPPORTED = 6,
+  MILLPOND_FORKED = 7, /* The GPU was used before this process was forked. */
+  MILLPOND_INTERNAL_ERROR = 8
+} millpond_status;
+
+#endif

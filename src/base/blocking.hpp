@@ -1,0 +1,36 @@
+#pragma once
+
+#include <atomic>
+
+namespace millpond::core {
+
+/// Marks a scope in which this thread may block on the device. An embedding interpreter lets go
+/// of its global lock there, since queued host functions may need it. Hold no lock on entry or exit.
+class BlockingScope {
+ public:
+  struct Hooks {
+    void* (*enter)();
+    void (*leave)(void* token);
+  };
+
+  /// `hooks` must never be destroyed.
+  static void set_hooks(const Hooks* hooks) { installed().store(hooks); }
+
+  BlockingScope() : hooks_(installed().load()), token_(hooks_ ? hooks_->enter() : nullptr) {}
+  ~BlockingScope() {
+    if (hooks_ != nullptr) hooks_->leave(token_);
+  }
+  BlockingScope(const BlockingScope&) = delete;
+  BlockingScope& operator=(const BlockingScope&) = delete;
+
+ private:
+  static std::atomic<const Hooks*>& installed() {
+    static std::atomic<const Hooks*> hooks = nullptr;
+    return hooks;
+  }
+
+  const Hooks* hooks_;
+  void* token_;
+};
+
+}  // namespace millpond::core

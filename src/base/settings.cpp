@@ -1,0 +1,65 @@
+#include "base/settings.hpp"
+
+#include <cstdlib>
+
+#include "base/error.hpp"
+
+namespace millpond::core {
+namespace {
+
+bool is_second(std::string_view name, std::string_view value, std::string_view first,
+               std::string_view second) {
+  const std::string choice = lowercase(value);
+  if (choice != first && choice != second) {
+    fail(MILLPOND_INVALID_ARGUMENT, name, " is ", first, " or ", second, ", not '", value, "'");
+  }
+  return choice == second;
+}
+
+void apply(Settings& settings, std::string_view item) {
+  const auto equals = item.find('=');
+  const bool bare = equals == std::string_view::npos;
+  const std::string name = lowercase(strip(item.substr(0, equals)));
+  const std::string_view value = bare ? "" : strip(item.substr(equals + 1));
+  if (bare && (name == "off" || name == "0")) {
+    settings.enabled = false;
+  } else if (bare && (name == "on" || name == "1")) {
+    settings.enabled = true;
+  } else if (name == "limit") {
+    settings.limit = lowercase(value) == "none" ? std::nullopt : std::optional(parse_size(value));
+  } else if (name == "backing") {
+    settings.segments = is_second(name, value, "vmm", "malloc");
+  } else if (name == "fence") {
+    settings.context_fences = is_second(name, value, "streams", "context");
+  } else if (name == "waits") {
+    settings.soft_waits = is_second(name, value, "off", "on");
+  } else if (name == "driver") {
+    if (value.empty()) fail(MILLPOND_INVALID_ARGUMENT, "driver needs the path of a library");
+    settings.driver = value;
+  } else {
+    fail(MILLPOND_INVALID_ARGUMENT, "unknown setting '", item,
+         "'; the settings are off, limit=, backing=, fence=, waits= and driver=");
+  }
+}
+
+}  // namespace
+
+Settings Settings::parse(std::string_view text) {
+  Settings settings;
+  std::istringstream items{std::string(text)};
+  try {
+    for (std::string item; std::getline(items, item, ',');) {
+      if (!strip(item).empty()) apply(settings, strip(item));
+    }
+  } catch (const Error& error) {
+    fail(error.status(), "MILLPOND: ", error.what());
+  }
+  return settings;
+}
+
+Settings Settings::from_environment() {
+  const char* text = std::getenv("MILLPOND");
+  return parse(text != nullptr ? text : "");
+}
+
+}  // namespace millpond::core

@@ -1,0 +1,25 @@
+#pragma once
+
+#include <optional>
+#include <string>
+#include <string_view>
+
+#include "base/units.hpp"
+
+namespace millpond::core {
+
+/// The contents of the MILLPOND variable. docs/settings.md describes each.
+struct Settings {
+  bool enabled = true;
+  std::optional<Bytes> limit;
+  bool segments = false;
+  bool context_fences = false;
+  bool soft_waits = true;
+  std::string driver = "libcuda.so.1";
+
+  /// Throws on a name or a value that it does not know.
+  static Settings parse(std::string_view text);
+  static Settings from_environment();
+};
+
+}  // namespace millpond::core

@@ -1,0 +1,52 @@
+#include "base/units.hpp"
+
+#include <array>
+#include <charconv>
+#include <cmath>
+#include <iomanip>
+#include <optional>
+
+#include "base/error.hpp"
+
+namespace millpond::core {
+namespace {
+
+std::optional<double> unit_factor(const std::string& unit) {
+  if (unit.empty() || unit == "b") return 1;
+  const auto power = std::string_view("kmgt").find(unit[0]);
+  const std::string rest = unit.substr(1);
+  if (power == std::string_view::npos || !(rest.empty() || rest == "ib" || rest == "b")) return {};
+  return std::pow(rest == "b" ? 1000.0 : 1024.0, static_cast<double>(power + 1));
+}
+
+}  // namespace
+
+std::string format_size(Bytes size) {
+  if (size < kKiB) return concat(size, " B");
+  constexpr std::array kUnits{"KiB", "MiB", "GiB", "TiB", "PiB", "EiB"};
+  double scaled = static_cast<double>(size) / kKiB;
+  std::size_t unit = 0;
+  for (; scaled >= kKiB; ++unit) scaled /= kKiB;
+  return concat(std::fixed, std::setprecision(2), scaled, ' ', kUnits.at(unit));
+}
+
+std::string format_address(Address address) { return concat("0x", std::hex, address); }
+
+Bytes parse_size(std::string_view text) {
+  text = strip(text);
+  double number = 0;
+  const auto [rest, failure] =
+      std::from_chars(text.data(), text.data() + text.size(), number, std::chars_format::fixed);
+  const auto factor = unit_factor(lowercase(strip(text.substr(rest - text.data()))));
+  if (failure != std::errc{} || !factor || !(number >= 0)) {
+    fail(MILLPOND_INVALID_ARGUMENT, "'", text, "' is not a size: write one like 512MiB or 20GiB");
+  }
+  const double bytes = number * *factor;
+  if (bytes >= 0x1p63) fail(MILLPOND_INVALID_ARGUMENT, "the size '", text, "' is too large");
+  if (*factor == 1 && bytes != std::floor(bytes)) {
+    fail(MILLPOND_INVALID_ARGUMENT, "the size '", text, "' needs a unit, such as GiB");
+  }
+  return static_cast<Bytes>(bytes);
+}
+
+}  // namespace millpond::core

@@ -1,0 +1,258 @@
+#include "device/cuda/cuda_device.hpp"
+
+#include <array>
+#include <atomic>
+
+#include "base/error.hpp"
+
+namespace millpond::core {
+namespace {
+
+#define CHECKED(name, ...) driver_.check(driver_.name(__VA_ARGS__), #name)
+
+cu::Stream raw(StreamHandle stream) { return reinterpret_cast<cu::Stream>(stream); }
+cu::Event raw(EventHandle event) { return reinterpret_cast<cu::Event>(event); }
+
+/// Makes a context current for a scope. A failure shows in the call that follows.
+class InContext {
+ public:
+  InContext(const cu::Driver& driver, cu::Context context) : driver_(driver) {
+    cu::Context current = nullptr;
+    driver_.cuCtxGetCurrent(&current);
+    pushed_ = current != context && driver_.cuCtxPushCurrent_v2(context) == cu::kSuccess;
+  }
+  ~InContext() {
+    cu::Context popped = nullptr;
+    if (pushed_) driver_.cuCtxPopCurrent_v2(&popped);
+  }
+  InContext(const InContext&) = delete;
+  InContext& operator=(const InContext&) = delete;
+
+ private:
+  const cu::Driver& driver_;
+  bool pushed_;
+};
+
+/// Also allows the calls that would otherwise ruin a capture in global mode, on any thread.
+class Relaxed {
+ public:
+  Relaxed(const cu::Driver& driver, cu::Context context)
+      : in_context_(driver, context),
+        driver_(driver),
+        exchanged_(driver.cuThreadExchangeStreamCaptureMode(&mode_) == cu::kSuccess) {}
+  ~Relaxed() {
+    if (exchanged_) driver_.cuThreadExchangeStreamCaptureMode(&mode_);
+  }
+  Relaxed(const Relaxed&) = delete;
+  Relaxed& operator=(const Relaxed&) = delete;
+
+ private:
+  InContext in_context_;
+  const cu::Driver& driver_;
+  cu::CaptureMode mode_ = cu::kRelaxedMode;
+  bool exchanged_;
+};
+
+class CudaDevice final : public Device {
+ public:
+  CudaDevice(const cu::Driver& driver, int ordinal) : driver_(driver) {
+    if (ordinal >= driver.device_count()) {
+      fail(MILLPOND_NO_DEVICE, "there is no cuda:", ordinal, ": this process sees ",
+           driver.device_count(), " GPU(s)");
+    }
+    CHECKED(cuDeviceGet, &device_, ordinal);
+    std::array<char, 256> name{};
+    CHECKED(cuDeviceGetName, name.data(), static_cast<int>(name.size()), device_);
+    traits_.name = name.data();
+    CHECKED(cuDeviceTotalMem_v2, &traits_.capacity, device_);
+    properties_.location.id = ordinal;
+    // NCCL and other processes can take only pages that were created with these.
+    properties_.handle_types = has(cu::kDescriptorExport) ? cu::kDescriptorHandle : 0;
+    properties_.rdma_capable = has(cu::kRdmaWithVirtualMemory) ? 1 : 0;
+    traits_.can_map = has(cu::kVirtualMemory) && kSmallPage % granularity() == 0;
+  }
+
+  [[nodiscard]] const DeviceTraits& traits() const override { return traits_; }
+  Bytes free_memory() override {
+    const Relaxed scope(driver_, context());
+    std::size_t free = 0;
+    std::size_t total = 0;
+    CHECKED(cuMemGetInfo_v2, &free, &total);
+    return free;
+  }
+
+  Address reserve(Bytes size, Bytes alignment) override {
+    const Relaxed scope(driver_, context());
+    Address address = 0;
+    CHECKED(cuMemAddressReserve, &address, size, alignment, 0, 0);
+    return address;
+  }
+  void unreserve(Range range) noexcept override {
+    const Relaxed scope(driver_, context_);
+    driver_.cuMemAddressFree(range.begin, range.size);
+  }
+  std::optional<PageHandle> create_page(Bytes size) override {
+    const Relaxed scope(driver_, context());
+    cu::Allocation page = 0;
+    const cu::Result result = driver_.cuMemCreate(&page, size, &properties_, 0);
+    if (result == cu::kOutOfMemory) return {};
+    driver_.check(result, "cuMemCreate");
+    return PageHandle{page};
+  }
+  void destroy_page(PageHandle page, Bytes /*size*/) noexcept override {
+    const Relaxed scope(driver_, context_);
+    driver_.cuMemRelease(static_cast<cu::Allocation>(page));
+  }
+  void map(Address at, std::span<const PageHandle> pages, Bytes page_size) override {
+    const Relaxed scope(driver_, context());
+    Address end = at;
+    try {
+      for (const PageHandle page : pages) {
+        CHECKED(cuMemMap, end, page_size, 0, static_cast<cu::Allocation>(page), 0);
+        end += page_size;
+      }
+      const cu::Access access{properties_.location};
+      CHECKED(cuMemSetAccess, at, end - at, &access, 1);
+    } catch (const Error&) {
+      for (; at < end; at += page_size) driver_.cuMemUnmap(at, page_size);
+      throw;
+    }
+  }
+  void unmap(Range page) noexcept override {
+    const Relaxed scope(driver_, context_);
+    driver_.cuMemUnmap(page.begin, page.size);
+  }
+
+  std::optional<Address> allocate_segment(Bytes size) override {
+    const Relaxed scope(driver_, context());
+    Address address = 0;
+    const cu::Result result = driver_.cuMemAlloc_v2(&address, size);
+    if (result == cu::kOutOfMemory) return {};
+    driver_.check(result, "cuMemAlloc");
+    return address;
+  }
+  void free_segment(Range segment) noexcept override {
+    const Relaxed scope(driver_, context_);
+    driver_.cuMemFree_v2(segment.begin);
+  }
+
+  StreamHandle create_stream() override {
+    const InContext scope(driver_, context());
+    cu::Stream stream = nullptr;
+    CHECKED(cuStreamCreate, &stream, cu::kStreamNonBlocking);
+    return StreamHandle{reinterpret_cast<std::uintptr_t>(stream)};
+  }
+  void destroy_stream(StreamHandle stream) noexcept override {
+    const InContext scope(driver_, context_);
+    driver_.cuStreamDestroy_v2(raw(stream));
+  }
+  std::uint64_t stream_id(StreamHandle stream) override {
+    const InContext scope(driver_, context());
+    std::uint64_t id = 0;
+    CHECKED(cuStreamGetId, raw(stream), &id);
+    return id;
+  }
+  Capture capture_of(StreamHandle stream) override {
+    const InContext scope(driver_, context());
+    cu::CaptureStatus status = cu::kNotCapturing;
+    const cu::Result result = driver_.cuStreamIsCapturing(raw(stream), &status);
+    if (result == cu::kCaptureImplicit || status == cu::kCaptureRuined) {
+      return {Capture::kForbidden};
+    }
+    driver_.check(result, "cuStreamIsCapturing");
+    if (status == cu::kNotCapturing) return {};
+    Capture capture{Capture::kActive};
+    CHECKED(cuStreamGetCaptureInfo_v2, raw(stream), &status, &capture.id, nullptr, nullptr,
+            nullptr);
+    return capture;
+  }
+  void on_graph_death(StreamHandle capturing, HostFunction function, void* argument) override {
+    const Relaxed scope(driver_, context());
+    cu::CaptureStatus status = cu::kNotCapturing;
+    cu::Graph graph = nullptr;
+    CHECKED(cuStreamGetCaptureInfo_v2, raw(capturing), &status, nullptr, &graph, nullptr, nullptr);
+    cu::UserObject object = nullptr;
+    CHECKED(cuUserObjectCreate, &object, argument, function, 1, cu::kNoDestructorSync);
+    CHECKED(cuGraphRetainUserObject, graph, object, 1, cu::kMoveUserObject);
+  }
+  void enqueue(StreamHandle stream, HostFunction function, void* argument) override {
+    const InContext scope(driver_, context());
+    CHECKED(cuLaunchHostFunc, raw(stream), function, argument);
+  }
+
+  EventHandle create_event() override {
+    const Relaxed scope(driver_, context());
+    cu::Event event = nullptr;
+    CHECKED(cuEventCreate, &event, cu::kEventDisableTiming);
+    return EventHandle{reinterpret_cast<std::uintptr_t>(event)};
+  }
+  void destroy_event(EventHandle event) noexcept override {
+    const Relaxed scope(driver_, context_);
+    driver_.cuEventDestroy_v2(raw(event));
+  }
+  void record(EventHandle event, StreamHandle stream) override {
+    const InContext scope(driver_, context());
+    CHECKED(cuEventRecord, raw(event), raw(stream));
+  }
+  void record_context(EventHandle event) override {
+    const Relaxed scope(driver_, context());
+    if (driver_.cuCtxRecordEvent != nullptr) {
+      CHECKED(cuCtxRecordEvent, context(), raw(event));
+    } else {
+      // The event's last record is complete after this, and so is the work that it stands for.
+      driver_.check(driver_.cuCtxSynchronize(), "cuCtxSynchronize");
+    }
+  }
+  bool is_done(EventHandle event) override {
+    const Relaxed scope(driver_, context());
+    const cu::Result result = driver_.cuEventQuery(raw(event));
+    if (result == cu::kNotReady) return false;
+    driver_.check(result, "cuEventQuery");
+    return true;
+  }
+  void wait(StreamHandle stream, EventHandle event) override {
+    const InContext scope(driver_, context());
+    CHECKED(cuStreamWaitEvent, raw(stream), raw(event), 0);
+  }
+  void synchronize(EventHandle event) override {
+    const Relaxed scope(driver_, context());
+    CHECKED(cuEventSynchronize, raw(event));
+  }
+
+ private:
+  cu::Context context() {
+    cu::Context context = context_.load(std::memory_order_acquire);
+    if (context == nullptr) {
+      // Threads that race here retain the same context, which is never released.
+      CHECKED(cuDevicePrimaryCtxRetain, &context, device_);
+      context_ = context;
+    }
+    return context;
+  }
+
+  [[nodiscard]] bool has(cu::Attribute attribute) const {
+    int value = 0;
+    CHECKED(cuDeviceGetAttribute, &value, attribute, device_);
+    return value != 0;
+  }
+
+  [[nodiscard]] Bytes granularity() const {
+    std::size_t minimum = 0;
+    CHECKED(cuMemGetAllocationGranularity, &minimum, &properties_, 0);
+    return minimum;
+  }
+
+  const cu::Driver& driver_;
+  int device_ = 0;
+  std::atomic<cu::Context> context_ = nullptr;
+  DeviceTraits traits_;
+  cu::AllocationProperties properties_;
+};
+
+}  // namespace
+
+std::unique_ptr<Device> make_cuda_device(const cu::Driver& driver, int ordinal) {
+  return std::make_unique<CudaDevice>(driver, ordinal);
+}
+
+}  // namespace millpond::core

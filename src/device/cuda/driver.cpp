@@ -1,0 +1,47 @@
+#include "device/cuda/driver.hpp"
+
+#include <dlfcn.h>
+
+#include "base/error.hpp"
+
+namespace millpond::cu {
+namespace {
+
+using core::fail;
+
+template <class Function>
+void bind(void* library, const char* name, Function& function, bool required) {
+  function = reinterpret_cast<Function>(dlsym(library, name));
+  if (function == nullptr && required) {
+    fail(MILLPOND_NO_DEVICE, "the CUDA driver has no ", name, ": millpond needs CUDA 12 or later");
+  }
+}
+
+}  // namespace
+
+Driver::Driver(const std::string& path) {
+  void* library = dlopen(path.c_str(), RTLD_NOW | RTLD_NODELETE);
+  if (library == nullptr) fail(MILLPOND_NO_DEVICE, "no CUDA driver: ", dlerror());
+#define MILLPOND_REQUIRE(name, ...) bind(library, #name, name, true);
+#define MILLPOND_TRY(name, ...) bind(library, #name, name, false);
+  MILLPOND_DRIVER_FUNCTIONS(MILLPOND_REQUIRE)
+  MILLPOND_OPTIONAL_DRIVER_FUNCTIONS(MILLPOND_TRY)
+  if (const Result result = cuInit(0); result != kSuccess) {
+    fail(MILLPOND_NO_DEVICE, "the CUDA driver did not start: ", describe(result));
+  }
+  check(cuDeviceGetCount(&device_count_), "cuDeviceGetCount");
+  check(cuDriverGetVersion(&version_), "cuDriverGetVersion");
+}
+
+void Driver::fail_with(Result result, const char* call) const {
+  fail(result == kOutOfMemory ? MILLPOND_OUT_OF_MEMORY : MILLPOND_DEVICE_ERROR, call,
+       " failed: ", describe(result));
+}
+
+std::string Driver::describe(Result result) const {
+  const char* text = nullptr;
+  cuGetErrorString(result, &text);
+  return core::concat(text != nullptr ? text : "unknown error", " (CUDA error ", result, ")");
+}
+
+}  // namespace millpond::cu

@@ -1,0 +1,36 @@
+#pragma once
+
+#include <string>
+
+#include "device/cuda/driver_api.hpp"
+
+namespace millpond::cu {
+
+/// The driver library, initialised. It is never unloaded.
+class Driver {
+ public:
+  /// Throws MILLPOND_NO_DEVICE, with the reason, if the library is missing, too old or sees no GPU.
+  explicit Driver(const std::string& path);
+
+  void check(Result result, const char* call) const {
+    if (result != kSuccess) fail_with(result, call);
+  }
+
+  [[nodiscard]] int device_count() const { return device_count_; }
+  /// 1000 x major + 10 x minor.
+  [[nodiscard]] int version() const { return version_; }
+
+#define MILLPOND_DECLARE(name, ...) Result (*name)(__VA_ARGS__) = nullptr;
+  MILLPOND_DRIVER_FUNCTIONS(MILLPOND_DECLARE)
+  MILLPOND_OPTIONAL_DRIVER_FUNCTIONS(MILLPOND_DECLARE)
+#undef MILLPOND_DECLARE
+
+ private:
+  [[noreturn]] void fail_with(Result result, const char* call) const;
+  [[nodiscard]] std::string describe(Result result) const;
+
+  int device_count_ = 0;
+  int version_ = 0;
+};
+
+}  // namespace millpond::cu

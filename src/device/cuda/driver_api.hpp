@@ -1,0 +1,116 @@
+#pragma once
+
+#include <cstddef>
+#include <cstdint>
+
+/// The part of the CUDA driver's ABI that the pool uses, so that building needs no toolkit.
+/// tests/cpp/driver_abi_test.cpp compares it with cuda.h where that is installed.
+namespace millpond::cu {
+
+enum Result : int {
+  kSuccess = 0,
+  kInvalidValue = 1,
+  kOutOfMemory = 2,
+  kDeinitialized = 4,
+  kInvalidDevice = 101,
+  kInvalidContext = 201,
+  kInvalidHandle = 400,
+  kNotReady = 600,
+  kCaptureUnsupported = 900,
+  kCaptureInvalidated = 901,
+  kCaptureIsolation = 905,
+  kCaptureImplicit = 906,
+  kCapturedEvent = 907,
+  kUnknown = 999,
+};
+
+enum Attribute : int { kVirtualMemory = 102, kDescriptorExport = 103, kRdmaWithVirtualMemory = 110 };
+enum CaptureStatus : int { kNotCapturing = 0, kCapturing = 1, kCaptureRuined = 2 };
+enum CaptureMode : int { kGlobalMode = 0, kRelaxedMode = 2 };
+
+constexpr unsigned kStreamNonBlocking = 1;
+constexpr unsigned kEventDisableTiming = 2;
+constexpr unsigned kNoDestructorSync = 1;
+constexpr unsigned kMoveUserObject = 1;
+constexpr int kPinnedAllocation = 1;
+constexpr int kDescriptorHandle = 1;
+constexpr int kDeviceLocation = 1;
+constexpr int kReadWrite = 3;
+
+using Context = struct OpaqueContext*;
+using Stream = struct OpaqueStream*;
+using Event = struct OpaqueEvent*;
+using Graph = struct OpaqueGraph*;
+using UserObject = struct OpaqueUserObject*;
+using Pointer = std::uint64_t;
+using Allocation = std::uint64_t;
+using Callback = void (*)(void*);
+
+struct Location {
+  int type = kDeviceLocation;
+  int id = 0;
+};
+
+struct AllocationProperties {
+  int type = kPinnedAllocation;
+  int handle_types = 0;
+  Location location;
+  void* win32_metadata = nullptr;
+  unsigned char compression = 0;
+  unsigned char rdma_capable = 0;
+  std::uint16_t usage = 0;
+  std::uint32_t reserved = 0;
+};
+
+struct Access {
+  Location location;
+  int flags = kReadWrite;
+};
+
+// X(exported symbol, parameters)
+#define MILLPOND_DRIVER_FUNCTIONS(X)                                                         \
+  X(cuInit, unsigned)                                                                        \
+  X(cuDriverGetVersion, int*)                                                                \
+  X(cuGetErrorString, Result, const char**)                                                  \
+  X(cuDeviceGetCount, int*)                                                                  \
+  X(cuDeviceGet, int*, int)                                                                  \
+  X(cuDeviceGetName, char*, int, int)                                                        \
+  X(cuDeviceGetAttribute, int*, Attribute, int)                                              \
+  X(cuDeviceTotalMem_v2, std::size_t*, int)                                                  \
+  X(cuDevicePrimaryCtxRetain, Context*, int)                                                 \
+  X(cuCtxGetCurrent, Context*)                                                               \
+  X(cuCtxPushCurrent_v2, Context)                                                            \
+  X(cuCtxPopCurrent_v2, Context*)                                                            \
+  X(cuCtxSynchronize, void)                                                                  \
+  X(cuThreadExchangeStreamCaptureMode, CaptureMode*)                                         \
+  X(cuMemGetInfo_v2, std::size_t*, std::size_t*)                                             \
+  X(cuMemAlloc_v2, Pointer*, std::size_t)                                                    \
+  X(cuMemFree_v2, Pointer)                                                                   \
+  X(cuMemGetAllocationGranularity, std::size_t*, const AllocationProperties*, int)           \
+  X(cuMemAddressReserve, Pointer*, std::size_t, std::size_t, Pointer, std::uint64_t)         \
+  X(cuMemAddressFree, Pointer, std::size_t)                                                  \
+  X(cuMemCreate, Allocation*, std::size_t, const AllocationProperties*, std::uint64_t)       \
+  X(cuMemRelease, Allocation)                                                                \
+  X(cuMemMap, Pointer, std::size_t, std::size_t, Allocation, std::uint64_t)                  \
+  X(cuMemUnmap, Pointer, std::size_t)                                                        \
+  X(cuMemSetAccess, Pointer, std::size_t, const Access*, std::size_t)                        \
+  X(cuStreamCreate, Stream*, unsigned)                                                       \
+  X(cuStreamDestroy_v2, Stream)                                                              \
+  X(cuStreamGetId, Stream, std::uint64_t*)                                                   \
+  X(cuStreamWaitEvent, Stream, Event, unsigned)                                              \
+  X(cuStreamIsCapturing, Stream, CaptureStatus*)                                             \
+  X(cuStreamGetCaptureInfo_v2, Stream, CaptureStatus*, std::uint64_t*, Graph*, const void**, \
+    std::size_t*)                                                                            \
+  X(cuLaunchHostFunc, Stream, Callback, void*)                                               \
+  X(cuUserObjectCreate, UserObject*, void*, Callback, unsigned, unsigned)                    \
+  X(cuGraphRetainUserObject, Graph, UserObject, unsigned, unsigned)                          \
+  X(cuEventCreate, Event*, unsigned)                                                         \
+  X(cuEventDestroy_v2, Event)                                                                \
+  X(cuEventRecord, Event, Stream)                                                            \
+  X(cuEventQuery, Event)                                                                     \
+  X(cuEventSynchronize, Event)
+
+// Missing from drivers before 12.5.
+#define MILLPOND_OPTIONAL_DRIVER_FUNCTIONS(X) X(cuCtxRecordEvent, Context, Event)
+
+}  // namespace millpond::cu

@@ -1,0 +1,88 @@
+#pragma once
+
+#include <cstdint>
+#include <optional>
+#include <span>
+#include <string>
+
+#include "base/units.hpp"
+
+namespace millpond::core {
+
+/// The driver's mapping granularity, and the page of blocks under 1 MiB, so that a scalar pins little.
+constexpr Bytes kSmallPage = 2 * kMiB;
+/// Mapping costs the same whatever a page's size, so larger blocks get larger pages.
+constexpr Bytes kLargePage = 16 * kMiB;
+
+enum class PageHandle : std::uint64_t {};
+enum class EventHandle : std::uintptr_t {};
+/// On the host device, the legacy stream is the calling thread.
+enum class StreamHandle : std::uintptr_t { kLegacy = 1, kPerThread = 2 };
+
+using HostFunction = void (*)(void* argument);
+
+struct Capture {
+  enum State {
+    kNone,
+    kActive,
+    kForbidden,  ///< The legacy stream while a blocking stream captures, or a ruined capture.
+  };
+  State state = kNone;
+  std::uint64_t id = 0;  ///< Of an active capture; shared by the streams that joined it.
+};
+
+struct DeviceTraits {
+  std::string name;
+  Bytes capacity = 0;
+  bool can_map = true;          ///< Else only segments work.
+  bool legacy_is_host = false;  ///< The legacy stream cannot wait without blocking the host.
+};
+
+/// All that the pool asks of a device. Every method is thread-safe, works whichever context is
+/// current and leaves that one current, and throws Error on failure. Those that give something
+/// back never throw. Nothing here orders memory against work: the caller proves it idle.
+class Device {
+ public:
+  virtual ~Device() = default;
+
+  [[nodiscard]] virtual const DeviceTraits& traits() const = 0;
+  virtual Bytes free_memory() = 0;
+
+  virtual Address reserve(Bytes size, Bytes alignment) = 0;
+  virtual void unreserve(Range range) noexcept = 0;
+  /// Empty when the device is full.
+  virtual std::optional<PageHandle> create_page(Bytes size) = 0;
+  virtual void destroy_page(PageHandle page, Bytes size) noexcept = 0;
+  /// Maps the pages one after another, all or none. A page may be mapped in several places.
+  virtual void map(Address at, std::span<const PageHandle> pages, Bytes page_size) = 0;
+  virtual void unmap(Range page) noexcept = 0;
+
+  /// Memory with addresses of its own. Empty when the device is full.
+  virtual std::optional<Address> allocate_segment(Bytes size) = 0;
+  /// May block until the device is idle.
+  virtual void free_segment(Range segment) noexcept = 0;
+
+  /// The stream does not synchronise with the legacy one.
+  virtual StreamHandle create_stream() = 0;
+  /// Returns at once; queued work goes on.
+  virtual void destroy_stream(StreamHandle stream) noexcept = 0;
+  /// Never reused, unlike the handle. The stream must not be capturing.
+  virtual std::uint64_t stream_id(StreamHandle stream) = 0;
+  virtual Capture capture_of(StreamHandle stream) = 0;
+  /// Calls `function`, on any thread, once the graph being captured and its instances are gone.
+  virtual void on_graph_death(StreamHandle capturing, HostFunction function, void* argument) = 0;
+  /// `function` must not call the device.
+  virtual void enqueue(StreamHandle stream, HostFunction function, void* argument) = 0;
+
+  virtual EventHandle create_event() = 0;
+  virtual void destroy_event(EventHandle event) noexcept = 0;
+  virtual void record(EventHandle event, StreamHandle stream) = 0;
+  /// Covers all work so far, that of unknown and destroyed streams too. Ruins any capture.
+  /// May block on a driver that has no such event.
+  virtual void record_context(EventHandle event) = 0;
+  virtual bool is_done(EventHandle event) = 0;
+  virtual void wait(StreamHandle stream, EventHandle event) = 0;
+  virtual void synchronize(EventHandle event) = 0;
+};
+
+}  // namespace millpond::core

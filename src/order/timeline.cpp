@@ -1,0 +1,74 @@
+#include "order/timeline.hpp"
+
+#include <algorithm>
+
+namespace millpond::core {
+
+Timeline::~Timeline() {
+  for (const Mark& mark : marks_) events_.give_back(mark.event);
+}
+
+Tick Timeline::pin_latest() {
+  asked_ = std::max(asked_, recorded_);
+  return recorded_;
+}
+
+template <class Record>
+bool Timeline::append(const Record& record) {
+  const EventHandle event = events_.take();
+  bool usable = false;
+  try {
+    usable = record(event);
+  } catch (...) {
+    device_.destroy_event(event);
+    throw;
+  }
+  if (usable) {
+    marks_.push_back({++recorded_, event});
+  } else {
+    device_.destroy_event(event);
+  }
+  return usable;
+}
+
+void Timeline::record(StreamHandle stream) {
+  if (!marks_.empty() && asked_ < marks_.back().tick) {
+    device_.record(marks_.back().event, stream);
+    marks_.back().tick = ++recorded_;
+    return;
+  }
+  append([&](EventHandle event) {
+    device_.record(event, stream);
+    return true;
+  });
+}
+
+bool Timeline::record_unless_capturing(StreamHandle stream) {
+  const auto is_free = [&] { return device_.capture_of(stream).state == Capture::kNone; };
+  return is_free() && append([&](EventHandle event) {
+           device_.record(event, stream);
+           return is_free();  // Querying an event that was captured would ruin the capture.
+         });
+}
+
+void Timeline::record_context() {
+  append([&](EventHandle event) {
+    device_.record_context(event);
+    return true;
+  });
+}
+
+EventHandle Timeline::event_for(Tick tick) const {
+  return std::ranges::lower_bound(marks_, tick, {}, &Mark::tick)->event;
+}
+
+bool Timeline::poll(Tick tick) {
+  const auto covering = std::ranges::lower_bound(marks_, tick, {}, &Mark::tick);
+  if (!device_.is_done(covering->event)) return false;
+  reached_ = covering->tick;
+  for (auto mark = marks_.begin(); mark <= covering; ++mark) events_.give_back(mark->event);
+  marks_.erase(marks_.begin(), covering + 1);
+  return true;
+}
+
+}  // namespace millpond::core

@@ -1,0 +1,117 @@
+#pragma once
+
+#include <algorithm>
+#include <array>
+#include <bit>
+#include <cstddef>
+
+#include "base/units.hpp"
+
+namespace millpond::core {
+
+class HoleSet;
+
+/// A piece of an address range: a hole while it is in a HoleSet, else taken.
+struct Extent : Range {
+  Extent* below = nullptr;  ///< Neighbours by address; null at the ends of the range.
+  Extent* above = nullptr;
+  Extent* previous = nullptr;
+  Extent* next = nullptr;  ///< In the hole's bin. Whoever took the extent may chain others here.
+  HoleSet* set = nullptr;
+  Epoch freed = 0;  ///< The latest epoch in which any byte of the hole was freed.
+};
+
+/// Holes by size, in 32 bins per doubling.
+class HoleSet {
+ public:
+  HoleSet() = default;
+  HoleSet(const HoleSet&) = delete;
+  HoleSet& operator=(const HoleSet&) = delete;
+
+  void insert(Extent* hole) {
+    const std::size_t bin = bin_of(hole->size);
+    hole->set = this;
+    hole->previous = nullptr;
+    hole->next = heads_[bin];
+    if (hole->next != nullptr) hole->next->previous = hole;
+    heads_[bin] = hole;
+    filled_[bin / kWordBits] |= bit(bin % kWordBits);
+    filled_words_ |= bit(bin / kWordBits);
+    bytes_ += hole->size;
+  }
+
+  void erase(Extent* hole) {
+    if (hole->next != nullptr) hole->next->previous = hole->previous;
+    if (hole->previous != nullptr) {
+      hole->previous->next = hole->next;
+    } else {
+      const std::size_t bin = bin_of(hole->size);
+      heads_[bin] = hole->next;
+      if (hole->next == nullptr && (filled_[bin / kWordBits] &= ~bit(bin % kWordBits)) == 0) {
+        filled_words_ &= ~bit(bin / kWordBits);
+      }
+    }
+    hole->set = nullptr;
+    hole->next = nullptr;
+    bytes_ -= hole->size;
+  }
+
+  /// A hole of at least `size`, within 3% of the smallest, in constant time. The request's own
+  /// bin is probed too, or a hole would be hidden from the very size that left it.
+  [[nodiscard]] Extent* best_fit(Bytes size) const {
+    const std::size_t bin = bin_of(size);
+    Extent* best = nullptr;
+    int probes = kProbes;
+    for (Extent* hole = heads_[bin]; hole != nullptr && probes-- > 0; hole = hole->next) {
+      if (hole->size == size) return hole;
+      if (hole->size > size && (best == nullptr || hole->size < best->size)) best = hole;
+    }
+    if (best != nullptr) return best;
+    const std::size_t larger = first_filled(bin + 1);
+    return larger < kBins ? heads_[larger] : nullptr;
+  }
+
+  /// Calls `visit` with each hole of at least `size`. It must not change the set.
+  template <class Visit>
+  void for_each(Bytes size, Visit&& visit) const {
+    for (std::size_t bin = first_filled(bin_of(size)); bin < kBins; bin = first_filled(bin + 1)) {
+      for (Extent* hole = heads_[bin]; hole != nullptr; hole = hole->next) {
+        if (hole->size >= size) visit(hole);
+      }
+    }
+  }
+
+  [[nodiscard]] Bytes bytes() const { return bytes_; }
+
+ private:
+  static constexpr int kBinBits = 5;
+  static constexpr std::size_t kBins = 1024;  // The last takes everything from 32 TiB up.
+  static constexpr std::size_t kWordBits = 64;
+  static constexpr int kProbes = 8;
+
+  static constexpr std::uint64_t bit(std::size_t index) { return std::uint64_t{1} << index; }
+
+  static std::size_t bin_of(Bytes size) {
+    const Bytes units = size / kAlignment;
+    const int shift = std::max(static_cast<int>(std::bit_width(units)) - kBinBits - 1, 0);
+    return std::min((static_cast<std::size_t>(shift) << kBinBits) + (units >> shift), kBins - 1);
+  }
+
+  [[nodiscard]] std::size_t first_filled(std::size_t from) const {
+    std::size_t word = from / kWordBits;
+    if (const std::uint64_t rest = filled_[word] >> (from % kWordBits); rest != 0) {
+      return from + std::countr_zero(rest);
+    }
+    const std::uint64_t words = filled_words_ >> (word + 1);
+    if (words == 0) return kBins;
+    word += 1 + std::countr_zero(words);
+    return word * kWordBits + std::countr_zero(filled_[word]);
+  }
+
+  Bytes bytes_ = 0;
+  std::uint64_t filled_words_ = 0;
+  std::array<std::uint64_t, kBins / kWordBits + 1> filled_{};
+  std::array<Extent*, kBins> heads_{};
+};
+
+}  // namespace millpond::core

@@ -1,0 +1,51 @@
+#pragma once
+
+#include <array>
+#include <memory>
+#include <vector>
+
+#include "millpond/millpond.h"
+#include "order/streams.hpp"
+#include "paging/views.hpp"
+
+namespace millpond::core {
+
+using Library = millpond_library;
+
+enum SizeClass : std::uint8_t { kSmall, kLarge };
+constexpr std::array kSizeClasses{kSmall, kLarge};
+constexpr SizeClass size_class_of(Bytes size) { return size < kMiB ? kSmall : kLarge; }
+
+using HoleSets = std::array<HoleSet, kSizeClasses.size()>;
+
+struct PrivatePool;
+
+/// One library on one stream. What it frees, it may use again at once.
+struct Lane {
+  StreamRef stream;
+  Library library = 0;
+  /// Null once the lane is retired; its blocks are then freed to nobody.
+  std::unique_ptr<HoleSets> holes;
+  PrivatePool* private_pool = nullptr;
+  /// Its memory is used outside any stream's order, so device-side waits do not protect it.
+  bool needs_idle_memory = false;
+  std::size_t blocks = 0;  ///< Live and parked.
+  int requests = 0;        ///< In progress, with the pool unlocked.
+};
+
+/// An allocation, from the request until its memory is a hole again.
+struct Block : Range {
+  Bytes requested = 0;
+  Lane* lane = nullptr;
+  Extent* pieces = nullptr;  ///< Chained by `next`; several only in a view.
+  View* view = nullptr;
+  SizeClass arena = kSmall;
+  bool left_its_library = false;
+  std::vector<StreamRef> uses;
+
+  Epoch freed = 0;
+  int debts = 0;  ///< Recorded streams that have not yet passed the free.
+  bool may_be_busy = false;  ///< A debt was settled by ordering, not by completion.
+};
+
+}  // namespace millpond::core

@@ -1,0 +1,62 @@
+#include "pool/lanes.hpp"
+
+namespace millpond::core {
+
+Lane& Lanes::get(const StreamRef& stream, Library library) {
+  auto found = lanes_.find({stream.get(), library});
+  if (found == lanes_.end()) {
+    // Nothing tells us when a borrowed stream dies, so their lanes go whenever they pile up.
+    if (lanes_.size() >= sweep_at_) {
+      for (auto entry = lanes_.begin(); entry != lanes_.end();) {
+        const bool stays = !entry->second->stream || entry->second->stream->kind == Stream::kKept;
+        entry = stays ? std::next(entry) : orphan(entry);
+      }
+      sweep_at_ = 2 * lanes_.size() + 64;
+    }
+    found = lanes_.emplace(std::pair(stream.get(), library), &make(stream, library)).first;
+  }
+  if (stream && stream->kind == Stream::kKept) {
+    recent_[slot_of(stream->handle, library)] = {stream->handle, library, found->second};
+  }
+  return *found->second;
+}
+
+Lane& Lanes::make(const StreamRef& stream, Library library) {
+  Lane* lane = storage_.take();
+  *lane = {.stream = stream,
+           .library = library,
+           .holes = std::make_unique<HoleSets>(),
+           .needs_idle_memory = !stream || stream->is_host};
+  return *lane;
+}
+
+void Lanes::retire(Lane& lane) {
+  lane.holes.reset();
+  if (lane.blocks == 0) recycle(lane);
+}
+
+void Lanes::retire_all(const Stream& stream) {
+  auto entry = lanes_.lower_bound({&stream, 0});
+  while (entry != lanes_.end() && entry->first.first == &stream) {
+    Recent& recent = recent_[slot_of(stream.handle, entry->first.second)];
+    if (recent.lane == entry->second) recent = {};
+    entry = orphan(entry);
+  }
+}
+
+Lanes::Map::iterator Lanes::orphan(Map::iterator entry) {
+  Lane& lane = *entry->second;
+  if (lane.requests > 0) return std::next(entry);  // A later sweep gets it.
+  for (const SizeClass arena : kSizeClasses) {
+    extents_.move((*lane.holes)[arena], orphans_[arena], 0, ~Epoch{0});
+  }
+  retire(lane);
+  return lanes_.erase(entry);
+}
+
+void Lanes::recycle(Lane& lane) {
+  lane.stream.reset();
+  storage_.give_back(&lane);
+}
+
+}  // namespace millpond::core

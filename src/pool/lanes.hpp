@@ -1,0 +1,71 @@
+#pragma once
+
+#include <map>
+
+#include "base/recycler.hpp"
+#include "pool/block.hpp"
+
+namespace millpond::core {
+
+/// The lanes of the shared pool, and the holes that are nobody's but still in their grace period.
+class Lanes {
+ public:
+  explicit Lanes(Extents& extents) : extents_(extents) {}
+
+  /// The lane of a kept stream that `get` returned lately, or null.
+  [[nodiscard]] Lane* recent(StreamHandle handle, Library library) const {
+    const Recent& entry = recent_[slot_of(handle, library)];
+    return entry.handle == handle && entry.library == library ? entry.lane : nullptr;
+  }
+  Lane& get(const StreamRef& stream, Library library);
+
+  /// A lane that `get` does not find and `for_each_set` does not list.
+  Lane& make(const StreamRef& stream, Library library);
+  /// Retires a lane that has no holes. It goes away with its last block.
+  void retire(Lane& lane);
+  /// Retires the lanes of a stream that is no longer kept, and orphans their holes.
+  void retire_all(const Stream& stream);
+
+  /// Counts off a block whose memory is a hole again.
+  void drop_block(Lane& lane) {
+    if (--lane.blocks == 0 && !lane.holes) recycle(lane);
+  }
+
+  HoleSet& orphans(SizeClass arena) { return orphans_[arena]; }
+
+  /// Calls `visit` with each set of holes in `arena` that has any.
+  template <class Visit>
+  void for_each_set(SizeClass arena, const Visit& visit) {
+    if (orphans_[arena].bytes() > 0) visit(orphans_[arena]);
+    for (const auto& [key, lane] : lanes_) {
+      if (HoleSet& holes = (*lane->holes)[arena]; holes.bytes() > 0) visit(holes);
+    }
+  }
+
+ private:
+  using Map = std::map<std::pair<const Stream*, Library>, Lane*>;
+  struct Recent {
+    StreamHandle handle{};
+    Library library = 0;
+    Lane* lane = nullptr;
+  };
+  static constexpr int kRecentBits = 8;
+
+  static std::size_t slot_of(StreamHandle handle, Library library) {
+    constexpr std::uint64_t kFibonacciMixer = 0x9e3779b97f4a7c15;
+    return (static_cast<std::uint64_t>(handle) + 3 * std::uint64_t{library}) * kFibonacciMixer >>
+           (64 - kRecentBits);
+  }
+
+  Map::iterator orphan(Map::iterator entry);
+  void recycle(Lane& lane);
+
+  Extents& extents_;
+  Recycler<Lane> storage_;
+  Map lanes_;
+  std::size_t sweep_at_ = 0;
+  std::array<Recent, std::size_t{1} << kRecentBits> recent_{};
+  HoleSets orphans_;
+};
+
+}  // namespace millpond::core

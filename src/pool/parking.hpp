@@ -1,0 +1,55 @@
+#pragma once
+
+#include <deque>
+#include <optional>
+#include <unordered_map>
+
+#include "order/grace.hpp"
+#include "pool/block.hpp"
+
+namespace millpond::core {
+
+/// Freed blocks that wait for the streams they were recorded on.
+class Parking {
+ public:
+  Parking(Streams& streams, Grace& grace) : streams_(streams), grace_(grace) {}
+
+  /// Takes a freed block that has uses.
+  void park(Block* block);
+  /// The blocks whose streams have passed their free, or are ordered before all later work.
+  /// Valid until the next call.
+  std::span<Block* const> collect();
+
+  [[nodiscard]] bool is_empty() const { return blocks_ == 0; }
+  /// Whether an allocation should collect. It always should, unless so many streams have parked
+  /// blocks that polling them each time would make a run of allocations quadratic.
+  bool is_due() { return blocks_ > 0 && ++skipped_ * kStreamsPerPoll >= queues_.size(); }
+  [[nodiscard]] Bytes bytes(SizeClass arena) const { return bytes_[arena]; }
+
+  /// What the longest-parked block of `lane` that has `size` bytes and one debt waits for.
+  [[nodiscard]] std::optional<Point> oldest_fit(const Lane& lane, Bytes size) const;
+  /// For each stream, the last point that a block waits for.
+  [[nodiscard]] std::vector<Point> last_points() const;
+
+ private:
+  static constexpr std::size_t kStreamsPerPoll = 64;
+
+  struct Waiter {
+    Tick tick;
+    Block* block;
+  };
+  using Queue = std::deque<Waiter>;
+
+  bool settle(const StreamRef& stream, const Waiter& waiter);
+
+  Streams& streams_;
+  Grace& grace_;
+  std::unordered_map<StreamRef, Queue> queues_;
+  std::vector<Block*> settled_;  ///< Kept here, so that a poll that throws loses none.
+  std::vector<Block*> collected_;
+  std::array<Bytes, kSizeClasses.size()> bytes_{};
+  std::size_t blocks_ = 0;
+  std::size_t skipped_ = 0;
+};
+
+}  // namespace millpond::core

@@ -1,0 +1,102 @@
+#pragma once
+
+#include <array>
+#include <memory>
+#include <utility>
+
+#include "base/settings.hpp"
+#include "paging/budget.hpp"
+#include "pool/lanes.hpp"
+#include "pool/ledger.hpp"
+#include "pool/parking.hpp"
+
+namespace millpond::core {
+
+/// A pool's memory in all its states, and the moves between them. Guarded by `lock`.
+///
+///     live -> parked -> a lane's holes, or orphans -> clean -> the device
+struct Store {
+  Store(Device& device, const Settings& settings);
+
+  /// A block of `lane` over taken extents.
+  Block* make_block(Lane& lane, SizeClass arena, Range range, Extent* pieces) {
+    Block* block = blocks.take();
+    static_cast<Range&>(*block) = range;
+    block->lane = &lane;
+    block->pieces = pieces;
+    block->view = nullptr;
+    block->arena = arena;
+    block->left_its_library = false;
+    block->may_be_busy = false;
+    ++lane.blocks;
+    return block;
+  }
+
+  /// A block at the start of a hole that `lane` may use.
+  Block* take_hole(Lane& lane, SizeClass arena, Extent* hole, Bytes size) {
+    return make_block(lane, arena, {hole->begin, size}, extents.take(hole, size));
+  }
+
+  /// Makes holes of a freed block that has no debts.
+  void dissolve(Block* block) {
+    Lane& lane = *block->lane;
+    const bool disowned = block->left_its_library || (block->may_be_busy && lane.needs_idle_memory);
+    HoleSet& holes = !lane.holes || (disowned && lane.private_pool == nullptr)
+                         ? lanes.orphans(block->arena)
+                         : (*lane.holes)[block->arena];
+    for (Extent* piece = block->pieces; piece != nullptr;) {
+      extents.release(std::exchange(piece, piece->next), holes, block->freed);
+    }
+    if (View* view = block->view; view != nullptr) {
+      --view->blocks;
+      view->freed = std::max(view->freed, block->may_be_busy ? grace.stamp() : block->freed);
+    }
+    lanes.drop_block(lane);
+    blocks.give_back(block);
+  }
+
+  /// Dissolves the parked blocks that are ready, and says whether there were any.
+  bool unpark();
+  /// Makes the holes past their grace period clean, except `spared` and those under `size`.
+  bool harvest(SizeClass arena, Bytes size, const HoleSet* spared);
+  /// Gives back idle pages until `wanted` bytes are gone, unlocking meanwhile. Returns how many.
+  Bytes shrink(SizeClass arena, Bytes wanted);
+  /// Lets a context-wide event stand in for the borrowed streams that parked blocks wait for.
+  void record_borrowed_debts();
+  /// Blocks, unlocked, until the work on freed memory is complete.
+  void wait_on_host();
+
+  /// The bytes in `arena` that no live or parked block and no private pool has.
+  Bytes idle_bytes(SizeClass arena);
+
+  SpinLock lock;
+  Device& device;
+  const bool stitches;
+  Extents extents;
+  std::array<std::unique_ptr<Arena>, kSizeClasses.size()> arenas;
+  Streams streams;
+  Grace grace;
+  Lanes lanes;
+  Recycler<Block> blocks;
+  Parking parking;
+  HoleSets clean;  ///< Past their grace period: any lane may have them.
+  Budget budget;
+  Ledger ledger;
+  int driver_calls_in_flight = 0;
+  std::uint64_t device_waits = 0;
+  std::uint64_t host_waits = 0;
+};
+
+/// Counts something for a scope. It must begin and end under the lock that guards the counter.
+class Counted {
+ public:
+  explicit Counted(int& counter) : counter_(counter) { ++counter_; }
+  ~Counted() { --counter_; }
+  Counted(const Counted&) = delete;
+  Counted& operator=(const Counted&) = delete;
+
+ private:
+  int& counter_;
+};
+
+}  // namespace millpond::core
