@@ -60,6 +60,8 @@ MILLPOND_API millpond_status millpond_cuda_device_count(int* count);
 MILLPOND_API millpond_status millpond_get_device_info(int device, millpond_device_info* info);
 /* The devices that have a pool so far, the dry one aside. Writes at most `capacity`. */
 MILLPOND_API size_t millpond_devices_in_use(int* devices, size_t capacity);
+/* Lets GPU `peer` use the memory of `device`. Peer access between contexts does not. */
+MILLPOND_API millpond_status millpond_allow_peer(int device, int peer);
 /* Forgets the dry pool and its blocks. No other thread may be in a millpond call. */
 MILLPOND_API void millpond_reset_dry(void);
 
@@ -97,6 +99,9 @@ MILLPOND_API millpond_status millpond_stream_synchronize(int device, millpond_st
 /* Runs `function` in the stream's order. It must call neither millpond nor CUDA. */
 MILLPOND_API millpond_status millpond_stream_enqueue(int device, millpond_stream stream,
                                                      void (*function)(void*), void* argument);
+/* Keeps the stream busy, as a slow kernel would. */
+MILLPOND_API millpond_status millpond_stream_sleep(int device, millpond_stream stream,
+                                                   double seconds);
 
 /* Says that a kept stream's work may wait for the host or another process. Below the hard limit,
  * the pool adds no waits while that stream is busy. The second does so for every stream. */
@@ -124,6 +129,9 @@ MILLPOND_API millpond_status millpond_free(void* pointer);
 MILLPOND_API millpond_status millpond_free_on(void* pointer, millpond_stream stream);
 /* The block that contains `pointer` is also used by the work on `stream` up to its free. */
 MILLPOND_API millpond_status millpond_record_stream(const void* pointer, millpond_stream stream);
+/* The same for a stream of `device`, which may be another GPU than the block's. */
+MILLPOND_API millpond_status millpond_record_stream_of(const void* pointer, int device,
+                                                       millpond_stream stream);
 
 typedef struct millpond_block {
   size_t struct_size;
@@ -144,10 +152,15 @@ MILLPOND_API millpond_status millpond_find_block(const void* pointer, millpond_b
 
 /* The most that the pool may hold. If it holds more, it is trimmed. */
 MILLPOND_API millpond_status millpond_set_limit(int device, uint64_t bytes);
-/* The limit of every GPU pool, present and future. Starts no driver. */
-MILLPOND_API millpond_status millpond_set_gpu_limit(uint64_t bytes);
+/* The same for every pool, present and future, the dry one aside. Starts no driver. */
+MILLPOND_API millpond_status millpond_set_every_limit(uint64_t bytes);
+/* A further limit on the whole pool, in the name of a library. The lowest holds. */
+MILLPOND_API millpond_status millpond_set_limit_as(int device, millpond_library library,
+                                                   uint64_t bytes);
 /* Waits for the work on freed blocks, then gives back every page that no live block touches. */
 MILLPOND_API millpond_status millpond_trim(int device);
+/* The same, but only while the pool holds more than `bytes`. */
+MILLPOND_API millpond_status millpond_trim_to(int device, uint64_t bytes);
 /* The pool's idle bytes and what it may still get from the device. */
 MILLPOND_API millpond_status millpond_available(int device, uint64_t* bytes);
 

@@ -11,7 +11,8 @@ typedef enum millpond_status {
   MILLPOND_DEVICE_ERROR = 5,
   MILLPOND_UNSUPPORTED = 6,
   MILLPOND_FORKED = 7, /* The GPU was used before this process was forked. */
-  MILLPOND_INTERNAL_ERROR = 8
+  MILLPOND_INTERNAL_ERROR = 8,
+  MILLPOND_UNREPRESENTABLE = 9 /* An array that is malformed, or cannot be given in that form. */
 } millpond_status;
 
 #endif

@@ -15,6 +15,8 @@ struct Settings {
   bool segments = false;
   bool context_fences = false;
   bool soft_waits = true;
+  /// No setting turns this off. Tests do, to show that the order checker notices.
+  bool grace_periods = true;
   std::string driver = "libcuda.so.1";
 
   /// Throws on a name or a value that it does not know.

@@ -1,5 +1,6 @@
 #pragma once
 
+#include <array>
 #include <cstdint>
 #include <optional>
 #include <span>
@@ -29,6 +30,21 @@ struct Capture {
   };
   State state = kNone;
   std::uint64_t id = 0;  ///< Of an active capture; shared by the streams that joined it.
+
+  bool operator==(const Capture&) const = default;
+};
+
+/// Scattered elements to be copied to consecutive addresses. The gather kernel reads this layout.
+struct Gather {
+  struct Axis {
+    std::uint64_t extent;
+    std::int64_t stride;  ///< In bytes.
+  };
+  Address from = 0;
+  Bytes item = 0;
+  std::uint64_t count = 1;
+  std::uint64_t rank = 0;
+  std::array<Axis, 64> axes{};  ///< The innermost first.
 };
 
 struct DeviceTraits {
@@ -56,6 +72,8 @@ class Device {
   /// Maps the pages one after another, all or none. A page may be mapped in several places.
   virtual void map(Address at, std::span<const PageHandle> pages, Bytes page_size) = 0;
   virtual void unmap(Range page) noexcept = 0;
+  /// Lets the GPU with this ordinal use all present and future mappings.
+  virtual void allow_access_from(int peer) = 0;
 
   /// Memory with addresses of its own. Empty when the device is full.
   virtual std::optional<Address> allocate_segment(Bytes size) = 0;
@@ -73,6 +91,9 @@ class Device {
   virtual void on_graph_death(StreamHandle capturing, HostFunction function, void* argument) = 0;
   /// `function` must not call the device.
   virtual void enqueue(StreamHandle stream, HostFunction function, void* argument) = 0;
+  virtual void sleep(StreamHandle stream, std::uint64_t nanoseconds) = 0;
+  /// On a GPU, either side of a copy with no axes may be host memory or another GPU's.
+  virtual void gather(StreamHandle stream, Address to, const Gather& elements) = 0;
 
   virtual EventHandle create_event() = 0;
   virtual void destroy_event(EventHandle event) noexcept = 0;

@@ -15,7 +15,8 @@ namespace millpond::core {
 /// new block on a second stream that it ordered after the first before it allocated.
 class Grace {
  public:
-  Grace(Device& device, Streams& streams) : device_(device), streams_(streams) {}
+  Grace(Device& device, Streams& streams, bool enabled)
+      : device_(device), streams_(streams), safe_(enabled ? 0 : ~Epoch{0}) {}
 
   /// The epoch of a free that happens now.
   Epoch stamp() {
@@ -67,7 +68,7 @@ class Grace {
   Device& device_;
   Streams& streams_;
   Epoch current_ = 1;
-  Epoch safe_ = 0;
+  Epoch safe_;
   Epoch done_ = 0;
   bool stamped_ = false;
   std::deque<Fence> fences_;

@@ -22,10 +22,15 @@ std::uint64_t id_during(const Capture& capture, StreamHandle handle) {
 Streams::Streams(Device& device)
     : device_(device),
       events_(device),
-      context_(std::make_shared<Stream>(StreamHandle{}, Stream::kBorrowed, device, events_)) {
-  auto legacy = std::make_shared<Stream>(StreamHandle::kLegacy, Stream::kKept, device, events_);
+      context_(make(StreamHandle{})) {
+  StreamRef legacy = make(StreamHandle::kLegacy);
+  legacy->kind = Stream::kKept;
   legacy->is_host = device.traits().legacy_is_host;
   kept_.emplace(StreamHandle::kLegacy, std::move(legacy));
+}
+
+StreamRef Streams::make(StreamHandle handle) {
+  return std::make_shared<Stream>(handle, ++last_serial_, device_, events_);
 }
 
 void Streams::keep(const StreamRef& stream) {
@@ -60,11 +65,13 @@ StreamRef Streams::resolve(StreamHandle handle, const Capture& capture) {
     std::erase_if(borrowed_, [](const auto& entry) { return entry.second.expired(); });
     sweep_borrowed_at_ = next_sweep(borrowed_.size());
   }
-  auto& known = borrowed_[capture.state == Capture::kNone ? device_.stream_id(handle)
-                                                          : id_during(capture, handle)];
+  const bool is_capture = capture.state != Capture::kNone;
+  if (capture.state == Capture::kActive) probes_.watch(handle, capture.id);
+  auto& known = borrowed_[is_capture ? id_during(capture, handle) : device_.stream_id(handle)];
   StreamRef stream = known.lock();
   if (!stream || stream->kind == Stream::kEnded) {
-    known = stream = std::make_shared<Stream>(handle, Stream::kBorrowed, device_, events_);
+    known = stream = make(handle);
+    stream->is_capture = is_capture;
   }
   return stream;
 }
@@ -123,13 +130,25 @@ std::vector<Point> Streams::mark_all() {
   return points;
 }
 
+void Streams::announce_capture(bool beginning) {
+  if (!beginning && announced_captures_ == 0) {
+    fail(MILLPOND_INVALID_ARGUMENT, "no capture has been announced");
+  }
+  announced_captures_ += beginning ? 1 : -1;
+}
+
+bool Streams::may_touch(const Stream& stream) {
+  return device_.capture_of(stream.handle).state == Capture::kNone;
+}
+
 bool Streams::no_capture_is_known() {
-  return announced_captures_ == 0 && std::ranges::all_of(kept_, [&](const auto& entry) {
-           return device_.capture_of(entry.first).state == Capture::kNone;
+  return announced_captures_ == 0 && !probes_.any_is_capturing() && std::ranges::all_of(kept_, [&](const auto& entry) {
+           return may_touch(*entry.second);
          });
 }
 
 void Streams::count_unkept_user(bool arriving) {
+  if (!arriving && unkept_users_ == 0) fail(MILLPOND_INVALID_ARGUMENT, "no unkept use has begun");
   unkept_users_ += arriving ? 1 : -1;
   unkept_work_ = true;
 }

@@ -5,6 +5,8 @@
 #include <unordered_map>
 #include <vector>
 
+#include "order/capture_probes.hpp"
+#include "order/precedence.hpp"
 #include "order/timeline.hpp"
 
 namespace millpond::core {
@@ -17,16 +19,19 @@ struct Stream {
     kEnded,     ///< No more work can come.
   };
 
-  Stream(StreamHandle handle, Kind kind, Device& device, EventPool& events)
-      : handle(handle), kind(kind), timeline(device, events) {}
+  Stream(StreamHandle handle, std::uint64_t serial, Device& device, EventPool& events)
+      : handle(handle), serial(serial), timeline(device, events) {}
 
   StreamHandle handle;
-  Kind kind;
+  std::uint64_t serial;  ///< From 1. Orders streams the same way in every run.
+  Kind kind = kBorrowed;
   Timeline timeline;
   int keepers = 0;
   bool is_host = false;
   bool may_stall = false;  ///< Its work may wait for the host or for another process.
   bool is_trailing = false;
+  bool is_capture = false;  ///< Stands for a borrowed stream during one capture.
+  Precedence precedence;
   Tick ordered = 0;                ///< All streams' later work comes after this tick.
   std::uint64_t barriers_met = 0;  ///< See Grace::catch_up.
 };
@@ -64,9 +69,13 @@ class Streams {
   std::vector<Point> mark_all();
 
   /// Between these calls, the legacy stream and the context are left alone.
-  void announce_capture(bool beginning) { announced_captures_ += beginning ? 1 : -1; }
+  void announce_capture(bool beginning);
+  /// Whether a kept or just named stream can take an event or a wait that is in no graph.
+  bool may_touch(const Stream& stream);
   bool no_capture_is_known();
 
+  /// Makes the next `mark_all` cover the whole context.
+  void note_unkept_work() { unkept_work_ = true; }
   /// While work may go to streams that cannot be kept, `mark_all` covers the whole context.
   void count_unkept_user(bool arriving);
 
@@ -76,11 +85,13 @@ class Streams {
   EventPool& events() { return events_; }
 
  private:
+  StreamRef make(StreamHandle handle);
   void trail(const StreamRef& stream);
   void drop_drained_trailers();
 
   Device& device_;
   EventPool events_;
+  std::uint64_t last_serial_ = 0;
   std::map<StreamHandle, StreamRef> kept_;
   std::unordered_map<std::uint64_t, std::weak_ptr<Stream>> borrowed_;
   std::size_t sweep_borrowed_at_ = 0;
@@ -89,6 +100,7 @@ class Streams {
   std::size_t sweep_trailing_at_ = 0;
   StreamRef context_;
   int announced_captures_ = 0;
+  CaptureProbes probes_{device_};
   int unkept_users_ = 0;
   bool unkept_work_ = false;
 };

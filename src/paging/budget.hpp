@@ -47,9 +47,9 @@ class Budget {
     wait_debt_ = std::min(wait_debt_, kAllocationsPerWait * kWaitsInABurst);
   }
 
-  /// Forgets the past, after a trim.
-  void restart(Bytes live) {
-    live_peak_ = live;
+  /// Forgets the past, after a trim to `kept` bytes.
+  void restart(Bytes live, Bytes kept) {
+    live_peak_ = std::max(live, std::min(live_peak_, kept));
     widened_ = 0;
     wait_debt_ = 0;
     full_at_ = kNever;

@@ -58,6 +58,20 @@ class AddressIndex {
     return nullptr;
   }
 
+  template <class Visit>
+  void for_each(const Visit& visit) const {
+    for (const auto& region : regions_) {
+      if (!region) continue;
+      for (const Granule& granule : *region) {
+        if (granule.large != nullptr) visit(*granule.large);
+        if (!granule.small) continue;
+        for (const T* item : *granule.small) {
+          if (item != nullptr) visit(*item);
+        }
+      }
+    }
+  }
+
  private:
   static constexpr Bytes kGranule = kMiB;
   static constexpr Bytes kRegion = 32 * kGiB;

@@ -21,9 +21,9 @@ Extent* Extents::take(Extent* from, Range range) {
   return taken;
 }
 
-bool Extents::move(HoleSet& from, HoleSet& to, Bytes size, Epoch epoch) {
+bool Extents::move(HoleSet& from, HoleSet& to, Epoch epoch) {
   moving_.clear();
-  from.for_each(size, [&](Extent* hole) {
+  from.for_each(0, [&](Extent* hole) {
     if (hole->freed <= epoch) moving_.push_back(hole);
   });
   for (Extent* hole : moving_) {

@@ -48,8 +48,8 @@ class Extents {
     set.insert(extent);
   }
 
-  /// Moves the holes of at least `size` freed up to `epoch`, and says whether there were any.
-  bool move(HoleSet& from, HoleSet& to, Bytes size, Epoch epoch);
+  /// Moves the holes freed up to `epoch`, and says whether there were any.
+  bool move(HoleSet& from, HoleSet& to, Epoch epoch);
 
  private:
   /// Cuts an extent that is in no set after `size` bytes, and returns the upper part.

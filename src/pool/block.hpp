@@ -4,6 +4,7 @@
 #include <memory>
 #include <vector>
 
+#include "base/containers.hpp"
 #include "millpond/millpond.h"
 #include "order/streams.hpp"
 #include "paging/views.hpp"
@@ -19,6 +20,8 @@ constexpr SizeClass size_class_of(Bytes size) { return size < kMiB ? kSmall : kL
 using HoleSets = std::array<HoleSet, kSizeClasses.size()>;
 
 struct PrivatePool;
+class StreamHold;
+using HeldStream = std::shared_ptr<const StreamHold>;
 
 /// One library on one stream. What it frees, it may use again at once.
 struct Lane {
@@ -33,8 +36,18 @@ struct Lane {
   int requests = 0;        ///< In progress, with the pool unlocked.
 };
 
+using LaneKey = std::pair<std::uint64_t, Library>;
+inline LaneKey key_of(const StreamRef& stream, Library library) {
+  return {stream ? stream->serial : 0, library};
+}
+
 /// An allocation, from the request until its memory is a hole again.
 struct Block : Range {
+  /// The block is also used on `stream`. The host's own work is over by the time it frees.
+  void record(const StreamRef& stream) {
+    if (stream != lane->stream && !stream->is_host) add_once(uses, stream);
+  }
+
   Bytes requested = 0;
   Lane* lane = nullptr;
   Extent* pieces = nullptr;  ///< Chained by `next`; several only in a view.
@@ -42,6 +55,7 @@ struct Block : Range {
   SizeClass arena = kSmall;
   bool left_its_library = false;
   std::vector<StreamRef> uses;
+  std::vector<HeldStream> guests;  ///< Recorded streams of other GPUs.
 
   Epoch freed = 0;
   int debts = 0;  ///< Recorded streams that have not yet passed the free.

@@ -34,8 +34,7 @@ Block* Ladder::climb(Lane& lane, Bytes size, bool may_stitch) {
 
 Block* Ladder::climb(const Request& request) {
   static constexpr std::array kRungs{
-      Rung{Rung::kNone, &Ladder::reclaim_fitting},
-      Rung{Rung::kNone, &Ladder::reclaim_all},
+      Rung{Rung::kNone, &Ladder::reclaim},
       Rung{Rung::kWithinBudget, &Ladder::wait_for_parked_block},
       Rung{Rung::kWithinBudget, &Ladder::wait_if_harmless},
       Rung{Rung::kWithinBudget, &Ladder::shed_other_arena},
@@ -145,7 +144,7 @@ Block* Ladder::take(Plan& plan, const Request& request) {
   return block;
 }
 
-bool Ladder::reclaim_fitting(const Request& request, const Plan& /*plan*/) {
+bool Ladder::reclaim(const Request& request, const Plan& /*plan*/) {
   const Bytes at_hand = request.own().bytes() + store_.clean[request.arena].bytes();
   if (store_.idle_bytes(request.arena) == at_hand) return false;
   store_.grace.advance();
@@ -153,11 +152,7 @@ bool Ladder::reclaim_fitting(const Request& request, const Plan& /*plan*/) {
   if (store_.grace.costs_nothing(outstanding) && waiting_is_harmless(request)) {
     store_.grace.barrier_on_fence();
   }
-  return store_.harvest(request.arena, request.size, &request.own());
-}
-
-bool Ladder::reclaim_all(const Request& request, const Plan& /*plan*/) {
-  return store_.harvest(request.arena, 0, &request.own());
+  return store_.harvest(request.arena);
 }
 
 bool Ladder::waiting_is_harmless(const Request& request) {
@@ -212,7 +207,7 @@ bool Ladder::wait_on_device(const Request& request, const Plan& /*plan*/) {
   store_.grace.barrier_on_fence();
   if (store_.grace.safe() > before) ++store_.device_waits;
   const bool unparked_by_wait = store_.unpark();
-  return store_.harvest(request.arena, 0, &request.own()) || unparked || unparked_by_wait;
+  return store_.harvest(request.arena) || unparked || unparked_by_wait;
 }
 
 bool Ladder::shed_other_arena(const Request& request, const Plan& plan) {
@@ -246,7 +241,7 @@ bool Ladder::wait_on_host(const Request& request, const Plan& plan) {
     std::this_thread::sleep_for(std::chrono::milliseconds(1));
   }
   store_.wait_on_host();
-  store_.harvest(request.arena, 0, nullptr);
+  store_.harvest(request.arena);
   store_.shrink(other_than(request.arena), plan.growth);
   const Plan now = this->plan(request);
   if (now.step != Plan::kGrow || now.growth < plan.growth) return true;

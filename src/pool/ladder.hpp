@@ -49,8 +49,7 @@ class Ladder {
   bool build(const Plan& plan, const Request& request);
   Block* take(Plan& plan, const Request& request);
 
-  bool reclaim_fitting(const Request& request, const Plan& plan);
-  bool reclaim_all(const Request& request, const Plan& plan);
+  bool reclaim(const Request& request, const Plan& plan);
   bool wait_for_parked_block(const Request& request, const Plan& plan);
   bool wait_if_harmless(const Request& request, const Plan& plan);
   bool shed_other_arena(const Request& request, const Plan& plan);

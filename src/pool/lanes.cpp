@@ -3,7 +3,7 @@
 namespace millpond::core {
 
 Lane& Lanes::get(const StreamRef& stream, Library library) {
-  auto found = lanes_.find({stream.get(), library});
+  auto found = lanes_.find(key_of(stream, library));
   if (found == lanes_.end()) {
     // Nothing tells us when a borrowed stream dies, so their lanes go whenever they pile up.
     if (lanes_.size() >= sweep_at_) {
@@ -13,7 +13,7 @@ Lane& Lanes::get(const StreamRef& stream, Library library) {
       }
       sweep_at_ = 2 * lanes_.size() + 64;
     }
-    found = lanes_.emplace(std::pair(stream.get(), library), &make(stream, library)).first;
+    found = lanes_.emplace(key_of(stream, library), &make(stream, library)).first;
   }
   if (stream && stream->kind == Stream::kKept) {
     recent_[slot_of(stream->handle, library)] = {stream->handle, library, found->second};
@@ -36,8 +36,8 @@ void Lanes::retire(Lane& lane) {
 }
 
 void Lanes::retire_all(const Stream& stream) {
-  auto entry = lanes_.lower_bound({&stream, 0});
-  while (entry != lanes_.end() && entry->first.first == &stream) {
+  auto entry = lanes_.lower_bound({stream.serial, 0});
+  while (entry != lanes_.end() && entry->first.first == stream.serial) {
     Recent& recent = recent_[slot_of(stream.handle, entry->first.second)];
     if (recent.lane == entry->second) recent = {};
     entry = orphan(entry);
@@ -48,7 +48,7 @@ Lanes::Map::iterator Lanes::orphan(Map::iterator entry) {
   Lane& lane = *entry->second;
   if (lane.requests > 0) return std::next(entry);  // A later sweep gets it.
   for (const SizeClass arena : kSizeClasses) {
-    extents_.move((*lane.holes)[arena], orphans_[arena], 0, ~Epoch{0});
+    extents_.move((*lane.holes)[arena], orphans_[arena], ~Epoch{0});
   }
   retire(lane);
   return lanes_.erase(entry);

@@ -43,7 +43,7 @@ class Lanes {
   }
 
  private:
-  using Map = std::map<std::pair<const Stream*, Library>, Lane*>;
+  using Map = std::map<LaneKey, Lane*>;
   struct Recent {
     StreamHandle handle{};
     Library library = 0;

@@ -62,6 +62,14 @@ std::optional<Point> Parking::oldest_fit(const Lane& lane, Bytes size) const {
   return oldest;
 }
 
+std::set<const Block*> Parking::blocks() const {
+  std::set<const Block*> blocks(settled_.begin(), settled_.end());
+  for (const auto& [stream, queue] : queues_) {
+    for (const Waiter& waiter : queue) blocks.insert(waiter.block);
+  }
+  return blocks;
+}
+
 std::vector<Point> Parking::last_points() const {
   std::vector<Point> points;
   for (const auto& [stream, queue] : queues_) {

@@ -2,6 +2,7 @@
 
 #include <deque>
 #include <optional>
+#include <set>
 #include <unordered_map>
 
 #include "order/grace.hpp"
@@ -30,6 +31,7 @@ class Parking {
   [[nodiscard]] std::optional<Point> oldest_fit(const Lane& lane, Bytes size) const;
   /// For each stream, the last point that a block waits for.
   [[nodiscard]] std::vector<Point> last_points() const;
+  [[nodiscard]] std::set<const Block*> blocks() const;
 
  private:
   static constexpr std::size_t kStreamsPerPoll = 64;

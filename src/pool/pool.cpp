@@ -3,15 +3,17 @@
 #include <algorithm>
 #include <utility>
 
-#include "base/error.hpp"
+#include "pool/survey.hpp"
 
 namespace millpond::core {
 namespace {
 
-constexpr Bytes kEverything = ~Bytes{0};
-
-void add_use(Block& block, const StreamRef& stream) {
-  if (std::ranges::find(block.uses, stream) == block.uses.end()) block.uses.push_back(stream);
+Bytes block_size(Bytes size) {
+  if (static_cast<std::int64_t>(size) < 0) {
+    fail(MILLPOND_INVALID_ARGUMENT, "cannot allocate ", size, " bytes: the size overflowed, or is ",
+         static_cast<std::int64_t>(size), " taken as unsigned");
+  }
+  return round_up(size, kAlignment);
 }
 
 }  // namespace
@@ -20,28 +22,43 @@ Pool::Pool(std::unique_ptr<Device> device, const Settings& settings, Surrounding
     : device_(std::move(device)),
       store_(*device_, settings),
       ladder_(store_, std::move(surroundings)),
-      private_pools_(store_, ladder_) {}
-
-Capture Pool::capture_of(StreamHandle stream) {
-  return stream == StreamHandle::kLegacy ? Capture{} : device_->capture_of(stream);
-}
+      private_pools_(store_, ladder_),
+      handover_(store_) {}
 
 Address Pool::allocate(Bytes size, StreamHandle stream, Library library) {
   if (size == 0) return 0;
-  if (static_cast<std::int64_t>(size) < 0) {
-    fail(MILLPOND_INVALID_ARGUMENT, "cannot allocate ", size, " bytes: the size overflowed, or is ",
-         static_cast<std::int64_t>(size), " taken as unsigned");
-  }
-  const Bytes rounded = round_up(size, kAlignment);
-  const Capture capture = capture_of(stream);
+  const Bytes rounded = block_size(size);
+  const Capture capture = store_.capture_of(stream);
 
   const std::lock_guard guard(store_.lock);
   Lane* lane = capture.state == Capture::kNone ? store_.lanes.recent(stream, library) : nullptr;
   Block* block = lane != nullptr ? take_at_hand(*lane, rounded) : nullptr;
   if (block == nullptr) block = allocate_slowly(rounded, stream, capture, library);
-  if (block == nullptr) fail_for_memory(size, library);
-  block->requested = size;
-  live_.insert(block);
+  return admit(block, size, library);
+}
+
+Address Pool::allocate_privately(PrivateId id, Bytes size, StreamHandle stream, Library library,
+                                 bool may_grow) {
+  if (size == 0) return 0;
+  const Capture capture = store_.capture_of(stream);
+  const std::lock_guard guard(store_.lock);
+  const StreamRef user = store_.visit(stream, capture);
+  store_.unpark();
+  return admit(private_pools_.allocate(id, user, library, block_size(size), may_grow), size,
+               library);
+}
+
+void Pool::revive(PrivateId id, Address address, Bytes size) {
+  if (size == 0) fail(MILLPOND_INVALID_ARGUMENT, "a block cannot be empty");
+  const std::lock_guard guard(store_.lock);
+  Block* block = private_pools_.revive(id, {address, block_size(size)});
+  admit(block, size, block->lane->library);
+}
+
+inline Address Pool::admit(Block* block, Bytes requested, Library library) {
+  if (block == nullptr) fail_for_memory(requested, library);
+  block->requested = requested;
+  store_.live.insert(block);
   store_.ledger.on_allocate(*block);
   store_.budget.note_live(store_.ledger.live().current);
   return block->begin;
@@ -52,7 +69,10 @@ inline Block* Pool::take_at_hand(Lane& lane, Bytes size) {
   if (store_.parking.is_due()) store_.unpark();
   const SizeClass arena = size_class_of(size);
   Extent* hole = (*lane.holes)[arena].best_fit(size);
-  if (hole == nullptr && !lane.needs_idle_memory) hole = store_.clean[arena].best_fit(size);
+  if ((hole == nullptr || (arena == kLarge && hole->size > size)) && !lane.needs_idle_memory) {
+    Extent* clean = store_.clean[arena].best_fit(size);
+    if (hole == nullptr || (clean != nullptr && clean->size < hole->size)) hole = clean;
+  }
   return hole != nullptr ? store_.take_hole(lane, arena, hole, size) : nullptr;
 }
 
@@ -61,32 +81,16 @@ inline Block* Pool::take_at_hand(Lane& lane, Bytes size) {
   if (capture.state == Capture::kForbidden) {
     fail(MILLPOND_DEVICE_ERROR, "cannot allocate on a stream whose capture has failed");
   }
-  const StreamRef stream = visit(handle, capture);
+  const StreamRef stream = store_.visit(handle, capture);
   if (capture.state == Capture::kActive) {
     store_.unpark();
     const PrivateId graph = private_pools_.for_capture(handle, capture.id);
-    return private_pools_.allocate(graph, stream, library, size);
+    return private_pools_.allocate(graph, stream, library, size, true);
   }
   Lane& lane = store_.lanes.get(stream, library);
   if (Block* block = take_at_hand(lane, size)) return block;
   private_pools_.collect();
   return ladder_.climb(lane, size, true);
-}
-
-StreamRef Pool::visit(StreamHandle handle, const Capture& capture) {
-  StreamRef stream = store_.streams.resolve(handle, capture);
-  if (capture.state == Capture::kNone) {
-    store_.grace.catch_up(*stream);
-    if (stream->kind == Stream::kBorrowed && stream->timeline.owes()) {
-      store_.streams.mark_named(stream);
-    }
-  }
-  return stream;
-}
-
-StreamRef Pool::identify(StreamHandle handle) {
-  const StreamRef* kept = store_.streams.find_kept(handle);
-  return kept != nullptr ? *kept : visit(handle, capture_of(handle));
 }
 
 void Pool::fail_for_memory(Bytes size, Library library) {
@@ -102,15 +106,16 @@ void Pool::fail_for_memory(Bytes size, Library library) {
 
 bool Pool::free(Address address, std::optional<StreamHandle> stream) {
   const std::lock_guard guard(store_.lock);
-  Block* block = live_.extract(address);
+  Block* block = store_.live.extract(address);
   if (block == nullptr) return false;
   const StreamRef& own = block->lane->stream;
   if (stream && (own->kind != Stream::kKept || own->handle != *stream)) {
     order_free_on(*block, *stream);
-  } else if (own->kind == Stream::kBorrowed) {
-    add_use(*block, own);
+  } else if (own->kind == Stream::kBorrowed && block->lane->private_pool == nullptr) {
+    add_once(block->uses, own);
   }
   store_.ledger.on_free(*block);
+  if (!block->guests.empty() && !adopt_guests(*block)) return true;
   block->freed = store_.grace.stamp();
   if (block->uses.empty()) {
     store_.dissolve(block);
@@ -120,14 +125,23 @@ bool Pool::free(Address address, std::optional<StreamHandle> stream) {
   return true;
 }
 
+[[gnu::noinline]] bool Pool::adopt_guests(Block& block) {
+  try {
+    handover_.adopt_guests(block);
+    return true;
+  } catch (const Error&) {
+    return false;  // Nothing can vouch for the other GPU's work, so the block is never reused.
+  }
+}
+
 void Pool::order_free_on(Block& block, StreamHandle handle) {
   try {
-    const Capture capture = capture_of(handle);
+    const Capture capture = store_.capture_of(handle);
     const StreamRef stream = store_.streams.resolve(handle, capture);
     if (block.lane->private_pool != nullptr) {
-      if (stream != block.lane->stream) add_use(block, stream);
+      block.record(stream);
     } else if (capture.state != Capture::kNone) {
-      add_use(block, stream);
+      add_once(block.uses, stream);
     } else {
       store_.grace.catch_up(*stream);
       if (stream->kind == Stream::kBorrowed) store_.streams.mark_named(stream);
@@ -137,25 +151,33 @@ void Pool::order_free_on(Block& block, StreamHandle handle) {
     }
   } catch (const Error& error) {
     if (error.status() == MILLPOND_INVALID_ARGUMENT) {
-      live_.insert(&block);
+      store_.live.insert(&block);
       throw;
     }
-    add_use(block, store_.streams.context());  // The driver is failing, or shutting down.
+    add_once(block.uses, store_.streams.context());  // The driver is failing, or shutting down.
   }
 }
 
 bool Pool::record_stream(Address address, StreamHandle stream) {
   const std::lock_guard guard(store_.lock);
-  Block* block = live_.find(address);
+  Block* block = store_.live.find(address);
   if (block == nullptr) return false;
-  const StreamRef user = identify(stream);
-  if (user != block->lane->stream && !user->is_host) add_use(*block, user);
+  block->record(store_.identify(stream));
+  return true;
+}
+
+bool Pool::record_guest(Address address, const HeldStream& stream) {
+  const std::lock_guard guard(store_.lock);
+  Block* block = store_.live.find(address);
+  if (block == nullptr) return false;
+  const auto is_known = [&](const HeldStream& guest) { return guest->is_same_as(*stream); };
+  if (std::ranges::none_of(block->guests, is_known)) block->guests.push_back(stream);
   return true;
 }
 
 std::optional<millpond_block> Pool::find(Address address) {
   const std::lock_guard guard(store_.lock);
-  const Block* block = live_.find(address);
+  const Block* block = store_.live.find(address);
   if (block == nullptr) return {};
   return millpond_block{.base = reinterpret_cast<void*>(block->begin),
                         .size = block->size,
@@ -166,7 +188,7 @@ std::optional<millpond_block> Pool::find(Address address) {
 
 void Pool::keep(StreamHandle stream) {
   const std::lock_guard guard(store_.lock);
-  store_.streams.keep(identify(stream));
+  store_.streams.keep(store_.identify(stream));
 }
 
 void Pool::let_go(StreamHandle stream) {
@@ -201,29 +223,44 @@ void Pool::announce_capture(bool beginning) {
   store_.streams.announce_capture(beginning);
 }
 
-void Pool::note_named(StreamHandle stream) {
-  const std::lock_guard guard(store_.lock);
-  identify(stream);
+void Pool::set_limit(Library library, std::optional<Bytes> limit) {
+  std::unique_lock guard(store_.lock);
+  limits_.erase(library);
+  if (limit) limits_[library] = *limit;
+  for (const auto& [other, bytes] : limits_) limit = std::min(limit.value_or(bytes), bytes);
+  store_.budget.set_limit(limit);
+  guard.unlock();
+  if (limit) trim(*limit);
 }
 
-void Pool::set_limit(std::optional<Bytes> limit) {
-  {
-    const std::lock_guard guard(store_.lock);
-    store_.budget.set_limit(limit);
-    if (store_.budget.charged() <= store_.budget.hard_limit()) return;
-  }
-  trim();
-}
-
-void Pool::trim() {
+void Pool::trim(Bytes kept) {
   const std::lock_guard guard(store_.lock);
+  if (kept > 0 && store_.budget.charged() <= kept) return;
   private_pools_.collect();
   store_.wait_on_host();
   const Bytes private_before = private_pools_.bytes();
   private_pools_.collect();  // Their parked blocks have come back.
   if (private_pools_.bytes() != private_before) store_.wait_on_host();
-  for (const SizeClass arena : kSizeClasses) store_.shrink(arena, kEverything);
-  store_.budget.restart(store_.ledger.live().current);
+  private_pools_.return_to_sources();
+  for (const SizeClass arena : {kLarge, kSmall}) {
+    const Bytes held = store_.budget.charged();
+    if (held > kept) store_.shrink(arena, held - kept);
+  }
+  store_.budget.restart(store_.ledger.live().current, kept);
+}
+
+void Pool::collect_private_pools() {
+  const std::lock_guard guard(store_.lock);
+  store_.unpark();
+  private_pools_.collect();
+  private_pools_.return_to_sources();
+}
+
+std::vector<millpond_span> Pool::survey() {
+  const std::lock_guard guard(store_.lock);
+  store_.unpark();
+  private_pools_.collect();
+  return core::survey(store_, private_pools_);
 }
 
 Bytes Pool::available() {

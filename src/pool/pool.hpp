@@ -3,7 +3,7 @@
 #include <memory>
 #include <optional>
 
-#include "placement/address_index.hpp"
+#include "pool/handover.hpp"
 #include "pool/private_pools.hpp"
 
 namespace millpond::core {
@@ -14,12 +14,17 @@ class Pool {
   Pool(std::unique_ptr<Device> device, const Settings& settings, Surroundings surroundings = {});
 
   Device& device() { return *device_; }
+  Handover& handover() { return handover_; }
   [[nodiscard]] bool stitches() const { return store_.stitches; }
 
   Address allocate(Bytes size, StreamHandle stream, Library library);
-  /// These three return nothing, and change nothing, if the address is not this pool's.
+  Address allocate_privately(PrivateId id, Bytes size, StreamHandle stream, Library library,
+                             bool may_grow);
+  void revive(PrivateId id, Address address, Bytes size);
+  /// These four return nothing, and change nothing, if the address is not this pool's.
   bool free(Address address, std::optional<StreamHandle> stream = {});
   bool record_stream(Address address, StreamHandle stream);
+  bool record_guest(Address address, const HeldStream& stream);
   std::optional<millpond_block> find(Address address);
 
   void keep(StreamHandle stream);
@@ -28,11 +33,11 @@ class Pool {
   void note_may_stall(StreamHandle stream);
   void count_unkept_user(bool arriving);
   void announce_capture(bool beginning);
-  /// Lets the pool record what a borrowed stream owes, while its handle is valid.
-  void note_named(StreamHandle stream);
 
-  void set_limit(std::optional<Bytes> limit);
-  void trim();
+  /// The pool keeps to the lowest of the libraries' limits.
+  void set_limit(Library library, std::optional<Bytes> limit);
+  /// Gives back idle memory until no more than `kept` bytes are held.
+  void trim(Bytes kept = 0);
   Bytes available();
 
   millpond_stats stats();
@@ -42,13 +47,20 @@ class Pool {
     const std::lock_guard guard(store_.lock);
     return use(store_.ledger);
   }
+  /// Calls `use` with the private pools, locked.
+  template <class Use>
+  auto with_private_pools(const Use& use) {
+    const std::lock_guard guard(store_.lock);
+    return use(private_pools_);
+  }
+  void collect_private_pools();
+  std::vector<millpond_span> survey();
+
+  void abandon() { store_.abandoned = true; }
 
  private:
-  Capture capture_of(StreamHandle stream);
-  /// The stream that a call names, with its debts recorded and its barriers met.
-  StreamRef visit(StreamHandle handle, const Capture& capture);
-  /// The same, with no driver call for a kept stream.
-  StreamRef identify(StreamHandle handle);
+  Address admit(Block* block, Bytes requested, Library library);
+  bool adopt_guests(Block& block);
   Block* allocate_slowly(Bytes size, StreamHandle handle, const Capture& capture, Library library);
   Block* take_at_hand(Lane& lane, Bytes size);
   void order_free_on(Block& block, StreamHandle handle);
@@ -56,9 +68,10 @@ class Pool {
 
   std::unique_ptr<Device> device_;
   Store store_;
-  AddressIndex<Block> live_;
   Ladder ladder_;
   PrivatePools private_pools_;
+  Handover handover_;
+  std::map<Library, Bytes> limits_;
 };
 
 }  // namespace millpond::core

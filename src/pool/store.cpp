@@ -9,7 +9,7 @@ Store::Store(Device& device, const Settings& settings)
     : device(device),
       stitches(device.traits().can_map && !settings.segments),
       streams(device),
-      grace(device, streams),
+      grace(device, streams, settings.grace_periods),
       lanes(extents),
       parking(streams, grace),
       budget(device.traits().capacity) {
@@ -24,6 +24,15 @@ Store::Store(Device& device, const Settings& settings)
   if (settings.context_fences) streams.count_unkept_user(true);
 }
 
+StreamRef Store::visit(StreamHandle handle, const Capture& capture) {
+  StreamRef stream = streams.resolve(handle, capture);
+  if (capture.state == Capture::kNone) {
+    grace.catch_up(*stream);
+    if (stream->kind == Stream::kBorrowed && stream->timeline.owes()) streams.mark_named(stream);
+  }
+  return stream;
+}
+
 bool Store::unpark() {
   if (parking.is_empty()) return false;
   const auto ready = parking.collect();
@@ -31,10 +40,10 @@ bool Store::unpark() {
   return !ready.empty();
 }
 
-bool Store::harvest(SizeClass arena, Bytes size, const HoleSet* spared) {
+bool Store::harvest(SizeClass arena) {
   bool any = false;
   lanes.for_each_set(arena, [&](HoleSet& holes) {
-    if (&holes != spared && extents.move(holes, clean[arena], size, grace.safe())) any = true;
+    if (extents.move(holes, clean[arena], grace.safe())) any = true;
   });
   return any;
 }
@@ -42,7 +51,7 @@ bool Store::harvest(SizeClass arena, Bytes size, const HoleSet* spared) {
 Bytes Store::shrink(SizeClass arena, Bytes wanted) {
   // Unmapping is not ordered on any stream, and cuMemFree synchronises, which ruins a capture.
   if (budget.charged() == 0 || !grace.is_quiet() || !streams.no_capture_is_known()) return 0;
-  harvest(arena, 0, nullptr);
+  harvest(arena);
   const Counted in_flight(driver_calls_in_flight);
   const Bytes given = arenas[arena]->shrink(clean[arena], wanted, grace.done(), lock);
   budget.refund(given);
@@ -58,7 +67,7 @@ void Store::record_borrowed_debts() {
 }
 
 void Store::wait_on_host() {
-  if (budget.charged() == 0) return;
+  if (ledger.held().current == 0) return;
   ++host_waits;
   record_borrowed_debts();
   unpark();

@@ -4,8 +4,10 @@
 #include <memory>
 #include <utility>
 
+#include "base/error.hpp"
 #include "base/settings.hpp"
 #include "paging/budget.hpp"
+#include "placement/address_index.hpp"
 #include "pool/lanes.hpp"
 #include "pool/ledger.hpp"
 #include "pool/parking.hpp"
@@ -17,6 +19,18 @@ namespace millpond::core {
 ///     live -> parked -> a lane's holes, or orphans -> clean -> the device
 struct Store {
   Store(Device& device, const Settings& settings);
+
+  /// Needs no lock. Nobody can capture the legacy stream.
+  [[nodiscard]] Capture capture_of(StreamHandle stream) const {
+    return stream == StreamHandle::kLegacy ? Capture{} : device.capture_of(stream);
+  }
+  /// The stream that a call names, with its debts recorded and its barriers met.
+  StreamRef visit(StreamHandle handle, const Capture& capture);
+  /// The same, with no driver call for a kept stream.
+  StreamRef identify(StreamHandle handle) {
+    const StreamRef* kept = streams.find_kept(handle);
+    return kept != nullptr ? *kept : visit(handle, capture_of(handle));
+  }
 
   /// A block of `lane` over taken extents.
   Block* make_block(Lane& lane, SizeClass arena, Range range, Extent* pieces) {
@@ -45,7 +59,9 @@ struct Store {
                          ? lanes.orphans(block->arena)
                          : (*lane.holes)[block->arena];
     for (Extent* piece = block->pieces; piece != nullptr;) {
-      extents.release(std::exchange(piece, piece->next), holes, block->freed);
+      Extent* freed = std::exchange(piece, piece->next);
+      if (block->arena == kLarge) annex_clean_neighbours(freed, holes);
+      extents.release(freed, holes, block->freed);
     }
     if (View* view = block->view; view != nullptr) {
       --view->blocks;
@@ -55,10 +71,21 @@ struct Store {
     blocks.give_back(block);
   }
 
+  /// Holes of different sets do not merge, and would be cut into slivers. Long clean ones stay
+  /// clean, since other lanes would have to wait for them.
+  void annex_clean_neighbours(const Extent* freed, HoleSet& holes) {
+    for (Extent* hole : {freed->below, freed->above}) {
+      if (hole != nullptr && hole->set == &clean[kLarge] && hole->size <= 2 * kLargePage) {
+        clean[kLarge].erase(hole);
+        extents.release(hole, holes, hole->freed);
+      }
+    }
+  }
+
   /// Dissolves the parked blocks that are ready, and says whether there were any.
   bool unpark();
-  /// Makes the holes past their grace period clean, except `spared` and those under `size`.
-  bool harvest(SizeClass arena, Bytes size, const HoleSet* spared);
+  /// Makes the holes past their grace period clean, and says whether there were any.
+  bool harvest(SizeClass arena);
   /// Gives back idle pages until `wanted` bytes are gone, unlocking meanwhile. Returns how many.
   Bytes shrink(SizeClass arena, Bytes wanted);
   /// Lets a context-wide event stand in for the borrowed streams that parked blocks wait for.
@@ -78,6 +105,7 @@ struct Store {
   Grace grace;
   Lanes lanes;
   Recycler<Block> blocks;
+  AddressIndex<Block> live;
   Parking parking;
   HoleSets clean;  ///< Past their grace period: any lane may have them.
   Budget budget;
@@ -85,6 +113,7 @@ struct Store {
   int driver_calls_in_flight = 0;
   std::uint64_t device_waits = 0;
   std::uint64_t host_waits = 0;
+  bool abandoned = false;  ///< This is a forked child's copy, which nothing may touch.
 };
 
 /// Counts something for a scope. It must begin and end under the lock that guards the counter.

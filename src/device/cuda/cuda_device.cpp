@@ -1,9 +1,14 @@
 #include "device/cuda/cuda_device.hpp"
 
 #include <array>
+#include <algorithm>
 #include <atomic>
+#include <map>
+#include <mutex>
+#include <vector>
 
 #include "base/error.hpp"
+#include "device/cuda/kernels.hpp"
 
 namespace millpond::core {
 namespace {
@@ -66,6 +71,7 @@ class CudaDevice final : public Device {
     traits_.name = name.data();
     CHECKED(cuDeviceTotalMem_v2, &traits_.capacity, device_);
     properties_.location.id = ordinal;
+    access_.push_back({properties_.location});
     // NCCL and other processes can take only pages that were created with these.
     properties_.handle_types = has(cu::kDescriptorExport) ? cu::kDescriptorHandle : 0;
     properties_.rdma_capable = has(cu::kRdmaWithVirtualMemory) ? 1 : 0;
@@ -111,16 +117,32 @@ class CudaDevice final : public Device {
         CHECKED(cuMemMap, end, page_size, 0, static_cast<cu::Allocation>(page), 0);
         end += page_size;
       }
-      const cu::Access access{properties_.location};
-      CHECKED(cuMemSetAccess, at, end - at, &access, 1);
+      std::unique_lock guard(mappings_mutex_);
+      for (Address page = at; page < end; page += page_size) mappings_[page] = page_size;
+      const std::vector<cu::Access> access = access_;
+      guard.unlock();
+      CHECKED(cuMemSetAccess, at, end - at, access.data(), access.size());
     } catch (const Error&) {
-      for (; at < end; at += page_size) driver_.cuMemUnmap(at, page_size);
+      for (; at < end; at += page_size) unmap({at, page_size});
       throw;
     }
   }
   void unmap(Range page) noexcept override {
     const Relaxed scope(driver_, context_);
+    {
+      const std::lock_guard guard(mappings_mutex_);
+      mappings_.erase(page.begin);
+    }
     driver_.cuMemUnmap(page.begin, page.size);
+  }
+  void allow_access_from(int peer) override {
+    const Relaxed scope(driver_, context());
+    const std::lock_guard guard(mappings_mutex_);
+    const auto is_peers = [&](const cu::Access& access) { return access.location.id == peer; };
+    if (std::ranges::any_of(access_, is_peers)) return;
+    const cu::Access access{{.id = peer}};
+    for (const auto& [at, size] : mappings_) CHECKED(cuMemSetAccess, at, size, &access, 1);
+    access_.push_back(access);
   }
 
   std::optional<Address> allocate_segment(Bytes size) override {
@@ -137,13 +159,13 @@ class CudaDevice final : public Device {
   }
 
   StreamHandle create_stream() override {
-    const InContext scope(driver_, context());
+    const Relaxed scope(driver_, context());
     cu::Stream stream = nullptr;
     CHECKED(cuStreamCreate, &stream, cu::kStreamNonBlocking);
     return StreamHandle{reinterpret_cast<std::uintptr_t>(stream)};
   }
   void destroy_stream(StreamHandle stream) noexcept override {
-    const InContext scope(driver_, context_);
+    const Relaxed scope(driver_, context_);
     driver_.cuStreamDestroy_v2(raw(stream));
   }
   std::uint64_t stream_id(StreamHandle stream) override {
@@ -178,6 +200,24 @@ class CudaDevice final : public Device {
   void enqueue(StreamHandle stream, HostFunction function, void* argument) override {
     const InContext scope(driver_, context());
     CHECKED(cuLaunchHostFunc, raw(stream), function, argument);
+  }
+  void sleep(StreamHandle stream, std::uint64_t nanoseconds) override {
+    std::array<void*, 1> arguments{&nanoseconds};
+    launch("sleep", 1, 1, stream, arguments.data());
+  }
+  void gather(StreamHandle stream, Address to, const Gather& elements) override {
+    if (elements.rank == 0) {
+      const InContext scope(driver_, context());
+      CHECKED(cuMemcpyAsync, to, elements.from, elements.item, raw(stream));
+      return;
+    }
+    constexpr unsigned kThreads = 256;
+    constexpr std::uint64_t kMostBlocks = 4096;
+    static_assert(sizeof(Gather) == 1056, "the kernel's parameter");
+    Gather plan = elements;
+    std::array<void*, 2> arguments{&to, &plan};
+    const auto blocks = static_cast<unsigned>(std::min(plan.count / kThreads + 1, kMostBlocks));
+    launch("gather", blocks, kThreads, stream, arguments.data());
   }
 
   EventHandle create_event() override {
@@ -230,6 +270,18 @@ class CudaDevice final : public Device {
     return context;
   }
 
+  void launch(const char* name, unsigned blocks, unsigned threads, StreamHandle stream,
+              void** arguments) {
+    const Relaxed scope(driver_, context());
+    std::unique_lock guard(kernels_mutex_);
+    if (kernels_ == nullptr) CHECKED(cuModuleLoadData, &kernels_, cu::kKernels);
+    guard.unlock();
+    cu::Function kernel = nullptr;
+    CHECKED(cuModuleGetFunction, &kernel, kernels_, name);
+    CHECKED(cuLaunchKernel, kernel, blocks, 1, 1, threads, 1, 1, 0, raw(stream), arguments,
+            nullptr);
+  }
+
   [[nodiscard]] bool has(cu::Attribute attribute) const {
     int value = 0;
     CHECKED(cuDeviceGetAttribute, &value, attribute, device_);
@@ -247,6 +299,11 @@ class CudaDevice final : public Device {
   std::atomic<cu::Context> context_ = nullptr;
   DeviceTraits traits_;
   cu::AllocationProperties properties_;
+  std::mutex mappings_mutex_;
+  std::map<Address, Bytes> mappings_;
+  std::vector<cu::Access> access_;
+  std::mutex kernels_mutex_;
+  cu::Module kernels_ = nullptr;
 };
 
 }  // namespace

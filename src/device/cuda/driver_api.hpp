@@ -36,11 +36,14 @@ constexpr int kPinnedAllocation = 1;
 constexpr int kDescriptorHandle = 1;
 constexpr int kDeviceLocation = 1;
 constexpr int kReadWrite = 3;
+constexpr int kPointerDeviceOrdinal = 9;
 
 using Context = struct OpaqueContext*;
 using Stream = struct OpaqueStream*;
 using Event = struct OpaqueEvent*;
 using Graph = struct OpaqueGraph*;
+using Module = struct OpaqueModule*;
+using Function = struct OpaqueFunction*;
 using UserObject = struct OpaqueUserObject*;
 using Pointer = std::uint64_t;
 using Allocation = std::uint64_t;
@@ -94,6 +97,11 @@ struct Access {
   X(cuMemMap, Pointer, std::size_t, std::size_t, Allocation, std::uint64_t)                  \
   X(cuMemUnmap, Pointer, std::size_t)                                                        \
   X(cuMemSetAccess, Pointer, std::size_t, const Access*, std::size_t)                        \
+  X(cuMemcpyAsync, Pointer, Pointer, std::size_t, Stream) \
+  X(cuPointerGetAttribute, void*, int, Pointer) \
+  X(cuModuleLoadData, Module*, const void*) \
+  X(cuModuleGetFunction, Function*, Module, const char*) \
+  X(cuLaunchKernel, Function, unsigned, unsigned, unsigned, unsigned, unsigned, unsigned, unsigned, Stream, void**, void**) \
   X(cuStreamCreate, Stream*, unsigned)                                                       \
   X(cuStreamDestroy_v2, Stream)                                                              \
   X(cuStreamGetId, Stream, std::uint64_t*)                                                   \

@@ -38,6 +38,7 @@ class DryDevice final : public Device {
   void destroy_page(PageHandle /*page*/, Bytes /*size*/) noexcept override {}
   void map(Address /*at*/, std::span<const PageHandle> /*pages*/, Bytes /*size*/) override {}
   void unmap(Range /*page*/) noexcept override {}
+  void allow_access_from(int /*peer*/) override {}
   std::optional<Address> allocate_segment(Bytes size) override { return reserve(size, 0); }
   void free_segment(Range segment) noexcept override { unreserve(segment); }
 
@@ -53,6 +54,8 @@ class DryDevice final : public Device {
   void enqueue(StreamHandle /*stream*/, HostFunction function, void* argument) override {
     function(argument);
   }
+  void sleep(StreamHandle /*stream*/, std::uint64_t /*nanoseconds*/) override {}
+  void gather(StreamHandle /*stream*/, Address /*to*/, const Gather& /*elements*/) override {}
 
   EventHandle create_event() override { return {}; }
   void destroy_event(EventHandle /*event*/) noexcept override {}

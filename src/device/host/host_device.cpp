@@ -6,7 +6,9 @@
 
 #include <algorithm>
 #include <cerrno>
+#include <cstring>
 #include <system_error>
+#include <thread>
 #include <unordered_map>
 #include <vector>
 
@@ -37,6 +39,18 @@ using Positions = std::vector<Position>;
 
 void wait_for(const Positions& positions) {
   for (const Position& position : positions) position.worker->wait_until_finished(position.count);
+}
+
+void copy_elements(Address to, const Gather& elements) {
+  for (std::uint64_t index = 0; index < elements.count; ++index) {
+    Address from = elements.from;
+    std::uint64_t rest = index;
+    for (const auto& [extent, stride] : std::span(elements.axes).first(elements.rank)) {
+      from += rest % extent * static_cast<std::uint64_t>(stride);
+      rest /= extent;
+    }
+    std::memcpy(pointer(to + index * elements.item), pointer(from), elements.item);
+  }
 }
 
 class HostDevice final : public Device {
@@ -98,6 +112,9 @@ class HostDevice final : public Device {
   void unmap(Range page) noexcept override {
     (void)mmap(pointer(page.begin), page.size, PROT_NONE, kReserved | MAP_FIXED, -1, 0);
   }
+  void allow_access_from(int /*peer*/) override {
+    fail(MILLPOND_UNSUPPORTED, "GPUs cannot be given access to the host device");
+  }
 
   std::optional<Address> allocate_segment(Bytes size) override {
     void* mapped = mmap(nullptr, size, PROT_READ | PROT_WRITE, MAP_PRIVATE | MAP_ANONYMOUS, -1, 0);
@@ -130,6 +147,12 @@ class HostDevice final : public Device {
   }
   void enqueue(StreamHandle stream, HostFunction function, void* argument) override {
     run_on(stream, [=] { function(argument); });
+  }
+  void sleep(StreamHandle stream, std::uint64_t nanoseconds) override {
+    run_on(stream, [=] { std::this_thread::sleep_for(std::chrono::nanoseconds(nanoseconds)); });
+  }
+  void gather(StreamHandle stream, Address to, const Gather& elements) override {
+    run_on(stream, [=] { copy_elements(to, elements); });
   }
 
   EventHandle create_event() override {

@@ -1,0 +1,78 @@
+#include "abi/boundary.hpp"
+#include "pool/across_devices.hpp"
+
+namespace millpond::abi {
+
+void fail_for_pointer(const void* pointer) {
+  fail(MILLPOND_UNKNOWN_POINTER, format_address(address_of(pointer)),
+       " is not a live block: it was freed already, or never allocated by millpond");
+}
+
+namespace {
+
+void free_block(void* pointer, std::optional<StreamHandle> stream) {
+  const Process& process = Process::get();
+  const auto frees = [&](int /*device*/, Pool& pool) {
+    return pool.free(address_of(pointer), stream);
+  };
+  if (pointer == nullptr || process.any_pool(frees) || process.inherited_blocks()) return;
+  millpond_block block{.struct_size = sizeof(block)};
+  if (millpond_find_block(pointer, &block) != MILLPOND_OK) fail_for_pointer(pointer);
+  fail(MILLPOND_UNKNOWN_POINTER, format_address(address_of(pointer)),
+       " is not the start of a block: it lies inside the one at ",
+       format_address(address_of(block.base)));
+}
+
+}  // namespace
+
+extern "C" {
+
+millpond_status millpond_allocate(int device, size_t size, millpond_stream stream,
+                                  millpond_library library, void** pointer) {
+  return guarded([&] {
+    void*& result = required(pointer, "pointer");
+    result = reinterpret_cast<void*>(
+        pool_of(device).allocate(size, handle_of(stream), checked(library)));
+  });
+}
+
+millpond_status millpond_free(void* pointer) {
+  return guarded([&] { free_block(pointer, {}); });
+}
+
+millpond_status millpond_free_on(void* pointer, millpond_stream stream) {
+  return guarded([&] { free_block(pointer, handle_of(stream)); });
+}
+
+millpond_status millpond_record_stream(const void* pointer, millpond_stream stream) {
+  return guarded([&] {
+    const auto records = [&](int /*device*/, Pool& pool) {
+      return pool.record_stream(address_of(pointer), handle_of(stream));
+    };
+    if (pointer != nullptr && !Process::get().any_pool(records)) fail_for_pointer(pointer);
+  });
+}
+
+millpond_status millpond_record_stream_of(const void* pointer, int device, millpond_stream stream) {
+  return guarded([&] {
+    if (pointer != nullptr && !record_across(address_of(pointer), device, handle_of(stream))) {
+      fail_for_pointer(pointer);
+    }
+  });
+}
+
+millpond_status millpond_find_block(const void* pointer, millpond_block* block) {
+  return guarded([&] {
+    const auto finds = [&](int device, Pool& pool) {
+      std::optional<millpond_block> found = pool.find(address_of(pointer));
+      if (!found) return false;
+      found->device = device;
+      fill(block, *found);
+      return true;
+    };
+    if (!Process::get().any_pool(finds)) fail_for_pointer(pointer);
+  });
+}
+
+}  // extern "C"
+}  // namespace millpond::abi

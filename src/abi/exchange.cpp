@@ -1,0 +1,171 @@
+#include "millpond/exchange.h"
+
+#include "abi/boundary.hpp"
+#include "exchange/copy.hpp"
+#include "exchange/dlpack.hpp"
+#include "exchange/stream_numbers.hpp"
+
+namespace millpond::abi {
+namespace {
+
+std::optional<StreamHandle> handle_or_none(millpond_stream stream) {
+  return stream == MILLPOND_STREAM_NONE ? std::nullopt : std::optional(handle_of(stream));
+}
+
+Array& array_of(millpond_array* array) {
+  return required(reinterpret_cast<Array*>(array), "array");
+}
+const Layout& layout_of(const millpond_array* array) {
+  return reinterpret_cast<const Array*>(array)->layout();
+}
+
+template <class Make>
+millpond_status make_array(millpond_array** array, const Make& make) {
+  return guarded([&] {
+    millpond_array*& result = required(array, "the result");
+    collect_owners();
+    result = reinterpret_cast<millpond_array*>(make().release());
+  });
+}
+
+}  // namespace
+
+extern "C" {
+
+millpond_status millpond_stream_of_number(int device_type, const int64_t* number,
+                                          millpond_stream* stream) {
+  return guarded([&] {
+    const auto handle =
+        stream_of_number(device_type, number != nullptr ? std::optional(*number) : std::nullopt);
+    required(stream, "stream") =
+        handle ? reinterpret_cast<millpond_stream>(*handle) : MILLPOND_STREAM_NONE;
+  });
+}
+
+int millpond_number_of_stream(int device_type, millpond_stream stream, int64_t* number) {
+  std::optional<StreamHandle> handle = StreamHandle{std::max<Address>(address_of(stream), 1)};
+  if (stream == MILLPOND_STREAM_NONE) handle.reset();
+  const auto found = number_of_stream(device_type, handle);
+  if (found) *number = *found;
+  return found.has_value();
+}
+
+millpond_status millpond_lend(int device, const void* pointer, millpond_stream producer,
+                              millpond_stream consumer, int* is_pooled) {
+  return guarded([&] {
+    int& result = required(is_pooled, "is_pooled");
+    result = pool_of(device).handover().lend_from(address_of(pointer), handle_or_none(producer),
+                                                  handle_or_none(consumer));
+  });
+}
+
+millpond_status millpond_device_of(const void* pointer, int* device) {
+  return guarded([&] {
+    int& result = required(device, "device");
+    const auto has_it = [&](int candidate, Pool& pool) {
+      result = candidate;
+      return candidate >= 0 && pool.find(address_of(pointer));
+    };
+    if (Process::get().any_pool(has_it)) return;
+    const cu::Driver& driver = Process::get().driver();
+    if (driver.cuPointerGetAttribute(&result, cu::kPointerDeviceOrdinal, address_of(pointer)) !=
+        cu::kSuccess) {
+      fail(MILLPOND_INVALID_ARGUMENT, format_address(address_of(pointer)), " is not GPU memory");
+    }
+  });
+}
+
+millpond_status millpond_array_empty(int device, millpond_dl_dtype dtype, int ndim,
+                                     const int64_t* shape, millpond_stream stream,
+                                     millpond_array** array) {
+  return make_array(array, [&] {
+    const millpond_dl_tensor tensor{
+        .device = dl_device_of(device), .ndim = ndim, .dtype = dtype, .shape = shape};
+    return Array::empty({tensor, 0}, handle_of(stream));
+  });
+}
+
+millpond_status millpond_array_wrap(const millpond_dl_tensor* tensor, uint64_t flags,
+                                    void (*release)(void*), void* argument, millpond_stream stream,
+                                    millpond_array** array) {
+  return make_array(array, [&] {
+    return Array::wrap({required(tensor, "tensor"), flags}, {release, argument}, handle_of(stream));
+  });
+}
+
+millpond_status millpond_array_from_dlpack(void* managed, int is_versioned, millpond_stream stream,
+                                           millpond_array** array) {
+  return make_array(array, [&] {
+    required(static_cast<char*>(managed), "managed");
+    return is_versioned != 0
+               ? import_dlpack(static_cast<millpond_dl_versioned*>(managed), handle_of(stream))
+               : import_dlpack(static_cast<millpond_dl_managed*>(managed), handle_of(stream));
+  });
+}
+
+millpond_status millpond_array_to_dlpack(millpond_array* array, int is_versioned, uint64_t flags,
+                                         millpond_stream consumer, void** managed) {
+  return guarded([&] {
+    void*& result = required(managed, "managed");
+    if (is_versioned != 0) {
+      result = export_versioned(array_of(array), flags, handle_or_none(consumer));
+    } else {
+      result = export_unversioned(array_of(array), handle_or_none(consumer));
+    }
+  });
+}
+
+millpond_status millpond_array_copy(millpond_array* array, int device, millpond_stream stream,
+                                    millpond_array** copy) {
+  return make_array(copy, [&] { return copy_of(array_of(array), device, handle_of(stream)); });
+}
+
+void millpond_array_retain(millpond_array* array) {
+  if (array != nullptr) array_of(array).retain();
+}
+
+void millpond_array_release(millpond_array* array) {
+  if (array != nullptr) array_of(array).release();
+}
+
+millpond_status millpond_collect(size_t* waiting) {
+  return guarded([&] {
+    const std::size_t left = collect_owners();
+    if (waiting != nullptr) *waiting = left;
+  });
+}
+
+const millpond_dl_tensor* millpond_array_tensor(const millpond_array* array) {
+  return &layout_of(array).tensor();
+}
+
+uint64_t millpond_array_flags(const millpond_array* array) { return layout_of(array).flags(); }
+
+int millpond_array_device(const millpond_array* array, int* device) {
+  const std::optional<int> found = layout_of(array).device();
+  if (found) *device = *found;
+  return found.has_value();
+}
+
+millpond_status millpond_array_lend(millpond_array* array, millpond_stream consumer) {
+  return guarded([&] { array_of(array).lend(handle_or_none(consumer)); });
+}
+
+millpond_status millpond_array_record_stream(millpond_array* array, int device,
+                                             millpond_stream stream) {
+  return guarded([&] { array_of(array).record_stream(device, handle_of(stream)); });
+}
+
+millpond_status millpond_array_safe_streams(millpond_array* array, millpond_stream* streams,
+                                            size_t capacity, size_t* count) {
+  return guarded([&] {
+    const std::vector<StreamHandle> safe = array_of(array).safe_streams();
+    required(count, "count") = safe.size();
+    for (std::size_t index = 0; index < std::min(capacity, safe.size()); ++index) {
+      streams[index] = reinterpret_cast<millpond_stream>(safe[index]);
+    }
+  });
+}
+
+}  // extern "C"
+}  // namespace millpond::abi

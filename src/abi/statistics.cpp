@@ -1,0 +1,63 @@
+#include "abi/boundary.hpp"
+
+namespace millpond::abi {
+namespace {
+
+std::optional<Bytes> limit_of(std::uint64_t bytes) {
+  return bytes == MILLPOND_NO_LIMIT ? std::nullopt : std::optional(bytes);
+}
+
+template <class Use>
+millpond_status with_ledger(int device, const Use& use) {
+  return guarded([&] { pool_of(device).with_ledger(use); });
+}
+
+}  // namespace
+
+extern "C" {
+
+millpond_status millpond_set_limit(int device, uint64_t bytes) {
+  return millpond_set_limit_as(device, 0, bytes);
+}
+
+millpond_status millpond_set_every_limit(uint64_t bytes) {
+  return guarded([&] { Process::get().set_every_limit(limit_of(bytes)); });
+}
+
+millpond_status millpond_set_limit_as(int device, millpond_library library, uint64_t bytes) {
+  return guarded([&] { pool_of(device).set_limit(checked(library), limit_of(bytes)); });
+}
+
+millpond_status millpond_trim(int device) { return millpond_trim_to(device, 0); }
+
+millpond_status millpond_trim_to(int device, uint64_t bytes) {
+  return guarded([&] { pool_of(device).trim(bytes); });
+}
+
+millpond_status millpond_available(int device, uint64_t* bytes) {
+  return guarded([&] { required(bytes, "bytes") = pool_of(device).available(); });
+}
+
+millpond_status millpond_get_stats(int device, millpond_stats* stats) {
+  return guarded([&] { fill(stats, pool_of(device).stats()); });
+}
+
+millpond_status millpond_get_library_stats(int device, millpond_library library,
+                                           millpond_library_stats* stats) {
+  return with_ledger(device, [&](Ledger& ledger) { fill(stats, ledger.of(checked(library))); });
+}
+
+millpond_status millpond_reset_peaks(int device) {
+  return with_ledger(device, [](Ledger& ledger) { ledger.reset_peaks(); });
+}
+
+millpond_status millpond_reset_library_peaks(int device, millpond_library library) {
+  return with_ledger(device, [&](Ledger& ledger) { ledger.reset_peaks(checked(library)); });
+}
+
+millpond_status millpond_reset_library_totals(int device, millpond_library library) {
+  return with_ledger(device, [&](Ledger& ledger) { ledger.reset_totals(checked(library)); });
+}
+
+}  // extern "C"
+}  // namespace millpond::abi

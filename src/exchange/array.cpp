@@ -1,0 +1,123 @@
+#include "exchange/array.hpp"
+
+#include <algorithm>
+
+#include "pool/across_devices.hpp"
+
+namespace millpond::core {
+
+Array::Array(Layout layout, StreamHandle stream) : layout_(std::move(layout)) {
+  if (stream == StreamHandle::kLegacy || !layout_.device()) return;
+  origin_ = Process::get().pool(*layout_.device()).handover().hold(stream);
+}
+
+Array::Ref Array::empty(Layout layout, StreamHandle stream) {
+  Pool& pool = Process::get().pool(*layout.device());
+  Ref array(new Array(std::move(layout), stream));
+  array->is_pooled_ = true;
+  array->layout_.place(pool.allocate(array->layout_.bytes(), stream, 0));
+  array->ready_at_ = next_moment();
+  const auto free = [](void* self) {
+    const Layout& layout = static_cast<Array*>(self)->layout_;
+    if (Pool* pool = Process::get().existing(*layout.device())) pool->free(layout.data());
+  };
+  array->owner_ = {free, array.get()};
+  return array;
+}
+
+Array::Ref Array::wrap(Layout layout, Owner owner, StreamHandle stream) {
+  if (layout.data() == 0 && layout.bytes() > 0) {
+    fail(MILLPOND_UNREPRESENTABLE, "not a valid array: it has elements but a null pointer");
+  }
+  Ref array(new Array(std::move(layout), stream));
+  if (Pool* pool = array->pool_for(stream)) {
+    array->is_pooled_ = pool->handover().lend(array->layout_.data(), stream, {});
+  }
+  array->ready_at_ = next_moment();
+  array->owner_ = owner;
+  return array;
+}
+
+Pool* Array::pool_for(std::optional<StreamHandle> stream) const {
+  const std::optional<int> device = layout_.device();
+  if (!device || layout_.bytes() == 0) return nullptr;
+  const bool is_ordered = !origin_ && (!stream || stream == StreamHandle::kLegacy);
+  return is_ordered ? Process::get().existing(*device) : &Process::get().pool(*device);
+}
+
+HeldStream Array::origin_in(Pool& pool) {
+  return origin_ ? origin_ : pool.handover().hold(StreamHandle::kLegacy);
+}
+
+void Array::lend(std::optional<StreamHandle> consumer) {
+  was_lent_ = true;
+  Pool* pool = pool_for(consumer);
+  if (pool == nullptr) return;
+  std::unique_lock guard(mutex_);
+  std::vector<HeldStream> writers = users_;
+  guard.unlock();
+  if (origin_ || consumer != StreamHandle::kLegacy) writers.push_back(origin_in(*pool));
+  if (!pool->handover().lend(layout_.data(), consumer, writers) && consumer) {
+    note_user(*pool, *consumer);
+  }
+}
+
+void Array::record_stream(int device, StreamHandle stream) {
+  if (layout_.bytes() == 0) return;
+  if (record_across(layout_.data(), device, stream)) return;
+  if (device != layout_.device()) {
+    fail(MILLPOND_UNSUPPORTED, "memory that is not the pool's can be recorded only on streams of "
+                               "its own device");
+  }
+  was_lent_ = true;
+  note_user(Process::get().pool(device), stream);
+}
+
+void Array::note_user(Pool& pool, StreamHandle stream) {
+  if (stream == StreamHandle::kLegacy && layout_.device() == MILLPOND_HOST) return;
+  const HeldStream user = pool.handover().hold(stream);
+  const std::lock_guard guard(mutex_);
+  const auto is_known = [&](const HeldStream& known) { return known->is_same_as(*user); };
+  if (std::ranges::none_of(users_, is_known)) users_.push_back(user);
+}
+
+std::vector<StreamHandle> Array::safe_streams() {
+  if (!layout_.device()) return {};
+  Pool* pool = Process::get().existing(*layout_.device());
+  if (pool == nullptr) return {StreamHandle::kLegacy};
+  return pool->handover().followers(*origin_in(*pool), ready_at_);
+}
+
+bool Array::needs_guarding() const {
+  if (is_pooled_ || owner_.release == nullptr || !layout_.device() || layout_.bytes() == 0) {
+    return false;
+  }
+  return origin_ || !users_.empty() || (was_lent_ && layout_.device() != MILLPOND_HOST);
+}
+
+void Array::release() noexcept {
+  if (references_.fetch_sub(1, std::memory_order_acq_rel) > 1) return;
+  try {
+    if (needs_guarding()) {
+      Handover& handover = Process::get().pool(*layout_.device()).handover();
+      if (origin_) users_.push_back(origin_);
+      handover.defer(std::exchange(owner_, {}), users_);
+      handover.collect();
+    }
+  } catch (const Error&) {
+    // With no device there is no work to wait for, and with a failed one none that can finish.
+  }
+  owner_.let_go();
+  delete this;
+}
+
+std::size_t collect_owners() {
+  std::size_t left = 0;
+  Process::get().any_pool([&](int /*device*/, Pool& pool) {
+    left += pool.handover().collect();
+    return false;
+  });
+  return left;
+}
+
+}  // namespace millpond::core

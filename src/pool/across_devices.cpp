@@ -1,0 +1,56 @@
+#include "pool/across_devices.hpp"
+
+#include "device/marker.hpp"
+
+namespace millpond::core {
+namespace {
+
+bool is_calling_thread(int device, StreamHandle stream) {
+  return device == MILLPOND_HOST && stream == StreamHandle::kLegacy;
+}
+
+/// A host function that blocks until a marker is passed, and deletes it.
+void await(void* argument) {
+  const std::unique_ptr<Marker> marker(static_cast<Marker*>(argument));
+  try {
+    marker->synchronize();
+  } catch (const Error&) {
+    // The other device has failed, and says so at its next call.
+  }
+}
+
+}  // namespace
+
+void wait_across(int waiter_device, StreamHandle waiter, int target_device, StreamHandle target) {
+  if (is_calling_thread(target_device, target)) return;
+  Pool& leader = Process::get().pool(target_device);
+  if (is_calling_thread(waiter_device, waiter)) {
+    leader.handover().synchronize(target);
+  } else if (waiter_device == target_device) {
+    leader.handover().wait(waiter, target);
+  } else {
+    Pool& follower = Process::get().pool(waiter_device);
+    auto marker = std::make_unique<Marker>(leader.device(), target);
+    if (waiter_device >= 0 && target_device >= 0) {
+      follower.device().wait(waiter, marker->event());
+      return;
+    }
+    if (follower.is_kept(waiter)) follower.note_may_stall(waiter);
+    follower.device().enqueue(waiter, await, marker.get());
+    std::ignore = marker.release();
+  }
+}
+
+bool record_across(Address address, int device, StreamHandle stream) {
+  return Process::get().any_pool([&](int home, Pool& pool) {
+    if (home == device) return pool.record_stream(address, stream);
+    if (!pool.find(address)) return false;
+    if (is_calling_thread(device, stream)) return true;
+    if (home < 0 || device < 0) {
+      fail(MILLPOND_UNSUPPORTED, "host memory cannot be recorded on a GPU's stream, or the reverse");
+    }
+    return pool.record_guest(address, Process::get().pool(device).handover().hold(stream));
+  });
+}
+
+}  // namespace millpond::core

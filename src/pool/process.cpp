@@ -1,0 +1,119 @@
+#include "pool/process.hpp"
+
+#include <pthread.h>
+
+#include "device/cuda/cuda_device.hpp"
+#include "device/dry/dry_device.hpp"
+#include "device/host/host_device.hpp"
+
+namespace millpond::core {
+
+Process::Process() {
+  pthread_atfork([] { get().mutex_.lock(); }, [] { get().mutex_.unlock(); },
+                 [] {
+                   get().forget_parents_pools();
+                   get().mutex_.unlock();
+                 });
+}
+
+/// Their locks may be held by threads that the child lacks, and their pages are the parent's.
+void Process::forget_parents_pools() {
+  for (auto& slot : pools_) {
+    if (Pool* pool = slot.exchange(nullptr)) {
+      pool->abandon();
+      parents_pools_.push_back(pool);
+      inherited_blocks_ = true;
+    }
+  }
+  in_use_ = 0;
+  inherited_driver_ = driver_ != nullptr;
+}
+
+Settings Process::settings() {
+  const std::lock_guard guard(mutex_);
+  if (!settings_) settings_ = Settings::from_environment();
+  return *settings_;
+}
+
+const cu::Driver& Process::driver() {
+  const std::string path = settings().driver;
+  const std::lock_guard guard(mutex_);
+  if (inherited_driver_) {
+    fail(MILLPOND_FORKED,
+         "CUDA cannot be used in this process: it is a fork of one that had started CUDA. Start "
+         "workers with the 'spawn' method, or fork before the first use of the GPU");
+  }
+  if (driver_ == nullptr) driver_ = new cu::Driver(path);
+  return *driver_;
+}
+
+std::unique_ptr<Device> Process::make_device(int device) {
+  if (device == MILLPOND_HOST) return make_host_device();
+  if (device == MILLPOND_DRY) return make_dry_device();
+  if (slot_of(device) >= kSlots) fail(MILLPOND_NO_DEVICE, "there is no device ", device);
+  return make_cuda_device(driver(), device);
+}
+
+Pool& Process::make_pool(int device) {
+  const Settings chosen = settings();
+  Surroundings surroundings{
+      .ask_for_memory = [this, device] { ask_for_memory(device); },
+      .all_streams_may_stall = [this, waits = chosen.soft_waits] {
+        return !waits || all_streams_may_stall_;
+      }};
+  auto made = std::make_unique<Pool>(make_device(device), chosen, std::move(surroundings));
+  const std::lock_guard guard(mutex_);
+  if (Pool* rival = existing(device)) return *rival;
+  if (device != MILLPOND_DRY) made->set_limit(0, settings_->limit);
+  pools_[slot_of(device)] = made.get();
+  in_use_ |= std::uint64_t{1} << slot_of(device);
+  return *made.release();
+}
+
+void Process::reset_dry() {
+  in_use_ &= ~(std::uint64_t{1} << slot_of(MILLPOND_DRY));
+  delete pools_[slot_of(MILLPOND_DRY)].exchange(nullptr);
+}
+
+void Process::set_every_limit(std::optional<Bytes> limit) {
+  settings();
+  {
+    const std::lock_guard guard(mutex_);
+    settings_->limit = limit;
+  }
+  any_pool([&](int device, Pool& pool) {
+    if (device != MILLPOND_DRY) pool.set_limit(0, limit);
+    return false;
+  });
+}
+
+Library Process::library_named(const std::string& name) {
+  if (name.empty()) fail(MILLPOND_INVALID_ARGUMENT, "a library needs a name");
+  const std::lock_guard guard(mutex_);
+  for (Library library = 0; library < library_count_; ++library) {
+    if (library_names_[library] == name) return library;
+  }
+  if (library_count_ == library_names_.size()) {
+    fail(MILLPOND_INVALID_ARGUMENT, "there can be only ", library_names_.size(), " libraries");
+  }
+  library_names_[library_count_] = name;
+  return library_count_++;
+}
+
+void Process::add_release_hook(millpond_release_hook hook, void* argument) {
+  const std::lock_guard guard(mutex_);
+  release_hooks_.emplace_back(hook, argument);
+}
+
+void Process::ask_for_memory(int device) {
+  thread_local bool is_asking = false;  // A hook may allocate.
+  if (is_asking) return;
+  std::unique_lock guard(mutex_);
+  const auto hooks = release_hooks_;
+  guard.unlock();
+  is_asking = true;
+  for (const auto& [hook, argument] : hooks) hook(device, argument);
+  is_asking = false;
+}
+
+}  // namespace millpond::core

@@ -1,0 +1,87 @@
+#pragma once
+
+#include <array>
+#include <atomic>
+#include <bit>
+#include <mutex>
+#include <string>
+#include <vector>
+
+#include "device/cuda/driver.hpp"
+#include "pool/pool.hpp"
+
+namespace millpond::core {
+
+/// What a process has one of: the settings, the driver, a pool per device and the libraries' names.
+/// Nothing here is ever destroyed, since frees arrive until the very end of the process.
+class Process {
+ public:
+  static Process& get() {
+    static auto* const process = new Process;
+    return *process;
+  }
+
+  /// Read from the environment on first use.
+  Settings settings();
+  const cu::Driver& driver();
+
+  Pool& pool(int device) {
+    Pool* pool = existing(device);
+    return pool != nullptr ? *pool : make_pool(device);
+  }
+  /// Null if nothing has used the device.
+  [[nodiscard]] Pool* existing(int device) const {
+    const std::size_t slot = slot_of(device);
+    return slot < kSlots ? pools_[slot].load(std::memory_order_acquire) : nullptr;
+  }
+
+  /// Calls `test` with each device and its pool, until it returns true.
+  template <class Test>
+  bool any_pool(const Test& test) const {
+    for (std::uint64_t left = in_use_.load(std::memory_order_acquire); left != 0;) {
+      const int slot = static_cast<int>(std::bit_width(left)) - 1;
+      left &= ~(std::uint64_t{1} << slot);
+      if (test(slot + MILLPOND_DRY, *pools_[slot].load(std::memory_order_relaxed))) return true;
+    }
+    return false;
+  }
+
+  /// Whether this is a forked child that may hold blocks of its parent's pools.
+  [[nodiscard]] bool inherited_blocks() const { return inherited_blocks_; }
+  void reset_dry();
+  void set_every_limit(std::optional<Bytes> limit);
+  void note_all_streams_may_stall() { all_streams_may_stall_ = true; }
+
+  Library library_named(const std::string& name);
+  /// Null if there is none.
+  [[nodiscard]] const char* name_of(Library library) const {
+    return library < library_count_ ? library_names_[library].c_str() : nullptr;
+  }
+  void add_release_hook(millpond_release_hook hook, void* argument);
+
+ private:
+  static constexpr std::size_t kSlots = 64;
+  static std::size_t slot_of(int device) { return static_cast<std::size_t>(device) - MILLPOND_DRY; }
+
+  Process();
+  Pool& make_pool(int device);
+  std::unique_ptr<Device> make_device(int device);
+  void ask_for_memory(int device);
+  void forget_parents_pools();
+
+  std::array<std::atomic<Pool*>, kSlots> pools_{};
+  std::atomic<std::uint64_t> in_use_ = 0;
+  std::atomic<Library> library_count_ = 1;
+  std::atomic<bool> all_streams_may_stall_ = false;
+
+  std::mutex mutex_;
+  std::optional<Settings> settings_;
+  const cu::Driver* driver_ = nullptr;
+  std::array<std::string, MILLPOND_MAX_LIBRARIES> library_names_{"millpond"};
+  std::vector<std::pair<millpond_release_hook, void*>> release_hooks_;
+  std::vector<Pool*> parents_pools_;
+  bool inherited_blocks_ = false;
+  bool inherited_driver_ = false;
+};
+
+}  // namespace millpond::core

@@ -1,0 +1,20 @@
+find_package(GTest REQUIRED)
+
+file(GLOB sim_sources CONFIGURE_DEPENDS sim/*.cpp)
+add_library(millpond_sim SHARED ${sim_sources})
+target_include_directories(millpond_sim PUBLIC . ../src)
+
+function(add_test_program name)
+  add_executable(${name} ${ARGN})
+  target_include_directories(${name} PRIVATE cpp)
+  target_compile_definitions(${name} PRIVATE MILLPOND_SIM_PATH="$<TARGET_FILE:millpond_sim>")
+  target_link_libraries(${name} PRIVATE millpond_core millpond_sim GTest::gmock_main)
+  add_test(NAME ${name} COMMAND ${name} --gtest_brief=1)
+endfunction()
+
+file(GLOB core_tests CONFIGURE_DEPENDS cpp/*.cpp cpp/support/*.cpp)
+add_test_program(core_tests ${core_tests})
+find_path(CUDA_HEADERS cuda.h PATHS /usr/local/cuda/include ENV CUDA_HOME PATH_SUFFIXES include)
+if(CUDA_HEADERS)
+  target_include_directories(core_tests SYSTEM PRIVATE ${CUDA_HEADERS})
+endif()

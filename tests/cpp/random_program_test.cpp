@@ -1,0 +1,47 @@
+#include "support/random_program.hpp"
+
+#include <cstdlib>
+
+namespace millpond::test {
+namespace {
+
+/// MILLPOND_TEST_SEEDS=FIRST-LAST runs another range.
+std::pair<std::uint64_t, std::uint64_t> seeds(std::uint64_t usual) {
+  const char* range = std::getenv("MILLPOND_TEST_SEEDS");
+  if (range == nullptr) return {1, usual};
+  char* dash = nullptr;
+  const std::uint64_t first = std::strtoull(range, &dash, 10);
+  return {first, std::strtoull(dash + 1, nullptr, 10)};
+}
+
+void expect_no_faults(int threads, std::uint64_t usual_seeds) {
+  for (auto [seed, last] = seeds(usual_seeds); seed <= last; ++seed) {
+    ASSERT_THAT(run_random_program({.seed = seed, .threads = threads}), testing::IsEmpty())
+        << "seed " << seed;
+  }
+}
+
+int programs_with_races(Scenario scenario) {
+  const auto is_race = [](const std::string& fault) {
+    return fault.find("not ordered after") != std::string::npos;
+  };
+  int count = 0;
+  for (scenario.seed = 1; scenario.seed <= 30; ++scenario.seed) {
+    count += std::ranges::any_of(run_random_program(scenario), is_race) ? 1 : 0;
+  }
+  return count;
+}
+
+TEST(RandomPrograms, PassTheOrderChecker) { expect_no_faults(1, 300); }
+TEST(RandomPrograms, PassTheOrderCheckerOnFourThreads) { expect_no_faults(4, 40); }
+
+TEST(RandomPrograms, FailWithoutGracePeriods) {
+  EXPECT_GE(programs_with_races({.grace_periods = false}), 20);
+}
+
+TEST(RandomPrograms, FailWhenThePoolsWaitsAreDropped) {
+  EXPECT_GE(programs_with_races({.drops_waits = true}), 10);
+}
+
+}  // namespace
+}  // namespace millpond::test

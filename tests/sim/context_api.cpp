@@ -1,0 +1,93 @@
+#include <cstring>
+#include <utility>
+
+#include "machine.hpp"
+
+namespace millpond::sim {
+
+SIM_API cuInit(unsigned /*flags*/) {
+  return call(__func__, kMayFail, [](Machine& /*sim*/) {});
+}
+
+SIM_API cuDriverGetVersion(int* version) {
+  *version = 13000;
+  return cu::kSuccess;
+}
+
+SIM_API cuGetErrorString(cu::Result /*result*/, const char** text) {
+  *text = "simulated failure";
+  return cu::kSuccess;
+}
+
+SIM_API cuDeviceGetCount(int* count) {
+  *count = kDevices;
+  return cu::kSuccess;
+}
+
+SIM_API cuDeviceGet(int* device, int ordinal) {
+  *device = ordinal;
+  return ordinal >= 0 && ordinal < kDevices ? cu::kSuccess : cu::kInvalidDevice;
+}
+
+SIM_API cuDeviceGetName(char* name, int size, int /*device*/) {
+  std::strncpy(name, "Simulated GPU", size);
+  return cu::kSuccess;
+}
+
+SIM_API cuDeviceGetAttribute(int* value, cu::Attribute /*attribute*/, int /*device*/) {
+  return call(__func__, kMayFail, [&](Machine& sim) { *value = sim.options.virtual_memory; });
+}
+
+SIM_API cuDeviceTotalMem_v2(std::size_t* bytes, int /*device*/) {
+  return call(__func__, kMayFail, [&](Machine& sim) { *bytes = sim.options.capacity; });
+}
+
+SIM_API cuDevicePrimaryCtxRetain(cu::Context* context, int device) {
+  return call(__func__, kMayFail, [&](Machine& sim) {
+    sim.contexts.at(device).is_retained = true;
+    *context = reinterpret_cast<cu::Context>(static_cast<std::uintptr_t>(device) + 1);
+  });
+}
+
+SIM_API cuCtxGetCurrent(cu::Context* context) {
+  *context = context_stack().empty() ? nullptr : context_stack().back();
+  return cu::kSuccess;
+}
+
+SIM_API cuCtxPushCurrent_v2(cu::Context context) {
+  if (context == nullptr) return cu::kInvalidValue;
+  context_stack().push_back(context);
+  return cu::kSuccess;
+}
+
+SIM_API cuCtxPopCurrent_v2(cu::Context* context) {
+  if (context_stack().empty()) return cu::kInvalidContext;
+  *context = context_stack().back();
+  context_stack().pop_back();
+  return cu::kSuccess;
+}
+
+SIM_API cuCtxSynchronize() {
+  return call(__func__, kMayFail, [](Machine& sim) {
+    sim.require_no_capture(sim.current_device(), "cuCtxSynchronize");
+    sim.seen.join(sim.contexts.at(sim.current_device()).all_work);
+  });
+}
+
+SIM_API cuThreadExchangeStreamCaptureMode(cu::CaptureMode* mode) {
+  std::swap(*mode, capture_mode());
+  return cu::kSuccess;
+}
+
+SIM_API cuModuleLoadData(cu::Module* module, const void* /*image*/) {
+  return call(__func__, kMayFail, [&](Machine& sim) {
+    *module = reinterpret_cast<cu::Module>(++sim.last_handle);
+  });
+}
+
+SIM_API cuModuleGetFunction(cu::Function* function, cu::Module module, const char* /*name*/) {
+  *function = reinterpret_cast<cu::Function>(module);
+  return cu::kSuccess;
+}
+
+}  // namespace millpond::sim

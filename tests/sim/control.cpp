@@ -1,0 +1,86 @@
+#include <algorithm>
+#include <utility>
+
+#include "machine.hpp"
+
+namespace millpond::sim {
+namespace {
+
+template <class Body>
+auto locked(const Body& body) {
+  const std::lock_guard guard(mutex());
+  return body(*machine());
+}
+
+}  // namespace
+
+void reset(const Options& options) {
+  machine() = std::make_unique<Machine>(options);
+  context_stack().clear();
+}
+
+void touch(cu::Stream stream, Range range, std::uint64_t owner) {
+  call("touch", kGivesBack, [&](Machine& sim) {
+    Stream& target = sim.enter(stream);
+    if (target.capture) {
+      target.capture->touches.push_back(range);
+    } else {
+      sim.launch(target);
+      sim.touch(target, range, owner);
+    }
+  });
+}
+
+std::uint64_t new_owner() {
+  return locked([](Machine& sim) { return ++sim.last_owner; });
+}
+
+void wait(cu::Stream stream, cu::Event event) {
+  call("wait", kGivesBack, [&](Machine& sim) { sim.wait(stream, event); });
+}
+
+bool is_ordered_after(cu::Stream waiter, cu::Stream target) {
+  return locked([&](Machine& sim) {
+    const Stream& leader = sim.stream_of(target);
+    return std::max(sim.enter(waiter).clock.at(leader.id), sim.seen.at(leader.id)) >=
+           leader.clock.at(leader.id);
+  });
+}
+
+std::vector<std::string> take_violations() {
+  return locked([](Machine& sim) { return std::exchange(sim.violations, {}); });
+}
+
+void fail_call(std::uint64_t nth) {
+  locked([&](Machine& sim) { sim.calls_to_failure = nth; });
+}
+
+void set_foreign_bytes(Bytes bytes) {
+  locked([&](Machine& sim) { sim.foreign_bytes = bytes; });
+}
+
+Census census(int device) {
+  return locked([&](Machine& sim) {
+    const auto is_exportable = [](const auto& entry) { return entry.second->is_exportable; };
+    return Census{
+        .bytes = sim.contexts.at(device).bytes,
+        .mappings = sim.mappings.size(),
+        .reservations = sim.reservations.size(),
+        .streams = sim.streams.size(),
+        .events = sim.events.size(),
+        .exportable_pages = static_cast<std::size_t>(std::ranges::count_if(sim.pages, is_exportable)),
+        .has_context = sim.contexts.at(device).is_retained};
+  });
+}
+
+std::uint64_t calls(const std::string& name) {
+  return locked([&](Machine& sim) {
+    std::uint64_t total = 0;
+    for (const auto& [called, count] : sim.calls) {
+      if (name.empty() ? called.starts_with("cu") : called == name) total += count;
+    }
+    return total;
+  });
+}
+
+}  // namespace millpond::sim

@@ -1,0 +1,144 @@
+#pragma once
+
+#include <array>
+#include <map>
+#include <memory>
+#include <mutex>
+#include <random>
+#include <set>
+#include <string_view>
+#include <thread>
+
+#include "shadow.hpp"
+#include "sim.hpp"
+
+namespace millpond::sim {
+
+using core::Address;
+using core::Bytes;
+using core::Range;
+
+constexpr int kDevices = 2;
+
+/// Calls its function when the last graph that holds it goes.
+using UserObject = std::shared_ptr<void>;
+
+struct Graph {
+  std::uint64_t id = 0;
+  bool is_global = false;
+  bool is_ruined = false;
+  std::uint64_t owner = 0;  ///< Of all that it touches.
+  std::vector<Range> touches;
+  std::vector<UserObject> objects;
+};
+
+struct Stream {
+  std::size_t id = 0;
+  int device = 0;
+  bool is_blocking = false;
+  Clock clock;
+  std::shared_ptr<Graph> capture;
+  bool must_rejoin = false;  ///< It entered a capture, and the origin has not waited for it since.
+};
+
+struct Event {
+  int device = 0;
+  Clock clock;
+  bool is_captured = false;
+  std::weak_ptr<Graph> capture;
+  std::size_t captured_on = 0;
+};
+
+struct Physical {
+  int device = 0;
+  Bytes size = 0;
+  bool is_exportable = false;
+  Shadow shadow;
+};
+
+struct Mapping {
+  Bytes size = 0;
+  std::shared_ptr<Physical> memory;
+  std::array<bool, kDevices> access{};
+  Clock kernels;
+};
+
+struct Context {
+  bool is_retained = false;
+  Stream legacy;
+  std::map<std::thread::id, Stream> per_thread;
+  Clock all_work;
+  Bytes bytes = 0;
+};
+
+/// The whole simulation. One mutex guards it; `call` takes that.
+struct Machine {
+  explicit Machine(const Options& options);
+
+  /// The device whose context is current on this thread.
+  int current_device();
+  Stream& stream_of(cu::Stream handle);
+  Event& event_of(cu::Event handle);
+  /// The stream, about to get an operation: with the legacy stream's implicit order applied.
+  Stream& enter(cu::Stream handle);
+  /// Counts a kernel on a stream that is not capturing.
+  void launch(Stream& stream);
+  void touch(Stream& stream, Range range, std::uint64_t owner);
+  void wait(cu::Stream handle, cu::Event event);
+
+  /// Notes a broken rule, and ends the call with `result`.
+  [[noreturn]] void reject(cu::Result result, const std::string& rule);
+  [[noreturn]] void ruin(Graph& capture, cu::Result result, const std::string& how);
+  /// For calls that a capture in global mode forbids on every thread that is not relaxed.
+  void require_safe(std::string_view name);
+  /// For calls that involve all streams of a context.
+  void require_no_capture(int device, std::string_view name);
+  [[nodiscard]] Stream* blocking_capturer(int device);
+
+  Options options;
+  std::mt19937_64 random;
+  std::array<Context, kDevices> contexts;
+  std::map<std::uintptr_t, Stream> streams;
+  std::map<std::uintptr_t, Event> events;
+  std::map<cu::Allocation, std::shared_ptr<Physical>> pages;
+  std::map<Address, Mapping> mappings;
+  std::map<Address, Bytes> reservations;
+  std::map<const Graph*, std::shared_ptr<Graph>> graphs;
+  Clock seen;  ///< What the host knows to be complete.
+  std::size_t last_stream_id = 0;
+  std::uint64_t last_handle = 0;
+  std::uint64_t last_owner = 0;
+  Address next_address = Address{1} << 45;
+  Bytes foreign_bytes = 0;
+  std::uint64_t calls_to_failure = 0;
+  std::map<std::string_view, std::uint64_t> calls;
+  std::vector<std::string> violations;
+};
+
+std::mutex& mutex();
+std::unique_ptr<Machine>& machine();
+std::vector<cu::Context>& context_stack();
+cu::CaptureMode& capture_mode();
+
+enum Fallibility { kMayFail, kGivesBack };
+
+/// Runs the body of a driver function, which reports failure by throwing a cu::Result.
+template <class Body>
+cu::Result call(std::string_view name, Fallibility fallibility, const Body& body) {
+  const std::lock_guard guard(mutex());
+  Machine& sim = *machine();
+  ++sim.calls[name];
+  if (fallibility == kMayFail && sim.calls_to_failure > 0 && --sim.calls_to_failure == 0) {
+    return cu::kUnknown;
+  }
+  try {
+    body(sim);
+    return cu::kSuccess;
+  } catch (const cu::Result& result) {
+    return result;
+  }
+}
+
+}  // namespace millpond::sim
+
+#define SIM_API extern "C" __attribute__((visibility("default"))) millpond::cu::Result

@@ -1,0 +1,149 @@
+#include "machine.hpp"
+
+namespace millpond::sim {
+namespace {
+
+constexpr Bytes kGranularity = 2 * core::kMiB;
+
+Bytes free_bytes(const Machine& sim, int device) {
+  const Bytes used = sim.contexts.at(device).bytes + (device == 0 ? sim.foreign_bytes : 0);
+  return sim.options.capacity - std::min(sim.options.capacity, used);
+}
+
+/// It counts against the device until its handle and all its mappings are gone.
+std::shared_ptr<Physical> make_physical(Machine& sim, int device, Bytes size) {
+  if (size > free_bytes(sim, device)) throw cu::Result{cu::kOutOfMemory};
+  Bytes& used = sim.contexts.at(device).bytes;
+  used += size;
+  return {new Physical{.device = device, .size = size}, [&used](Physical* memory) {
+            used -= memory->size;
+            delete memory;
+          }};
+}
+
+Address take_addresses(Machine& sim, Bytes size, Bytes alignment) {
+  const Address begin = core::round_up(sim.next_address, std::max(alignment, kGranularity));
+  sim.next_address = begin + size;
+  return begin;
+}
+
+bool is_mapped_within(const Machine& sim, Range range) {
+  const auto below = sim.mappings.lower_bound(range.end());
+  if (below == sim.mappings.begin()) return false;
+  return std::prev(below)->first + std::prev(below)->second.size > range.begin;
+}
+
+}  // namespace
+
+SIM_API cuMemGetInfo_v2(std::size_t* free, std::size_t* total) {
+  return call(__func__, kMayFail, [&](Machine& sim) {
+    *free = free_bytes(sim, sim.current_device());
+    *total = sim.options.capacity;
+  });
+}
+
+SIM_API cuMemAlloc_v2(cu::Pointer* pointer, std::size_t size) {
+  return call(__func__, kMayFail, [&](Machine& sim) {
+    sim.require_safe("cuMemAlloc");
+    Mapping mapping{size, make_physical(sim, sim.current_device(), size), {true, true}};
+    *pointer = take_addresses(sim, size, 0);
+    sim.mappings[*pointer] = std::move(mapping);
+  });
+}
+
+SIM_API cuMemFree_v2(cu::Pointer pointer) {
+  return call(__func__, kGivesBack, [&](Machine& sim) {
+    sim.require_no_capture(sim.current_device(), "cuMemFree");
+    sim.seen.join(sim.contexts.at(sim.current_device()).all_work);
+    if (sim.mappings.erase(pointer) == 0) sim.reject(cu::kInvalidValue, "a bad cuMemFree");
+  });
+}
+
+SIM_API cuMemGetAllocationGranularity(std::size_t* granularity,
+                                      const cu::AllocationProperties* /*of*/, int /*option*/) {
+  *granularity = kGranularity;
+  return cu::kSuccess;
+}
+
+SIM_API cuMemAddressReserve(cu::Pointer* pointer, std::size_t size, std::size_t alignment,
+                            cu::Pointer /*hint*/, std::uint64_t /*flags*/) {
+  return call(__func__, kMayFail, [&](Machine& sim) {
+    if (size == 0 || size % kGranularity != 0) sim.reject(cu::kInvalidValue, "an odd reservation");
+    *pointer = take_addresses(sim, size, alignment);
+    sim.reservations[*pointer] = size;
+  });
+}
+
+SIM_API cuMemAddressFree(cu::Pointer pointer, std::size_t size) {
+  return call(__func__, kGivesBack, [&](Machine& sim) {
+    const auto reservation = sim.reservations.extract(pointer);
+    if (!reservation || reservation.mapped() != size || is_mapped_within(sim, {pointer, size})) {
+      sim.reject(cu::kInvalidValue, "addresses were freed in part, twice or while mapped");
+    }
+  });
+}
+
+SIM_API cuMemCreate(cu::Allocation* page, std::size_t size,
+                    const cu::AllocationProperties* properties, std::uint64_t /*flags*/) {
+  return call(__func__, kMayFail, [&](Machine& sim) {
+    if (size % kGranularity != 0) sim.reject(cu::kInvalidValue, "an odd page size");
+    auto memory = make_physical(sim, properties->location.id, size);
+    memory->is_exportable =
+        properties->handle_types == cu::kDescriptorHandle && properties->rdma_capable != 0;
+    sim.pages[*page = ++sim.last_handle] = std::move(memory);
+  });
+}
+
+SIM_API cuMemRelease(cu::Allocation page) {
+  return call(__func__, kGivesBack, [&](Machine& sim) {
+    if (sim.pages.erase(page) == 0) sim.reject(cu::kInvalidValue, "a dead page was released");
+  });
+}
+
+SIM_API cuMemMap(cu::Pointer pointer, std::size_t size, std::size_t offset, cu::Allocation page,
+                 std::uint64_t /*flags*/) {
+  return call(__func__, kMayFail, [&](Machine& sim) {
+    const auto memory = sim.pages.find(page);
+    auto reservation = sim.reservations.upper_bound(pointer);
+    const bool is_reserved = reservation-- != sim.reservations.begin() &&
+                             pointer + size <= reservation->first + reservation->second;
+    if (memory == sim.pages.end() || offset != 0 || size != memory->second->size || !is_reserved ||
+        is_mapped_within(sim, {pointer, size})) {
+      sim.reject(cu::kInvalidValue, "a page is mapped whole, at unused reserved addresses");
+    }
+    sim.mappings[pointer] = {size, memory->second};
+  });
+}
+
+SIM_API cuMemUnmap(cu::Pointer pointer, std::size_t size) {
+  return call(__func__, kGivesBack, [&](Machine& sim) {
+    const auto mapping = sim.mappings.extract(pointer);
+    if (!mapping || mapping.mapped().size != size) sim.reject(cu::kInvalidValue, "a bad unmap");
+    if (!sim.seen.covers(mapping.mapped().kernels)) {
+      sim.violations.emplace_back("a page was unmapped while a kernel could still use it");
+    }
+  });
+}
+
+SIM_API cuMemSetAccess(cu::Pointer pointer, std::size_t size, const cu::Access* access,
+                       std::size_t count) {
+  return call(__func__, kMayFail, [&](Machine& sim) {
+    for (Address at = pointer; at < pointer + size;) {
+      const auto found = sim.mappings.find(at);
+      if (found == sim.mappings.end()) sim.reject(cu::kInvalidValue, "access to no mapping");
+      for (std::size_t index = 0; index < count; ++index) {
+        found->second.access.at(access[index].location.id) = true;
+      }
+      at += found->second.size;
+    }
+  });
+}
+
+SIM_API cuPointerGetAttribute(void* value, int /*attribute*/, cu::Pointer pointer) {
+  return call(__func__, kMayFail, [&](Machine& sim) {
+    if (!is_mapped_within(sim, {pointer, 1})) throw cu::Result{cu::kInvalidValue};
+    *static_cast<int*>(value) = std::prev(sim.mappings.upper_bound(pointer))->second.memory->device;
+  });
+}
+
+}  // namespace millpond::sim

@@ -1,0 +1,64 @@
+#pragma once
+
+#include <cstdint>
+#include <string>
+#include <vector>
+
+#include "base/units.hpp"
+#include "device/cuda/driver_api.hpp"
+
+/// Controls the stand-in driver library, which simulates two GPUs and checks the order of all
+/// accesses to their memory. Everything else goes through the driver's own functions.
+#pragma GCC visibility push(default)
+namespace millpond::sim {
+
+enum class Pace {
+  kLate,    ///< Work completes only when the host waits for it.
+  kEarly,   ///< Every query succeeds.
+  kRandom,  ///< One query in four does.
+};
+
+struct Options {
+  core::Bytes capacity = 4 * core::kGiB;
+  Pace pace = Pace::kLate;
+  std::uint64_t seed = 0;
+  bool virtual_memory = true;
+  bool drops_waits = false;  ///< cuStreamWaitEvent does nothing, to show that the checker notices.
+};
+
+/// Starts again with nothing made. No thread may be using the driver.
+void reset(const Options& options = {});
+
+/// Queues a kernel that uses `range` for `owner`. A block's owner must be numbered higher than
+/// those before it, and its kernels must come after theirs.
+void touch(cu::Stream stream, core::Range range, std::uint64_t owner);
+/// A number higher than any owner's so far.
+std::uint64_t new_owner();
+/// cuStreamWaitEvent for the program under test. It is never dropped.
+void wait(cu::Stream stream, cu::Event event);
+/// Whether the waiter's next kernel would come after the target's last.
+bool is_ordered_after(cu::Stream waiter, cu::Stream target);
+
+/// The rules broken since the last call: races, dead handles, ruined captures.
+std::vector<std::string> take_violations();
+
+/// Makes the `nth` call from now fail, of those that do not give something back. 0 cancels.
+void fail_call(std::uint64_t nth);
+/// Takes memory of device 0, as another process would.
+void set_foreign_bytes(core::Bytes bytes);
+
+struct Census {
+  core::Bytes bytes = 0;
+  std::size_t mappings = 0;
+  std::size_t reservations = 0;
+  std::size_t streams = 0;
+  std::size_t events = 0;
+  std::size_t exportable_pages = 0;  ///< With the descriptor and RDMA flags.
+  bool has_context = false;
+};
+Census census(int device = 0);
+/// How often a driver function was called, or all of them together.
+std::uint64_t calls(const std::string& name = "");
+
+}  // namespace millpond::sim
+#pragma GCC visibility pop

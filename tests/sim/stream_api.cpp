@@ -1,0 +1,122 @@
+#include "machine.hpp"
+
+namespace millpond::sim {
+namespace {
+
+constexpr std::uintptr_t kHandleStep = 0x1000;
+
+cu::Result launch_on(std::string_view name, cu::Stream handle) {
+  return call(name, kMayFail, [&](Machine& sim) {
+    if (Stream& stream = sim.enter(handle); !stream.capture) sim.launch(stream);
+  });
+}
+
+const Event& event_for_host(Machine& sim, cu::Event handle, std::string_view name) {
+  const Event& event = sim.event_of(handle);
+  if (const auto capture = event.capture.lock(); capture && capture->owner == 0) {
+    sim.ruin(*capture, cu::kCapturedEvent, "one of its events was queried");
+  }
+  if (event.is_captured) sim.reject(cu::kCapturedEvent, "a captured event was queried");
+  sim.require_safe(name);
+  return event;
+}
+
+}  // namespace
+
+SIM_API cuStreamCreate(cu::Stream* stream, unsigned flags) {
+  return call(__func__, kMayFail, [&](Machine& sim) {
+    std::uintptr_t handle = kHandleStep;  // The lowest that is free, so dead ones return at once.
+    while (sim.streams.contains(handle)) handle += kHandleStep;
+    sim.streams[handle] = {.id = ++sim.last_stream_id,
+                           .device = sim.current_device(),
+                           .is_blocking = (flags & cu::kStreamNonBlocking) == 0};
+    *stream = reinterpret_cast<cu::Stream>(handle);
+  });
+}
+
+SIM_API cuStreamDestroy_v2(cu::Stream stream) {
+  return call(__func__, kGivesBack, [&](Machine& sim) {
+    sim.stream_of(stream);
+    sim.streams.erase(reinterpret_cast<std::uintptr_t>(stream));
+  });
+}
+
+SIM_API cuStreamGetId(cu::Stream handle, std::uint64_t* id) {
+  return call(__func__, kMayFail, [&](Machine& sim) {
+    const Stream& stream = sim.stream_of(handle);
+    if (stream.capture) sim.ruin(*stream.capture, cu::kCaptureUnsupported, "cuStreamGetId");
+    *id = stream.id;
+  });
+}
+
+SIM_API cuStreamWaitEvent(cu::Stream stream, cu::Event event, unsigned /*flags*/) {
+  return call(__func__, kMayFail, [&](Machine& sim) {
+    if (!sim.options.drops_waits) sim.wait(stream, event);
+  });
+}
+
+SIM_API cuLaunchHostFunc(cu::Stream stream, cu::Callback function, void* argument) {
+  const cu::Result result = launch_on(__func__, stream);
+  if (result == cu::kSuccess) function(argument);
+  return result;
+}
+
+SIM_API cuLaunchKernel(cu::Function /*kernel*/, unsigned /*x*/, unsigned /*y*/, unsigned /*z*/,
+                       unsigned /*tx*/, unsigned /*ty*/, unsigned /*tz*/, unsigned /*shared*/,
+                       cu::Stream stream, void** /*arguments*/, void** /*extra*/) {
+  return launch_on(__func__, stream);
+}
+
+SIM_API cuMemcpyAsync(cu::Pointer /*to*/, cu::Pointer /*from*/, std::size_t /*size*/,
+                      cu::Stream stream) {
+  return launch_on(__func__, stream);
+}
+
+SIM_API cuEventCreate(cu::Event* event, unsigned /*flags*/) {
+  return call(__func__, kMayFail, [&](Machine& sim) {
+    sim.events[++sim.last_handle] = {.device = sim.current_device()};
+    *event = reinterpret_cast<cu::Event>(sim.last_handle);
+  });
+}
+
+SIM_API cuEventDestroy_v2(cu::Event event) {
+  return call(__func__, kGivesBack, [&](Machine& sim) {
+    sim.event_of(event);
+    sim.events.erase(reinterpret_cast<std::uintptr_t>(event));
+  });
+}
+
+SIM_API cuEventRecord(cu::Event handle, cu::Stream on) {
+  return call(__func__, kMayFail, [&](Machine& sim) {
+    const Stream& stream = sim.enter(on);
+    Event& event = sim.event_of(handle);
+    if (event.device != stream.device) sim.reject(cu::kInvalidHandle, "another GPU's event");
+    event = {stream.device, stream.clock, stream.capture != nullptr, stream.capture, stream.id};
+  });
+}
+
+SIM_API cuCtxRecordEvent(cu::Context /*context*/, cu::Event handle) {
+  return call(__func__, kMayFail, [&](Machine& sim) {
+    Event& event = sim.event_of(handle);
+    sim.require_no_capture(event.device, "cuCtxRecordEvent");
+    event = {event.device, sim.contexts.at(event.device).all_work};
+  });
+}
+
+SIM_API cuEventQuery(cu::Event handle) {
+  return call(__func__, kMayFail, [&](Machine& sim) {
+    const Event& event = event_for_host(sim, handle, "cuEventQuery");
+    const Pace pace = sim.options.pace;
+    const bool is_lucky = pace == Pace::kEarly || (pace == Pace::kRandom && sim.random() % 4 == 0);
+    if (!is_lucky && !sim.seen.covers(event.clock)) throw cu::Result{cu::kNotReady};
+    sim.seen.join(event.clock);
+  });
+}
+
+SIM_API cuEventSynchronize(cu::Event handle) {
+  return call(__func__, kMayFail, [&](Machine& sim) {
+    sim.seen.join(event_for_host(sim, handle, "cuEventSynchronize").clock);
+  });
+}
+
+}  // namespace millpond::sim
