@@ -196,7 +196,7 @@ typedef struct millpond_usage {
 typedef struct millpond_library_stats {
   size_t struct_size;
   millpond_usage all;
-  millpond_usage small; /* Blocks under 1 MiB. */
+  millpond_usage small; /* Blocks of up to 1 MiB. */
   millpond_usage large;
   uint64_t failures;
 } millpond_library_stats;

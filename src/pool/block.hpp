@@ -15,7 +15,7 @@ using Library = millpond_library;
 
 enum SizeClass : std::uint8_t { kSmall, kLarge };
 constexpr std::array kSizeClasses{kSmall, kLarge};
-constexpr SizeClass size_class_of(Bytes size) { return size < kMiB ? kSmall : kLarge; }
+constexpr SizeClass size_class_of(Bytes size) { return size <= kMiB ? kSmall : kLarge; }
 
 using HoleSets = std::array<HoleSet, kSizeClasses.size()>;
 

@@ -76,7 +76,7 @@ Plan Ladder::plan_over(std::span<const HoleSet* const> sets, const Request& requ
             .address = run->begin,
             .pieces = {{{run->begin, request.size}, run->from}}};
   }
-  const bool may_stitch = request.may_stitch && request.size >= kMiB;
+  const bool may_stitch = request.may_stitch && size_class_of(request.size) == kLarge;
   return arena.plan({request.size, allowance(request), may_stitch}, runs_);
 }
 

@@ -1,6 +1,7 @@
 #include "pool/pool.hpp"
 
 #include <algorithm>
+#include <thread>
 #include <utility>
 
 #include "pool/survey.hpp"
@@ -216,6 +217,11 @@ void Pool::count_unkept_user(bool arriving) {
 void Pool::announce_capture(bool beginning) {
   const std::lock_guard guard(store_.lock);
   if (beginning) {
+    while (store_.releases_in_flight > 0) {
+      const Unlocked unlocked(store_.lock);
+      const BlockingScope blocking;
+      std::this_thread::sleep_for(std::chrono::milliseconds(1));
+    }
     private_pools_.collect();
     store_.unpark();
     store_.grace.advance();

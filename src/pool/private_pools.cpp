@@ -6,10 +6,12 @@
 namespace millpond::core {
 namespace {
 
-/// Small and middling blocks share a segment, so that their holes can merge.
+/// Small and middling blocks share a segment, so that their holes can merge. The sizes are
+/// PyTorch's, since its users size what a pool's own allocator can give by them.
 Bytes segment_size(Bytes size) {
+  constexpr Bytes kSharedSegment = 20 * kMiB;
   if (size_class_of(size) == kSmall) return kSmallPage;
-  return size <= kLargePage / 2 ? kLargePage : round_up(size, kSmallPage);
+  return size < kSharedSegment / 2 ? kSharedSegment : round_up(size, kSmallPage);
 }
 
 Extent* whole_segment_for(const HoleSet& holes, Bytes size) {
@@ -165,6 +167,7 @@ void PrivatePools::take_unused_segments(PrivatePool& pool) {
 void PrivatePools::return_to_sources() {
   // A source may call cudaFree, which ruins a capture.
   if (leaving_.empty() || !store_.streams.no_capture_is_known()) return;
+  const Counted releasing(store_.releases_in_flight);
   store_.grace.wait_on_host({}, store_.lock);
   std::vector<Leaving> due;
   for (Leaving& item : std::exchange(leaving_, {})) {

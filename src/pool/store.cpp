@@ -53,6 +53,7 @@ Bytes Store::shrink(SizeClass arena, Bytes wanted) {
   if (budget.charged() == 0 || !grace.is_quiet() || !streams.no_capture_is_known()) return 0;
   harvest(arena);
   const Counted in_flight(driver_calls_in_flight);
+  const Counted releasing(releases_in_flight);
   const Bytes given = arenas[arena]->shrink(clean[arena], wanted, grace.done(), lock);
   budget.refund(given);
   ledger.on_shrink(arena, given);

@@ -111,6 +111,7 @@ struct Store {
   Budget budget;
   Ledger ledger;
   int driver_calls_in_flight = 0;
+  int releases_in_flight = 0;  ///< These may synchronise the context, so a capture waits for them.
   std::uint64_t device_waits = 0;
   std::uint64_t host_waits = 0;
   bool abandoned = false;  ///< This is a forked child's copy, which nothing may touch.

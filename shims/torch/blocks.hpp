@@ -1,0 +1,65 @@
+#pragma once
+
+#include <c10/core/Allocator.h>
+
+#include "pools.hpp"
+
+namespace millpond::shim {
+
+/// Allocating and freeing for PyTorch, with all who want to hear of it told. Thread-safe.
+class Blocks {
+ public:
+  /// There is one, never destroyed: the deleter has no argument but the pointer.
+  static Blocks& get() {
+    static auto* const blocks = new Blocks;
+    return *blocks;
+  }
+
+  /// The stream's handle. One from PyTorch's own pool is never destroyed, so it is kept.
+  static cudaStream_t announce(c10::cuda::CUDAStream stream);
+
+  void* allocate(DeviceIndex device, size_t size, cudaStream_t stream) {
+    void* block = nullptr;
+    const Pools::Target target = pools.has_routes() ? pools.route(device, stream) : Pools::Target{};
+    const millpond_status status =
+        target.pool == 0
+            ? millpond_allocate(device, size, stream, library_, &block)
+            : millpond_private_allocate(device, target.pool, size, stream, library_, 1, &block);
+    if (status != MILLPOND_OK) return recover(status, device, size, stream, target.pool == 0);
+    if (is_watched()) report_allocation(block, target.name);
+    return block;
+  }
+  /// Makes a freed block of a private pool live again.
+  void revive(DeviceIndex device, MempoolId_t pool, void* block, size_t size);
+  millpond_status free(void* block) {
+    if (is_watched()) report_free(block);
+    return millpond_free(block);
+  }
+  static void deleter(void* block);
+
+  void attach(cca::OutOfMemoryObserver observer);
+  cca::DeviceStats stats(DeviceIndex device);
+  void reset_totals(DeviceIndex device);
+
+  History history;
+  Pools pools{history};
+
+ private:
+  [[nodiscard]] bool is_watched() const {
+    return history.is_listening() || c10::memoryProfilingEnabled();
+  }
+  /// After a failed request: a block from a pool that lends, if `may_borrow`, or else an error.
+  void* recover(millpond_status status, DeviceIndex device, size_t size, cudaStream_t stream,
+                bool may_borrow);
+  void report_allocation(void* pointer, MempoolId_t pool);
+  void report_free(void* pointer);
+  [[noreturn]] void fail_for_memory(DeviceIndex device, size_t size, cudaStream_t stream,
+                                    const std::string& reason);
+
+  const millpond_library library_ = library();
+  std::mutex mutex_;
+  std::vector<cca::OutOfMemoryObserver> observers_;
+  std::map<DeviceIndex, int64_t> failures_;
+};
+
+}  // namespace millpond::shim

@@ -1,0 +1,71 @@
+#pragma once
+
+#include <deque>
+#include <mutex>
+#include <set>
+
+#include "core.hpp"
+
+namespace millpond::shim {
+
+using Context = std::shared_ptr<c10::GatheredContext>;
+using Action = cca::TraceEntry::Action;
+
+/// Memory history and trace trackers. Thread-safe. Stacks are gathered with no lock held, since
+/// that may take the GIL.
+class History {
+ public:
+  struct Event {
+    DeviceIndex device;
+    const void* address;
+    size_t size;
+    void* stream;
+    MempoolId_t pool = kNoPool;
+  };
+
+  /// Whether anything wants to hear of events.
+  [[nodiscard]] bool is_listening() const { return is_listening_.load(std::memory_order_relaxed); }
+  [[nodiscard]] bool is_enabled() const { return is_enabled_; }
+
+  void configure(bool enabled, cca::CreateContextFn gather, size_t most_entries,
+                 cca::RecordContext when, bool clear, const std::vector<std::string>& skipped);
+  void attach(cca::AllocatorTraceTracker tracker);
+
+  void on_allocate(const Event& event);
+  void on_free(Event event);
+  void note(Action action, const Event& event);
+  void annotate(const std::vector<std::pair<std::string, std::string>>& metadata);
+
+  Context context_of(const void* block);
+  /// Adds the traces and annotations to a snapshot that has its segments.
+  void add_traces(cca::SnapshotInfo& snapshot, size_t device_count);
+
+  /// What this thread's entries are labelled with.
+  static std::vector<std::string>& compile_contexts();
+  static std::string& user_metadata();
+
+ private:
+  struct Birth {
+    Context context;
+    MempoolId_t pool;
+  };
+
+  Context gather(cca::RecordContext level);
+  void append(Action action, const Event& event, const Context& context);
+
+  std::atomic<bool> is_listening_ = false;
+  std::atomic<bool> is_enabled_ = false;
+  std::atomic<cca::CreateContextFn> gather_ = nullptr;
+  std::atomic<cca::RecordContext> when_ = cca::RecordContext::NEVER;
+
+  std::mutex mutex_;
+  size_t most_entries_ = 1;
+  std::set<Action> skipped_;
+  std::map<DeviceIndex, std::deque<cca::TraceEntry>> traces_;
+  std::deque<c10::CachingDeviceAllocator::AnnotationEntry> annotations_;
+  std::unordered_map<const void*, Birth> births_;
+  std::vector<cca::AllocatorTraceTracker> trackers_;
+  std::optional<c10::ApproximateClockToUnixTimeConverter> clock_;
+};
+
+}  // namespace millpond::shim

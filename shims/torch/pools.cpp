@@ -1,0 +1,184 @@
+#include "pools.hpp"
+
+#include <c10/cuda/CUDAGuard.h>
+
+namespace millpond::shim {
+namespace {
+
+/// A MemPool's own allocator as a source of segments. NCCL registers them by their trace events.
+struct Supplier {
+  std::shared_ptr<cca::CUDAAllocator> allocator;
+  History& history;
+  DeviceIndex device;
+  MempoolId_t name;
+
+  static void* allocate(void* argument, size_t size) {
+    const auto& self = *static_cast<Supplier*>(argument);
+    const c10::cuda::CUDAGuard on_device(self.device);
+    const c10::cuda::CUDAStreamCaptureModeGuard relaxed(cudaStreamCaptureModeRelaxed);
+    void* segment = self.allocator->raw_alloc(size);
+    if (segment != nullptr) self.note(Action::SEGMENT_ALLOC, segment, size);
+    return segment;
+  }
+  static void free(void* argument, void* segment, size_t size) {
+    const auto& self = *static_cast<Supplier*>(argument);
+    self.note(Action::SEGMENT_FREE, segment, size);
+    self.allocator->raw_delete(segment);
+  }
+  static void done(void* argument) { delete static_cast<Supplier*>(argument); }
+
+  void note(Action action, void* segment, size_t size) const {
+    history.note(action, {device, segment, size, nullptr, name});
+  }
+};
+
+bool is_capturing(cudaStream_t stream) {
+  cudaStreamCaptureStatus status = cudaStreamCaptureStatusNone;
+  if (cudaStreamIsCapturing(stream, &status) == cudaSuccess) {
+    return status != cudaStreamCaptureStatusNone;
+  }
+  cudaGetLastError();
+  return true;
+}
+
+}  // namespace
+
+millpond_private_pool Pools::open(Key key, std::shared_ptr<cca::CUDAAllocator> source) {
+  millpond_private_pool pool = 0;
+  if (!source) {
+    require(millpond_private_open(key.first, nullptr, &pool));
+    return pool;
+  }
+  auto* supplier = new Supplier{std::move(source), history_, key.first, key.second};
+  const millpond_segment_source segments{sizeof(millpond_segment_source), Supplier::allocate,
+                                         Supplier::free, Supplier::done, supplier};
+  require(millpond_private_open(key.first, &segments, &pool));
+  return pool;
+}
+
+Pools::Entry& Pools::entry(Key key) {
+  const auto found = pools_.find(key);
+  TORCH_CHECK(found != pools_.end(), "millpond: there is no memory pool (", key.second.first, ", ",
+              key.second.second, ") on this device");
+  return found->second;
+}
+
+void Pools::acquire(DeviceIndex device, MempoolId_t name,
+                    std::shared_ptr<cca::CUDAAllocator> source) {
+  const std::lock_guard guard(mutex_);
+  if (pools_.count({device, name}) == 0) {
+    if (names_.size() >= forget_at_) forget_empty_pools(device);
+    const millpond_private_pool pool = open({device, name}, std::move(source));
+    pools_[{device, name}].pool = pool;
+    names_[{device, pool}] = name;
+  }
+  ++pools_[{device, name}].users;
+}
+
+void Pools::forget_empty_pools(DeviceIndex device) {
+  decltype(names_) kept;
+  for (const auto& [key, name] : names_) {
+    if (key.first != device || pools_.count({device, name}) != 0) kept.emplace(key, name);
+  }
+  for (const millpond_span& span : spans_of(device)) {
+    kept.insert(names_.extract({device, span.private_pool}));
+  }
+  names_ = std::move(kept);
+  forget_at_ = 2 * names_.size() + 1024;
+}
+
+void Pools::release(DeviceIndex device, MempoolId_t name) {
+  const std::lock_guard guard(mutex_);
+  const auto found = pools_.find({device, name});
+  if (found == pools_.end() || --found->second.users > 0) return;
+  millpond_private_close(device, found->second.pool);  // Destructors come here, so it cannot throw.
+  pools_.erase(found);
+}
+
+int Pools::use_count(DeviceIndex device, MempoolId_t name) {
+  const std::lock_guard guard(mutex_);
+  return entry({device, name}).users;
+}
+
+void Pools::set_lends(DeviceIndex device, MempoolId_t name, bool lends) {
+  const std::lock_guard guard(mutex_);
+  const auto found = pools_.find({device, name});
+  if (found != pools_.end()) found->second.lends = lends;
+}
+
+std::vector<Pools::Target> Pools::lenders(DeviceIndex device) {
+  const std::lock_guard guard(mutex_);
+  std::vector<Target> targets;
+  for (const auto& [key, pool] : pools_) {
+    if (key.first == device && pool.lends) targets.push_back({key.second, pool.pool});
+  }
+  return targets;
+}
+
+void Pools::begin_route(DeviceIndex device, MempoolId_t name, Filter filter) {
+  end_failed_captures();
+  // A graph's filter passes nothing before its capture begins. The others pass this thread now.
+  cudaStream_t current = c10::cuda::getCurrentCUDAStream(device).stream();
+  const bool is_capture = !filter(current);
+  if (is_capture) require(millpond_begin_capture(device));
+
+  const std::lock_guard guard(mutex_);
+  const Key key{device, name};
+  const bool is_new = std::none_of(routes_.begin(), routes_.end(),
+                                   [&](const Route& route) { return route.key == key; });
+  if (!is_new && is_capture) millpond_end_capture(device);
+  TORCH_CHECK(is_new, "beginAllocateToPool: already recording to mempool_id");
+  acquire(device, name, nullptr);
+  routes_.push_back({key, std::move(filter), is_capture ? std::optional(current) : std::nullopt,
+                     std::this_thread::get_id()});
+  has_routes_ = true;
+}
+
+void Pools::end_route(DeviceIndex device, MempoolId_t name) {
+  const std::lock_guard guard(mutex_);
+  const auto found = std::find_if(routes_.begin(), routes_.end(),
+                                  [&](const Route& route) { return route.key == Key{device, name}; });
+  TORCH_CHECK(found != routes_.end(), "endAllocatePool: not currently recording to mempool_id");
+  if (found->captured) millpond_end_capture(device);
+  routes_.erase(found);
+  has_routes_ = !routes_.empty();
+}
+
+void Pools::end_failed_captures() {
+  if (!has_routes()) return;
+  const std::lock_guard guard(mutex_);
+  for (size_t index = routes_.size(); index-- > 0;) {
+    const Route& route = routes_[index];
+    // Its own thread never comes here between our hooks and the capture's real begin or end.
+    if (route.captured && route.thread == std::this_thread::get_id() &&
+        !is_capturing(*route.captured)) {
+      const auto [device, name] = route.key;
+      end_route(device, name);
+      release(device, name);
+    }
+  }
+}
+
+Pools::Target Pools::route(DeviceIndex device, cudaStream_t stream) {
+  end_failed_captures();
+  const std::lock_guard guard(mutex_);
+  for (auto route = routes_.rbegin(); route != routes_.rend(); ++route) {
+    if (route->key.first == device && route->filter(stream)) {
+      return {route->key.second, entry(route->key).pool};
+    }
+  }
+  return {};
+}
+
+millpond_private_pool Pools::find(DeviceIndex device, MempoolId_t name) {
+  const std::lock_guard guard(mutex_);
+  return entry({device, name}).pool;
+}
+
+MempoolId_t Pools::name_of(DeviceIndex device, millpond_private_pool pool) {
+  const std::lock_guard guard(mutex_);
+  const auto found = names_.find({device, pool});
+  return found != names_.end() ? found->second : kNoPool;
+}
+
+}  // namespace millpond::shim

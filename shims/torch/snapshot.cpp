@@ -1,0 +1,98 @@
+#include "snapshot.hpp"
+
+namespace millpond::shim {
+namespace {
+
+bool continues(const cca::SegmentInfo& segment, const millpond_span& span,
+               const millpond_span& previous) {
+  const bool changes_stream = span.state != MILLPOND_SPAN_IDLE && segment.active_size > 0 &&
+                              shown(span.stream) != segment.stream;
+  return span.address == previous.address + previous.size && span.segment == previous.segment &&
+         span.is_small == previous.is_small && (span.private_pool != 0 || !changes_stream);
+}
+
+void add_block(cca::SegmentInfo& segment, const millpond_span& span, History& history) {
+  segment.total_size += span.size;
+  if (span.private_pool != 0 || span.state != MILLPOND_SPAN_IDLE) {
+    segment.stream = shown(span.stream);
+  }
+  if (span.state == MILLPOND_SPAN_IDLE && !segment.blocks.empty() &&
+      !segment.blocks.back().active) {
+    segment.blocks.back().size += span.size;
+    return;
+  }
+  cca::BlockInfo& block = segment.blocks.emplace_back();
+  block.size = span.size;
+  block.requested_size = span.requested;
+  block.active = span.state != MILLPOND_SPAN_IDLE;
+  block.allocated = span.state == MILLPOND_SPAN_LIVE;
+  if (block.active) {
+    segment.active_size += span.size;
+    segment.requested_size += span.requested;
+  }
+  if (block.allocated) {
+    segment.allocated_size += span.size;
+    block.context_when_allocated = history.context_of(reinterpret_cast<void*>(span.address));
+  }
+}
+
+}  // namespace
+
+std::vector<cca::SegmentInfo> segments_of(DeviceIndex device, Pools& pools, History& history) {
+  std::vector<cca::SegmentInfo> segments;
+  millpond_span previous{};
+  for (const millpond_span& span : spans_of(device)) {
+    if (segments.empty() || !continues(segments.back(), span, previous)) {
+      cca::SegmentInfo& segment = segments.emplace_back();
+      segment.device = device;
+      segment.address = span.address;
+      segment.is_large = span.is_small == 0;
+      segment.owner_private_pool_id = pools.name_of(device, span.private_pool);
+    }
+    add_block(segments.back(), span, history);
+    previous = span;
+  }
+  return segments;
+}
+
+std::vector<cca::TraceEntry> with_past_segments(const std::deque<cca::TraceEntry>& trace,
+                                                const std::vector<cca::SegmentInfo>& segments) {
+  std::map<size_t, size_t> begin_by_end;
+  for (const auto& segment : segments) {
+    begin_by_end[segment.address + segment.total_size] = segment.address;
+  }
+  std::set<MempoolId_t> supplied;  // Pools with their own allocator trace their real segments.
+  for (const cca::TraceEntry& entry : trace) {
+    if (entry.action_ == Action::SEGMENT_FREE) supplied.insert(entry.mempool_);
+  }
+  std::vector<cca::TraceEntry> entries;
+  for (const cca::TraceEntry& entry : trace) {
+    const auto next = begin_by_end.upper_bound(entry.addr_);
+    const size_t room = next == begin_by_end.end() ? entry.size_
+                                                   : std::max(next->second, entry.addr_) - entry.addr_;
+    const auto add_segment_event = [&](Action action) {
+      if (room == 0 || supplied.count(entry.mempool_) != 0) return;
+      entries.push_back(entry);
+      entries.back().action_ = action;
+      entries.back().size_ = std::min(entry.size_, room);
+    };
+    if (entry.action_ == Action::ALLOC) add_segment_event(Action::SEGMENT_ALLOC);
+    entries.push_back(entry);
+    if (entry.action_ == Action::FREE_COMPLETED) add_segment_event(Action::SEGMENT_FREE);
+  }
+  return entries;
+}
+
+cca::AllocatorConfigInfo allocator_settings() {
+  using Config = c10::CachingAllocator::AcceleratorAllocatorConfig;
+  using CudaConfig = cca::CUDAAllocatorConfig;
+  cca::AllocatorConfigInfo settings{};
+  settings.max_split_size = Config::max_split_size();
+  settings.pinned_num_register_threads = CudaConfig::pinned_num_register_threads();
+  settings.pinned_use_host_register = CudaConfig::pinned_use_cuda_host_register();
+  settings.last_allocator_settings = Config::last_allocator_settings();
+  settings.roundup_power2_divisions = Config::roundup_power2_divisions();
+  return settings;
+}
+
+}  // namespace millpond::shim
