@@ -1,7 +1,7 @@
 cmake_minimum_required(VERSION 3.22)
 project(millpond VERSION 0.1.0 LANGUAGES CXX)
 
-option(MILLPOND_PYTHON "Build the Python module" ${SKBUILD})
+option(MILLPOND_PYTHON "Build the Python module" OFF)
 option(MILLPOND_TESTS "Build the C++ tests and the simulated driver" OFF)
 set(MILLPOND_SANITIZE "" CACHE STRING "For example address,undefined or thread")
 
@@ -26,6 +26,9 @@ find_package(Threads REQUIRED)
 file(GLOB_RECURSE core_sources CONFIGURE_DEPENDS src/*.cpp)
 add_library(millpond_core OBJECT ${core_sources})
 target_include_directories(millpond_core PUBLIC include src)
+# cmake/exports.map hides all but the C ABI.
+set_target_properties(millpond_core PROPERTIES CXX_VISIBILITY_PRESET default)
+target_compile_options(millpond_core PRIVATE -fno-semantic-interposition)
 target_compile_definitions(millpond_core PRIVATE MILLPOND_VERSION="${PROJECT_VERSION}")
 target_link_libraries(millpond_core PUBLIC Threads::Threads ${CMAKE_DL_LIBS})
 

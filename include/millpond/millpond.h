@@ -55,6 +55,8 @@ typedef struct millpond_device_info {
   int driver_version; /* 1000 x major + 10 x minor; 0 if the device is no GPU. */
 } millpond_device_info;
 
+/* Whether millpond has started the CUDA driver: in this process, or before it was forked. */
+MILLPOND_API int millpond_driver_was_started(void);
 /* These two start the driver, but make no context. */
 MILLPOND_API millpond_status millpond_cuda_device_count(int* count);
 MILLPOND_API millpond_status millpond_get_device_info(int device, millpond_device_info* info);

@@ -58,6 +58,8 @@ void millpond_set_blocking_hooks(void* (*enter)(), void (*leave)(void*)) {
   BlockingScope::set_hooks(is_pair ? new BlockingScope::Hooks{enter, leave} : nullptr);
 }
 
+int millpond_driver_was_started() { return Process::get().has_driver(); }
+
 millpond_status millpond_cuda_device_count(int* count) {
   return guarded([&] { required(count, "count") = Process::get().driver().device_count(); });
 }

@@ -47,6 +47,11 @@ const cu::Driver& Process::driver() {
   return *driver_;
 }
 
+bool Process::has_driver() {
+  const std::lock_guard guard(mutex_);
+  return driver_ != nullptr;
+}
+
 std::unique_ptr<Device> Process::make_device(int device) {
   if (device == MILLPOND_HOST) return make_host_device();
   if (device == MILLPOND_DRY) return make_dry_device();

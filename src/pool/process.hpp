@@ -24,6 +24,7 @@ class Process {
   /// Read from the environment on first use.
   Settings settings();
   const cu::Driver& driver();
+  bool has_driver();
 
   Pool& pool(int device) {
     Pool* pool = existing(device);

@@ -1,0 +1,68 @@
+"""One GPU memory pool for every library in a process.
+
+Importing this package starts no driver and imports no framework.
+"""
+
+import importlib
+from pathlib import Path
+from types import ModuleType
+
+from . import _native
+from .array import Array, empty
+from .errors import DeviceError, InstallError, OutOfMemoryError
+from .exchange import asarray, convert
+from .installation import install
+from .ordering import (
+    current_stream,
+    default_stream,
+    get_device,
+    is_cuda,
+    new_stream,
+    sleep,
+    use_stream,
+    wait_stream,
+)
+from .pool import Stats, reset_peaks, set_limit, stats, trim
+from .recording import record_stream
+from .stream import CPUStream, Stream
+
+__version__ = _native.version()
+
+__all__ = [
+    "Array",
+    "CPUStream",
+    "DeviceError",
+    "InstallError",
+    "OutOfMemoryError",
+    "Stats",
+    "Stream",
+    "asarray",
+    "cmake_prefix",
+    "convert",
+    "current_stream",
+    "default_stream",
+    "empty",
+    "get_device",
+    "install",
+    "is_cuda",
+    "new_stream",
+    "record_stream",
+    "reset_peaks",
+    "set_limit",
+    "sleep",
+    "stats",
+    "trim",
+    "use_stream",
+    "wait_stream",
+]
+
+
+def cmake_prefix() -> str:
+    """The CMAKE_PREFIX_PATH under which find_package(millpond) finds this package's library."""
+    return str(Path(_native.__file__).parent)
+
+
+def __getattr__(name: str) -> ModuleType:
+    if name == "torch":
+        return importlib.import_module("millpond.torch")
+    raise AttributeError(f"module 'millpond' has no attribute {name!r}")

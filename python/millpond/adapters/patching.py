@@ -1,0 +1,74 @@
+"""What the adapters share when they wrap a library's functions."""
+
+import functools
+import threading
+from collections.abc import Callable
+from typing import Any
+
+from .. import _native
+from . import with_streams
+from .base import Adapter
+
+Function = Callable[..., Any]
+
+
+def wraps(owner: object, name: str) -> Callable[[Callable[[Function], Function]], None]:
+    """Replace an attribute by what the decorated function makes of it."""
+
+    def replace(make: Callable[[Function], Function]) -> None:
+        original = getattr(owner, name)
+        wrapper = functools.wraps(original)(make(original))
+        if isinstance(owner, type):
+            try:
+                setattr(owner, name, wrapper)
+            except TypeError:
+                _native.set_type_attribute(owner, name, wrapper)
+        else:
+            setattr(owner, name, wrapper)
+
+    return replace
+
+
+def lend_to_others(source: Adapter, device: int, address: int) -> None:
+    """The CUDA array interface names no consumer, so every other library's stream is ordered."""
+    writer = source.current_handle(device)
+    consumer = _native.NO_STREAM
+    for adapter in with_streams():
+        if adapter is not source:
+            consumer = adapter.current_handle(device)
+            _native.lend(device, address, writer, consumer)
+    if consumer == _native.NO_STREAM:
+        _native.lend(device, address, writer, consumer)
+
+
+class Bracket:
+    """Calls `begin` now, and `end` when it is dropped."""
+
+    _end: Callable[[], None] | None = None
+
+    def __init__(
+        self, begin: Callable[[int], None], end: Callable[[int], None], device: int
+    ) -> None:
+        begin(device)
+        self._end = functools.partial(end, device)
+
+    def __del__(self) -> None:
+        if self._end is not None:
+            self._end()
+
+
+def announced_capture(device: int) -> Bracket:
+    return Bracket(_native.begin_capture, _native.end_capture, device)
+
+
+class CurrentStreams(threading.local):
+    """Tells the pool while one library's current stream, on any thread, is not a kept one."""
+
+    def __init__(self) -> None:
+        self._unkept: dict[int, Bracket] = {}
+
+    def note(self, device: int, handle: int) -> None:
+        if _native.is_kept(device, handle):
+            self._unkept.pop(device, None)
+        elif device not in self._unkept:
+            self._unkept[device] = Bracket(_native.begin_unkept_use, _native.end_unkept_use, device)

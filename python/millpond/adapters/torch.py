@@ -1,0 +1,101 @@
+"""PyTorch's arrays and streams."""
+
+from contextlib import AbstractContextManager
+from typing import Any
+
+import torch
+
+from .. import _native
+from .._native import HOST, LEGACY
+from ..stream import OwnedHandle, Stream
+from . import torch_allocator, torch_patches
+from .base import Adapter
+
+_PLAIN = (torch.Tensor, torch.nn.Parameter)
+_TABLE = getattr(torch.Tensor, "__dlpack_c_exchange_api__", None)
+_from_dlpack = torch._C._from_dlpack
+
+
+class _Torch(Adapter):
+    name = "torch"
+    array_types = (torch.Tensor,)
+    has_streams = torch.version.cuda is not None
+    if has_streams:
+        current_handle = staticmethod(torch._C._cuda_getCurrentRawStream)
+
+    def prepare(self) -> None:
+        if self.has_streams:
+            self._install_allocator = torch_allocator.prepare()
+
+    def install(self) -> None:
+        if self.has_streams:
+            self._install_allocator()
+            torch_patches.watch_streams()
+        torch_patches.order_exchanges(self)
+
+    def export(self, array: Any) -> object | None:
+        if array.requires_grad:
+            raise BufferError("a tensor that requires grad cannot be shared: use tensor.detach()")
+        torch_patches.refuse_lazy_values(array)
+        is_driven = array.is_cpu or (array.is_cuda and self.has_streams)
+        if _TABLE is None or type(array) not in _PLAIN or not is_driven:
+            return None
+        if array.layout is not torch.strided or array.is_nested:
+            raise BufferError("a sparse or nested tensor cannot be shared: make it dense first")
+        return _native.capsule_from_table(_TABLE, array)
+
+    def from_capsule(self, capsule: object) -> Any:
+        torch_patches.refuse_negative_strides(capsule)
+        return _from_dlpack(capsule)
+
+    def from_array(self, array: Any) -> Any:
+        device = array._pool_device
+        if device is None:
+            return torch.from_dlpack(array)
+        if device == HOST:
+            return self.from_capsule(array.__dlpack__(max_version=(1, 0), dl_device=(1, 0)))
+        return self.from_capsule(array._capsule(True, False, self.current_handle(device)))
+
+    def locate(self, array: Any) -> tuple[int, int | None]:
+        device = array.get_device() if array.is_cuda else HOST if array.is_cpu else None
+        is_plain = array.layout is torch.strided
+        return array.untyped_storage().data_ptr() if is_plain else 0, device
+
+    def owner_of(self, array: Any) -> object:
+        return array if array._base is None else array._base
+
+    def record_itself(self, array: Any, stream: Stream) -> bool:
+        if not array.is_cuda or stream._device == HOST:
+            return False
+        if not (torch_allocator.is_installed and array.layout is torch.strided):
+            array.record_stream(_torch_stream(stream))
+        return True
+
+    def current_gpu(self) -> int | None:
+        return torch._C._cuda_getDevice() if torch.cuda.is_initialized() else None
+
+    def current_stream(self, device: int) -> object:
+        return torch.cuda.current_stream(device)
+
+    def describe_stream(self, stream: Any) -> tuple[int | None, int] | None:
+        if not isinstance(stream, torch.Stream) or stream.device.type != "cuda":
+            return None
+        return stream.device_index, torch_patches.keep_if_pooled(stream)
+
+    def using(self, stream: Stream) -> AbstractContextManager[object]:
+        scope: AbstractContextManager[object] = torch.cuda.stream(_torch_stream(stream))
+        return scope
+
+
+def _torch_stream(stream: Stream) -> Any:
+    owner: Any = stream._owner
+    if isinstance(owner, torch.Stream):
+        return torch_patches.as_cuda_stream(owner)
+    if stream.handle == LEGACY:
+        return torch.cuda.default_stream(stream._device)
+    if isinstance(owner, OwnedHandle):
+        owner.is_known_to_torch = True
+    return torch.cuda.ExternalStream(stream.handle, stream._device)
+
+
+ADAPTER = _Torch()

@@ -1,0 +1,143 @@
+"""The wrappers through which the pool sees PyTorch's streams and exchanges."""
+
+import functools
+from typing import Any
+
+import torch
+
+from .. import _native
+from .base import Adapter
+from .patching import CurrentStreams, Function, lend_to_others, wraps
+
+_CUDA = 1  # c10::DeviceType
+_handles: dict[tuple[int, int], int] = {}
+
+
+def as_cuda_stream(stream: Any) -> Any:
+    if isinstance(stream, torch.cuda.Stream):
+        return stream
+    return torch.cuda.Stream(
+        stream_id=stream.stream_id, device_index=stream.device_index, device_type=_CUDA
+    )
+
+
+def keep_if_pooled(stream: Any) -> int:
+    """Return the handle. PyTorch never destroys its own streams, whose ids are odd."""
+    key = stream.device_index, stream.stream_id
+    handle = _handles.get(key)
+    if handle is None:
+        handle = as_cuda_stream(stream).cuda_stream
+        if stream.stream_id % 2 == 1:
+            _native.keep(stream.device_index, handle)
+            _handles[key] = handle
+    return handle
+
+
+def watch_streams() -> None:
+    current = CurrentStreams()
+    new_base = torch._C._CudaStreamBase.__new__
+    new_stream = torch.cuda.Stream.__new__
+
+    @functools.wraps(new_stream)
+    def new(cls: type, *args: Any, **kwargs: Any) -> Any:
+        if not args and "stream_id" in kwargs and "device" not in kwargs:
+            return new_base(cls, **kwargs)  # Only another name for a stream, and a hot path.
+        stream = new_stream(cls, *args, **kwargs)
+        keep_if_pooled(stream)
+        return stream
+
+    torch.cuda.Stream.__new__ = staticmethod(new)
+
+    def note_current(original: Function) -> Function:
+        def set_stream(*args: Any, **kwargs: Any) -> Any:
+            result = original(*args, **kwargs)
+            if torch.cuda.is_initialized():
+                device = torch._C._cuda_getDevice()
+                handle = torch._C._cuda_getCurrentRawStream(device)
+                if not _native.is_kept(device, handle):
+                    keep_if_pooled(torch.cuda.current_stream(device))
+                current.note(device, handle)
+            return result
+
+        return set_stream
+
+    wraps(torch._C, "_cuda_setStream")(note_current)
+    wraps(torch._C, "_accelerator_setStream")(note_current)
+    wraps(torch.Stream, "__enter__")(note_current)
+    wraps(torch.Stream, "__exit__")(note_current)
+
+    if torch.distributed.is_available():
+
+        @wraps(torch.distributed.distributed_c10d, "_new_process_group_helper")
+        def _(original: Function) -> Function:
+            def new_process_group(*args: Any, **kwargs: Any) -> Any:
+                _native.all_streams_may_stall()  # A collective may run on any stream.
+                return original(*args, **kwargs)
+
+            return new_process_group
+
+
+def refuse_lazy_values(tensor: Any) -> None:
+    """The stored bytes of such a tensor are not its values."""
+    if tensor.is_conj():
+        raise BufferError("a tensor with the conjugate bit set needs tensor.resolve_conj() first")
+    if tensor.is_neg():
+        raise BufferError("a tensor with the negative bit set needs tensor.resolve_neg() first")
+
+
+def refuse_negative_strides(capsule: object) -> None:
+    if _native.has_negative_stride(capsule):
+        raise BufferError("PyTorch has no negative strides: copy the array first")
+
+
+def order_exchanges(adapter: Adapter) -> None:
+    current_handle = adapter.current_handle
+    pass_on, pass_to_stream = _native.pass_on, _native.pass_to_stream
+    is_cuda_build = adapter.has_streams
+
+    @wraps(torch.Tensor, "__dlpack__")
+    def _(original: Function) -> Function:
+        def export(self: Any, *, stream: Any = -1, **options: Any) -> object:
+            refuse_lazy_values(self)
+            if not (is_cuda_build and self.is_cuda):
+                return original(self, stream=stream, **options)
+            handle = _native.stream_of_number(2, self.get_device(), stream)
+            # PyTorch refuses the per-thread stream, and 0 for the legacy one.
+            known = -1 if handle == _native.PER_THREAD else handle
+            capsule = original(self, stream=known, **options)
+            return pass_to_stream(capsule, current_handle, stream)
+
+        return export
+
+    def order_capsule(original: Function) -> Function:
+        def to_dlpack(tensor: Any, *args: Any, **kwargs: Any) -> object:
+            if isinstance(tensor, torch.Tensor):
+                refuse_lazy_values(tensor)
+            return pass_on(original(tensor, *args, **kwargs), current_handle, None)
+
+        return to_dlpack
+
+    wraps(torch, "to_dlpack")(order_capsule)
+    wraps(torch.utils.dlpack, "to_dlpack")(order_capsule)
+
+    @wraps(torch._C, "_from_dlpack")
+    def _(original: Function) -> Function:
+        def from_capsule(capsule: object) -> Any:
+            refuse_negative_strides(capsule)
+            return original(pass_on(capsule, None, current_handle))
+
+        return from_capsule
+
+    if not is_cuda_build:
+        return
+    describe = torch.Tensor.__cuda_array_interface__.fget
+
+    @functools.wraps(describe)
+    def cuda_array_interface(self: Any) -> Any:
+        interface = describe(self)
+        refuse_lazy_values(self)
+        if address := interface["data"][0]:
+            lend_to_others(adapter, self.get_device(), address)
+        return interface
+
+    torch.Tensor.__cuda_array_interface__ = property(cuda_array_interface)

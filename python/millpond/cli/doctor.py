@@ -1,0 +1,70 @@
+"""`millpond doctor`: what this machine has, and what will not work on it."""
+
+import argparse
+import importlib.metadata
+import importlib.util
+import os
+import platform
+from collections.abc import Iterator
+from pathlib import Path
+from typing import Any
+
+from .. import __version__, _native
+from ..adapters import torch_shim
+from ..errors import DeviceError
+from .sizes import in_units
+
+_CONTEXT_EVENTS_SINCE = 12050
+_NOT_POOLED = ("jax", "numba", "rmm")
+
+
+def add_to(commands: Any) -> None:
+    commands.add_parser("doctor", help="say what works on this machine").set_defaults(main=main)
+
+
+def main(_options: argparse.Namespace) -> int:
+    print(f"millpond {__version__} on Python {platform.python_version()}")
+    state = "" if _native.is_enabled() else " (install() and `millpond run` change nothing)"
+    print(f"settings: {os.environ.get('MILLPOND') or 'the defaults'}{state}")
+    print(*_devices(), f"torch: {_torch()}", f"cupy: {_cupy()}", sep="\n")
+    for name in filter(importlib.util.find_spec, _NOT_POOLED):
+        print(f"{name}: found, and keeps its own pool")
+    return 0
+
+
+def _devices() -> Iterator[str]:
+    yield f"cpu: {in_units(_native.device_info(_native.HOST)[1])}"
+    try:
+        gpus = [_native.device_info(device) for device in range(_native.gpu_count())]
+    except DeviceError as error:
+        yield f"cuda: no GPU, so only the host device and `millpond replay` will work: {error}"
+        return
+    for device, (name, capacity, stitches, driver) in enumerate(gpus):
+        yield f"cuda:{device}: {name}, {in_units(capacity)}, CUDA {driver // 1000}.{driver % 1000 // 10}"
+        if stitches:
+            yield "  cudaIpcGetMemHandle will not work on its memory, unless MILLPOND=backing=malloc"
+        else:
+            yield "  backed by cuMemAlloc: no stitching, so the pool will hold more"
+        if driver < _CONTEXT_EVENTS_SINCE:
+            yield "  its driver has no context-wide event: borrowed streams will block the host"
+
+
+def _torch() -> str:
+    if importlib.util.find_spec("torch") is None:
+        return "not found"
+    version = importlib.metadata.version("torch")
+    if not torch_shim.has_cuda():
+        return f"{version}, built without CUDA: only exchanges on the host will work"
+    try:
+        torch_shim.find_or_build(Path(_native.__file__).parent)
+    except (torch_shim.ShimError, OSError) as error:
+        return f"{version}, through the pluggable allocator with fewer features, because {error}"
+    return f"{version}, with the full allocator; CUDA tensors cannot be sent to other processes"
+
+
+def _cupy() -> str:
+    distributions = importlib.metadata.packages_distributions().get("cupy")
+    if not distributions:
+        return "not found"
+    version = importlib.metadata.version(distributions[0])
+    return version if int(version.split(".")[0]) >= 14 else f"{version}, too old: 14 is needed"

@@ -1,0 +1,41 @@
+#pragma once
+
+#include <nanobind/nanobind.h>
+
+#include <cstdint>
+
+#include "millpond/exchange.h"
+#include "millpond/millpond.hpp"
+
+/// The Python module, over the C ABI alone. python/millpond/_native.pyi states its contracts.
+namespace millpond::python {
+
+namespace nb = nanobind;
+
+/// Python has streams and addresses as integers.
+using Handle = std::intptr_t;
+inline void* pointer_at(std::intptr_t number) { return reinterpret_cast<void*>(number); }
+inline std::intptr_t number_of(const void* pointer) {
+  return reinterpret_cast<std::intptr_t>(pointer);
+}
+
+inline bool is_gpu(millpond_dl_device device) {
+  return device.type == MILLPOND_DL_CUDA || device.type == MILLPOND_DL_CUDA_MANAGED;
+}
+
+/// Raises a Python error, formatted as by PyErr_Format.
+template <class... Values>
+[[noreturn]] void raise(PyObject* type, const char* format, Values... values) {
+  PyErr_Format(type, format, values...);
+  throw nb::python_error();
+}
+
+void bind_interpreter(nb::module_& module);
+void bind_pool(nb::module_& module);
+void bind_streams(nb::module_& module);
+void bind_arrays(nb::module_& module);
+void bind_capsules(nb::module_& module);
+void bind_exchange_table(nb::module_& module);
+void bind_hooks(nb::module_& module);
+
+}  // namespace millpond::python

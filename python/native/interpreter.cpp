@@ -1,0 +1,99 @@
+#include "interpreter.hpp"
+
+#include <unistd.h>
+
+#include <atomic>
+
+namespace millpond::python {
+namespace {
+
+std::atomic<bool> exiting = false;
+
+/// Python unwinds a thread that asks for the GIL during finalisation, and unwinding through a
+/// deleter aborts the process. Such a thread stops here instead.
+class StopIfUnwound {
+ public:
+  StopIfUnwound() = default;
+  ~StopIfUnwound() {
+    while (!has_returned_) pause();
+  }
+  StopIfUnwound(const StopIfUnwound&) = delete;
+  StopIfUnwound& operator=(const StopIfUnwound&) = delete;
+
+  void note_return() { has_returned_ = true; }
+
+ private:
+  volatile bool has_returned_ = false;
+};
+
+void* release_gil() {
+  return Py_IsInitialized() != 0 && PyGILState_Check() != 0 ? PyEval_SaveThread() : nullptr;
+}
+
+void restore_gil(void* state) {
+  if (state == nullptr) return;
+  StopIfUnwound guard;
+  PyEval_RestoreThread(static_cast<PyThreadState*>(state));
+  guard.note_return();
+}
+
+PyGILState_STATE take_gil() {
+  StopIfUnwound guard;
+  const PyGILState_STATE state = PyGILState_Ensure();
+  guard.note_return();
+  return state;
+}
+
+nb::object error_type(millpond_status status) {
+  switch (status) {
+    case MILLPOND_INVALID_ARGUMENT:
+    case MILLPOND_UNKNOWN_POINTER:
+      return nb::borrow(PyExc_ValueError);
+    case MILLPOND_UNREPRESENTABLE:
+      return nb::borrow(PyExc_BufferError);
+    case MILLPOND_OUT_OF_MEMORY:
+      return nb::module_::import_("millpond.errors").attr("OutOfMemoryError");
+    default:
+      return nb::module_::import_("millpond.errors").attr("DeviceError");
+  }
+}
+
+void translate(const std::exception_ptr& thrown, void* /*payload*/) {
+  try {
+    std::rethrow_exception(thrown);
+  } catch (const Error& error) {
+    set_error(error);
+  }
+}
+
+/// setattr refuses the types of extension modules.
+void set_type_attribute(const nb::type_object& type, const char* name, nb::handle value) {
+  auto* raw = reinterpret_cast<PyTypeObject*>(type.ptr());
+  if (PyDict_SetItemString(raw->tp_dict, name, value.ptr()) != 0) throw nb::python_error();
+  PyType_Modified(raw);
+}
+
+}  // namespace
+
+bool is_exiting() { return exiting; }
+
+Gil::Gil() : state_(take_gil()) {}
+
+void release_object(void* object) {
+  if (is_exiting()) return;
+  const Gil gil;
+  Py_DECREF(static_cast<PyObject*>(object));
+}
+
+void set_error(const Error& error) {
+  PyErr_Format(error_type(error.status()).ptr(), "%s", error.what());
+}
+
+void bind_interpreter(nb::module_& module) {
+  nb::register_exception_translator(translate);
+  millpond_set_blocking_hooks(release_gil, restore_gil);
+  nb::module_::import_("atexit").attr("register")(nb::cpp_function([] { exiting = true; }));
+  module.def("set_type_attribute", set_type_attribute);
+}
+
+}  // namespace millpond::python

@@ -1,0 +1,53 @@
+#pragma once
+
+#include "bindings.hpp"
+
+namespace millpond::python {
+
+/// From the interpreter's exit handlers on, Python objects are leaked rather than released.
+bool is_exiting();
+
+/// Holds the GIL, on any thread. Check `is_exiting` first.
+class Gil {
+ public:
+  Gil();
+  ~Gil() { PyGILState_Release(state_); }
+  Gil(const Gil&) = delete;
+  Gil& operator=(const Gil&) = delete;
+
+ private:
+  PyGILState_STATE state_;
+};
+
+/// Drops a reference to a PyObject, on any thread and at any time.
+void release_object(void* object);
+
+/// Sets the Python error for a status.
+void set_error(const Error& error);
+
+/// Returns 0, or else -1 with the Python error set, as callers in C expect.
+template <class Body>
+int for_c_caller(const Body& body) {
+  try {
+    body();
+    return 0;
+  } catch (nb::python_error& error) {
+    error.restore();
+  } catch (const Error& error) {
+    set_error(error);
+  } catch (const std::exception& error) {
+    PyErr_SetString(PyExc_RuntimeError, error.what());
+  }
+  return -1;
+}
+
+/// Tries again after a garbage collection, as CuPy's own pool does: cycles may hold arrays.
+template <class Allocate>
+millpond_status with_collection(const Allocate& allocate) {
+  const millpond_status status = allocate();
+  if (status != MILLPOND_OUT_OF_MEMORY) return status;
+  nb::module_::import_("gc").attr("collect")();
+  return allocate();
+}
+
+}  // namespace millpond::python

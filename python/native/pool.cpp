@@ -1,0 +1,94 @@
+#include <array>
+
+#include "bindings.hpp"
+
+namespace millpond::python {
+namespace {
+
+nb::dict stats_of(int device) {
+  const millpond_stats pool = stats(device);
+  nb::dict by_library;
+  for (millpond_library library = 0; const char* name = millpond_library_name(library); ++library) {
+    by_library[name] = stats(device, library).all.requested_bytes.current;
+  }
+  nb::dict fields;
+  fields["live_bytes"] = pool.live_bytes;
+  fields["held_bytes"] = pool.held_bytes;
+  fields["peak_live_bytes"] = pool.peak_live_bytes;
+  fields["peak_held_bytes"] = pool.peak_held_bytes;
+  fields["by_library"] = by_library;
+  fields["limit"] = pool.limit == MILLPOND_NO_LIMIT ? nb::none() : nb::cast(pool.limit);
+  fields["parked_bytes"] = pool.parked_bytes;
+  fields["private_bytes"] = pool.private_bytes;
+  fields["pages_mapped"] = pool.pages_mapped;
+  fields["device_waits"] = pool.device_waits;
+  fields["host_waits"] = pool.host_waits;
+  return fields;
+}
+
+nb::tuple device_info(int device) {
+  millpond_device_info info{.struct_size = sizeof(info)};
+  check(millpond_get_device_info(device, &info));
+  return nb::make_tuple(static_cast<const char*>(info.name), info.capacity, info.stitches != 0,
+                        info.driver_version);
+}
+
+nb::list devices_in_use() {
+  std::array<int, 64> devices{};
+  const std::size_t count = millpond_devices_in_use(devices.data(), devices.size());
+  nb::list found;
+  for (std::size_t index = 0; index < count; ++index) found.append(devices.at(index));
+  return found;
+}
+
+/// The result of a call whose last argument receives it.
+template <class Result, class Function, class... Arguments>
+Result result_of(Function function, Arguments... arguments) {
+  Result result{};
+  check(function(arguments..., &result));
+  return result;
+}
+
+}  // namespace
+
+void bind_pool(nb::module_& module) {
+  module.attr("HOST") = MILLPOND_HOST;
+  module.attr("DRY") = MILLPOND_DRY;
+  module.attr("NO_LIMIT") = MILLPOND_NO_LIMIT;
+  module.def("version", millpond_version);
+  module.def("is_enabled", [] { return result_of<int>(millpond_is_enabled) != 0; });
+  module.def("parse_size",
+             [](const char* text) { return result_of<uint64_t>(millpond_parse_size, text); });
+
+  module.def("has_started_driver", [] { return millpond_driver_was_started() != 0; });
+  module.def("gpu_count", [] { return result_of<int>(millpond_cuda_device_count); });
+  module.def("device_info", device_info);
+  module.def("devices_in_use", devices_in_use);
+  module.def("device_of", [](std::intptr_t address) {
+    return result_of<int>(millpond_device_of, pointer_at(address));
+  });
+  module.def("reset_dry", millpond_reset_dry);
+
+  module.def("allocate", [](int device, std::size_t size, Handle stream) {
+    return number_of(result_of<void*>(millpond_allocate, device, size, pointer_at(stream), 0U));
+  });
+  module.def("free", [](std::intptr_t address) { check(millpond_free(pointer_at(address))); });
+  module.def("record_stream", [](std::intptr_t address, int device, Handle stream) {
+    const auto status = millpond_record_stream_of(pointer_at(address), device, pointer_at(stream));
+    if (status == MILLPOND_UNKNOWN_POINTER || status == MILLPOND_UNSUPPORTED) return false;
+    check(status);
+    return true;
+  });
+  module.def("lend", [](int device, std::intptr_t address, Handle producer, Handle consumer) {
+    result_of<int>(millpond_lend, device, pointer_at(address), pointer_at(producer),
+                   pointer_at(consumer));
+  });
+
+  module.def("stats", stats_of);
+  module.def("reset_peaks", [](int device) { check(millpond_reset_peaks(device)); });
+  module.def("trim", trim);
+  module.def("set_limit", set_limit);
+  module.def("set_every_limit", [](uint64_t bytes) { check(millpond_set_every_limit(bytes)); });
+}
+
+}  // namespace millpond::python
