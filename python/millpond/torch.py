@@ -76,7 +76,7 @@ def _move_one(tensor: Any, place: Any, source: Stream, target: Stream) -> Any:
     # Callers, and autograd, take a function's inputs and outputs to be on the current stream.
     callers = current_stream(place)
     if tensor.device == place:
-        moved = tensor.view_as(tensor) if torch.is_grad_enabled() else tensor.detach()
+        moved = tensor if torch.is_grad_enabled() else tensor.detach()  # For double backward.
     else:
         if tensor.is_cuda:
             wait_stream(source, current_stream(tensor.device))

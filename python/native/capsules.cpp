@@ -15,7 +15,7 @@ constexpr const char* kVersionedName = "dltensor_versioned";
 template <class Managed>
 void run_deleter(void* pointer) {
   auto* managed = static_cast<Managed*>(pointer);
-  if (managed->deleter != nullptr && !is_exiting()) managed->deleter(managed);
+  if (managed->deleter != nullptr && !is_exiting()) despite_exit([&] { managed->deleter(managed); });
 }
 
 void free_unconsumed(PyObject* capsule) {

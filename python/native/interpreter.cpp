@@ -1,7 +1,5 @@
 #include "interpreter.hpp"
 
-#include <unistd.h>
-
 #include <atomic>
 
 namespace millpond::python {
@@ -9,38 +7,9 @@ namespace {
 
 std::atomic<bool> exiting = false;
 
-/// Python unwinds a thread that asks for the GIL during finalisation, and unwinding through a
-/// deleter aborts the process. Such a thread stops here instead.
-class StopIfUnwound {
- public:
-  StopIfUnwound() = default;
-  ~StopIfUnwound() {
-    while (!has_returned_) pause();
-  }
-  StopIfUnwound(const StopIfUnwound&) = delete;
-  StopIfUnwound& operator=(const StopIfUnwound&) = delete;
-
-  void note_return() { has_returned_ = true; }
-
- private:
-  volatile bool has_returned_ = false;
-};
-
-void* release_gil() {
-  return Py_IsInitialized() != 0 && PyGILState_Check() != 0 ? PyEval_SaveThread() : nullptr;
-}
-
-void restore_gil(void* state) {
-  if (state == nullptr) return;
-  StopIfUnwound guard;
-  PyEval_RestoreThread(static_cast<PyThreadState*>(state));
-  guard.note_return();
-}
-
 PyGILState_STATE take_gil() {
-  StopIfUnwound guard;
-  const PyGILState_STATE state = PyGILState_Ensure();
-  guard.note_return();
+  PyGILState_STATE state{};
+  despite_exit([&] { state = PyGILState_Ensure(); });
   return state;
 }
 
@@ -75,6 +44,14 @@ void set_type_attribute(const nb::type_object& type, const char* name, nb::handl
 
 }  // namespace
 
+void* release_gil() {
+  return Py_IsInitialized() != 0 && PyGILState_Check() != 0 ? PyEval_SaveThread() : nullptr;
+}
+
+void restore_gil(void* state) {
+  if (state != nullptr) despite_exit([&] { PyEval_RestoreThread(static_cast<PyThreadState*>(state)); });
+}
+
 bool is_exiting() { return exiting; }
 
 Gil::Gil() : state_(take_gil()) {}
@@ -82,7 +59,7 @@ Gil::Gil() : state_(take_gil()) {}
 void release_object(void* object) {
   if (is_exiting()) return;
   const Gil gil;
-  Py_DECREF(static_cast<PyObject*>(object));
+  despite_exit([&] { Py_DECREF(static_cast<PyObject*>(object)); });
 }
 
 void set_error(const Error& error) {

@@ -1,11 +1,31 @@
 #pragma once
 
+#include <unistd.h>
+
 #include "bindings.hpp"
 
 namespace millpond::python {
 
 /// From the interpreter's exit handlers on, Python objects are leaked rather than released.
 bool is_exiting();
+
+/// Runs C code that may take the GIL. Python unwinds a thread that does so during finalisation,
+/// and unwinding through a deleter aborts the process. Such a thread stops here instead.
+template <class Body>
+[[gnu::noinline]] void despite_exit(const Body& body) {
+  struct Stop {
+    ~Stop() {
+      while (is_unwinding) pause();
+    }
+    volatile bool is_unwinding = true;
+  } stop;
+  body();
+  stop.is_unwinding = false;
+}
+
+/// Lets go of the GIL if this thread has it. The result is for `restore_gil`.
+void* release_gil();
+void restore_gil(void* state);
 
 /// Holds the GIL, on any thread. Check `is_exiting` first.
 class Gil {

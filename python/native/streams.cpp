@@ -36,11 +36,14 @@ template <bool kOnDriverThread>
 void run_function(void* argument) {
   if (is_exiting()) return;
   const Gil gil;
-  nb::object function = nb::steal(static_cast<PyObject*>(argument));
-  if (!nb::steal(PyObject_CallNoArgs(function.ptr())).is_valid()) {
-    PyErr_WriteUnraisable(function.ptr());
-  }
-  if (kOnDriverThread) spent_functions().push_back(std::move(function));
+  auto* function = static_cast<PyObject*>(argument);
+  despite_exit([&] {
+    PyObject* result = PyObject_CallNoArgs(function);
+    if (result == nullptr) PyErr_WriteUnraisable(function);
+    Py_XDECREF(result);
+    if (!kOnDriverThread) Py_DECREF(function);
+  });
+  if (kOnDriverThread) spent_functions().push_back(nb::steal(function));
 }
 
 void enqueue(int device, Handle stream, nb::callable function) {
@@ -50,11 +53,9 @@ void enqueue(int device, Handle stream, nb::callable function) {
   }
   const auto run = device == MILLPOND_HOST ? run_function<false> : run_function<true>;
   const nb::handle owned = function.release();
-  millpond_status status = MILLPOND_OK;
-  {
-    const nb::gil_scoped_release unlocked;  // A full queue blocks until earlier functions have run.
-    status = millpond_stream_enqueue(device, pointer_at(stream), run, owned.ptr());
-  }
+  void* state = release_gil();  // A full queue blocks until earlier functions have run.
+  const millpond_status status = millpond_stream_enqueue(device, pointer_at(stream), run, owned.ptr());
+  restore_gil(state);
   if (status != MILLPOND_OK) owned.dec_ref();
   check(status);
 }

@@ -55,7 +55,7 @@ class _CuPy(Adapter):
     def current_handle(self, device: int) -> int:
         try:
             handle: int = _get_current_stream(device).ptr
-        except cupy.cuda.runtime.CUDARuntimeError:  # With no GPU, no other stream can be current.
+        except (RuntimeError, IndexError):  # No such GPU, which the pool will say in its turn.
             return _native.LEGACY
         return handle
 

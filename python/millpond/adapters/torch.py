@@ -20,8 +20,6 @@ class _Torch(Adapter):
     name = "torch"
     array_types = (torch.Tensor,)
     has_streams = torch.version.cuda is not None
-    if has_streams:
-        current_handle = staticmethod(torch._C._cuda_getCurrentRawStream)
 
     def prepare(self) -> None:
         if self.has_streams:
@@ -73,6 +71,13 @@ class _Torch(Adapter):
 
     def current_gpu(self) -> int | None:
         return torch._C._cuda_getDevice() if torch.cuda.is_initialized() else None
+
+    def current_handle(self, device: int) -> int:
+        try:
+            handle: int = torch._C._cuda_getCurrentRawStream(device)
+        except (RuntimeError, AttributeError):  # No such GPU, which the pool will say in its turn.
+            return LEGACY
+        return handle
 
     def current_stream(self, device: int) -> object:
         return torch.cuda.current_stream(device)

@@ -1,0 +1,131 @@
+import importlib.util
+import sys
+
+import pytest
+
+import millpond
+from millpond.adapters import torch_shim
+from support import program, python
+
+needs_cuda_torch = pytest.mark.skipif(not torch_shim.has_cuda(), reason="needs PyTorch for CUDA")
+needs_cupy = pytest.mark.skipif(not importlib.util.find_spec("cupy"), reason="needs CuPy")
+
+
+def test_importing_and_installing_start_nothing():
+    program("""
+        import sys, millpond
+        millpond.install(limit="1GiB")
+        assert not {"torch", "cupy", "numpy", "jax"} & set(sys.modules)
+        assert "libcuda" not in open("/proc/self/maps").read()
+        assert millpond.stats("cpu").limit == 2**30
+    """)
+
+
+@needs_cuda_torch
+@needs_cupy
+@pytest.mark.parametrize("steps", ["{libraries}; {install}", "{install}; {libraries}; {install}"])
+def test_libraries_are_covered_in_either_order(steps):
+    program(f"""
+        import millpond
+        {steps.format(libraries="import cupy, torch", install="millpond.install()")}
+        assert torch.cuda.get_allocator_backend() == "millpond"
+        assert "CFunctionAllocator" in repr(cupy.cuda.get_allocator())
+        assert type(torch.__spec__.loader).__name__ == "SourceFileLoader"
+        assert not hasattr(torch.Tensor.__dlpack__.__wrapped__, "__wrapped__")
+        assert not millpond._native.has_started_driver() and not torch.cuda.is_initialized()
+    """)
+
+
+@needs_cuda_torch
+@pytest.mark.parametrize(("setting", "libraries"), [("off", None), ("", [])])
+def test_a_library_can_be_left_alone(setting, libraries):
+    source = f"""
+        import millpond, torch
+        millpond.install(libraries={libraries})
+        assert torch.cuda.get_allocator_backend() == "native"
+    """
+    program(source, MILLPOND=setting)
+
+
+def test_unknown_names_are_refused():
+    with pytest.raises(ValueError, match="cannot install 'tensorflow'"):
+        millpond.install(libraries=["tensorflow"])
+    result = program("import millpond; millpond.install()", status=1, MILLPOND="limt=1GiB")
+    assert "unknown setting 'limt=1GiB'" in result.stderr
+
+
+def test_a_missing_library_is_skipped_unless_it_is_named():
+    program("""
+        import sys, pytest, millpond
+        sys.modules["cupy"] = None
+        with pytest.raises(millpond.InstallError, match="cupy was asked for by name"):
+            millpond.install(libraries="cupy")
+        millpond.install()
+    """)
+
+
+@needs_cuda_torch
+@needs_cupy
+@pytest.mark.parametrize(
+    ("first", "text"),
+    [
+        ("cupy.cuda.set_allocator(None)", "another allocator"),
+        pytest.param("x = cupy.ones(1)", "CuPy has started.*millpond run", marks=pytest.mark.gpu),
+        pytest.param("torch.ones(1).cuda()", "PyTorch has started.*millpond run", marks=pytest.mark.gpu),
+    ],
+)
+def test_a_late_install_changes_nothing(first, text):
+    program(f"""
+        import cupy, millpond, pytest, torch
+        {first}
+        state = lambda: cupy.cuda.get_allocator(), lambda: torch.Tensor.__dlpack__
+        before = [part() for part in state]
+        with pytest.raises(millpond.InstallError, match={text!r}):
+            millpond.install(limit=1 << 30)
+        assert [part() for part in state] == before
+        assert torch.cuda.get_allocator_backend() == "native"
+        assert millpond.stats("cpu").limit is None
+    """)
+
+
+@needs_cuda_torch
+@pytest.mark.parametrize(
+    ("cause", "text"),
+    [
+        ("torch_shim.KNOWN_MINORS = ()", "does not know the allocator interface"),
+        ("torch_shim.find = lambda package: None", "no C++ compiler"),
+    ],
+)
+def test_without_a_shim_the_pluggable_allocator_serves_with_one_warning(cause, text, tmp_path):
+    source = f"""
+        import millpond, torch
+        from millpond.adapters import torch_shim
+        {cause}
+        millpond.install(); millpond.install()
+        assert torch.cuda.get_allocator_backend() == "pluggable"
+    """
+    warning = program(source, CXX="no-such-compiler", XDG_CACHE_HOME=str(tmp_path)).stderr
+    assert warning.count("these are lost") == 1
+    assert text in warning
+
+
+@needs_cuda_torch
+def test_eight_ranks_build_the_shim_once(tmp_path):
+    compiler = tmp_path / "compiler.py"
+    compiler.write_text(
+        "import pathlib, sys, time\n"
+        "output = pathlib.Path(sys.argv[sys.argv.index('-o') + 1])\n"
+        "output.write_text('half'); time.sleep(0.5); output.write_text('whole')\n"
+    )
+    rank = (
+        "from pathlib import Path; from millpond.adapters import torch_shim as shim;"
+        f"package = Path({millpond.cmake_prefix()!r});"
+        f"print(shim.build(package, package, Path({str(tmp_path)!r})).read_text())"
+    )
+    launcher = (
+        "import subprocess, sys;"
+        f"[p.wait() for p in [subprocess.Popen([sys.executable, '-c', {rank!r}]) for _ in range(8)]]"
+    )
+    result = python("-c", launcher, CXX=f"{sys.executable} {compiler}")
+    assert result.stdout.count("whole") == 8
+    assert result.stderr.count("building the allocator") == 1

@@ -1,0 +1,99 @@
+import json
+import lzma
+
+import pytest
+
+from millpond.cli import main
+from support import MIB, PROJECT
+
+TRACES = sorted((PROJECT / "benchmarks/traces").glob("*.csv.xz"))
+CLEAN = "op,id,bytes,stream\nalloc,1,40000000,0\nalloc,2,100,7\nfree,1,40000000,0\nalloc,1,5,7\n"
+
+
+@pytest.fixture
+def replay(tmp_path, capsys):
+    def run(content, *options, name="trace.csv"):
+        (tmp_path / name).write_bytes(content.encode() if isinstance(content, str) else content)
+        status = main(["replay", str(tmp_path / name), "--json", *options])
+        output, errors = capsys.readouterr()
+        return json.loads(output) if status == 0 else errors
+
+    return run
+
+
+def peak_live(text):
+    sizes, live, peak = {}, 0, 0
+    for op, name, size, _ in (line.split(",") for line in text.split()[1:]):
+        live += sizes.setdefault(name, int(size)) if op == "alloc" else -sizes.pop(name)
+        peak = max(peak, live)
+    return peak
+
+
+@pytest.mark.parametrize("trace", TRACES, ids=lambda path: path.name)
+def test_recorded_jobs_hold_little_more_than_they_use(replay, trace):
+    result = replay(trace.read_bytes(), name=trace.name)
+    live = peak_live(lzma.decompress(trace.read_bytes()).decode())
+    assert result["peak_live_bytes"] == live
+    assert live <= result["peak_held_bytes"] <= 1.05 * live + 64 * MIB
+
+
+def test_pages_are_those_of_cuda(replay):
+    expected = {"peak_live_bytes": 40000100, "peak_held_bytes": 50 * MIB, "pages_mapped": 4}
+    assert replay(CLEAN) == expected
+
+
+@pytest.mark.parametrize(
+    "saved",
+    [
+        "\ufeff" + CLEAN,
+        CLEAN.replace("\n", "\r\n"),
+        CLEAN.replace("\n", "\r"),
+        CLEAN.replace(",", " , ").upper(),
+        "\n" + CLEAN.replace("\n", "\n\n") + ",,,\n",
+        CLEAN.rstrip(),
+        CLEAN.replace("free,1,40000000,0", "free,1,,"),
+        "\n".join('"' + line.replace(",", '","') + '"' for line in CLEAN.split()),
+        "\n".join(",".join(["x", *reversed(line.split(","))]) for line in CLEAN.split()),
+    ],
+)
+def test_a_trace_may_be_saved_in_the_usual_ways(replay, saved):
+    assert replay(saved) == replay(CLEAN)
+
+
+@pytest.mark.parametrize(
+    ("row", "text"),
+    [
+        ("free,9,1,0", "block 9 is freed while it is not live"),
+        ("alloc,2,1,0", "block 2 is allocated while it is live"),
+        ("alloc,3,-1,0", "not '-1'"),
+        ("alloc,3,1.5,0", "not '1.5'"),
+        (f"alloc,3,{2**64},0", "whole number"),
+        (f"alloc,3,{2**62},0", "out of memory"),
+        ("grow,3,1,0", "alloc or free"),
+        ("alloc,3,1", "3 fields"),
+        ("alloc,,1,0", "id is empty"),
+    ],
+)
+def test_a_bad_row_is_named(replay, row, text):
+    error = replay(f"{CLEAN}{row}\n")
+    assert "trace.csv, line 6: " in error
+    assert text in error
+
+
+def test_a_bad_file_is_named(replay, capsys):
+    assert "the header must name" in replay("")
+    assert "the header must name" in replay("id,lower,upper,size\n")
+    assert "not UTF-8" in replay(CLEAN.encode("utf-16"))
+    assert "not a whole xz file" in replay(lzma.compress(CLEAN.encode())[:-20], name="t.csv.xz")
+    assert main(["replay", "no-such-trace.csv"]) == 1
+    assert "no-such-trace.csv" in capsys.readouterr().err
+
+
+def test_a_limit_holds(replay):
+    assert "line 2: out of memory" in replay(CLEAN, "--limit", "32MiB")
+    assert replay(CLEAN, "--limit", "44MiB")["peak_held_bytes"] <= 44 * MIB
+
+
+def test_too_many_streams_are_refused(replay):
+    rows = "".join(f"alloc,{n},1,{n}\n" for n in range(5000))
+    assert "4096 streams" in replay(f"op,id,bytes,stream\n{rows}")
