@@ -44,7 +44,7 @@ def build(project: Path, library_dir: Path, directory: Path) -> Path:
                 flush=True,
             )
             partial = shim.with_suffix(".partial")
-            libraries = [f"-L{_torch_dir() / 'lib'}", "-lc10", "-lc10_cuda"]
+            libraries = [f"-L{torch_dir() / 'lib'}", "-lc10", "-lc10_cuda"]
             pool = [f"-L{library_dir}", "-lmillpond"]
             compile_shim(project, ["-shared", "-o", str(partial), *libraries, *pool])
             partial.rename(shim)
@@ -53,9 +53,9 @@ def build(project: Path, library_dir: Path, directory: Path) -> Path:
 
 def flags(project: Path, torch_include: Path, minor: int) -> list[str]:
     """PyTorch's wheels lack CUDA's headers, so those of its dependencies or a toolkit are used."""
-    nvidia = _torch_dir().parent / "nvidia"
+    nvidia = torch_dir().parent / "nvidia"
     cuda_homes = [nvidia / "cu13", nvidia / "cuda_runtime", nvidia / "cublas", nvidia / "cuda_cccl"]
-    cuda_homes += [_torch_dir().parent / "triton/backends/nvidia"]
+    cuda_homes += [torch_dir().parent / "triton/backends/nvidia"]
     cuda_homes += [Path(os.environ.get("CUDA_HOME", "/usr/local/cuda"))]
     return [
         f"-std=c++{20 if minor >= _FIRST_CXX20_MINOR else 17}",
@@ -68,7 +68,7 @@ def flags(project: Path, torch_include: Path, minor: int) -> list[str]:
 
 def compile_shim(project: Path, more: list[str], torch: tuple[Path, int] | None = None) -> None:
     """`torch` is the include directory and minor version of another PyTorch than this one."""
-    include, minor = torch or (_torch_dir() / "include", known_minor())
+    include, minor = torch or (torch_dir() / "include", known_minor())
     command = [
         *shlex.split(os.environ.get("CXX") or "c++"),
         *flags(project, include, minor),
@@ -93,10 +93,10 @@ def known_minor() -> int:
 
 
 def has_cuda() -> bool:
-    return (_torch_dir() / "lib/libc10_cuda.so").exists()
+    return (torch_dir() / "lib/libc10_cuda.so").exists()
 
 
-def _torch_dir() -> Path:
+def torch_dir() -> Path:
     spec = importlib.util.find_spec("torch")
     if spec is None or spec.origin is None:
         raise ShimError("PyTorch is not installed")
@@ -114,7 +114,7 @@ def _sources(project: Path, pattern: str) -> list[Path]:
 def _file_name(project: Path) -> str:
     known_minor()
     inputs = [*_sources(project, "*"), *sorted((project / "include/millpond").iterdir())]
-    inputs.append(_torch_dir() / "version.py")  # It names the CUDA version and the commit.
+    inputs.append(torch_dir() / "version.py")  # It names the CUDA version and the commit.
     digest = hashlib.sha256(b"".join(map(Path.read_bytes, inputs))).hexdigest()
     return f"torch-{_version()}-{digest[:16]}.so"
 

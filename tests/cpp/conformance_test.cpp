@@ -1,0 +1,159 @@
+// What the pool assumes of the driver. The same tests run on the stand-in and on a real GPU.
+#include <atomic>
+#include <thread>
+
+#include "device/marker.hpp"
+#include "order/capture_probes.hpp"
+#include "support/simulation.hpp"
+
+namespace millpond::test {
+namespace {
+
+class Conformance : public testing::TestWithParam<bool> {
+ protected:
+  static const Cuda* real_driver() {
+    try {
+      static const auto* const cuda = new Cuda("libcuda.so.1");
+      return cuda;
+    } catch (const Error&) {
+      return nullptr;
+    }
+  }
+
+  void SetUp() override {
+    const bool is_real = GetParam();
+    sim::reset();
+    cuda = is_real ? real_driver() : &simulated();
+    if (cuda == nullptr) GTEST_SKIP() << "needs a GPU";
+    cuda->enter();
+    device = make_cuda_device(cuda->driver, 0);
+    stream = cuda->stream();
+    other = cuda->stream();
+    event = device->create_event();
+    device->sleep(stream, 0);  // Loading the kernel synchronises the device.
+    cuda->synchronize(stream);
+  }
+
+  void keep_busy(StreamHandle busy) const { device->sleep(busy, 200'000'000); }
+
+  const Cuda* cuda = nullptr;
+  std::unique_ptr<Device> device;
+  StreamHandle stream{};
+  StreamHandle other{};
+  EventHandle event{};
+};
+
+TEST_P(Conformance, AnEventOutlivesItsStream) {
+  keep_busy(stream);
+  device->record(event, stream);
+  cuda->destroy(stream);
+  EXPECT_FALSE(device->is_done(event));
+  device->synchronize(event);
+  EXPECT_TRUE(device->is_done(event));
+}
+
+TEST_P(Conformance, HandlesAreReusedButIdsAreNot) {
+  const std::uint64_t id = device->stream_id(stream);
+  cuda->destroy(stream);
+  const StreamHandle next = cuda->stream();
+  EXPECT_EQ(next, stream);
+  EXPECT_NE(device->stream_id(next), id);
+}
+
+TEST_P(Conformance, ThePerThreadStreamHasAnIdForEachThread) {
+  std::uint64_t theirs = 0;
+  std::thread([&] { theirs = device->stream_id(StreamHandle::kPerThread); }).join();
+  EXPECT_NE(device->stream_id(StreamHandle::kPerThread), theirs);
+}
+
+TEST_P(Conformance, AWaitIsForTheRecordAtTheTimeOfTheCall) {
+  keep_busy(stream);
+  device->record(event, stream);
+  device->wait(other, event);
+  device->record(event, cuda->stream());
+  EXPECT_FALSE(device->is_done(Marker(*device, other).event()));
+}
+
+TEST_P(Conformance, AContextEventCoversADestroyedStream) {
+  keep_busy(stream);
+  cuda->destroy(stream);
+  device->record_context(event);
+  EXPECT_FALSE(device->is_done(event));
+}
+
+TEST_P(Conformance, AContextEventRuinsACapture) {
+  cuda->begin_capture(stream, cu::kRelaxedMode);
+  EXPECT_THROW(device->record_context(event), Error);
+  EXPECT_EQ(cuda->end_capture(stream), nullptr);
+}
+
+TEST_P(Conformance, AskingACapturingStreamForItsIdRuinsTheCapture) {
+  cuda->begin_capture(stream, cu::kRelaxedMode);
+  EXPECT_THROW(device->stream_id(stream), Error);
+  EXPECT_EQ(cuda->end_capture(stream), nullptr);
+}
+
+TEST_P(Conformance, PollingAndMappingSpareAGlobalCapture) {
+  device->record(event, other);
+  cuda->begin_capture(stream);
+  device->is_done(event);
+  device->synchronize(event);
+  const std::array pages{device->create_page(kSmallPage).value()};
+  device->map(device->reserve(kSmallPage, kSmallPage), pages, kSmallPage);
+  EXPECT_EQ(device->capture_of(stream).state, Capture::kActive);
+  EXPECT_EQ(device->capture_of(other).state, Capture::kNone);
+  EXPECT_NE(cuda->end_capture(stream), nullptr);
+}
+
+TEST_P(Conformance, TheLegacyStreamIsForbiddenWhileABlockingStreamCaptures) {
+  const StreamHandle blocking = cuda->stream(true);
+  cuda->begin_capture(blocking);
+  EXPECT_EQ(device->capture_of(kLegacy).state, Capture::kForbidden);
+  EXPECT_NE(cuda->end_capture(blocking), nullptr);
+}
+
+TEST_P(Conformance, AProbeTellsWhenACaptureEnds) {
+  CaptureProbes probes(*device);
+  cuda->begin_capture(stream);
+  device->sleep(stream, 0);
+  probes.watch(stream, device->capture_of(stream).id);
+  device->sleep(stream, 0);
+  EXPECT_TRUE(probes.any_is_capturing());
+  EXPECT_NE(cuda->end_capture(stream), nullptr);
+  EXPECT_FALSE(probes.any_is_capturing());
+}
+
+TEST_P(Conformance, AGraphDiesWithItsLastInstance) {
+  static std::atomic<bool> is_dead;
+  is_dead = false;
+  cuda->begin_capture(stream);
+  device->sleep(stream, 0);
+  device->on_graph_death(stream, [](void* /*unused*/) { is_dead = true; }, nullptr);
+  Cuda::Graph instance = cuda->end_capture(stream);
+  cuda->launch(instance, stream);
+  cuda->synchronize(stream);
+  EXPECT_FALSE(is_dead);
+  instance.reset();
+  for (int tries = 0; tries < 5000 && !is_dead; ++tries) {
+    std::this_thread::sleep_for(std::chrono::milliseconds(1));
+  }
+  EXPECT_TRUE(is_dead);
+}
+
+TEST_P(Conformance, APageCanBeMappedTwice) {
+  const Bytes before = device->free_memory();
+  const std::array pages{device->create_page(kLargePage).value()};
+  const Address range = device->reserve(2 * kLargePage, kLargePage);
+  device->map(range, pages, kLargePage);
+  device->map(range + kLargePage, pages, kLargePage);
+  EXPECT_THROW(device->map(range, pages, kLargePage), Error);
+  if (!GetParam()) {  // Other processes may be using a real card.
+    EXPECT_EQ(before - device->free_memory(), kLargePage);
+  }
+}
+
+INSTANTIATE_TEST_SUITE_P(Driver, Conformance, testing::Bool(),
+                         [](const auto& run) { return run.param ? "Gpu" : "Simulated"; });
+
+}  // namespace
+}  // namespace millpond::test
