@@ -80,7 +80,8 @@ double nanoseconds(size_t threads, size_t live, bool records) {
         blocks[slot] = api.allocate(size);
         if (records) api.record(blocks[slot]);
       }
-      const std::chrono::duration<double, std::nano> spent = std::chrono::steady_clock::now() - begin;
+      const std::chrono::duration<double, std::nano> spent =
+          std::chrono::steady_clock::now() - begin;
       if (round >= kWarmRounds) times[round - kWarmRounds][thread] = spent.count();
     }
   };

@@ -87,7 +87,10 @@ def measure_exchange(is_ours: bool) -> dict[str, float]:
         calls += ["millpond.convert(tensor, 'cupy')", "millpond.convert(array, 'torch')"]
     names = {**globals(), "tensor": tensor, "array": array}
     result = {}
-    for label, stream in (("one", cupy.cuda.Stream.null), ("two", cupy.cuda.Stream(non_blocking=True))):
+    for label, stream in (
+        ("one", cupy.cuda.Stream.null),
+        ("two", cupy.cuda.Stream(non_blocking=True)),
+    ):
         with stream:
             for call in calls:
                 times = timeit.repeat(call, number=500, repeat=25, globals=names)
@@ -111,7 +114,9 @@ def main(part: str, allocator: str, latency_library: str) -> None:
         result = measure_exchange(is_ours)
     else:
         result = measure_job(part, is_ours)
-    machine = f"{torch.cuda.get_device_name()}, PyTorch {torch.__version__}, CuPy {cupy.__version__}"
+    machine = (
+        f"{torch.cuda.get_device_name()}, PyTorch {torch.__version__}, CuPy {cupy.__version__}"
+    )
     print(json.dumps({"machine": machine, "result": result}))
 
 

@@ -90,7 +90,8 @@ MILLPOND_API millpond_status millpond_stream_keep(int device, millpond_stream st
 MILLPOND_API millpond_status millpond_stream_let_go(int device, millpond_stream stream);
 MILLPOND_API int millpond_stream_is_kept(int device, millpond_stream stream);
 
-/* A kept stream that does not synchronise with the legacy one. Its work and memory may outlive it. */
+/* A kept stream that does not synchronise with the legacy one. Its work and memory may outlive it.
+ */
 MILLPOND_API millpond_status millpond_stream_create(int device, millpond_stream* stream);
 MILLPOND_API millpond_status millpond_stream_destroy(int device, millpond_stream stream);
 

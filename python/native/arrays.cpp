@@ -80,9 +80,10 @@ std::intptr_t address_of_view(nb::handle view) {
 }  // namespace
 
 void bind_arrays(nb::module_& module) {
-  static std::array<PyType_Slot, 3> slots{{{Py_bf_getbuffer, reinterpret_cast<void*>(get_buffer)},
-                                           {Py_bf_releasebuffer, reinterpret_cast<void*>(release_buffer)},
-                                           {}}};
+  static std::array<PyType_Slot, 3> slots{
+      {{Py_bf_getbuffer, reinterpret_cast<void*>(get_buffer)},
+       {Py_bf_releasebuffer, reinterpret_cast<void*>(release_buffer)},
+       {}}};
   using Self = const RawArray&;
   nb::class_<RawArray>(module, "RawArray", nb::type_slots(slots.data()))
       .def(nb::init<Self>())

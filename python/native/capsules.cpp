@@ -15,7 +15,8 @@ constexpr const char* kVersionedName = "dltensor_versioned";
 template <class Managed>
 void run_deleter(void* pointer) {
   auto* managed = static_cast<Managed*>(pointer);
-  if (managed->deleter != nullptr && !is_exiting()) despite_exit([&] { managed->deleter(managed); });
+  if (managed->deleter != nullptr && !is_exiting())
+    despite_exit([&] { managed->deleter(managed); });
 }
 
 void free_unconsumed(PyObject* capsule) {
@@ -28,7 +29,8 @@ void free_unconsumed(PyObject* capsule) {
 }
 
 nb::object make_capsule(void* managed, bool is_versioned) {
-  PyObject* capsule = PyCapsule_New(managed, is_versioned ? kVersionedName : kName, free_unconsumed);
+  PyObject* capsule =
+      PyCapsule_New(managed, is_versioned ? kVersionedName : kName, free_unconsumed);
   if (capsule == nullptr) throw nb::python_error();
   return nb::steal(capsule);
 }

@@ -50,8 +50,8 @@ int current_stream(int device_type, std::int32_t device_id, void** stream) {
 
 millpond_dl_versioned* give_out(const RawArray& array) {
   void* managed = nullptr;
-  check(millpond_array_to_dlpack(array.get(), 1, 0, callers_stream(array.tensor().device),
-                                 &managed));
+  check(
+      millpond_array_to_dlpack(array.get(), 1, 0, callers_stream(array.tensor().device), &managed));
   return static_cast<millpond_dl_versioned*>(managed);
 }
 

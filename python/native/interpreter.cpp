@@ -49,7 +49,8 @@ void* release_gil() {
 }
 
 void restore_gil(void* state) {
-  if (state != nullptr) despite_exit([&] { PyEval_RestoreThread(static_cast<PyThreadState*>(state)); });
+  if (state != nullptr)
+    despite_exit([&] { PyEval_RestoreThread(static_cast<PyThreadState*>(state)); });
 }
 
 bool is_exiting() { return exiting; }

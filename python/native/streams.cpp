@@ -54,7 +54,8 @@ void enqueue(int device, Handle stream, nb::callable function) {
   const auto run = device == MILLPOND_HOST ? run_function<false> : run_function<true>;
   const nb::handle owned = function.release();
   void* state = release_gil();  // A full queue blocks until earlier functions have run.
-  const millpond_status status = millpond_stream_enqueue(device, pointer_at(stream), run, owned.ptr());
+  const millpond_status status =
+      millpond_stream_enqueue(device, pointer_at(stream), run, owned.ptr());
   restore_gil(state);
   if (status != MILLPOND_OK) owned.dec_ref();
   check(status);
@@ -116,8 +117,8 @@ void bind_streams(nb::module_& module) {
     return millpond_stream_is_kept(device, pointer_at(stream)) != 0;
   });
   module.def("wait", [](int waiter_device, Handle waiter, int target_device, Handle target) {
-    check(millpond_stream_wait(waiter_device, pointer_at(waiter), target_device,
-                               pointer_at(target)));
+    check(
+        millpond_stream_wait(waiter_device, pointer_at(waiter), target_device, pointer_at(target)));
   });
   module.def("sleep", [](int device, Handle stream, double seconds) {
     check(millpond_stream_sleep(device, pointer_at(stream), seconds));

@@ -3,6 +3,8 @@
 namespace millpond::shim {
 namespace {
 
+constexpr size_t kExbibyte = size_t{1} << 60;
+
 /// `unit` turns bytes into pages.
 void copy_gauges(c10::CachingAllocator::StatArray& to, const millpond_library_stats& from,
                  millpond_gauge millpond_usage::*gauge, uint64_t unit = 1) {
@@ -107,7 +109,12 @@ void Blocks::fail_for_memory(DeviceIndex device, size_t size, cudaStream_t strea
                                    usage.held_bytes.current, c10::Device(c10::kCUDA, device));
   const size_t allowed = std::min<size_t>(total, millpond::stats(device).limit);
   for (const auto& observer : observers) observer(device, size, allowed, free);
-  TORCH_CHECK_WITH(OutOfMemoryError, false, "CUDA out of memory. ", reason);
+  // It begins as PyTorch's own message does, since programs read sizes from that.
+  using c10::CachingAllocator::format_size;
+  TORCH_CHECK_WITH(OutOfMemoryError, false, "CUDA out of memory. Tried to allocate ",
+                   size < kExbibyte ? format_size(size) : "more than 1EB memory", ". GPU ", +device,
+                   " has a total capacity of ", format_size(total), " of which ", format_size(free),
+                   " is free. millpond: ", reason);
 }
 
 void Blocks::attach(cca::OutOfMemoryObserver observer) {

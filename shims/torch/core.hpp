@@ -5,7 +5,8 @@
 #include "millpond/millpond.hpp"
 #include "millpond/private.h"
 
-/// PyTorch's CUDA allocator over millpond's C ABI. It builds as C++17 against PyTorch's own headers.
+/// PyTorch's CUDA allocator over millpond's C ABI. It builds as C++17 against PyTorch's own
+/// headers.
 namespace millpond::shim {
 
 namespace cca = c10::cuda::CUDACachingAllocator;

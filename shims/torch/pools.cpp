@@ -136,8 +136,9 @@ void Pools::begin_route(DeviceIndex device, MempoolId_t name, Filter filter) {
 
 void Pools::end_route(DeviceIndex device, MempoolId_t name) {
   const std::lock_guard guard(mutex_);
-  const auto found = std::find_if(routes_.begin(), routes_.end(),
-                                  [&](const Route& route) { return route.key == Key{device, name}; });
+  const auto found = std::find_if(routes_.begin(), routes_.end(), [&](const Route& route) {
+    return route.key == Key{device, name};
+  });
   TORCH_CHECK(found != routes_.end(), "endAllocatePool: not currently recording to mempool_id");
   if (found->captured) millpond_end_capture(device);
   routes_.erase(found);

@@ -68,8 +68,9 @@ std::vector<cca::TraceEntry> with_past_segments(const std::deque<cca::TraceEntry
   std::vector<cca::TraceEntry> entries;
   for (const cca::TraceEntry& entry : trace) {
     const auto next = begin_by_end.upper_bound(entry.addr_);
-    const size_t room = next == begin_by_end.end() ? entry.size_
-                                                   : std::max(next->second, entry.addr_) - entry.addr_;
+    const size_t room = next == begin_by_end.end()
+                            ? entry.size_
+                            : std::max(next->second, entry.addr_) - entry.addr_;
     const auto add_segment_event = [&](Action action) {
       if (room == 0 || supplied.count(entry.mempool_) != 0) return;
       entries.push_back(entry);

@@ -5,7 +5,8 @@
 namespace millpond::core {
 
 /// Marks a scope in which this thread may block on the device. An embedding interpreter lets go
-/// of its global lock there, since queued host functions may need it. Hold no lock on entry or exit.
+/// of its global lock there, since queued host functions may need it. Hold no lock on entry or
+/// exit.
 class BlockingScope {
  public:
   struct Hooks {

@@ -10,7 +10,8 @@
 
 namespace millpond::core {
 
-/// The driver's mapping granularity, and the page of blocks up to 1 MiB, so that a scalar pins little.
+/// The driver's mapping granularity, and the page of blocks up to 1 MiB, so that a scalar pins
+/// little.
 constexpr Bytes kSmallPage = 2 * kMiB;
 /// Mapping costs the same whatever a page's size, so larger blocks get larger pages.
 constexpr Bytes kLargePage = 16 * kMiB;

@@ -66,8 +66,9 @@ void Array::record_stream(int device, StreamHandle stream) {
   if (layout_.bytes() == 0) return;
   if (record_across(layout_.data(), device, stream)) return;
   if (device != layout_.device()) {
-    fail(MILLPOND_UNSUPPORTED, "memory that is not the pool's can be recorded only on streams of "
-                               "its own device");
+    fail(MILLPOND_UNSUPPORTED,
+         "memory that is not the pool's can be recorded only on streams of "
+         "its own device");
   }
   was_lent_ = true;
   note_user(Process::get().pool(device), stream);

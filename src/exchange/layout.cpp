@@ -23,6 +23,12 @@ std::int64_t product(std::int64_t left, std::int64_t right) {
   return result;
 }
 
+bool fits(std::int64_t stride, std::int64_t extent, std::int64_t item_size) {
+  std::int64_t span = 0;
+  return !__builtin_mul_overflow(stride, item_size, &span) &&
+         !__builtin_mul_overflow(span, extent, &span);
+}
+
 }  // namespace
 
 Layout::Layout(const millpond_dl_tensor& tensor, std::uint64_t flags)
@@ -38,14 +44,18 @@ Layout::Layout(const millpond_dl_tensor& tensor, std::uint64_t flags)
 
   extents_.resize(2 * static_cast<std::size_t>(rank));
   std::int64_t dense = 1;
-  bool is_empty = false;
+  const bool is_empty = std::count(tensor.shape, tensor.shape + rank, 0) > 0;
   for (int axis = rank; axis-- > 0;) {
     const std::int64_t extent = extents_[axis] = tensor.shape[axis];
     require(extent >= 0, "dimension ", axis, " is negative (", extent, ")");
     extents_[rank + axis] = tensor.strides != nullptr ? tensor.strides[axis] : dense;
-    if (extent > 1) product(product(extents_[rank + axis], extent), bits * lanes / 8 + 1);
+    // A stride that is never taken may be anything, and consumers multiply it all the same.
+    const bool is_taken = extent > 1 && !is_empty;
+    if (!fits(extents_[rank + axis], extent, bits * lanes / 8 + 1)) {
+      require(!is_taken, "the stride of dimension ", axis, " overflows 64 bits");
+      extents_[rank + axis] = 0;
+    }
     dense = product(dense, std::max<std::int64_t>(extent, 1));
-    is_empty = is_empty || extent == 0;
   }
   const auto all_bits = static_cast<Bytes>(product(dense, static_cast<std::int64_t>(item_bits())));
   bytes_ = is_empty ? 0 : round_up(all_bits, kByteBits) / kByteBits;

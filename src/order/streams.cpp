@@ -20,9 +20,7 @@ std::uint64_t id_during(const Capture& capture, StreamHandle handle) {
 }  // namespace
 
 Streams::Streams(Device& device)
-    : device_(device),
-      events_(device),
-      context_(make(StreamHandle{})) {
+    : device_(device), events_(device), context_(make(StreamHandle{})) {
   StreamRef legacy = make(StreamHandle::kLegacy);
   legacy->kind = Stream::kKept;
   legacy->is_host = device.traits().legacy_is_host;
@@ -142,9 +140,8 @@ bool Streams::may_touch(const Stream& stream) {
 }
 
 bool Streams::no_capture_is_known() {
-  return announced_captures_ == 0 && !probes_.any_is_capturing() && std::ranges::all_of(kept_, [&](const auto& entry) {
-           return may_touch(*entry.second);
-         });
+  return announced_captures_ == 0 && !probes_.any_is_capturing() &&
+         std::ranges::all_of(kept_, [&](const auto& entry) { return may_touch(*entry.second); });
 }
 
 void Streams::count_unkept_user(bool arriving) {

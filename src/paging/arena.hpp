@@ -45,11 +45,13 @@ class Arena {
 
   /// The cheapest plan over `runs`, none of which is long enough.
   virtual Plan plan(const Need& need, std::span<const Run> runs) = 0;
-  /// Carries out a kGrow plan and returns the new memory as taken extents: none if the device is full.
+  /// Carries out a kGrow plan and returns the new memory as taken extents: none if the device is
+  /// full.
   virtual std::vector<Extent*> grow(const Plan& plan, SpinLock& lock) = 0;
   /// Whether there are so many views that old ones should go.
   [[nodiscard]] virtual bool is_crowded() const = 0;
-  /// Carries out a kStitch plan. If `done` is given, views freed up to then are evicted to make room.
+  /// Carries out a kStitch plan. If `done` is given, views freed up to then are evicted to make
+  /// room.
   virtual void stitch(const Plan& plan, std::optional<Epoch> done, SpinLock& lock) = 0;
   /// Gives the device back at least `wanted` bytes of `idle`, on which no work is left, if there
   /// are that many in whole pages. Returns how many it gave.

@@ -183,8 +183,8 @@ void PagedArena::stitch(const Plan& plan, std::optional<Epoch> done, SpinLock& l
     const Unlocked unlocked(lock);
     evicted.carry_out(device_);
     const Bytes size = handles.size() * page_size_;
-    auto made = std::make_shared<View>(device_, Range{device_.reserve(size, page_size_), size},
-                                       plan.pages);
+    auto made =
+        std::make_shared<View>(device_, Range{device_.reserve(size, page_size_), size}, plan.pages);
     device_.map(made->addresses.begin, handles, page_size_);
     view = std::move(made);
   } catch (...) {

@@ -47,7 +47,8 @@ bool record_across(Address address, int device, StreamHandle stream) {
     if (!pool.find(address)) return false;
     if (is_calling_thread(device, stream)) return true;
     if (home < 0 || device < 0) {
-      fail(MILLPOND_UNSUPPORTED, "host memory cannot be recorded on a GPU's stream, or the reverse");
+      fail(MILLPOND_UNSUPPORTED,
+           "host memory cannot be recorded on a GPU's stream, or the reverse");
     }
     return pool.record_guest(address, Process::get().pool(device).handover().hold(stream));
   });

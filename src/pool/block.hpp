@@ -58,7 +58,7 @@ struct Block : Range {
   std::vector<HeldStream> guests;  ///< Recorded streams of other GPUs.
 
   Epoch freed = 0;
-  int debts = 0;  ///< Recorded streams that have not yet passed the free.
+  int debts = 0;             ///< Recorded streams that have not yet passed the free.
   bool may_be_busy = false;  ///< A debt was settled by ordering, not by completion.
 };
 

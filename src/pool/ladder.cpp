@@ -1,8 +1,8 @@
 #include "pool/ladder.hpp"
 
 #include <algorithm>
-#include <utility>
 #include <thread>
+#include <utility>
 
 #include "base/error.hpp"
 
@@ -13,7 +13,8 @@ namespace {
 constexpr Bytes kSmallSlack = 8 * kMiB;
 /// Growth this large asks the device first, rather than making pages only to undo them.
 constexpr Bytes kLargeGrowth = kGiB;
-/// A barrier makes each kept stream wait for each busy one. Past this many calls, growing is cheaper.
+/// A barrier makes each kept stream wait for each busy one. Past this many calls, growing is
+/// cheaper.
 constexpr std::size_t kMostBarrierCalls = 4096;
 /// Other threads may take what a host wait freed, so it is repeated while they are active.
 constexpr int kMostHostWaits = 32;
@@ -215,7 +216,8 @@ bool Ladder::shed_other_arena(const Request& request, const Plan& plan) {
   const Bytes page = store_.arenas[other]->page_size();
   // A little idle small memory is normal, and would only be mapped again.
   const bool at_limit = plan.growth > store_.budget.hard_room();
-  const Bytes worthwhile = at_limit ? page : std::max(2 * kLargePage, store_.budget.charged() / 200);
+  const Bytes worthwhile =
+      at_limit ? page : std::max(2 * kLargePage, store_.budget.charged() / 200);
   if (!store_.stitches || store_.idle_bytes(other) < worthwhile) return false;
   store_.grace.advance();
   const Bytes given = store_.shrink(other, plan.growth);

@@ -3,8 +3,12 @@
 namespace millpond::core {
 
 void Parking::park(Block* block) {
+  has_news_ = true;
+  batch_ = ++run_ > kBatch && block->size <= kTiny ? (batch_ + 1) % kBatch : 0;
   for (const StreamRef& stream : block->uses) {
-    queues_[stream].push_back({streams_.mark(stream).tick, block});
+    const bool defers = batch_ > 0 && stream->kind == Stream::kKept;
+    queues_[stream].push_back(
+        {defers ? stream->timeline.ask() : streams_.mark(stream).tick, block});
   }
   block->debts = static_cast<int>(block->uses.size());
   block->uses.clear();
@@ -14,7 +18,7 @@ void Parking::park(Block* block) {
 
 std::span<Block* const> Parking::collect() {
   constexpr std::size_t kEmptyQueuesKept = 4;  // Saves a busy stream a malloc for each block.
-  skipped_ = 0;
+  skipped_ = batch_ = 0;
   for (auto entry = queues_.begin(); entry != queues_.end();) {
     auto& [stream, queue] = *entry;
     for (; !queue.empty() && settle(stream, queue.front()); queue.pop_front()) {

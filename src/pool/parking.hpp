@@ -4,6 +4,7 @@
 #include <optional>
 #include <set>
 #include <unordered_map>
+#include <utility>
 
 #include "order/grace.hpp"
 #include "pool/block.hpp"
@@ -22,9 +23,12 @@ class Parking {
   std::span<Block* const> collect();
 
   [[nodiscard]] bool is_empty() const { return blocks_ == 0; }
-  /// Whether an allocation should collect. It always should, unless so many streams have parked
-  /// blocks that polling them each time would make a run of allocations quadratic.
-  bool is_due() { return blocks_ > 0 && ++skipped_ * kStreamsPerPoll >= queues_.size(); }
+  /// Whether an allocation should collect. It should, unless a batch is filling, or so many streams
+  /// have parked blocks that polling them each time would make a run of allocations quadratic.
+  bool is_due() {
+    if (!std::exchange(has_news_, false)) run_ = batch_ = 0;
+    return blocks_ > 0 && batch_ == 0 && ++skipped_ * kStreamsPerPoll >= queues_.size();
+  }
   [[nodiscard]] Bytes bytes(SizeClass arena) const { return bytes_[arena]; }
 
   /// What the longest-parked block of `lane` that has `size` bytes and one debt waits for.
@@ -35,6 +39,9 @@ class Parking {
 
  private:
   static constexpr std::size_t kStreamsPerPoll = 64;
+  /// An event costs several allocations. In an unbroken run of tiny blocks, a batch shares one.
+  static constexpr std::size_t kBatch = 16;
+  static constexpr Bytes kTiny = kMiB / kBatch;
 
   struct Waiter {
     Tick tick;
@@ -52,6 +59,9 @@ class Parking {
   std::array<Bytes, kSizeClasses.size()> bytes_{};
   std::size_t blocks_ = 0;
   std::size_t skipped_ = 0;
+  bool has_news_ = false;  ///< A block was parked since the last allocation.
+  std::size_t run_ = 0;    ///< Blocks parked since the last allocation that had no news.
+  std::size_t batch_ = 0;  ///< Those of them whose event is still owed.
 };
 
 }  // namespace millpond::core

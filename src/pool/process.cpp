@@ -63,9 +63,8 @@ Pool& Process::make_pool(int device) {
   const Settings chosen = settings();
   Surroundings surroundings{
       .ask_for_memory = [this, device] { ask_for_memory(device); },
-      .all_streams_may_stall = [this, waits = chosen.soft_waits] {
-        return !waits || all_streams_may_stall_;
-      }};
+      .all_streams_may_stall =
+          [this, waits = chosen.soft_waits] { return !waits || all_streams_may_stall_; }};
   auto made = std::make_unique<Pool>(make_device(device), chosen, std::move(surroundings));
   const std::lock_guard guard(mutex_);
   if (Pool* rival = existing(device)) return *rival;

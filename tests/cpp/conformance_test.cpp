@@ -1,5 +1,6 @@
 // What the pool assumes of the driver. The same tests run on the stand-in and on a real GPU.
 #include <atomic>
+#include <set>
 #include <thread>
 
 #include "device/marker.hpp"
@@ -53,11 +54,16 @@ TEST_P(Conformance, AnEventOutlivesItsStream) {
 }
 
 TEST_P(Conformance, HandlesAreReusedButIdsAreNot) {
-  const std::uint64_t id = device->stream_id(stream);
-  cuda->destroy(stream);
-  const StreamHandle next = cuda->stream();
-  EXPECT_EQ(next, stream);
-  EXPECT_NE(device->stream_id(next), id);
+  std::set<StreamHandle> handles;
+  std::set<std::uint64_t> ids;
+  for (int made = 0; made < 100; ++made) {
+    const StreamHandle next = cuda->stream();
+    handles.insert(next);
+    ids.insert(device->stream_id(next));
+    cuda->destroy(next);
+  }
+  EXPECT_LT(handles.size(), 100);
+  EXPECT_EQ(ids.size(), 100);
 }
 
 TEST_P(Conformance, ThePerThreadStreamHasAnIdForEachThread) {
@@ -128,7 +134,8 @@ TEST_P(Conformance, AGraphDiesWithItsLastInstance) {
   is_dead = false;
   cuda->begin_capture(stream);
   device->sleep(stream, 0);
-  device->on_graph_death(stream, [](void* /*unused*/) { is_dead = true; }, nullptr);
+  device->on_graph_death(
+      stream, [](void* /*unused*/) { is_dead = true; }, nullptr);
   Cuda::Graph instance = cuda->end_capture(stream);
   cuda->launch(instance, stream);
   cuda->synchronize(stream);

@@ -26,9 +26,14 @@ def test_run_installs_and_passes_the_arguments_on_untouched(tmp_path, program):
 
 
 def test_run_reaches_children_and_returns_the_status(tmp_path):
-    child = script(tmp_path, "import millpond; print(millpond.stats('cpu').limit)" + textwrap.dedent(REPORT), "child.py")
+    child = script(
+        tmp_path,
+        "import millpond; print(millpond.stats('cpu').limit)" + textwrap.dedent(REPORT),
+        "child.py",
+    )
     parent = script(
-        tmp_path, f"import subprocess, sys; subprocess.run([sys.executable, {str(child)!r}]); sys.exit(3)"
+        tmp_path,
+        f"import subprocess, sys; subprocess.run([sys.executable, {str(child)!r}]); sys.exit(3)",
     )
     limit, report = command("run", "--limit=2MiB", parent, status=3).stdout.splitlines()
     assert (int(limit), json.loads(report)[0]) == (2 << 20, ["cupy", "torch"])

@@ -25,7 +25,9 @@ def random_view(rng, xp):
     shape = [rng.choice([0, 1, 2, 3, 4, 5, 5, 5]) for _ in range(rng.randrange(5))]
     values = np.random.default_rng(rng.getrandbits(32)).integers(0, 100, shape)
     view = xp.asarray(np.asarray(values).astype(rng.choice(COMMON_TYPES)))
-    view = view[(*(slice(rng.choice([None, 1]), None, rng.choice([1, 1, 2, -1])) for _ in shape), ...)]
+    view = view[
+        (*(slice(rng.choice([None, 1]), None, rng.choice([1, 1, 2, -1])) for _ in shape), ...)
+    ]
     if rng.random() < 0.2:
         view = xp.broadcast_to(view, (2, *view.shape))
     return view.transpose(rng.sample(range(view.ndim), view.ndim))

@@ -56,7 +56,9 @@ def test_a_deleter_runs_on_a_thread_that_python_never_saw():
     assert alive() is None
 
 
-@pytest.mark.parametrize("source", ["bytearray(8)", "numpy.ones(8)", "millpond.empty(8, device='cpu')"])
+@pytest.mark.parametrize(
+    "source", ["bytearray(8)", "numpy.ones(8)", "millpond.empty(8, device='cpu')"]
+)
 def test_a_deleter_may_run_after_the_interpreter_has_gone(source):
     result = program(f"""
         import ctypes, millpond, numpy

@@ -25,6 +25,12 @@ def test_a_scalar_may_have_null_shape_and_strides():
     assert millpond.asarray(producer).shape == ()
 
 
+@pytest.mark.parametrize("shape", [(1, 2), (3, 0)])
+def test_an_absurd_stride_that_is_never_taken_does_no_harm(shape):
+    array = millpond.asarray(Producer(shape, strides=(2**61 - 1, 1)))
+    assert (array.strides, np.asarray(array).shape) == ((0, 1), shape)
+
+
 def test_a_producer_from_before_max_version_is_asked_again():
     class Old:
         values = np.arange(3)
@@ -38,7 +44,12 @@ def test_a_producer_from_before_max_version_is_asked_again():
 
 @pytest.mark.parametrize(
     ("max_version", "name"),
-    [(None, b"dltensor"), ((0, 8), b"dltensor"), ((1, 0), b"dltensor_versioned"), ((2, 0), b"dltensor_versioned")],
+    [
+        (None, b"dltensor"),
+        ((0, 8), b"dltensor"),
+        ((1, 0), b"dltensor_versioned"),
+        ((2, 0), b"dltensor_versioned"),
+    ],
 )
 def test_max_version_chooses_the_capsule(max_version, name):
     array = millpond.empty(3, device="cpu")
@@ -84,7 +95,9 @@ def test_another_device_needs_a_copy_that_millpond_can_make():
 def test_pinned_memory_is_given_to_the_host_in_place():
     producer = Producer(device=(PINNED, 0))
     address = ctypes.addressof(producer.values)
-    assert np.from_dlpack(millpond.asarray(producer), device="cpu", copy=False).ctypes.data == address
+    assert (
+        np.from_dlpack(millpond.asarray(producer), device="cpu", copy=False).ctypes.data == address
+    )
     assert millpond.convert(producer, "torch").data_ptr() == address
 
 
@@ -178,16 +191,24 @@ class Table(ctypes.Structure):
     _fields_ = (
         ("version", ctypes.c_uint32 * 2),
         ("previous", ctypes.c_void_p),
-        ("allocate", ctypes.CFUNCTYPE(ctypes.c_int, ctypes.c_void_p, _out, ctypes.c_void_p, ErrorSink)),
+        (
+            "allocate",
+            ctypes.CFUNCTYPE(ctypes.c_int, ctypes.c_void_p, _out, ctypes.c_void_p, ErrorSink),
+        ),
         ("from_object", ctypes.PYFUNCTYPE(ctypes.c_int, ctypes.py_object, _out)),
-        ("to_object", ctypes.PYFUNCTYPE(ctypes.c_int, ctypes.c_void_p, ctypes.POINTER(ctypes.py_object))),
+        (
+            "to_object",
+            ctypes.PYFUNCTYPE(ctypes.c_int, ctypes.c_void_p, ctypes.POINTER(ctypes.py_object)),
+        ),
         ("view_of_object", ctypes.c_void_p),
         ("current_stream", ctypes.PYFUNCTYPE(ctypes.c_int, ctypes.c_int, ctypes.c_int32, _out)),
     )
 
     @classmethod
     def of(cls, kind):
-        return cls.from_address(dlpack.pointer_in(kind.__dlpack_c_exchange_api__, b"dlpack_exchange_api"))
+        return cls.from_address(
+            dlpack.pointer_in(kind.__dlpack_c_exchange_api__, b"dlpack_exchange_api")
+        )
 
     def object_of(self, managed):
         result = ctypes.py_object()

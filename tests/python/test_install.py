@@ -71,7 +71,9 @@ def test_a_missing_library_is_skipped_unless_it_is_named():
     [
         ("cupy.cuda.set_allocator(None)", "another allocator"),
         pytest.param("x = cupy.ones(1)", "CuPy has started.*millpond run", marks=pytest.mark.gpu),
-        pytest.param("torch.ones(1).cuda()", "PyTorch has started.*millpond run", marks=pytest.mark.gpu),
+        pytest.param(
+            "torch.ones(1).cuda()", "PyTorch has started.*millpond run", marks=pytest.mark.gpu
+        ),
     ],
 )
 def test_a_late_install_changes_nothing(first, text):
@@ -124,7 +126,8 @@ def test_eight_ranks_build_the_shim_once(tmp_path):
     )
     launcher = (
         "import subprocess, sys;"
-        f"[p.wait() for p in [subprocess.Popen([sys.executable, '-c', {rank!r}]) for _ in range(8)]]"
+        f"ranks = [subprocess.Popen([sys.executable, '-c', {rank!r}]) for _ in range(8)];"
+        "[rank.wait() for rank in ranks]"
     )
     result = python("-c", launcher, CXX=f"{sys.executable} {compiler}")
     assert result.stdout.count("whole") == 8

@@ -44,7 +44,9 @@ KINDS = ["thread", "worker", pytest.param("gpu", marks=pytest.mark.gpu)]
 
 
 def stream_of(kind):
-    return CPUStream if kind == "thread" else millpond.new_stream("cuda" if kind == "gpu" else "cpu")
+    return (
+        CPUStream if kind == "thread" else millpond.new_stream("cuda" if kind == "gpu" else "cpu")
+    )
 
 
 @pytest.mark.parametrize("waiter_kind", KINDS)

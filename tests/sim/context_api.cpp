@@ -80,9 +80,8 @@ SIM_API cuThreadExchangeStreamCaptureMode(cu::CaptureMode* mode) {
 }
 
 SIM_API cuModuleLoadData(cu::Module* module, const void* /*image*/) {
-  return call(__func__, kMayFail, [&](Machine& sim) {
-    *module = reinterpret_cast<cu::Module>(++sim.last_handle);
-  });
+  return call(__func__, kMayFail,
+              [&](Machine& sim) { *module = reinterpret_cast<cu::Module>(++sim.last_handle); });
 }
 
 SIM_API cuModuleGetFunction(cu::Function* function, cu::Module module, const char* /*name*/) {

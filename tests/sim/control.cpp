@@ -62,14 +62,14 @@ void set_foreign_bytes(Bytes bytes) {
 Census census(int device) {
   return locked([&](Machine& sim) {
     const auto is_exportable = [](const auto& entry) { return entry.second->is_exportable; };
-    return Census{
-        .bytes = sim.contexts.at(device).bytes,
-        .mappings = sim.mappings.size(),
-        .reservations = sim.reservations.size(),
-        .streams = sim.streams.size(),
-        .events = sim.events.size(),
-        .exportable_pages = static_cast<std::size_t>(std::ranges::count_if(sim.pages, is_exportable)),
-        .has_context = sim.contexts.at(device).is_retained};
+    return Census{.bytes = sim.contexts.at(device).bytes,
+                  .mappings = sim.mappings.size(),
+                  .reservations = sim.reservations.size(),
+                  .streams = sim.streams.size(),
+                  .events = sim.events.size(),
+                  .exportable_pages =
+                      static_cast<std::size_t>(std::ranges::count_if(sim.pages, is_exportable)),
+                  .has_context = sim.contexts.at(device).is_retained};
   });
 }
 

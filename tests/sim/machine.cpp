@@ -42,7 +42,8 @@ Stream& Machine::stream_of(cu::Stream handle) {
   if (value <= 1) return contexts.at(current_device()).legacy;
   if (value == 2) {
     Stream& own = contexts.at(current_device()).per_thread[std::this_thread::get_id()];
-    if (own.id == 0) own = {.id = ++last_stream_id, .device = current_device(), .is_blocking = true};
+    if (own.id == 0)
+      own = {.id = ++last_stream_id, .device = current_device(), .is_blocking = true};
     return own;
   }
   const auto found = streams.find(value);

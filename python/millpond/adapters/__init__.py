@@ -12,6 +12,8 @@ _ALIASES = {"jaxlib": "jax"}
 _by_name: dict[str, Adapter] = {}
 _by_type: dict[type, Adapter | None] = {}
 _MOST_TYPES = 1024
+_not_yet_imported = set(INSTALLABLE)
+_with_streams: list[Adapter] = []
 
 
 def imported(name: str) -> Adapter:
@@ -22,17 +24,18 @@ def imported(name: str) -> Adapter:
             raise ValueError(f"{name!r} is not a library that millpond knows: {_LIBRARIES}")
         importlib.import_module(name)  # First, since its import hook asks for the adapter too.
         adapter = _by_name[name] = importlib.import_module(f"{__name__}.{name}").ADAPTER
+        loaded = (_by_name[known] for known in INSTALLABLE if known in _by_name)
+        _with_streams[:] = [one for one in loaded if one.has_streams]
+        _not_yet_imported.discard(name)
     return adapter
 
 
 def with_streams() -> list[Adapter]:
     """The adapters of the libraries imported so far that have a current CUDA stream."""
-    found = []
-    for name in INSTALLABLE:
-        adapter = _by_name.get(name) or (imported(name) if sys.modules.get(name) else None)
-        if adapter is not None and adapter.has_streams:
-            found.append(adapter)
-    return found
+    for name in tuple(_not_yet_imported):
+        if sys.modules.get(name):
+            imported(name)
+    return _with_streams
 
 
 def for_type(kind: type) -> Adapter | None:

@@ -113,6 +113,7 @@ def unordered_capsule(array: Any, is_versioned: bool) -> object:
 def order_exchanges(adapter: Adapter) -> None:
     current_handle = adapter.current_handle
     pass_on, pass_to_stream = _native.pass_on, _native.pass_to_stream
+    get_current_stream = cupy.cuda.get_current_stream
 
     @wraps(cupy.ndarray, "__dlpack__")
     def _(original: Function) -> Function:
@@ -124,10 +125,12 @@ def order_exchanges(adapter: Adapter) -> None:
             dl_device: Any = None,
             copy: Any = None,
         ) -> object:
-            if stream != 1:  # CuPy would hand any number to the driver.
-                stream = _native.stream_of_number(2, self.data.device_id, stream)
+            # Only CuPy's own wait draws the consumer into a capture. Ours is cheaper.
+            own_wait = -1
+            if (current := get_current_stream()).ptr and current.is_capturing():
+                own_wait = _native.stream_of_number(2, self.data.device_id, stream)
             capsule = original(
-                self, stream=stream, max_version=max_version, dl_device=dl_device, copy=copy
+                self, stream=own_wait, max_version=max_version, dl_device=dl_device, copy=copy
             )
             if not self._c_contiguous and _misreports_strides(self):
                 is_in_place = _native.device_in(capsule) == self.__dlpack_device__()

@@ -102,9 +102,9 @@ def order_exchanges(adapter: Adapter) -> None:
             if not (is_cuda_build and self.is_cuda):
                 return original(self, stream=stream, **options)
             handle = _native.stream_of_number(2, self.get_device(), stream)
-            # PyTorch refuses the per-thread stream, and 0 for the legacy one.
-            known = -1 if handle == _native.PER_THREAD else handle
-            capsule = original(self, stream=known, **options)
+            # Only PyTorch's own wait draws the consumer into a capture. Ours is cheaper.
+            joins = handle != _native.PER_THREAD and torch._C._cuda_isCurrentStreamCapturing()
+            capsule = original(self, stream=handle if joins else -1, **options)
             return pass_to_stream(capsule, current_handle, stream)
 
         return export
@@ -132,9 +132,24 @@ def order_exchanges(adapter: Adapter) -> None:
         return
     describe = torch.Tensor.__cuda_array_interface__.fget
 
+    typestrs: dict[Any, str] = {}
+
+    def describe_quickly(tensor: Any) -> Any:
+        """Consumers ask twice, and PyTorch's own answer takes longer than all of our ordering."""
+        typestr = typestrs.get(tensor.dtype)
+        is_plain = type(tensor) is torch.Tensor and tensor.is_cuda and not tensor.requires_grad
+        if typestr and is_plain and tensor.layout is torch.strided and tensor.is_contiguous():
+            data = tensor.data_ptr() if tensor.numel() else 0, False
+            shape = tuple(tensor.shape)
+            return {"typestr": typestr, "shape": shape, "strides": None, "data": data, "version": 2}
+        interface = describe(tensor)
+        if is_plain and interface["version"] == 2:
+            typestrs[tensor.dtype] = interface["typestr"]
+        return interface
+
     @functools.wraps(describe)
     def cuda_array_interface(self: Any) -> Any:
-        interface = describe(self)
+        interface = describe_quickly(self)
         refuse_lazy_values(self)
         if address := interface["data"][0]:
             lend_to_others(adapter, self.get_device(), address)

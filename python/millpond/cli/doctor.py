@@ -40,9 +40,10 @@ def _devices() -> Iterator[str]:
         yield f"cuda: no GPU, so only the host device and `millpond replay` will work: {error}"
         return
     for device, (name, capacity, stitches, driver) in enumerate(gpus):
-        yield f"cuda:{device}: {name}, {in_units(capacity)}, CUDA {driver // 1000}.{driver % 1000 // 10}"
+        version = f"{driver // 1000}.{driver % 1000 // 10}"
+        yield f"cuda:{device}: {name}, {in_units(capacity)}, CUDA {version}"
         if stitches:
-            yield "  cudaIpcGetMemHandle will not work on its memory, unless MILLPOND=backing=malloc"
+            yield "  cudaIpcGetMemHandle on its memory needs MILLPOND=backing=malloc"
         else:
             yield "  backed by cuMemAlloc: no stitching, so the pool will hold more"
         if driver < _CONTEXT_EVENTS_SINCE:

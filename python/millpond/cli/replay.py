@@ -34,7 +34,7 @@ def main(options: argparse.Namespace) -> int:
     return 0
 
 
-def replay(path: Path, limit: int) -> dict[str, int]:
+def replay(path: Path, limit: int = _native.NO_LIMIT) -> dict[str, int]:
     _native.reset_dry()
     _native.set_limit(DRY, limit)
     streams = {"0": _native.LEGACY}

@@ -1,7 +1,7 @@
 #include "device/cuda/cuda_device.hpp"
 
-#include <array>
 #include <algorithm>
+#include <array>
 #include <atomic>
 #include <map>
 #include <mutex>

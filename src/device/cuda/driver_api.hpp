@@ -24,7 +24,11 @@ enum Result : int {
   kUnknown = 999,
 };
 
-enum Attribute : int { kVirtualMemory = 102, kDescriptorExport = 103, kRdmaWithVirtualMemory = 110 };
+enum Attribute : int {
+  kVirtualMemory = 102,
+  kDescriptorExport = 103,
+  kRdmaWithVirtualMemory = 110
+};
 enum CaptureStatus : int { kNotCapturing = 0, kCapturing = 1, kCaptureRuined = 2 };
 enum CaptureMode : int { kGlobalMode = 0, kRelaxedMode = 2 };
 
@@ -97,11 +101,12 @@ struct Access {
   X(cuMemMap, Pointer, std::size_t, std::size_t, Allocation, std::uint64_t)                  \
   X(cuMemUnmap, Pointer, std::size_t)                                                        \
   X(cuMemSetAccess, Pointer, std::size_t, const Access*, std::size_t)                        \
-  X(cuMemcpyAsync, Pointer, Pointer, std::size_t, Stream) \
-  X(cuPointerGetAttribute, void*, int, Pointer) \
-  X(cuModuleLoadData, Module*, const void*) \
-  X(cuModuleGetFunction, Function*, Module, const char*) \
-  X(cuLaunchKernel, Function, unsigned, unsigned, unsigned, unsigned, unsigned, unsigned, unsigned, Stream, void**, void**) \
+  X(cuMemcpyAsync, Pointer, Pointer, std::size_t, Stream)                                    \
+  X(cuPointerGetAttribute, void*, int, Pointer)                                              \
+  X(cuModuleLoadData, Module*, const void*)                                                  \
+  X(cuModuleGetFunction, Function*, Module, const char*)                                     \
+  X(cuLaunchKernel, Function, unsigned, unsigned, unsigned, unsigned, unsigned, unsigned,    \
+    unsigned, Stream, void**, void**)                                                        \
   X(cuStreamCreate, Stream*, unsigned)                                                       \
   X(cuStreamDestroy_v2, Stream)                                                              \
   X(cuStreamGetId, Stream, std::uint64_t*)                                                   \

@@ -256,7 +256,8 @@ class Program {
         pool_.free(temporary->begin);
       }
       const ActorRef bystander = pick(actors_);
-      if (bystander.get() != &origin && bystander->handle != kLegacy) allocate_on(bystander, nullptr);
+      if (bystander.get() != &origin && bystander->handle != kLegacy)
+        allocate_on(bystander, nullptr);
     }
     is_capturing_ = false;
     graphs_.push_back(cuda_.end_capture(origin.handle));

@@ -47,8 +47,8 @@ class OnSimulatedGpu : public testing::Test {
     pool.reset();
     sim::reset(options);
     cuda.enter();
-    pool = std::make_unique<Pool>(make_cuda_device(cuda.driver, 0), settings,
-                                  std::move(surroundings));
+    pool =
+        std::make_unique<Pool>(make_cuda_device(cuda.driver, 0), settings, std::move(surroundings));
   }
 
   StreamHandle kept_stream() {

@@ -166,6 +166,27 @@ def test_other_captures_own_their_temporaries(capture, is_kept):
     assert graph_bytes() == before
 
 
+def test_an_exchange_draws_the_consumer_into_a_capture():
+    x, graph, side = (
+        torch.ones(MIB, device="cuda"),
+        torch.cuda.CUDAGraph(),
+        cupy.cuda.Stream(non_blocking=True),
+    )
+
+    def through_cupy():
+        with side:
+            return torch.from_dlpack(cupy.from_dlpack(x * 2) + 1) * 3
+
+    through_cupy()
+    with torch.cuda.graph(graph):
+        y = through_cupy()
+    others = sentinels()
+    x.fill_(2)
+    graph.replay()
+    assert y.max().item() == 15
+    assert are_intact(others)
+
+
 def test_work_on_other_threads_does_not_ruin_a_capture():
     stop, rounds, errors = threading.Event(), [], []
 

@@ -1,4 +1,4 @@
-import gc
+import re
 import threading
 from pathlib import Path
 
@@ -7,7 +7,7 @@ import torch
 
 import millpond
 from millpond import CPUStream
-from support import MIB
+from support import MIB, program, shared_library
 
 cupy = pytest.importorskip("cupy")
 
@@ -98,8 +98,12 @@ def test_a_new_stream_with_a_dead_ones_handle_corrupts_nothing(is_known):
     def make():
         return cupy.cuda.Stream(non_blocking=True) if is_known else Foreign()
 
+    def make_with_handle(handle):
+        made = [make() for _ in range(8)]
+        return next((stream for stream in made if stream.ptr == handle), None)
+
     same_handles = 0
-    for _ in range(10):
+    for _ in range(30):
         result, old = cupy.zeros(MIB, "float32"), make()
         torch.cuda.synchronize()
         with cupy.cuda.Stream.from_external(old):
@@ -109,10 +113,11 @@ def test_a_new_stream_with_a_dead_ones_handle_corrupts_nothing(is_known):
         handle = old.ptr
         if not is_known:
             old.destroy()
-        del old, source
-        new = make()
-        same_handles += new.ptr == handle
-        with cupy.cuda.Stream.from_external(new):
+        del old
+        new = make_with_handle(handle)
+        del source
+        same_handles += new is not None
+        with cupy.cuda.Stream.from_external(new or make()):
             others = [cupy.full(MIB, 7, "float32") for _ in range(8)]
         torch.cuda.synchronize()
         assert (float(result.min()), float(result.max()), len(others)) == (1, 1, 8)
@@ -154,23 +159,38 @@ def test_autograd_may_use_a_stream_that_the_program_has_dropped():
     assert millpond._native.is_kept(0, handle)
 
 
-def test_short_lived_streams_leave_only_their_arrays():
-    def resident():
-        return int(Path("/proc/self/statm").read_text().split()[1]) * 4096
+COUNTING_DRIVER = """
+    #include <dlfcn.h>
+    extern "C" {
+    long events = 0;
+    void* real(const char* name) { return dlsym(dlopen("libcuda.so.1", RTLD_NOW), name); }
+    int cuEventCreate(void** event, unsigned flags) {
+      ++events;
+      return ((int (*)(void**, unsigned))real("cuEventCreate"))(event, flags);
+    }
+    int cuEventDestroy_v2(void* event) {
+      --events;
+      return ((int (*)(void*))real("cuEventDestroy_v2"))(event);
+    }
+    }
+"""
 
-    def churn(count):
-        arrays, handles = [], set()
-        for _ in range(count):
+
+def test_short_lived_streams_leak_no_stream_or_event(tmp_path):
+    real_driver = re.search(r"/\S*libcuda\.so\S*", Path("/proc/self/maps").read_text())[0]
+    driver = shared_library(COUNTING_DRIVER, tmp_path, real_driver)
+    source = f"""
+        import millpond; millpond.install()
+        import ctypes, weakref, cupy
+        arrays, handles, streams, events = [], [], weakref.WeakSet(), ctypes.CDLL({driver!r})
+        for _ in range(100_000):
             with cupy.cuda.Stream(non_blocking=True) as stream:
                 arrays.append(cupy.empty(8))
-            handles.add(stream.ptr)
-        return arrays, handles
-
-    churn(1000)
-    before = resident()
-    arrays, handles = churn(100_000)
-    gc.collect()
-    # The driver reuses a destroyed stream's handle, and a live stream takes over 10 KiB.
-    assert len(handles) < 1000
-    assert not any(millpond._native.is_kept(0, handle) for handle in handles)
-    assert resident() - before < 3000 * len(arrays)
+            streams.add(stream)
+            handles.append(stream.ptr)
+        del stream
+        assert not streams and not any(millpond._native.is_kept(0, h) for h in handles)
+        assert 0 < ctypes.c_long.in_dll(events, "events").value < 1000
+        assert millpond.stats().held_bytes < 2 * 512 * len(arrays)
+    """
+    program(source, MILLPOND=f"driver={driver}")

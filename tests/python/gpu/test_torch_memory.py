@@ -1,15 +1,15 @@
 """PyTorch's own ways to ask about, limit and place its memory."""
 
+import ctypes
 import gc
 import json
 import pickle
-import subprocess
 
 import pytest
 import torch
 
 import millpond
-from support import MIB, program
+from support import MIB, program, shared_library
 
 
 def block(size):
@@ -74,7 +74,9 @@ def test_raw_allocations_and_bad_frees():
 
 
 def test_the_profiler_sees_memory():
-    with torch.profiler.profile(activities=[torch.profiler.ProfilerActivity.CPU], profile_memory=True) as profile:
+    with torch.profiler.profile(
+        activities=[torch.profiler.ProfilerActivity.CPU], profile_memory=True
+    ) as profile:
         block(8 * MIB)
     assert {8 * MIB, -8 * MIB} <= {event.device_memory_usage for event in profile.events()}
 
@@ -99,7 +101,9 @@ def test_history_opens_in_pytorchs_viewer(tmp_path):
     blocks = {part["address"]: part for s in snapshot["segments"] for part in s["blocks"]}
     assert "allocate_the_witness" in str(blocks[witness.data_ptr()]["frames"])
     trace = snapshot["device_traces"][0]
-    actions = [e["action"] for e in trace if e.get("addr") == address and "segment" not in e["action"]]
+    actions = [
+        e["action"] for e in trace if e.get("addr") == address and "segment" not in e["action"]
+    ]
     assert actions == ["alloc", "free_requested", "free_completed"]
     assert "<html" in _memory_viz.trace_plot(snapshot)
     assert "total_allocated" in _memory_viz.segsum(snapshot)
@@ -126,21 +130,20 @@ SUPPLIER = """
     int cudaMalloc(void**, std::size_t);
     int cudaFree(void*);
     int segments = 0;
-    void* take(std::size_t size, int, void*) { void* p = nullptr; cudaMalloc(&p, size); ++segments; return p; }
+    void* take(std::size_t size, int, void*) {
+      void* p = nullptr;
+      segments += cudaMalloc(&p, size) == 0;
+      return p;
+    }
     void give(void* p, std::size_t, int, void*) { cudaFree(p); --segments; }
     }
 """
 
 
 def test_a_mem_pool_may_have_its_own_allocator(tmp_path):
-    import ctypes
-
-    library = tmp_path / "supplier.so"
-    torch_lib = f"-L{torch.__path__[0]}/lib"
-    command = ["c++", "-shared", "-fPIC", "-xc++", "-", "-o", library, torch_lib]
-    subprocess.run([*command, "-Wl,--no-as-needed", "-lc10_cuda"], input=SUPPLIER, text=True, check=True)
+    library = shared_library(SUPPLIER, tmp_path, f"{torch.__path__[0]}/lib/libc10_cuda.so")
     segments = ctypes.c_int.in_dll(ctypes.CDLL(library), "segments")
-    allocator = torch.cuda.memory.CUDAPluggableAllocator(str(library), "take", "give")
+    allocator = torch.cuda.memory.CUDAPluggableAllocator(library, "take", "give")
     pool = torch.cuda.MemPool(allocator.allocator())
     with torch.cuda.use_mem_pool(pool):
         tensors = [torch.full((100,), n, device="cuda") for n in range(3)]

@@ -31,5 +31,14 @@ def program(source, **options):
     return python("-c", prelude + textwrap.dedent(source), **options)
 
 
+def shared_library(source, folder, *libraries):
+    output = str(folder / "library.so")
+    compiler = ["c++", "-shared", "-fPIC", "-o", output, "-xc++", "-", "-xnone"]
+    subprocess.run(
+        [*compiler, "-Wl,--no-as-needed", *libraries], input=source, text=True, check=True
+    )
+    return output
+
+
 def command(*arguments, **options):
     return python("-m", "millpond", *arguments, **options)

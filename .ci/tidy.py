@@ -1,0 +1,36 @@
+"""Run clang-tidy on every C++ source file, with the flags that build it."""
+
+import os
+import subprocess
+import sys
+from concurrent.futures import ThreadPoolExecutor
+from pathlib import Path
+
+from millpond.adapters import torch_shim
+
+PROJECT = Path(__file__).resolve().parents[1]
+TORCH = torch_shim.flags(PROJECT, torch_shim.torch_dir() / "include", torch_shim.known_minor())
+FLAGS = {
+    "tests": ["-p", "build/address"],
+    "src": ["-p", "build/address"],
+    "python": ["-p", "build/package", "--extra-arg=-Wno-ignored-optimization-argument"],
+    "shims": ["--", *TORCH],
+    "benchmarks": ["--", *TORCH, "-std=c++20"],
+    "examples": ["--", "-Iinclude"],
+}
+
+
+def is_clean(file: Path) -> bool:
+    command = ["clang-tidy", "--quiet", str(file), *FLAGS[file.parts[0]]]
+    result = subprocess.run(command, capture_output=True, text=True)
+    if result.returncode != 0:
+        print(result.stdout or result.stderr, flush=True)
+    return result.returncode == 0
+
+
+os.chdir(PROJECT)
+files = [Path(name) for name in sys.argv[1:]] or [
+    file for folder in FLAGS for file in sorted(Path(folder).rglob("*.cpp"))
+]
+with ThreadPoolExecutor(len(os.sched_getaffinity(0))) as workers:
+    sys.exit(not all(list(workers.map(is_clean, files))))

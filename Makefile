@@ -1,0 +1,56 @@
+# PYTHON=python3 uses an environment that has the dependencies already, and needs no network.
+PYTHON ?= .venv/bin/python
+JOBS ?= $(shell nproc)
+VENV := $(if $(filter .venv/%,$(PYTHON)),.venv/pyvenv.cfg)
+needs = $(if $(VENV),$(PYTHON) -m pip install -q $(1))
+sources = $(shell find $(1) -name '*.[ch]pp' -o -name '*.h')
+BUILD_TOOLS := scikit-build-core nanobind cmake ninja
+ifdef VENV
+export PATH := $(CURDIR)/.venv/bin:$(PATH)
+endif
+
+.PHONY: demo test test-cpp test-python benchmark lint package dependencies
+
+demo: $(VENV)
+	$(call needs,$(BUILD_TOOLS) numpy)
+	if nvidia-smi -L >/dev/null 2>&1; then $(MAKE) dependencies; fi
+	$(MAKE) package
+	$(PYTHON) examples/demo.py
+
+test: test-cpp test-python
+
+.venv/pyvenv.cfg:
+	python3 -m venv .venv
+
+dependencies: $(VENV)
+	$(call needs,$(BUILD_TOOLS) -r tests/requirements.txt)
+
+package:
+	$(PYTHON) -m pip install -q --no-build-isolation --no-deps -C build-dir=build/package .
+
+SANITIZERS := address,undefined thread
+test-cpp: dependencies
+	set -e; for sanitizers in $(SANITIZERS); do \
+	  build=build/$${sanitizers%,*}; \
+	  cmake -S . -B $$build -G Ninja -DMILLPOND_TESTS=ON -DMILLPOND_SANITIZE=$$sanitizers \
+	    -DCMAKE_BUILD_TYPE=None -DCMAKE_CXX_FLAGS="-O1 -g1"; \
+	  cmake --build $$build -j $(JOBS); \
+	  ctest --test-dir $$build -j $(JOBS) --output-on-failure; \
+	done
+
+test-python: dependencies
+	$(MAKE) package
+	$(PYTHON) -m pytest -q
+
+benchmark: dependencies
+	$(call needs,torchvision transformers)
+	$(MAKE) package
+	$(PYTHON) benchmarks/run.py
+
+# After `make test`, whose builds tell clang-tidy how each file is compiled.
+lint:
+	clang-format --dry-run -Werror $(call sources,include src shims python tests benchmarks examples)
+	$(PYTHON) -m ruff check .
+	$(PYTHON) -m ruff format --check .
+	$(PYTHON) -m mypy
+	$(PYTHON) .ci/tidy.py

@@ -1,0 +1,47 @@
+#include <gtest/gtest.h>
+
+#include "device/cuda/driver_api.hpp"
+
+#if __has_include(<cuda.h>)
+#include <cuda.h>
+
+namespace millpond::cu {
+namespace {
+
+#define EXPECT_SAME(ours, theirs) EXPECT_EQ(static_cast<int>(ours), static_cast<int>(theirs))
+
+TEST(DriverAbi, ConstantsAreThoseOfCudaH) {
+  EXPECT_SAME(kOutOfMemory, CUDA_ERROR_OUT_OF_MEMORY);
+  EXPECT_SAME(kDeinitialized, CUDA_ERROR_DEINITIALIZED);
+  EXPECT_SAME(kNotReady, CUDA_ERROR_NOT_READY);
+  EXPECT_SAME(kCaptureImplicit, CUDA_ERROR_STREAM_CAPTURE_IMPLICIT);
+  EXPECT_SAME(kVirtualMemory, CU_DEVICE_ATTRIBUTE_VIRTUAL_MEMORY_MANAGEMENT_SUPPORTED);
+  EXPECT_SAME(kDescriptorExport, CU_DEVICE_ATTRIBUTE_HANDLE_TYPE_POSIX_FILE_DESCRIPTOR_SUPPORTED);
+  EXPECT_SAME(kRdmaWithVirtualMemory, CU_DEVICE_ATTRIBUTE_GPU_DIRECT_RDMA_WITH_CUDA_VMM_SUPPORTED);
+  EXPECT_SAME(kCaptureRuined, CU_STREAM_CAPTURE_STATUS_INVALIDATED);
+  EXPECT_SAME(kRelaxedMode, CU_STREAM_CAPTURE_MODE_RELAXED);
+  EXPECT_SAME(kStreamNonBlocking, CU_STREAM_NON_BLOCKING);
+  EXPECT_SAME(kEventDisableTiming, CU_EVENT_DISABLE_TIMING);
+  EXPECT_SAME(kNoDestructorSync, CU_USER_OBJECT_NO_DESTRUCTOR_SYNC);
+  EXPECT_SAME(kMoveUserObject, CU_GRAPH_USER_OBJECT_MOVE);
+  EXPECT_SAME(kPinnedAllocation, CU_MEM_ALLOCATION_TYPE_PINNED);
+  EXPECT_SAME(kDescriptorHandle, CU_MEM_HANDLE_TYPE_POSIX_FILE_DESCRIPTOR);
+  EXPECT_SAME(kDeviceLocation, CU_MEM_LOCATION_TYPE_DEVICE);
+  EXPECT_SAME(kReadWrite, CU_MEM_ACCESS_FLAGS_PROT_READWRITE);
+  EXPECT_SAME(kPointerDeviceOrdinal, CU_POINTER_ATTRIBUTE_DEVICE_ORDINAL);
+}
+
+TEST(DriverAbi, StructsAreThoseOfCudaH) {
+  EXPECT_SAME(sizeof(AllocationProperties), sizeof(CUmemAllocationProp));
+  EXPECT_SAME(offsetof(AllocationProperties, location), offsetof(CUmemAllocationProp, location));
+  EXPECT_SAME(offsetof(AllocationProperties, rdma_capable),
+              offsetof(CUmemAllocationProp, allocFlags.gpuDirectRDMACapable));
+  EXPECT_SAME(sizeof(Access), sizeof(CUmemAccessDesc));
+  EXPECT_SAME(offsetof(Access, flags), offsetof(CUmemAccessDesc, flags));
+}
+
+}  // namespace
+}  // namespace millpond::cu
+#else
+TEST(DriverAbi, AgreesWithCudaH) { GTEST_SKIP() << "needs cuda.h"; }
+#endif

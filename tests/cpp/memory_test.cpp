@@ -1,0 +1,148 @@
+// How much the pool holds: stitching, limits, trimming and failures.
+#include "support/simulation.hpp"
+
+namespace millpond::test {
+namespace {
+
+class Memory : public OnSimulatedGpu {
+ protected:
+  /// Leaves `count` holes of 32 MiB between live blocks.
+  void make_holes(int count) {
+    std::vector<Address> holes;
+    for (int index = 0; index < count; ++index) {
+      holes.push_back(written(32 * kMiB).begin);
+      written(32 * kMiB);
+    }
+    for (const Address hole : holes) pool->free(hole);
+  }
+};
+
+TEST_F(Memory, HolesAreStitchedAndTheViewIsKept) {
+  make_holes(8);
+  pool->free(written(256 * kMiB).begin);
+  const std::uint64_t maps = sim::calls("cuMemMap");
+  for (int round = 0; round < 10; ++round) pool->free(written(256 * kMiB).begin);
+  EXPECT_EQ(held(), 512 * kMiB);
+  EXPECT_EQ(sim::calls("cuMemMap"), maps);
+}
+
+TEST_F(Memory, AnEmptyPoolServesItsWholeLimitAfterMixedSizesOnTwoStreams) {
+  pool->set_limit(0, kGiB);
+  const std::array streams{kept_stream(), kept_stream()};
+  std::vector<Address> blocks;
+  for (Bytes size = 100; size < 200 * kMiB; size = size * 3 / 2) {
+    blocks.push_back(written(size, streams.at(blocks.size() % 2)).begin);
+  }
+  for (const Address block : blocks) pool->free(block);
+  written(kGiB);
+  EXPECT_EQ(pool->stats().peak_held_bytes, kGiB);
+}
+
+TEST_F(Memory, AScalarPinsOnlyASmallPage) {
+  const Owned large = written(100 * kMiB);
+  written(4);
+  pool->free(large.begin);
+  pool->trim();
+  EXPECT_EQ(held(), kSmallPage);
+  EXPECT_EQ(sim::census().bytes, kSmallPage);
+}
+
+TEST_F(Memory, PagesCanBeExportedAndUsedForRdma) {
+  written(kLargePage);
+  written(1);
+  EXPECT_EQ(sim::census().exportable_pages, 2);
+}
+
+TEST_F(Memory, AFullDeviceIsAnErrorOnlyIfTheRequestCannotFit) {
+  sim::set_foreign_bytes(4 * kGiB - 512 * kMiB);
+  make_holes(8);
+  expect_failure(MILLPOND_OUT_OF_MEMORY, "Tried to allocate", [&] { written(257 * kMiB); });
+  written(256 * kMiB, kept_stream());
+  EXPECT_EQ(held(), 512 * kMiB);
+}
+
+TEST_F(Memory, LibrariesAreAskedToReleaseBeforeARequestFails) {
+  Address cached = 0;
+  restart({}, {}, {.ask_for_memory = [&] { pool->free(cached); }});
+  pool->set_limit(0, 64 * kMiB);
+  cached = written(64 * kMiB, kLegacy, 1).begin;
+  written(64 * kMiB, kLegacy, 2);
+  EXPECT_EQ(pool->stats().live_bytes, 64 * kMiB);
+}
+
+TEST_F(Memory, TheLowestLimitHoldsAndLoweringItTrims) {
+  pool->free(written(256 * kMiB).begin);
+  pool->set_limit(0, 128 * kMiB);
+  pool->set_limit(1, 64 * kMiB);
+  EXPECT_LE(held(), 64 * kMiB);
+  pool->set_limit(1, {});
+  EXPECT_EQ(pool->stats().limit, 128 * kMiB);
+}
+
+TEST_F(Memory, WithoutVirtualMemorySegmentsBackThePool) {
+  restart({.virtual_memory = false});
+  make_holes(2);
+  written(64 * kMiB);
+  pool->trim();
+  EXPECT_EQ(sim::calls("cuMemMap"), 0);
+  EXPECT_EQ(held(), 128 * kMiB);
+}
+
+TEST_F(Memory, ADriverCallThatFailsLosesNothing) {
+  int failures = 0;
+  for (std::uint64_t nth = 1; nth < 200; ++nth) {
+    restart();
+    make_holes(2);
+    const StreamHandle side = kept_stream();
+    sim::fail_call(nth);
+    try {
+      pool->free(pool->allocate(100 * kMiB, side, 0));
+    } catch (const Error&) {
+      ++failures;
+    }
+    sim::fail_call(0);
+    pool->free(written(100 * kMiB, side).begin);
+    pool->trim();
+    ASSERT_EQ(held(), 64 * kMiB) << "call " << nth;
+    ASSERT_EQ(sim::census().bytes, 64 * kMiB) << "call " << nth;
+    ASSERT_THAT(sim::take_violations(), testing::IsEmpty());
+  }
+  EXPECT_GT(failures, 5);
+}
+
+TEST_F(Memory, AGraphOwnsWhatItsStreamsAllocatedUntilItDies) {
+  const StreamHandle origin = cuda.stream();
+  const StreamHandle fork = cuda.stream();
+  cuda.begin_capture(origin);
+  order(fork, origin);
+  const std::array blocks{written(32 * kMiB, origin), written(32 * kMiB, fork)};
+  for (const Owned& block : blocks) pool->free(block.begin);
+  order(origin, fork);
+  Cuda::Graph graph = cuda.end_capture(origin);
+  ASSERT_NE(graph, nullptr);
+
+  pool->trim();
+  EXPECT_EQ(pool->stats().private_bytes, 64 * kMiB);
+  const Owned sentinel = written(64 * kMiB);
+  for (const Owned& block : blocks) EXPECT_FALSE(sentinel.contains(block.begin));
+  graph.reset();
+  EXPECT_EQ(pool->stats().private_bytes, 0);
+}
+
+TEST_F(Memory, APrivatePoolRevivesABlockAtItsAddress) {
+  const PrivateId id = pool->with_private_pools([](auto& pools) { return pools.open(nullptr); });
+  const Address first = pool->allocate_privately(id, 1000, kLegacy, 0, true);
+  const Address second = pool->allocate_privately(id, 1000, kLegacy, 0, true);
+  expect_failure(MILLPOND_INVALID_ARGUMENT, "not a free range",
+                 [&] { pool->revive(id, first, 1); });
+  pool->free(first);
+  pool->free(second);
+  pool->revive(id, second, 1000);
+  pool->with_private_pools([&](auto& pools) { pools.close(id); });
+  EXPECT_EQ(pool->stats().private_bytes, kSmallPage);
+  pool->free(second);
+  EXPECT_EQ(pool->stats().private_bytes, 0);
+}
+
+}  // namespace
+}  // namespace millpond::test

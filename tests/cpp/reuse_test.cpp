@@ -1,0 +1,179 @@
+// When freed memory gets a new owner. The fixture fails a test in which any access races.
+#include "support/simulation.hpp"
+
+namespace millpond::test {
+namespace {
+
+using Reuse = OnSimulatedGpu;
+
+TEST_F(Reuse, TheSameLaneGetsItsBlockBackWithNoDriverCall) {
+  const Address first = written(40 * kMiB).begin;
+  const std::uint64_t calls = sim::calls();
+  pool->free(first);
+  EXPECT_EQ(pool->allocate(40 * kMiB, kLegacy, 0), first);
+  EXPECT_EQ(sim::calls(), calls);
+}
+
+TEST_F(Reuse, AnotherStreamFollowsAReadThatNobodyRecorded) {
+  const StreamHandle maker = kept_stream();
+  const StreamHandle reader = kept_stream();
+  const Owned block = written(64 * kMiB, maker);
+  order(reader, maker);
+  block.use_on(reader);
+  pool->free(block.begin);
+  cuda.synchronize(maker);
+  written(64 * kMiB, kept_stream());
+  EXPECT_EQ(held(), 64 * kMiB);
+  EXPECT_EQ(pool->stats().host_waits, 0);
+}
+
+TEST_F(Reuse, AnotherLibraryOnTheSameStreamFollowsSuchAReadToo) {
+  const StreamHandle reader = kept_stream();
+  const Owned block = written(64 * kMiB, kLegacy, 1);
+  order(reader, kLegacy);
+  block.use_on(reader);
+  pool->free(block.begin);
+  written(64 * kMiB, kLegacy, 2);
+  EXPECT_EQ(held(), 64 * kMiB);
+}
+
+TEST_F(Reuse, AParkedBlockComesBackAtTheNextAllocation) {
+  const StreamHandle side = kept_stream();
+  for (int round = 0; round < 100; ++round) {
+    const Owned block = written(4 * kKiB);
+    order(side, kLegacy);
+    pool->record_stream(block.begin + 100, side);
+    block.use_on(side);
+    pool->free(block.begin);
+    EXPECT_NE(written(4 * kKiB).begin, block.begin);
+    cuda.synchronize(side);
+    ASSERT_EQ(written(4 * kKiB).begin, block.begin);
+  }
+}
+
+TEST_F(Reuse, ARunOfTinyRecordedBlocksSharesEvents) {
+  restart({.pace = sim::Pace::kEarly});
+  const StreamHandle side = kept_stream();
+  for (int round = 0; round < 1600; ++round) {
+    const Address block = pool->allocate(4 * kKiB, kLegacy, 0);
+    pool->record_stream(block, side);
+    pool->free(block);
+    ASSERT_LE(pool->stats().parked_bytes, 64 * kKiB);
+  }
+  EXPECT_LT(sim::calls("cuEventRecord"), 160);
+}
+
+TEST_F(Reuse, ABatchStillWaitsForItsStream) {
+  const StreamHandle side = kept_stream();
+  for (int round = 0; round < 200; ++round) {
+    const Owned block = written(4 * kKiB);
+    order(side, kLegacy);
+    pool->record_stream(block.begin, side);
+    block.use_on(side);
+    pool->free(block.begin);
+    if (round % 23 == 0) cuda.synchronize(side);
+  }
+  EXPECT_EQ(held(), kSmallPage);
+}
+
+TEST_F(Reuse, AHostFarAheadOfARecordedStreamStaysUnderTheLimit) {
+  pool->set_limit(0, kGiB);
+  const StreamHandle side = kept_stream();
+  for (int round = 0; round < 100; ++round) {
+    const Owned block = written(256 * kMiB);
+    order(side, kLegacy);
+    pool->record_stream(block.begin, side);
+    block.use_on(side);
+    pool->free(block.begin);
+  }
+  EXPECT_LE(pool->stats().peak_held_bytes, kGiB);
+  EXPECT_EQ(pool->stats().host_waits, 0);
+}
+
+class StreamLifetime : public OnSimulatedGpu, public testing::WithParamInterface<bool> {
+ protected:
+  StreamHandle open() { return GetParam() ? kept_stream() : cuda.stream(); }
+  void close(StreamHandle stream) {
+    if (GetParam()) pool->let_go(stream);
+    cuda.destroy(stream);
+  }
+};
+
+TEST_P(StreamLifetime, AReusedHandleIsAnotherStream) {
+  const StreamHandle old = open();
+  const Owned before_death = written(32 * kMiB, old);
+  const Owned after_death = written(32 * kMiB, old);
+  pool->free(before_death.begin, old);
+  close(old);
+  pool->free(after_death.begin);
+  const StreamHandle next = open();
+  ASSERT_EQ(next, old);
+  written(64 * kMiB, next);
+  EXPECT_EQ(held(), 64 * kMiB);
+}
+
+TEST_P(StreamLifetime, MemoryIsNotStrandedOnFinishedStreams) {
+  for (int round = 0; round < 100; ++round) {
+    const StreamHandle stream = open();
+    pool->free(written(256 * kMiB, stream).begin);
+    cuda.synchronize(stream);
+    close(stream);
+  }
+  EXPECT_LE(pool->stats().peak_held_bytes, 512 * kMiB);
+}
+
+TEST_P(StreamLifetime, BlocksThatOutliveTheirStreamsKeepNoEvents) {
+  restart({.pace = sim::Pace::kEarly});
+  for (int round = 0; round < 3000; ++round) {
+    const StreamHandle stream = open();
+    pool->allocate(64, stream, 0);
+    close(stream);
+  }
+  EXPECT_EQ(sim::census().streams, 0);
+  EXPECT_LT(sim::census().events, 100);
+}
+
+INSTANTIATE_TEST_SUITE_P(Streams, StreamLifetime, testing::Bool(),
+                         [](const auto& run) { return run.param ? "Kept" : "Borrowed"; });
+
+/// Each rank's collective waits for the other rank. Were a stream made to wait for it before that
+/// stream launches a second collective, ranks that allocate differently could wait for each other.
+TEST_F(Reuse, NoWaitIsAddedWhileACollectiveMayBeBlocked) {
+  const auto waits_for_collective = [&](bool is_marked) {
+    restart({}, {}, {.all_streams_may_stall = [=] { return is_marked; }});
+    const StreamHandle first = kept_stream();
+    const StreamHandle second = kept_stream();
+    pool->free(written(256 * kMiB, first).begin);
+    written(256 * kMiB, second);
+    return sim::is_ordered_after(raw(second), raw(first));
+  };
+  EXPECT_TRUE(waits_for_collective(false));
+  EXPECT_FALSE(waits_for_collective(true));
+}
+
+TEST_F(Reuse, OneBusyStreamThatMayStallRulesOutWaits) {
+  const StreamHandle first = kept_stream();
+  const StreamHandle second = kept_stream();
+  pool->note_may_stall(first);
+  pool->free(written(256 * kMiB, first).begin);
+  written(256 * kMiB, second);
+  EXPECT_FALSE(sim::is_ordered_after(raw(second), raw(first)));
+}
+
+TEST_F(Reuse, ContextFencesCoverAStreamThatIsNeverNamed) {
+  const auto races = [&](bool context_fences) {
+    restart({}, {.context_fences = context_fences});
+    const StreamHandle secret = cuda.stream();
+    const Owned block = written(64 * kMiB, kLegacy, 1);
+    order(secret, kLegacy);
+    block.use_on(secret);
+    pool->free(block.begin);
+    written(64 * kMiB, kLegacy, 2);
+    return !sim::take_violations().empty();
+  };
+  EXPECT_TRUE(races(false));
+  EXPECT_FALSE(races(true));
+}
+
+}  // namespace
+}  // namespace millpond::test

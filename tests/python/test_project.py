@@ -1,0 +1,44 @@
+"""The examples work as the docs say, and the layers stay apart."""
+
+import re
+import subprocess
+
+import millpond
+from support import PROJECT, python
+
+LAYERS = ["base", "placement", "device", "order", "paging", "pool", "exchange", "abi"]
+
+
+def includes(folder):
+    for file in sorted((PROJECT / folder).rglob("*.[ch]*")):
+        for included in re.findall(r'#include "(\w+)/', file.read_text()):
+            yield file, included
+
+
+def test_each_layer_uses_only_those_above_it():
+    assert sorted(folder.name for folder in (PROJECT / "src").iterdir()) == sorted(LAYERS)
+    allowed = {"millpond"}
+    for folder in ["include", "shims", "python/native", *(f"src/{layer}" for layer in LAYERS)]:
+        allowed.add(folder.removeprefix("src/"))
+        assert [found for found in includes(folder) if found[1] not in allowed] == []
+
+
+def test_cmake_finds_the_installed_library(tmp_path):
+    prefix = f"-DCMAKE_PREFIX_PATH={millpond.cmake_prefix()}"
+    subprocess.run(["cmake", "-S", PROJECT / "examples/cpp", "-B", tmp_path, prefix], check=True)
+    subprocess.run(["cmake", "--build", tmp_path], check=True)
+    assert subprocess.check_output(tmp_path / "two_streams") == b"held 256 MiB\n"
+
+
+def test_the_c_headers_are_c():
+    for header in (PROJECT / "include/millpond").glob("*.h"):
+        flags = ["-std=c99", "-pedantic-errors", "-fsyntax-only", f"-I{PROJECT / 'include'}"]
+        assert subprocess.run(["cc", *flags, "-xc", header]).returncode == 0
+
+
+def test_the_demo_prints_held_beside_live():
+    ratios = re.findall(
+        r"live .* held .*\(([0-9.]+) x\)", python(PROJECT / "examples/demo.py").stdout
+    )
+    assert ratios
+    assert all(float(ratio) >= 1 for ratio in ratios)
