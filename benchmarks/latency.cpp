@@ -90,6 +90,7 @@ double nanoseconds(size_t threads, size_t live, bool records) {
   workers.clear();
 
   std::vector<double> means;
+  means.reserve(kRounds);
   for (const auto& round : times) {
     means.push_back(std::reduce(round.begin(), round.end()) / static_cast<double>(threads * count));
   }

@@ -13,6 +13,7 @@ from collections.abc import Callable
 from typing import Any
 
 import cupy
+import sending
 import torch
 import workloads
 
@@ -110,6 +111,9 @@ def main(part: str, allocator: str, latency_library: str) -> None:
         return
     if part == "latency":
         result = measure_latency(latency_library, allocator == "millpond C ABI")
+    elif part == "sending":
+        routes = ["torch.multiprocessing", *(["share"] if is_ours else [])]
+        result = {route: sending.microseconds_per_tensor(is_ours, route) for route in routes}
     elif part == "exchange":
         result = measure_exchange(is_ours)
     else:

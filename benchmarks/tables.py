@@ -43,6 +43,8 @@ class Report:
             self._latency(parts["latency"])
         if "exchange" in parts:
             self._exchange(parts["exchange"]["PyTorch"], parts["exchange"]["millpond"])
+        if "sending" in parts:
+            self._sending(parts["sending"]["PyTorch"], parts["sending"]["millpond"])
 
     def write_into(self, page: Path) -> None:
         between = re.compile(r"(?s)(?<=<!-- tables -->\n).*(?=<!-- end -->)")
@@ -120,6 +122,17 @@ class Report:
             row[f"stock, {heading}"] = f"{peers_time:.1f}"
             row[f"millpond, {heading}"] = f"{time:.1f} ({time / peers_time:.2f} x)"
         self._table("Calls from Python, us", list(rows.values()))
+
+    def _sending(self, stock: dict[str, float], ours: dict[str, float]) -> None:
+        (peers_time,) = stock.values()
+        rows = [{"Route": "stock `torch.multiprocessing`", "Time": f"{peers_time:.0f}"}]
+        for route, time in ours.items():
+            self._expect(2 * time <= peers_time, f"sending by {route}")
+            speedup = f"{peers_time / time:.1f}"
+            rows.append(
+                {"Route": f"millpond, `{route}`", "Time": f"{time:.0f}", "Stock / this": speedup}
+            )
+        self._table("One 4 MiB tensor to another process, us", rows)
 
 
 def _checksums(run: dict[str, Any]) -> list[float]:

@@ -180,6 +180,7 @@ typedef struct millpond_stats {
   uint64_t view_pages;    /* Mappings in views now. */
   uint64_t device_waits;
   uint64_t host_waits;
+  uint64_t shared_bytes; /* Held for other processes, counted once for each handle. */
 } millpond_stats;
 
 typedef struct millpond_gauge {

@@ -12,7 +12,8 @@ typedef enum millpond_status {
   MILLPOND_UNSUPPORTED = 6,
   MILLPOND_FORKED = 7, /* The GPU was used before this process was forked. */
   MILLPOND_INTERNAL_ERROR = 8,
-  MILLPOND_UNREPRESENTABLE = 9 /* An array that is malformed, or cannot be given in that form. */
+  MILLPOND_UNREPRESENTABLE = 9, /* An array that is malformed, or cannot be given in that form. */
+  MILLPOND_PEER_GONE = 10       /* The process that shared an array has ended too soon. */
 } millpond_status;
 
 #endif

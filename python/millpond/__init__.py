@@ -9,7 +9,7 @@ from types import ModuleType
 
 from . import _native
 from .array import Array, empty
-from .errors import DeviceError, InstallError, OutOfMemoryError
+from .errors import DeviceError, InstallError, OutOfMemoryError, PeerGoneError
 from .exchange import asarray, convert
 from .installation import install
 from .ordering import (
@@ -24,6 +24,7 @@ from .ordering import (
 )
 from .pool import Stats, reset_peaks, set_limit, stats, trim
 from .recording import record_stream
+from .sharing import Handle, cancel_shares, share
 from .stream import CPUStream, Stream
 
 __version__ = _native.version()
@@ -32,11 +33,14 @@ __all__ = [
     "Array",
     "CPUStream",
     "DeviceError",
+    "Handle",
     "InstallError",
     "OutOfMemoryError",
+    "PeerGoneError",
     "Stats",
     "Stream",
     "asarray",
+    "cancel_shares",
     "cmake_prefix",
     "convert",
     "current_stream",
@@ -49,6 +53,7 @@ __all__ = [
     "record_stream",
     "reset_peaks",
     "set_limit",
+    "share",
     "sleep",
     "stats",
     "trim",

@@ -4,7 +4,7 @@ import contextlib
 import operator
 import weakref
 from collections.abc import Iterable
-from typing import Any
+from typing import Any, NoReturn
 
 from . import _native, adapters, devices, dtypes
 from ._native import HOST, LEGACY, NO_STREAM
@@ -120,6 +120,9 @@ class Array(_native.RawArray):
             return Stream(device, self._origin[0], owner)
         return Stream(device, LEGACY)
 
+    def __reduce__(self) -> NoReturn:
+        raise TypeError("an Array cannot be pickled: send it by multiprocessing, or share() it")
+
     def __array__(self, dtype: Any = None, copy: bool | None = None) -> Any:
         """Without this, NumPy would make an object array of what it cannot read."""
         import numpy
@@ -135,9 +138,17 @@ def _row_major(shape: tuple[int, ...]) -> tuple[int, ...]:
 
 
 def empty(
-    shape: int | Iterable[int], dtype: Any = "float32", device: object = None, stream: object = None
+    shape: int | Iterable[int],
+    dtype: Any = "float32",
+    device: object = None,
+    stream: object = None,
+    *,
+    own_pages: bool = False,
 ) -> Array:
-    """Allocate a row-major array for work on `stream`, by default the device's current one."""
+    """Allocate a row-major array for work on `stream`, by default the device's current one.
+
+    With `own_pages`, sharing it with another process exposes nothing else.
+    """
     extents = [operator.index(n) for n in (shape if isinstance(shape, Iterable) else [shape])]
     if not all(0 <= extent < 2**63 for extent in extents):
         raise ValueError(f"the shape {tuple(extents)} has a negative or overflowing extent")
@@ -146,6 +157,8 @@ def empty(
     index = as_stream(stream)._device if follows_stream else device_index(device)
     chosen = stream_on(index, stream)
     try:
-        return Array(_native.empty(index, data_type, extents, chosen.handle), chosen)
+        return Array(
+            _native.empty(index, data_type, extents, chosen.handle, bool(own_pages)), chosen
+        )
     except BufferError as error:
         raise ValueError(f"cannot allocate the shape {tuple(extents)}: {error}") from None

@@ -6,6 +6,7 @@ from . import _native, adapters, descriptions, devices
 from ._native import HOST, LEGACY, NO_STREAM
 from .adapters.base import Adapter
 from .array import Array
+from .errors import DeviceError, PeerGoneError
 from .ordering import current_gpu, stream_on
 from .stream import Stream
 
@@ -137,5 +138,7 @@ def _convert_by_array(array: Any, target: Adapter, copy: bool) -> Any:
         raise BufferError(f"{target.name} cannot take {view!r} without a copy: pass copy=True")
     try:
         return target.from_array(view)
+    except (DeviceError, PeerGoneError):
+        raise
     except _REFUSALS as error:
         raise BufferError(f"{target.name} cannot take {view!r}: {error}") from error

@@ -22,6 +22,8 @@ class Stats:
     """Freed, but a recorded stream may still use them."""
     private_bytes: int
     """Held by graphs and private pools."""
+    shared_bytes: int
+    """Held for other processes, counted once for each handle."""
     pages_mapped: int
     device_waits: int
     host_waits: int

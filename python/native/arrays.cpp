@@ -7,6 +7,7 @@
 
 #include "capsules.hpp"
 #include "interpreter.hpp"
+#include "millpond/share.h"
 
 namespace millpond::python {
 namespace {
@@ -14,17 +15,21 @@ namespace {
 using Extents = std::vector<std::int64_t>;
 using DataType = std::tuple<std::uint8_t, std::uint8_t, std::uint16_t>;
 
-millpond_dl_dtype dl_dtype(DataType type) { return std::make_from_tuple<millpond_dl_dtype>(type); }
+millpond_dl_dtype dl_dtype(DataType type) {
+  const auto [code, bits, lanes] = type;
+  return {code, bits, lanes};
+}
 
 nb::tuple tuple_of(const std::int64_t* values, int count) {
   return nb::tuple(nb::cast(Extents(values, values + count)));
 }
 
-RawArray empty(int device, DataType type, const Extents& shape, Handle stream) {
+RawArray empty(int device, DataType type, const Extents& shape, Handle stream, bool own_pages) {
+  const auto make = own_pages ? millpond_array_empty_on_own_pages : millpond_array_empty;
   millpond_array* array = nullptr;
   check(with_collection([&] {
-    return millpond_array_empty(device, dl_dtype(type), static_cast<int>(shape.size()),
-                                shape.data(), pointer_at(stream), &array);
+    return make(device, dl_dtype(type), static_cast<int>(shape.size()), shape.data(),
+                pointer_at(stream), &array);
   }));
   return RawArray(array);
 }

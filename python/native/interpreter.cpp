@@ -22,6 +22,8 @@ nb::object error_type(millpond_status status) {
       return nb::borrow(PyExc_BufferError);
     case MILLPOND_OUT_OF_MEMORY:
       return nb::module_::import_("millpond.errors").attr("OutOfMemoryError");
+    case MILLPOND_PEER_GONE:
+      return nb::module_::import_("millpond.errors").attr("PeerGoneError");
     default:
       return nb::module_::import_("millpond.errors").attr("DeviceError");
   }

@@ -9,5 +9,6 @@ NB_MODULE(_native, module) {
   bind_arrays(module);
   bind_capsules(module);
   bind_exchange_table(module);
+  bind_sharing(module);
   bind_hooks(module);
 }

@@ -20,6 +20,7 @@ nb::dict stats_of(int device) {
   fields["limit"] = pool.limit == MILLPOND_NO_LIMIT ? nb::none() : nb::cast(pool.limit);
   fields["parked_bytes"] = pool.parked_bytes;
   fields["private_bytes"] = pool.private_bytes;
+  fields["shared_bytes"] = pool.shared_bytes;
   fields["pages_mapped"] = pool.pages_mapped;
   fields["device_waits"] = pool.device_waits;
   fields["host_waits"] = pool.host_waits;

@@ -240,8 +240,8 @@ class Allocator final : public cca::CUDAAllocator {
  private:
   [[noreturn]] static void refuse_sharing() {
     TORCH_CHECK(false,
-                "millpond cannot yet share CUDA tensors between processes. Send a CPU tensor, or "
-                "run with MILLPOND=off");
+                "under millpond, CUDA memory is shared through torch.multiprocessing or "
+                "millpond.share, by processes that both use millpond");
   }
 
   static void* allocate_uncached(size_t size) {

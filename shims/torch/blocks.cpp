@@ -76,7 +76,9 @@ void Blocks::revive(DeviceIndex device, MempoolId_t pool, void* block, size_t si
 
 void Blocks::deleter(void* block) {
   // Destructors come here, so it cannot throw.
-  if (get().free(block) != MILLPOND_OK) TORCH_WARN("millpond: ", millpond_last_error());
+  if (get().free(block) != MILLPOND_OK) {
+    TORCH_WARN("millpond: ", millpond_last_error());
+  }
 }
 
 void Blocks::report_allocation(void* pointer, MempoolId_t pool) {

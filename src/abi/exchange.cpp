@@ -1,6 +1,6 @@
 #include "millpond/exchange.h"
 
-#include "abi/boundary.hpp"
+#include "abi/arrays.hpp"
 #include "exchange/copy.hpp"
 #include "exchange/dlpack.hpp"
 #include "exchange/stream_numbers.hpp"
@@ -12,20 +12,8 @@ std::optional<StreamHandle> handle_or_none(millpond_stream stream) {
   return stream == MILLPOND_STREAM_NONE ? std::nullopt : std::optional(handle_of(stream));
 }
 
-Array& array_of(millpond_array* array) {
-  return required(reinterpret_cast<Array*>(array), "array");
-}
 const Layout& layout_of(const millpond_array* array) {
   return reinterpret_cast<const Array*>(array)->layout();
-}
-
-template <class Make>
-millpond_status make_array(millpond_array** array, const Make& make) {
-  return guarded([&] {
-    millpond_array*& result = required(array, "the result");
-    collect_owners();
-    result = reinterpret_cast<millpond_array*>(make().release());
-  });
 }
 
 }  // namespace
@@ -79,9 +67,7 @@ millpond_status millpond_array_empty(int device, millpond_dl_dtype dtype, int nd
                                      const int64_t* shape, millpond_stream stream,
                                      millpond_array** array) {
   return make_array(array, [&] {
-    const millpond_dl_tensor tensor{
-        .device = dl_device_of(device), .ndim = ndim, .dtype = dtype, .shape = shape};
-    return Array::empty({tensor, 0}, handle_of(stream));
+    return Array::empty(row_major(device, dtype, ndim, shape), handle_of(stream));
   });
 }
 

@@ -1,4 +1,5 @@
 #include "abi/boundary.hpp"
+#include "share/sender.hpp"
 
 namespace millpond::abi {
 namespace {
@@ -39,7 +40,11 @@ millpond_status millpond_available(int device, uint64_t* bytes) {
 }
 
 millpond_status millpond_get_stats(int device, millpond_stats* stats) {
-  return guarded([&] { fill(stats, pool_of(device).stats()); });
+  return guarded([&] {
+    millpond_stats found = pool_of(device).stats();
+    if (Sender* sender = Sender::existing()) found.shared_bytes = sender->offers().bytes(device);
+    fill(stats, found);
+  });
 }
 
 millpond_status millpond_get_library_stats(int device, millpond_library library,

@@ -48,6 +48,9 @@ struct Gather {
   std::array<Axis, 64> axes{};  ///< The innermost first.
 };
 
+using Uuid = std::array<std::uint8_t, 16>;
+class Port;
+
 struct DeviceTraits {
   std::string name;
   Bytes capacity = 0;
@@ -64,6 +67,7 @@ class Device {
 
   [[nodiscard]] virtual const DeviceTraits& traits() const = 0;
   virtual Bytes free_memory() = 0;
+  virtual Port& port() = 0;
 
   virtual Address reserve(Bytes size, Bytes alignment) = 0;
   virtual void unreserve(Range range) noexcept = 0;

@@ -25,6 +25,36 @@ Array::Ref Array::empty(Layout layout, StreamHandle stream) {
   return array;
 }
 
+Array::Ref Array::empty_on_own_pages(Layout layout, StreamHandle stream) {
+  if (layout.bytes() == 0) return empty(std::move(layout), stream);
+  Pool& pool = Process::get().pool(*layout.device());
+  Ref array(new Array(std::move(layout), stream));
+  struct Pages {
+    Pool& pool;
+    int device;
+    Address address;
+  };
+  array->layout_.place(pool.allocate_own_pages(array->layout_.bytes()));
+  array->was_lent_ = true;
+  array->ready_at_ = next_moment();
+  const auto free = [](void* argument) {
+    const std::unique_ptr<Pages> pages(static_cast<Pages*>(argument));
+    const bool is_inherited = Process::get().existing(pages->device) != &pages->pool;
+    if (!is_inherited) pages->pool.free_own_pages(pages->address);
+  };
+  array->owner_ = {free, new Pages{pool, *array->layout_.device(), array->layout_.data()}};
+  return array;
+}
+
+Array::Ref Array::borrow(Layout layout, std::unique_ptr<Loan> loan, StreamHandle stream) {
+  Ref array(new Array(std::move(layout), stream));
+  array->loan_ = std::move(loan);
+  array->was_lent_ = true;
+  if (array->origin_ || array->layout_.device() != MILLPOND_HOST) array->loan_->order(stream);
+  array->ready_at_ = next_moment();
+  return array;
+}
+
 Array::Ref Array::wrap(Layout layout, Owner owner, StreamHandle stream) {
   if (layout.data() == 0 && layout.bytes() > 0) {
     fail(MILLPOND_UNREPRESENTABLE, "not a valid array: it has elements but a null pointer");
@@ -51,6 +81,7 @@ HeldStream Array::origin_in(Pool& pool) {
 
 void Array::lend(std::optional<StreamHandle> consumer) {
   was_lent_ = true;
+  if (loan_ && !loan_->has_arrived() && consumer) loan_->order(*consumer);
   Pool* pool = pool_for(consumer);
   if (pool == nullptr) return;
   std::unique_lock guard(mutex_);
@@ -63,6 +94,7 @@ void Array::lend(std::optional<StreamHandle> consumer) {
 }
 
 void Array::record_stream(int device, StreamHandle stream) {
+  if (loan_) loan_->has_arrived();
   if (layout_.bytes() == 0) return;
   if (record_across(layout_.data(), device, stream)) return;
   if (device != layout_.device()) {
@@ -83,14 +115,26 @@ void Array::note_user(Pool& pool, StreamHandle stream) {
 }
 
 std::vector<StreamHandle> Array::safe_streams() {
-  if (!layout_.device()) return {};
+  const bool host_has_to_wait = !origin_ && layout_.device() == MILLPOND_HOST;
+  if (!layout_.device() || (loan_ && !loan_->has_arrived() && host_has_to_wait)) return {};
   Pool* pool = Process::get().existing(*layout_.device());
   if (pool == nullptr) return {StreamHandle::kLegacy};
   return pool->handover().followers(*origin_in(*pool), ready_at_);
 }
 
+void Array::after_writers(const std::function<void(StreamHandle)>& mark) {
+  was_lent_ = true;
+  Pool& pool = Process::get().pool(*layout_.device());
+  std::unique_lock guard(mutex_);
+  std::vector<HeldStream> writers = users_;
+  guard.unlock();
+  writers.push_back(origin_in(pool));
+  pool.handover().after_writers(layout_.data(), writers, mark);
+}
+
 bool Array::needs_guarding() const {
-  if (is_pooled_ || owner_.release == nullptr || !layout_.device() || layout_.bytes() == 0) {
+  if (is_pooled_ || (owner_.release == nullptr && !loan_) || !layout_.device() ||
+      layout_.bytes() == 0) {
     return false;
   }
   return origin_ || !users_.empty() || (was_lent_ && layout_.device() != MILLPOND_HOST);
@@ -102,8 +146,12 @@ void Array::release() noexcept {
     if (needs_guarding()) {
       Handover& handover = Process::get().pool(*layout_.device()).handover();
       if (origin_) users_.push_back(origin_);
-      handover.defer(std::exchange(owner_, {}), users_);
-      handover.collect();
+      if (loan_) {
+        loan_->hold_until(handover.stamp(users_));
+      } else {
+        handover.defer(std::exchange(owner_, {}), users_);
+        handover.collect();
+      }
     }
   } catch (const Error&) {
     // With no device there is no work to wait for, and with a failed one none that can finish.

@@ -8,6 +8,19 @@
 
 namespace millpond::core {
 
+/// Another process's memory, which is given back when this is destroyed.
+class Loan {
+ public:
+  virtual ~Loan() = default;
+
+  /// Whether the lender's writes are complete. Throws if they never will be.
+  virtual bool has_arrived() = 0;
+  /// Makes `consumer` wait for those writes.
+  virtual void order(StreamHandle consumer) = 0;
+  /// Puts off giving it back until this epoch of its pool is done.
+  virtual void hold_until(Epoch epoch) = 0;
+};
+
 /// Strided memory with a counted lifetime. include/millpond/exchange.h states the contracts.
 class Array {
  public:
@@ -17,6 +30,9 @@ class Array {
   using Ref = std::unique_ptr<Array, Releaser>;
 
   static Ref empty(Layout layout, StreamHandle stream);
+  static Ref empty_on_own_pages(Layout layout, StreamHandle stream);
+  /// Never blocks: if `stream` is the calling thread, that waits at its first use instead.
+  static Ref borrow(Layout layout, std::unique_ptr<Loan> loan, StreamHandle stream);
   /// `owner` is taken only on success.
   static Ref wrap(Layout layout, Owner owner, StreamHandle stream);
 
@@ -28,6 +44,8 @@ class Array {
   void lend(std::optional<StreamHandle> consumer);
   void record_stream(int device, StreamHandle stream);
   std::vector<StreamHandle> safe_streams();
+  /// As Handover::after_writers.
+  void after_writers(const std::function<void(StreamHandle)>& mark);
 
  private:
   Array(Layout layout, StreamHandle stream);
@@ -43,6 +61,7 @@ class Array {
 
   Layout layout_;
   Owner owner_;
+  std::unique_ptr<Loan> loan_;
   std::atomic<std::size_t> references_ = 1;
   std::atomic<bool> is_pooled_ = false;
   std::atomic<bool> was_lent_ = false;

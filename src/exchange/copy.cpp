@@ -44,6 +44,7 @@ Array::Ref copy_of(Array& source, int device, StreamHandle stream) {
     process.pool(device).handover().synchronize(stream);
     transfer(from, kLegacy, *copy, source);
     process.pool(from).handover().synchronize(kLegacy);
+    source.lend({});  // Throws if the wait ended only because the source's sender died.
   } else if (from == MILLPOND_HOST) {
     transfer(device, stream, *copy, source);
     process.pool(device).handover().synchronize(stream);

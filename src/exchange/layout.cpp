@@ -71,6 +71,19 @@ Bytes Layout::item_bits() const {
   return (flags_ & MILLPOND_DL_SUBBYTE_PADDED) != 0 ? round_up(bits, kByteBits) : bits;
 }
 
+Range Layout::span() const {
+  Bytes before = 0;  // In elements.
+  Bytes from_first = 1;
+  for (int axis = 0; axis < tensor_.ndim; ++axis) {
+    const std::int64_t reach = tensor_.strides[axis] * (tensor_.shape[axis] - 1);
+    (reach < 0 ? before : from_first) += static_cast<Bytes>(std::abs(reach));
+  }
+  const auto in_bytes = [&](Bytes count) {
+    return round_up(count * item_bits(), kByteBits) / kByteBits;
+  };
+  return {data() - in_bytes(before), in_bytes(before) + in_bytes(from_first)};
+}
+
 std::optional<int> Layout::device() const {
   switch (tensor_.device.type) {
     case MILLPOND_DL_CPU:

@@ -26,6 +26,8 @@ class Layout {
   [[nodiscard]] Address data() const { return reinterpret_cast<Address>(tensor_.data); }
   /// The size of a row-major copy.
   [[nodiscard]] Bytes bytes() const { return bytes_; }
+  /// From the lowest byte of any element to the highest.
+  [[nodiscard]] Range span() const;
   /// The device of ours that orders work on this memory, if any.
   [[nodiscard]] std::optional<int> device() const;
   /// How to make a row-major copy. It has no axes if the array is row-major.

@@ -5,6 +5,7 @@
 #include <vector>
 
 #include "base/lock.hpp"
+#include "device/port.hpp"
 #include "placement/extents.hpp"
 #include "placement/runs.hpp"
 
@@ -56,6 +57,9 @@ class Arena {
   /// Gives the device back at least `wanted` bytes of `idle`, on which no work is left, if there
   /// are that many in whole pages. Returns how many it gave.
   virtual Bytes shrink(HoleSet& idle, Bytes wanted, Epoch done, SpinLock& lock) = 0;
+
+  /// What lies under a range in use, if it is this arena's. `view` is that of its block.
+  [[nodiscard]] virtual std::optional<Backing> backing_of(Range range, const View* view) const = 0;
 
   /// All mappings ever made, those of views included.
   [[nodiscard]] virtual std::uint64_t pages_mapped() const = 0;

@@ -157,10 +157,23 @@ std::vector<Extent*> PagedArena::grow(const Plan& plan, SpinLock& lock) {
   for (const Extent* range : ranges) {
     for (PageIndex page = page_at(range->begin); page < page_at(range->end()); ++page) {
       pages_[page].handle = *handle++;
+      pages_[page].serial = next_page_serial();
     }
   }
   pages_mapped_ += handles.size();
   return ranges;
+}
+
+std::optional<Backing> PagedArena::backing_of(Range range, const View* view) const {
+  const Range addresses = view != nullptr ? view->addresses : home_;
+  if (!addresses.contains(range.begin)) return {};
+  const Bytes first = (range.begin - addresses.begin) / page_size_;
+  Backing backing{.page_size = page_size_, .begin = addresses.begin + first * page_size_};
+  for (Bytes slot = first; addresses.begin + slot * page_size_ < range.end(); ++slot) {
+    const Page& page = pages_[view != nullptr ? view->pages[slot] : slot];
+    backing.pages.push_back({page.serial, *page.handle});
+  }
+  return backing;
 }
 
 std::size_t PagedArena::most_view_pages() const {

@@ -19,12 +19,14 @@ class PagedArena final : public Arena {
   [[nodiscard]] bool is_crowded() const override { return view_pages() > most_view_pages(); }
   void stitch(const Plan& plan, std::optional<Epoch> done, SpinLock& lock) override;
   Bytes shrink(HoleSet& idle, Bytes wanted, Epoch done, SpinLock& lock) override;
+  [[nodiscard]] std::optional<Backing> backing_of(Range range, const View* view) const override;
   [[nodiscard]] std::uint64_t pages_mapped() const override { return pages_mapped_; }
   [[nodiscard]] std::uint64_t view_pages() const override { return views_.mapped_pages(); }
 
  private:
   struct Page {
     std::optional<PageHandle> handle;
+    std::uint64_t serial = 0;
     int pins = 0;  ///< Views over it that are being mapped.
   };
 

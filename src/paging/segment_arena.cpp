@@ -6,7 +6,7 @@
 namespace millpond::core {
 
 SegmentArena::~SegmentArena() {
-  for (const auto& [begin, size] : segments_) device_.free_segment({begin, size});
+  for (const auto& [begin, segment] : segments_) device_.free_segment({begin, segment.size});
 }
 
 Plan SegmentArena::plan(const Need& need, std::span<const Run> /*runs*/) {
@@ -20,9 +20,17 @@ std::vector<Extent*> SegmentArena::grow(const Plan& plan, SpinLock& lock) {
     address = device_.allocate_segment(plan.growth);
   }
   if (!address) return {};
-  segments_[*address] = plan.growth;
+  segments_[*address] = {plan.growth, next_page_serial()};
   ++segments_made_;
   return {extents_.open({*address, plan.growth})};
+}
+
+std::optional<Backing> SegmentArena::backing_of(Range range, const View* /*view*/) const {
+  auto above = segments_.upper_bound(range.begin);
+  if (above == segments_.begin()) return {};
+  const auto& [begin, segment] = *--above;
+  if (range.end() > begin + segment.size) return {};
+  return Backing{true, segment.size, begin, {{segment.serial, PageHandle{begin}}}};
 }
 
 void SegmentArena::stitch(const Plan& /*plan*/, std::optional<Epoch> /*done*/, SpinLock& /*lock*/) {

@@ -1,6 +1,6 @@
 #pragma once
 
-#include <unordered_map>
+#include <map>
 
 #include "device/device.hpp"
 #include "paging/arena.hpp"
@@ -22,14 +22,20 @@ class SegmentArena final : public Arena {
   [[nodiscard]] bool is_crowded() const override { return false; }
   void stitch(const Plan& plan, std::optional<Epoch> done, SpinLock& lock) override;
   Bytes shrink(HoleSet& idle, Bytes wanted, Epoch done, SpinLock& lock) override;
+  [[nodiscard]] std::optional<Backing> backing_of(Range range, const View* view) const override;
   [[nodiscard]] std::uint64_t pages_mapped() const override { return segments_made_; }
   [[nodiscard]] std::uint64_t view_pages() const override { return 0; }
 
  private:
+  struct Segment {
+    Bytes size;
+    std::uint64_t serial;
+  };
+
   Device& device_;
   Extents& extents_;
   Bytes page_size_;
-  std::unordered_map<Address, Bytes> segments_;
+  std::map<Address, Segment> segments_;
   std::uint64_t segments_made_ = 0;
 };
 

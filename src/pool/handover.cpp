@@ -176,12 +176,52 @@ bool Handover::lend_from(Address address, std::optional<StreamHandle> producer,
   return block != nullptr;
 }
 
-void Handover::defer(Owner owner, std::span<const HeldStream> users) {
+void Handover::after_writers(Address address, std::span<const HeldStream> writers,
+                             const std::function<void(StreamHandle)>& mark) {
   const std::lock_guard guard(store_.lock);
+  std::vector<StreamRef> streams;
+  for (const HeldStream& writer : writers) add_once(streams, writer->stream_);
+  if (const Block* block = let_leave(address)) {
+    add_once(streams, block->lane->stream);
+    for (const StreamRef& user : block->uses) add_once(streams, user);
+  }
+  for (const StreamRef& stream : streams) {
+    const bool is_kept = stream->kind == Stream::kKept;
+    if (is_kept ? !store_.streams.may_touch(*stream)
+                : stream->kind == Stream::kBorrowed && !store_.streams.no_capture_is_known()) {
+      fail(MILLPOND_UNSUPPORTED, "an array cannot be shared while its stream may be capturing");
+    }
+    // On the writer itself where that can be, so that it waits for no other's work.
+    if (is_kept && !stream->is_host) {
+      mark(stream->handle);
+    } else if (const auto event = is_kept ? std::nullopt : event_after(*stream)) {
+      store_.device.wait(proxy()->handle, *event);
+      mark(proxy()->handle);
+    }
+  }
+}
+
+Epoch Handover::stamp_locked(std::span<const HeldStream> users) {
   for (const HeldStream& user : users) {
     if (user->stream_->kind == Stream::kBorrowed) store_.streams.note_unkept_work();
   }
-  deferred_.push_back({store_.grace.stamp(), owner});
+  return store_.grace.stamp();
+}
+
+Epoch Handover::stamp(std::span<const HeldStream> users) {
+  const std::lock_guard guard(store_.lock);
+  return stamp_locked(users);
+}
+
+Epoch Handover::poll() {
+  const std::lock_guard guard(store_.lock);
+  store_.grace.advance();
+  return store_.grace.done();
+}
+
+void Handover::defer(Owner owner, std::span<const HeldStream> users) {
+  const std::lock_guard guard(store_.lock);
+  deferred_.push_back({stamp_locked(users), owner});
   has_deferred_ = true;
 }
 
@@ -203,17 +243,21 @@ std::size_t Handover::collect() {
   return left;
 }
 
-void Handover::adopt_guests(Block& block) {
+const StreamRef& Handover::proxy() {
   if (!proxy_) {
     proxy_ = store_.identify(store_.device.create_stream());
     store_.streams.keep(proxy_);
     proxy_->may_stall = true;
   }
-  block.record(proxy_);
-  const StreamHandle proxy = proxy_->handle;
+  return proxy_;
+}
+
+void Handover::adopt_guests(Block& block) {
+  block.record(proxy());
+  const StreamHandle waiter = proxy_->handle;
   const Unlocked unlocked(store_.lock);
   for (const HeldStream& guest : std::exchange(block.guests, {})) {
-    guest->precede(store_.device, proxy);
+    guest->precede(store_.device, waiter);
   }
 }
 

@@ -1,6 +1,7 @@
 #pragma once
 
 #include <deque>
+#include <functional>
 #include <optional>
 #include <span>
 
@@ -65,7 +66,16 @@ class Handover {
   bool lend_from(Address address, std::optional<StreamHandle> producer,
                  std::optional<StreamHandle> consumer);
 
-  /// Holds `owner` until the work so far on all known streams, and on `users`, is complete.
+  /// Calls `mark`, under the lock, with streams whose work so far covers `writers` and those of the
+  /// block at `address`, which then counts as having left its library.
+  void after_writers(Address address, std::span<const HeldStream> writers,
+                     const std::function<void(StreamHandle)>& mark);
+
+  /// An epoch that is done once the work so far on all known streams, and on `users`, is complete.
+  Epoch stamp(std::span<const HeldStream> users);
+  /// The last epoch that is done.
+  Epoch poll();
+  /// Holds `owner` until such an epoch is done.
   void defer(Owner owner, std::span<const HeldStream> users);
   /// Lets go of the owners that are due, and says how many are left.
   std::size_t collect();
@@ -91,11 +101,13 @@ class Handover {
   void wait_on_host(std::span<const StreamRef> targets);
   Block* let_leave(Address address);
   EventHandle scratch_event();
+  const StreamRef& proxy();
+  Epoch stamp_locked(std::span<const HeldStream> users);
 
   Store& store_;
   std::optional<EventHandle> scratch_;
   Precedence host_;
-  StreamRef proxy_;  ///< Waits for other GPUs, so that no stream of the user's has to.
+  StreamRef proxy_;  ///< Waits in place of streams of the user's.
   std::deque<Deferred> deferred_;
   std::atomic<bool> has_deferred_ = false;
 };

@@ -187,6 +187,44 @@ std::optional<millpond_block> Pool::find(Address address) {
                         .stream = reinterpret_cast<void*>(block->lane->stream->handle)};
 }
 
+Address Pool::allocate_own_pages(Bytes size) {
+  std::unique_lock guard(store_.lock);
+  Address address = own_pages_.allocate(size);
+  if (address == 0) {
+    guard.unlock();
+    trim();
+    handover_.collect();
+    guard.lock();
+    address = own_pages_.allocate(size);
+  }
+  if (address == 0) fail_for_memory(size, 0);
+  return address;
+}
+
+void Pool::free_own_pages(Address address) {
+  const std::lock_guard guard(store_.lock);
+  own_pages_.free(address);
+}
+
+std::optional<Backing> Pool::backing_of(Range range) {
+  const std::lock_guard guard(store_.lock);
+  const Block* block = store_.live.find(range.begin);
+  if (block == nullptr) return own_pages_.backing_of(range);
+  if (range.end() > block->end()) return {};
+  // A private pool's segment may lie in either arena, whatever the block's size.
+  const auto backing = store_.arenas[block->arena]->backing_of(range, block->view);
+  return backing ? backing : store_.arenas[1 - block->arena]->backing_of(range, nullptr);
+}
+
+bool Pool::may_synchronize() noexcept {
+  const std::lock_guard guard(store_.lock);
+  try {
+    return store_.streams.no_capture_is_known();
+  } catch (const Error&) {
+    return false;
+  }
+}
+
 void Pool::keep(StreamHandle stream) {
   const std::lock_guard guard(store_.lock);
   store_.streams.keep(store_.identify(stream));

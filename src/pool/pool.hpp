@@ -4,6 +4,7 @@
 #include <optional>
 
 #include "pool/handover.hpp"
+#include "pool/own_pages.hpp"
 #include "pool/private_pools.hpp"
 
 namespace millpond::core {
@@ -26,6 +27,14 @@ class Pool {
   bool record_stream(Address address, StreamHandle stream);
   bool record_guest(Address address, const HeldStream& stream);
   std::optional<millpond_block> find(Address address);
+
+  /// Memory that is no block: no work may be left on it when it is freed.
+  Address allocate_own_pages(Bytes size);
+  void free_own_pages(Address address);
+  /// What lies under a range, if it is within one of this pool's allocations.
+  std::optional<Backing> backing_of(Range range);
+  /// False while a capture is known, or cannot be ruled out.
+  bool may_synchronize() noexcept;
 
   void keep(StreamHandle stream);
   void let_go(StreamHandle stream);
@@ -71,6 +80,7 @@ class Pool {
   Ladder ladder_;
   PrivatePools private_pools_;
   Handover handover_;
+  OwnPages own_pages_{store_};
   std::map<Library, Bytes> limits_;
 };
 

@@ -60,7 +60,8 @@ std::unique_ptr<Device> Process::make_device(int device) {
 }
 
 Pool& Process::make_pool(int device) {
-  const Settings chosen = settings();
+  Settings chosen = settings();
+  if (device == MILLPOND_HOST) chosen.segments = false;
   Surroundings surroundings{
       .ask_for_memory = [this, device] { ask_for_memory(device); },
       .all_streams_may_stall =

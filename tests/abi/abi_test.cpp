@@ -7,6 +7,7 @@
 
 #include "millpond/exchange.h"
 #include "millpond/millpond.hpp"
+#include "millpond/share.h"
 #include "sim/sim.hpp"
 
 namespace millpond {
@@ -138,6 +139,23 @@ TEST_F(Abi, ThePoolAddsNoWaitBetweenTwoRanksCollectives) {
                                        static_cast<cu::Stream>(busy.handle())));
     EXPECT_EQ(stats(rank).device_waits + stats(rank).host_waits, 0);
   }
+}
+
+TEST_F(Abi, AHandleFindsItsGpuUnderAnyNumbering) {
+  const std::int64_t none = 0;
+  millpond_array* array = nullptr;
+  check(millpond_array_empty(1, {MILLPOND_DL_FLOAT, 32, 1}, 1, &none, nullptr, &array));
+  std::array<char, MILLPOND_HANDLE_SIZE> handle{};
+  check(millpond_share(array, 1, handle.data()));
+  millpond_array_release(array);
+
+  int device = -1;
+  sim::reset({.first_visible = 1});
+  check(millpond_handle_device(handle.data(), handle.size(), &device));
+  EXPECT_EQ(device, 0);
+  sim::reset({.first_visible = 2});
+  EXPECT_REFUSED(millpond_handle_device(handle.data(), handle.size(), &device), MILLPOND_NO_DEVICE,
+                 "GPU-a1a1a1a1-a1a1-a1a1-a1a1-a1a1a1a1a1a1");
 }
 
 TEST_F(Abi, AForkedChildFreesWithoutTheDriverAndCannotAllocate) {

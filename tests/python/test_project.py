@@ -6,7 +6,7 @@ import subprocess
 import millpond
 from support import PROJECT, python
 
-LAYERS = ["base", "placement", "device", "order", "paging", "pool", "exchange", "abi"]
+LAYERS = ["base", "placement", "device", "order", "paging", "pool", "exchange", "share", "abi"]
 
 
 def includes(folder):

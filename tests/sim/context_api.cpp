@@ -34,6 +34,12 @@ SIM_API cuDeviceGetName(char* name, int size, int /*device*/) {
   return cu::kSuccess;
 }
 
+SIM_API cuDeviceGetUuid_v2(void* uuid, int device) {
+  return call(__func__, kMayFail, [&](Machine& sim) {
+    std::memset(uuid, 0xa0 + sim.options.first_visible + device, 16);
+  });
+}
+
 SIM_API cuDeviceGetAttribute(int* value, cu::Attribute /*attribute*/, int /*device*/) {
   return call(__func__, kMayFail, [&](Machine& sim) { *value = sim.options.virtual_memory; });
 }

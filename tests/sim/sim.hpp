@@ -23,6 +23,7 @@ struct Options {
   Pace pace = Pace::kLate;
   std::uint64_t seed = 0;
   bool virtual_memory = true;
+  int first_visible = 0;     ///< Which of the machine's GPUs this process knows as 0.
   bool drops_waits = false;  ///< cuStreamWaitEvent does nothing, to show that the checker notices.
 };
 

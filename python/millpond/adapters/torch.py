@@ -8,7 +8,7 @@ import torch
 from .. import _native
 from .._native import HOST, LEGACY
 from ..stream import OwnedHandle, Stream
-from . import torch_allocator, torch_patches
+from . import torch_allocator, torch_patches, torch_sharing
 from .base import Adapter
 
 _PLAIN = (torch.Tensor, torch.nn.Parameter)
@@ -29,6 +29,7 @@ class _Torch(Adapter):
         if self.has_streams:
             self._install_allocator()
             torch_patches.watch_streams()
+            torch_sharing.share_storages()
         torch_patches.order_exchanges(self)
 
     def export(self, array: Any) -> object | None:

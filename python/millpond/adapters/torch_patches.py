@@ -33,6 +33,7 @@ def keep_if_pooled(stream: Any) -> int:
     return handle
 
 
+@functools.cache  # Once is enough.
 def watch_streams() -> None:
     current = CurrentStreams()
     new_base = torch._C._CudaStreamBase.__new__

@@ -60,7 +60,7 @@ def _torch() -> str:
         torch_shim.find_or_build(Path(_native.__file__).parent)
     except (torch_shim.ShimError, OSError) as error:
         return f"{version}, through the pluggable allocator with fewer features, because {error}"
-    return f"{version}, with the full allocator; CUDA tensors cannot be sent to other processes"
+    return f"{version}, with the full allocator"
 
 
 def _cupy() -> str:

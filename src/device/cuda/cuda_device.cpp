@@ -8,55 +8,15 @@
 #include <vector>
 
 #include "base/error.hpp"
+#include "device/cuda/cuda_port.hpp"
 #include "device/cuda/kernels.hpp"
+#include "device/cuda/scopes.hpp"
 
 namespace millpond::core {
 namespace {
 
-#define CHECKED(name, ...) driver_.check(driver_.name(__VA_ARGS__), #name)
-
-cu::Stream raw(StreamHandle stream) { return reinterpret_cast<cu::Stream>(stream); }
 cu::Event raw(EventHandle event) { return reinterpret_cast<cu::Event>(event); }
-
-/// Makes a context current for a scope. A failure shows in the call that follows.
-class InContext {
- public:
-  InContext(const cu::Driver& driver, cu::Context context) : driver_(driver) {
-    cu::Context current = nullptr;
-    driver_.cuCtxGetCurrent(&current);
-    pushed_ = current != context && driver_.cuCtxPushCurrent_v2(context) == cu::kSuccess;
-  }
-  ~InContext() {
-    cu::Context popped = nullptr;
-    if (pushed_) driver_.cuCtxPopCurrent_v2(&popped);
-  }
-  InContext(const InContext&) = delete;
-  InContext& operator=(const InContext&) = delete;
-
- private:
-  const cu::Driver& driver_;
-  bool pushed_;
-};
-
-/// Also allows the calls that would otherwise ruin a capture in global mode, on any thread.
-class Relaxed {
- public:
-  Relaxed(const cu::Driver& driver, cu::Context context)
-      : in_context_(driver, context),
-        driver_(driver),
-        exchanged_(driver.cuThreadExchangeStreamCaptureMode(&mode_) == cu::kSuccess) {}
-  ~Relaxed() {
-    if (exchanged_) driver_.cuThreadExchangeStreamCaptureMode(&mode_);
-  }
-  Relaxed(const Relaxed&) = delete;
-  Relaxed& operator=(const Relaxed&) = delete;
-
- private:
-  InContext in_context_;
-  const cu::Driver& driver_;
-  cu::CaptureMode mode_ = cu::kRelaxedMode;
-  bool exchanged_;
-};
+using core::raw;
 
 class CudaDevice final : public Device {
  public:
@@ -79,6 +39,7 @@ class CudaDevice final : public Device {
   }
 
   [[nodiscard]] const DeviceTraits& traits() const override { return traits_; }
+  Port& port() override { return *port_; }
   Bytes free_memory() override {
     const Relaxed scope(driver_, context());
     std::size_t free = 0;
@@ -304,6 +265,7 @@ class CudaDevice final : public Device {
   std::vector<cu::Access> access_;
   std::mutex kernels_mutex_;
   cu::Module kernels_ = nullptr;
+  std::unique_ptr<Port> port_ = make_cuda_port(driver_, *this, [this] { return context(); });
 };
 
 }  // namespace

@@ -33,6 +33,14 @@ Driver::Driver(const std::string& path) {
   check(cuDriverGetVersion(&version_), "cuDriverGetVersion");
 }
 
+std::array<std::uint8_t, 16> Driver::uuid_of(int ordinal) const {
+  int device = 0;
+  std::array<std::uint8_t, 16> uuid{};
+  check(cuDeviceGet(&device, ordinal), "cuDeviceGet");
+  check(cuDeviceGetUuid_v2(uuid.data(), device), "cuDeviceGetUuid");
+  return uuid;
+}
+
 void Driver::fail_with(Result result, const char* call) const {
   fail(result == kOutOfMemory ? MILLPOND_OUT_OF_MEMORY : MILLPOND_DEVICE_ERROR, call,
        " failed: ", describe(result));

@@ -17,6 +17,7 @@ class Driver {
   }
 
   [[nodiscard]] int device_count() const { return device_count_; }
+  [[nodiscard]] std::array<std::uint8_t, 16> uuid_of(int ordinal) const;
   /// 1000 x major + 10 x minor.
   [[nodiscard]] int version() const { return version_; }
 

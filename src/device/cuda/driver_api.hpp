@@ -1,5 +1,6 @@
 #pragma once
 
+#include <array>
 #include <cstddef>
 #include <cstdint>
 
@@ -16,6 +17,7 @@ enum Result : int {
   kInvalidContext = 201,
   kInvalidHandle = 400,
   kNotReady = 600,
+  kAlreadyRegistered = 712,
   kCaptureUnsupported = 900,
   kCaptureInvalidated = 901,
   kCaptureIsolation = 905,
@@ -36,6 +38,9 @@ constexpr unsigned kStreamNonBlocking = 1;
 constexpr unsigned kEventDisableTiming = 2;
 constexpr unsigned kNoDestructorSync = 1;
 constexpr unsigned kMoveUserObject = 1;
+constexpr unsigned kPortableAndMapped = 3;
+constexpr unsigned kLazyPeerAccess = 1;
+constexpr unsigned kAtLeast = 0;
 constexpr int kPinnedAllocation = 1;
 constexpr int kDescriptorHandle = 1;
 constexpr int kDeviceLocation = 1;
@@ -52,6 +57,10 @@ using UserObject = struct OpaqueUserObject*;
 using Pointer = std::uint64_t;
 using Allocation = std::uint64_t;
 using Callback = void (*)(void*);
+
+struct IpcHandle {
+  std::array<char, 64> bytes;
+};
 
 struct Location {
   int type = kDeviceLocation;
@@ -82,6 +91,7 @@ struct Access {
   X(cuDeviceGetCount, int*)                                                                  \
   X(cuDeviceGet, int*, int)                                                                  \
   X(cuDeviceGetName, char*, int, int)                                                        \
+  X(cuDeviceGetUuid_v2, void*, int)                                                          \
   X(cuDeviceGetAttribute, int*, Attribute, int)                                              \
   X(cuDeviceTotalMem_v2, std::size_t*, int)                                                  \
   X(cuDevicePrimaryCtxRetain, Context*, int)                                                 \
@@ -123,7 +133,20 @@ struct Access {
   X(cuEventQuery, Event)                                                                     \
   X(cuEventSynchronize, Event)
 
-// Missing from drivers before 12.5.
-#define MILLPOND_OPTIONAL_DRIVER_FUNCTIONS(X) X(cuCtxRecordEvent, Context, Event)
+#define MILLPOND_SHARING_DRIVER_FUNCTIONS(X)                             \
+  X(cuMemExportToShareableHandle, void*, Allocation, int, std::uint64_t) \
+  X(cuMemImportFromShareableHandle, Allocation*, void*, int)             \
+  X(cuIpcGetMemHandle, IpcHandle*, Pointer)                              \
+  X(cuIpcOpenMemHandle_v2, Pointer*, IpcHandle, unsigned)                \
+  X(cuIpcCloseMemHandle, Pointer)                                        \
+  X(cuMemHostRegister_v2, void*, std::size_t, unsigned)                  \
+  X(cuMemHostUnregister, void*)                                          \
+  X(cuMemHostGetDevicePointer_v2, Pointer*, void*, unsigned)             \
+  X(cuStreamWriteValue64_v2, Stream, Pointer, std::uint64_t, unsigned)   \
+  X(cuStreamWaitValue64_v2, Stream, Pointer, std::uint64_t, unsigned)
+
+// The first is missing from drivers before 12.5.
+#define MILLPOND_OPTIONAL_DRIVER_FUNCTIONS(X) \
+  X(cuCtxRecordEvent, Context, Event) MILLPOND_SHARING_DRIVER_FUNCTIONS(X)
 
 }  // namespace millpond::cu

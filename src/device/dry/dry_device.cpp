@@ -20,6 +20,7 @@ class DryDevice final : public Device {
   DryDevice() { extents_.release(extents_.open(kAddresses), unreserved_, 0); }
 
   [[nodiscard]] const DeviceTraits& traits() const override { return traits_; }
+  Port& port() override { fail(MILLPOND_UNSUPPORTED, "the dry device has no memory to share"); }
   Bytes free_memory() override { return traits_.capacity; }
 
   Address reserve(Bytes size, Bytes /*alignment*/) override {

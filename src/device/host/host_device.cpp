@@ -1,30 +1,22 @@
 #include "device/host/host_device.hpp"
 
-#include <fcntl.h>
 #include <sys/mman.h>
 #include <unistd.h>
 
 #include <algorithm>
-#include <cerrno>
 #include <cstring>
-#include <system_error>
 #include <thread>
 #include <unordered_map>
 #include <vector>
 
 #include "base/error.hpp"
+#include "device/host/host_port.hpp"
 #include "device/host/worker.hpp"
 
 namespace millpond::core {
 namespace {
 
 constexpr int kReserved = MAP_PRIVATE | MAP_ANONYMOUS | MAP_NORESERVE;
-
-[[noreturn]] void fail_from_errno(const char* call) {
-  const int code = errno;
-  fail(code == ENOMEM ? MILLPOND_OUT_OF_MEMORY : MILLPOND_DEVICE_ERROR, call,
-       " failed: ", std::generic_category().message(code));
-}
 
 Bytes system_pages(int which) { return static_cast<Bytes>(sysconf(which) * sysconf(_SC_PAGESIZE)); }
 void* pointer(Address address) { return reinterpret_cast<void*>(address); }
@@ -55,22 +47,16 @@ void copy_elements(Address to, const Gather& elements) {
 
 class HostDevice final : public Device {
  public:
-  HostDevice() : file_(memfd_create("millpond", MFD_CLOEXEC)) {
-    if (file_ < 0) fail_from_errno("memfd_create");
-  }
+  HostDevice() = default;
   ~HostDevice() override {
     for (const auto& [handle, worker] : workers_) worker->close();
-    close(file_);
   }
   HostDevice(const HostDevice&) = delete;
   HostDevice& operator=(const HostDevice&) = delete;
 
   [[nodiscard]] const DeviceTraits& traits() const override { return traits_; }
-  /// Free pages would leave out the page cache, which the kernel gives up on demand.
-  Bytes free_memory() override {
-    const std::lock_guard guard(mutex_);
-    return traits_.capacity - in_pages_;
-  }
+  Bytes free_memory() override { return pages_.room(); }
+  Port& port() override { return port_; }
 
   Address reserve(Bytes size, Bytes alignment) override {
     void* mapped = mmap(nullptr, size + alignment, PROT_NONE, kReserved, -1, 0);
@@ -81,32 +67,20 @@ class HostDevice final : public Device {
     unreserve({aligned + size, first + alignment - aligned});
     return aligned;
   }
-  void unreserve(Range range) noexcept override { munmap(pointer(range.begin), range.size); }
+  void unreserve(Range range) noexcept override { unmap_addresses(range); }
 
-  /// The handle is the page's offset in the file, which is sparse and only ever gets longer.
-  std::optional<PageHandle> create_page(Bytes size) override {
-    const std::lock_guard guard(mutex_);
-    if (in_pages_ + size > traits_.capacity) return {};
-    if (ftruncate(file_, static_cast<off_t>(file_size_ + size)) != 0) fail_from_errno("ftruncate");
-    in_pages_ += size;
-    file_size_ += size;
-    return PageHandle{file_size_ - size};
-  }
-  void destroy_page(PageHandle page, Bytes size) noexcept override {
-    fallocate(file_, FALLOC_FL_PUNCH_HOLE | FALLOC_FL_KEEP_SIZE, static_cast<off_t>(page),
-              static_cast<off_t>(size));
-    const std::lock_guard guard(mutex_);
-    in_pages_ -= size;
-  }
+  std::optional<PageHandle> create_page(Bytes size) override { return pages_.create(size, false); }
+  void destroy_page(PageHandle page, Bytes size) noexcept override { pages_.destroy(page, size); }
   void map(Address at, std::span<const PageHandle> pages, Bytes page_size) override {
-    for (std::size_t index = 0; index < pages.size(); ++index) {
-      if (mmap(pointer(at + index * page_size), page_size, PROT_READ | PROT_WRITE,
-               MAP_SHARED | MAP_FIXED, file_, static_cast<off_t>(pages[index])) == MAP_FAILED) {
-        const int code = errno;
-        unmap({at, index * page_size});
-        errno = code;
-        fail_from_errno("mmap");
+    Address end = at;
+    try {
+      for (const PageHandle page : pages) {
+        const HostPages::Place place = pages_.place_of(page);
+        end = map_file({end, page_size}, place.file, place.offset) + page_size;
       }
+    } catch (const Error&) {
+      unmap({at, end - at});
+      throw;
     }
   }
   void unmap(Range page) noexcept override {
@@ -116,12 +90,8 @@ class HostDevice final : public Device {
     fail(MILLPOND_UNSUPPORTED, "GPUs cannot be given access to the host device");
   }
 
-  std::optional<Address> allocate_segment(Bytes size) override {
-    void* mapped = mmap(nullptr, size, PROT_READ | PROT_WRITE, MAP_PRIVATE | MAP_ANONYMOUS, -1, 0);
-    if (mapped == MAP_FAILED) return {};
-    return reinterpret_cast<Address>(mapped);
-  }
-  void free_segment(Range segment) noexcept override { unreserve(segment); }
+  std::optional<Address> allocate_segment(Bytes /*size*/) override { HostPort::refuse_segments(); }
+  void free_segment(Range /*segment*/) noexcept override {}
 
   StreamHandle create_stream() override {
     const std::lock_guard guard(mutex_);
@@ -209,10 +179,9 @@ class HostDevice final : public Device {
 
   const DeviceTraits traits_{
       .name = "host", .capacity = system_pages(_SC_PHYS_PAGES), .legacy_is_host = true};
-  const int file_;
+  HostPages pages_{traits_.capacity};
+  HostPort port_{pages_, std::bind_front(&HostDevice::run_on, this)};
   std::mutex mutex_;
-  Bytes file_size_ = 0;
-  Bytes in_pages_ = 0;
   std::uintptr_t last_stream_ = static_cast<std::uintptr_t>(StreamHandle::kPerThread);
   std::uintptr_t last_event_ = 0;
   std::unordered_map<StreamHandle, std::shared_ptr<Worker>> workers_;

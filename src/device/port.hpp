@@ -1,0 +1,64 @@
+#pragma once
+
+#include <atomic>
+#include <vector>
+
+#include "base/descriptor.hpp"
+#include "device/device.hpp"
+
+namespace millpond::core {
+
+/// A number that no other page or segment of this process has or will have, unlike its handle.
+inline std::uint64_t next_page_serial() {
+  static std::atomic<std::uint64_t> last = 0;
+  return ++last;
+}
+
+/// The pages under a range of addresses, or its segment.
+struct Backing {
+  struct Page {
+    std::uint64_t serial;
+    PageHandle handle;  ///< Of a segment, its address.
+  };
+  bool is_segment = false;
+  Bytes page_size = 0;
+  Address begin = 0;  ///< Of the first page.
+  std::vector<Page> pages;
+};
+
+/// What another process needs to map one page or segment.
+struct Ticket {
+  Descriptor descriptor;
+  std::array<std::uint64_t, 8> words{};
+};
+
+/// A counter in host memory that several processes have mapped.
+using Counter = std::atomic<std::uint64_t>;
+
+/// What a device offers between processes. The contracts of Device hold here too.
+class Port {
+ public:
+  virtual ~Port() = default;
+
+  /// A page whose ticket gives access to nothing else. Empty when the device is full.
+  virtual std::optional<PageHandle> create_lone_page(Bytes size) = 0;
+
+  virtual Ticket export_page(PageHandle page) = 0;
+  /// Maps it at reserved addresses. It stays valid, whatever its exporter does, until `unmap`.
+  virtual void map_ticket(Range at, const Ticket& ticket) = 0;
+
+  virtual Ticket export_segment(Address segment) = 0;
+  virtual Address open_segment(const Ticket& ticket) = 0;
+  virtual void close_segment(Address segment) noexcept = 0;
+
+  /// Lets streams use these counters. Returns the address that they know the first one by.
+  virtual Address reach(std::span<Counter> counters) = 0;
+  /// Undoes `reach` on every device. May block until the device is idle.
+  virtual void leave(std::span<Counter> counters) noexcept = 0;
+  /// Stores `value`, after the stream's work so far and its writes.
+  virtual void signal(StreamHandle stream, Address counter, std::uint64_t value) = 0;
+  /// The stream's later work waits until the counter is at least `value`.
+  virtual void await(StreamHandle stream, Address counter, std::uint64_t value) = 0;
+};
+
+}  // namespace millpond::core

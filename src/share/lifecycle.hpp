@@ -1,0 +1,66 @@
+#pragma once
+
+#include <atomic>
+#include <cstdlib>
+#include <thread>
+
+#include "base/descriptor.hpp"
+
+namespace millpond::core {
+
+/// This process's own T, never destroyed. A forked child gets a new one, since its copy of the
+/// parent's has no threads. T's constructor must do nothing that shows.
+template <class T>
+T& of_this_process() {
+  struct Instance {
+    std::uint64_t generation = fork_generation();
+    Instance* parents = nullptr;
+    T value;
+  };
+  static std::atomic<Instance*> current = nullptr;
+  Instance* seen = current;
+  if (seen == nullptr || seen->generation != fork_generation()) {
+    auto* made = new Instance;
+    made->parents = seen;
+    if (current.compare_exchange_strong(seen, made)) return made->value;
+    delete made;
+  }
+  return seen->value;
+}
+
+/// A scope in which a background thread may call the driver. Exit waits a moment for those that
+/// have begun, and later ones never begin, since the driver is then tearing itself down.
+class BeforeExit {
+ public:
+  BeforeExit() {
+    ++state().inside;
+    if (!state().is_exiting) return;
+    --state().inside;
+    while (true) std::this_thread::sleep_for(std::chrono::hours(1));
+  }
+  ~BeforeExit() { --state().inside; }
+  BeforeExit(const BeforeExit&) = delete;
+  BeforeExit& operator=(const BeforeExit&) = delete;
+
+  /// Call once the device has been used, so that our exit handler runs before its driver's.
+  static void arm(bool is_gpu) {
+    if (!state().is_armed.at(is_gpu ? 1 : 0).exchange(true)) std::atexit(close);
+  }
+
+ private:
+  struct State {
+    std::atomic<int> inside = 0;
+    std::atomic<bool> is_exiting = false;
+    std::array<std::atomic<bool>, 2> is_armed{};
+  };
+  static State& state() { return of_this_process<State>(); }
+
+  static void close() {
+    state().is_exiting = true;
+    for (int waited = 0; state().inside > 0 && waited < 500; ++waited) {
+      std::this_thread::sleep_for(std::chrono::milliseconds(1));
+    }
+  }
+};
+
+}  // namespace millpond::core
