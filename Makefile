@@ -3,7 +3,7 @@ PYTHON ?= .venv/bin/python
 JOBS ?= $(shell nproc)
 VENV := $(if $(filter .venv/%,$(PYTHON)),.venv/pyvenv.cfg)
 needs = $(if $(VENV),$(PYTHON) -m pip install -q $(1))
-sources = $(shell find $(1) -name '*.[ch]pp' -o -name '*.h')
+sources = $(shell find $(1) -name '*.[ch]pp' -o -name '*.h' -o -name '*.cu')
 BUILD_TOOLS := scikit-build-core nanobind cmake ninja
 ifdef VENV
 export PATH := $(CURDIR)/.venv/bin:$(PATH)

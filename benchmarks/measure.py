@@ -106,11 +106,15 @@ def main(part: str, allocator: str, latency_library: str) -> None:
     if part in workloads.WORKLOADS:
         import torchvision.models  # noqa: F401
         from transformers import AutoModelForCausalLM, GPT2Model, LlamaModel  # noqa: F401
+    if part == "jax":
+        import jax_training
     print("ready", flush=True)
     if not sys.stdin.readline():
         return
     if part == "latency":
         result = measure_latency(latency_library, allocator == "millpond C ABI")
+    elif part == "jax":
+        result = jax_training.measure()
     elif part == "sending":
         routes = ["torch.multiprocessing", *(["share"] if is_ours else [])]
         result = {route: sending.microseconds_per_tensor(is_ours, route) for route in routes}

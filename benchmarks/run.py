@@ -17,7 +17,7 @@ import millpond
 from millpond.adapters import torch_shim
 
 HERE = Path(__file__).parent
-PARTS = [*WORKLOADS, "latency", "exchange", "sending"]
+PARTS = [*WORKLOADS, "latency", "exchange", "sending", "jax"]
 ALLOCATORS = {
     "PyTorch": "",
     "expandable": "expandable_segments:True",
@@ -28,7 +28,7 @@ ALLOCATORS = {
 
 
 def allocators_for(part: str, peers: list[str]) -> list[str]:
-    if part in ("exchange", "sending"):
+    if part in ("exchange", "sending", "jax"):
         return ["PyTorch", "millpond"]
     return [*peers, "millpond", *(["millpond C ABI"] if part == "latency" else [])]
 

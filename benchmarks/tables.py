@@ -45,6 +45,8 @@ class Report:
             self._exchange(parts["exchange"]["PyTorch"], parts["exchange"]["millpond"])
         if "sending" in parts:
             self._sending(parts["sending"]["PyTorch"], parts["sending"]["millpond"])
+        if "jax" in parts:
+            self._jax(parts["jax"]["PyTorch"], parts["jax"]["millpond"])
 
     def write_into(self, page: Path) -> None:
         between = re.compile(r"(?s)(?<=<!-- tables -->\n).*(?=<!-- end -->)")
@@ -133,6 +135,14 @@ class Report:
                 {"Route": f"millpond, `{route}`", "Time": f"{time:.0f}", "Stock / this": speedup}
             )
         self._table("One 4 MiB tensor to another process, us", rows)
+
+    def _jax(self, stock: dict[str, float], ours: dict[str, float]) -> None:
+        ratio = ours["step"] / stock["step"]
+        self._expect(ratio <= 1.03, "JAX: time")
+        agrees = math.isclose(ours["checksum"], stock["checksum"], rel_tol=ATOMICS_TOLERANCE)
+        self._expect(agrees, "JAX: checksums")
+        times = {"Stock": f"{stock['step']:.0f}", "millpond": f"{ours['step']:.0f}"}
+        self._table("One step of a JAX training loop, us", [{**times, "Ratio": f"{ratio:.3f}"}])
 
 
 def _checksums(run: dict[str, Any]) -> list[float]:

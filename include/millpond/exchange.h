@@ -11,10 +11,8 @@ extern "C" {
 
 /* ---- Stream numbers, as the array API standard has them */
 
-/* No stream: nothing is ordered. */
-#define MILLPOND_STREAM_NONE ((millpond_stream)(intptr_t)-1)
-
-/* Reads the `stream` argument of __dlpack__; a NULL `number` is None. */
+/* Reads the `stream` argument of __dlpack__; a NULL `number` is None, and -1 gives
+ * MILLPOND_STREAM_NONE. */
 MILLPOND_API millpond_status millpond_stream_of_number(int device_type, const int64_t* number,
                                                        millpond_stream* stream);
 /* Writes it, and returns 0 if it is to be None. */

@@ -26,6 +26,8 @@ MILLPOND_API const char* millpond_last_error(void);
 MILLPOND_API millpond_status millpond_parse_size(const char* text, uint64_t* bytes);
 /* Checks the MILLPOND variable, and says whether adapters should install themselves. */
 MILLPOND_API millpond_status millpond_is_enabled(int* enabled);
+/* Whether the settings let an adapter put XLA on the pool. */
+MILLPOND_API millpond_status millpond_redirects_xla(int* redirects);
 
 /* A library is a name under which blocks are counted. Two libraries on one stream do not trust
  * each other's frees. Library 0 is "millpond". */
@@ -73,6 +75,8 @@ MILLPOND_API void millpond_reset_dry(void);
 typedef void* millpond_stream;
 #define MILLPOND_STREAM_LEGACY ((millpond_stream)1)
 #define MILLPOND_STREAM_PER_THREAD ((millpond_stream)2)
+/* No stream, for the functions that say what that means. */
+#define MILLPOND_STREAM_NONE ((millpond_stream)(intptr_t)-1)
 
 /* What `stream` means to the calling code, where NULL may be the per-thread stream. */
 static inline millpond_stream millpond_callers_stream(millpond_stream stream) {
@@ -123,7 +127,8 @@ MILLPOND_API millpond_status millpond_end_capture(int device);
 /* ---- Blocks */
 
 /* A block for work that is ordered on `stream`, aligned to 512 bytes. Size 0 gives NULL. On a
- * capturing stream, the memory stays the graph's for as long as the graph lives. */
+ * capturing stream, the memory stays the graph's for as long as the graph lives. With
+ * MILLPOND_STREAM_NONE, any stream that the pool knows of may use it, and none need be recorded. */
 MILLPOND_API millpond_status millpond_allocate(int device, size_t size, millpond_stream stream,
                                                millpond_library library, void** pointer);
 /* Frees in the order of the block's own stream. NULL is ignored. */

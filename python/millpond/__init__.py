@@ -67,7 +67,12 @@ def cmake_prefix() -> str:
     return str(Path(_native.__file__).parent)
 
 
+def load_ipython_extension(_shell: object) -> None:
+    """For `%load_ext millpond`."""
+    install()
+
+
 def __getattr__(name: str) -> ModuleType:
-    if name == "torch":
-        return importlib.import_module("millpond.torch")
+    if name in ("torch", "cuda_core", "rmm", "dask", "ray"):
+        return importlib.import_module(f"millpond.{name}")
     raise AttributeError(f"module 'millpond' has no attribute {name!r}")

@@ -1,6 +1,5 @@
 """The Array, and the protocols through which it hands out its memory."""
 
-import contextlib
 import operator
 import weakref
 from collections.abc import Iterable
@@ -10,7 +9,7 @@ from . import _native, adapters, devices, dtypes
 from ._native import HOST, LEGACY, NO_STREAM
 from .errors import NoInterfaceError
 from .ordering import as_stream, current_on, device_index, stream_on
-from .stream import Stream
+from .stream import OwnedHandle, Stream
 
 
 class StreamSet(frozenset[Stream]):
@@ -33,9 +32,9 @@ class Array(_native.RawArray):
         self._producer = producer
         self._exported_on: Stream | None = None
         self._origin: tuple[int, weakref.ref[object]] | None = None
-        if stream is not None and stream._owner is not None:
-            with contextlib.suppress(TypeError):  # Then the legacy stream stands in for it.
-                self._origin = stream.handle, weakref.ref(stream._owner)
+        # Only our own: a weak reference to a stream of PyTorch outlives it, and then crashes.
+        if stream is not None and isinstance(stream._owner, OwnedHandle):
+            self._origin = stream.handle, weakref.ref(stream._owner)
 
     @property
     def dtype(self) -> str:
@@ -101,7 +100,7 @@ class Array(_native.RawArray):
         # The protocol wants the named stream to live as long as the array.
         self._exported_on = self._exported_on or self._own_stream(device)
         self._lend(self._exported_on.handle)
-        for adapter in adapters.with_streams():  # It names no consumer, and some ignore the stream.
+        for adapter in adapters.readers():  # It names no consumer, and some ignore the stream.
             self._lend(adapter.current_handle(device))
         item_size = self._type[1] // 8
         is_empty = 0 in self.shape

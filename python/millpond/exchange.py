@@ -103,6 +103,8 @@ def convert(array: Any, library: str, *, copy: bool = False) -> Any:
 
     The memory is shared, unless `copy` is set; then it may also move between host and GPU.
     """
+    if library not in adapters.PARTNERS:
+        raise ValueError(f"{library!r} is not a library to convert to: {adapters.PARTNERS}")
     target = adapters.imported(library)
     source = adapters.for_type(type(array))
     if target.has_streams and source is not None and source.has_streams and not copy:

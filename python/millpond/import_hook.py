@@ -6,11 +6,11 @@ from importlib.machinery import ModuleSpec
 from types import ModuleType
 from typing import Any
 
-_waiting: dict[str, Callable[[str], None]] = {}
+_waiting: dict[str, Callable[[], None]] = {}
 
 
-def after_import(name: str, function: Callable[[str], None]) -> None:
-    """Call `function(name)` once, before the first successful import of `name` returns."""
+def after_import(name: str, function: Callable[[], None]) -> None:
+    """Call `function` once, before the first successful import of `name` returns."""
     _waiting[name] = function
     if _finder not in sys.meta_path:
         sys.meta_path.insert(0, _finder)
@@ -50,7 +50,7 @@ class _Loader:
         self._spec.loader = module.__loader__ = self._loader
         self._loader.exec_module(module)
         if function := _waiting.pop(self._spec.name, None):
-            function(self._spec.name)
+            function()
 
 
 _finder = _Finder()

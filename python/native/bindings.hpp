@@ -37,6 +37,7 @@ void bind_arrays(nb::module_& module);
 void bind_capsules(nb::module_& module);
 void bind_exchange_table(nb::module_& module);
 void bind_sharing(nb::module_& module);
+void bind_xla(nb::module_& module);
 void bind_hooks(nb::module_& module);
 
 }  // namespace millpond::python

@@ -27,6 +27,27 @@ template <class Body>
 void* release_gil();
 void restore_gil(void* state);
 
+/// Keeps `release_gil` from doing anything on this thread, for a scope.
+class GilStaysPut {
+ public:
+  GilStaysPut() { ++depth; }
+  ~GilStaysPut() { --depth; }
+  GilStaysPut(const GilStaysPut&) = delete;
+  GilStaysPut& operator=(const GilStaysPut&) = delete;
+
+  static inline thread_local int depth = 0;
+};
+
+/// Runs a call of the C ABI without the GIL. The driver may hold a call up until a pending host
+/// function has returned, and that function may need the GIL.
+template <class Call>
+millpond_status unlocked(const Call& call) {
+  void* state = release_gil();
+  const millpond_status status = call();
+  restore_gil(state);
+  return status;
+}
+
 /// Holds the GIL, on any thread. Check `is_exiting` first.
 class Gil {
  public:

@@ -10,5 +10,6 @@ NB_MODULE(_native, module) {
   bind_capsules(module);
   bind_exchange_table(module);
   bind_sharing(module);
+  bind_xla(module);
   bind_hooks(module);
 }

@@ -1,6 +1,6 @@
 #include <array>
 
-#include "bindings.hpp"
+#include "interpreter.hpp"
 
 namespace millpond::python {
 namespace {
@@ -50,6 +50,14 @@ Result result_of(Function function, Arguments... arguments) {
   return result;
 }
 
+std::intptr_t allocate(int device, std::size_t size, Handle stream, const char* library_name) {
+  const millpond_library library = library_named(library_name);
+  void* block = nullptr;
+  check(with_collection(
+      [&] { return millpond_allocate(device, size, pointer_at(stream), library, &block); }));
+  return number_of(block);
+}
+
 }  // namespace
 
 void bind_pool(nb::module_& module) {
@@ -58,6 +66,7 @@ void bind_pool(nb::module_& module) {
   module.attr("NO_LIMIT") = MILLPOND_NO_LIMIT;
   module.def("version", millpond_version);
   module.def("is_enabled", [] { return result_of<int>(millpond_is_enabled) != 0; });
+  module.def("redirects_xla", [] { return result_of<int>(millpond_redirects_xla) != 0; });
   module.def("parse_size",
              [](const char* text) { return result_of<uint64_t>(millpond_parse_size, text); });
 
@@ -70,8 +79,22 @@ void bind_pool(nb::module_& module) {
   });
   module.def("reset_dry", millpond_reset_dry);
 
-  module.def("allocate", [](int device, std::size_t size, Handle stream) {
-    return number_of(result_of<void*>(millpond_allocate, device, size, pointer_at(stream), 0U));
+  module.def("allocate", allocate);
+  module.def("available",
+             [](int device) { return result_of<uint64_t>(millpond_available, device); });
+  module.def("pool_of", [](std::intptr_t address) {
+    millpond_block block{.struct_size = sizeof(block)};
+    const bool is_found = millpond_find_block(pointer_at(address), &block) == MILLPOND_OK;
+    return is_found ? nb::cast(block.device) : nb::none();
+  });
+  module.def("free_on", [](std::intptr_t address, Handle stream) {
+    check(millpond_free_on(pointer_at(address), pointer_at(stream)));
+  });
+  module.def("free_exported", [](int device, std::intptr_t address, Handle stream) {
+    int is_pooled = 0;  // This fails only in a forked child, where the free still has to work.
+    millpond_lend(device, pointer_at(address), MILLPOND_STREAM_NONE, MILLPOND_STREAM_NONE,
+                  &is_pooled);
+    check(millpond_free_on(pointer_at(address), pointer_at(stream)));
   });
   module.def("free", [](std::intptr_t address) { check(millpond_free(pointer_at(address))); });
   module.def("record_stream", [](std::intptr_t address, int device, Handle stream) {

@@ -3,9 +3,9 @@
 #include <sys/mman.h>
 #include <unistd.h>
 
-#include <optional>
+#include <future>
+#include <thread>
 #include <utility>
-#include <vector>
 
 #include "interpreter.hpp"
 
@@ -26,37 +26,43 @@ void check_handle(int device, Handle handle) {
   }
 }
 
-/// Host functions that have run. Dropping one may free GPU memory, which a driver callback may not.
-std::vector<nb::object>& spent_functions() {
-  static auto* const spent = new std::vector<nb::object>;
-  return *spent;
-}
-
-template <bool kOnDriverThread>
-void run_function(void* argument) {
-  if (is_exiting()) return;
+/// Calls a Python function, then `has_returned`, and then drops the function.
+template <class Notify>
+void run_function(void* argument, const Notify& has_returned) {
+  if (is_exiting()) return has_returned();
   const Gil gil;
   auto* function = static_cast<PyObject*>(argument);
   despite_exit([&] {
     PyObject* result = PyObject_CallNoArgs(function);
     if (result == nullptr) PyErr_WriteUnraisable(function);
+    has_returned();
     Py_XDECREF(result);
-    if (!kOnDriverThread) Py_DECREF(function);
+    Py_DECREF(function);
   });
-  if (kOnDriverThread) spent_functions().push_back(nb::steal(function));
+}
+
+void run_here(void* function) {
+  run_function(function, [] {});
+}
+
+/// Any Python code may collect garbage and so call the driver, which its own thread must not.
+void run_off_the_drivers_thread(void* function) {
+  std::promise<void> returned;
+  const std::future<void> done = returned.get_future();
+  std::thread([function, returned = std::move(returned)]() mutable {
+    run_function(function, [&] { returned.set_value(); });
+  }).detach();
+  done.wait();
 }
 
 void enqueue(int device, Handle stream, nb::callable function) {
-  std::exchange(spent_functions(), {});
   if (millpond_stream_is_kept(device, pointer_at(stream)) != 0) {
     check(millpond_stream_may_stall(device, pointer_at(stream)));
   }
-  const auto run = device == MILLPOND_HOST ? run_function<false> : run_function<true>;
+  const auto run = device == MILLPOND_HOST ? run_here : run_off_the_drivers_thread;
   const nb::handle owned = function.release();
-  void* state = release_gil();  // A full queue blocks until earlier functions have run.
-  const millpond_status status =
-      millpond_stream_enqueue(device, pointer_at(stream), run, owned.ptr());
-  restore_gil(state);
+  const millpond_status status = unlocked(
+      [&] { return millpond_stream_enqueue(device, pointer_at(stream), run, owned.ptr()); });
   if (status != MILLPOND_OK) owned.dec_ref();
   check(status);
 }
@@ -107,10 +113,12 @@ void bind_streams(nb::module_& module) {
 
   module.def("create_stream", [](int device) {
     millpond_stream stream = nullptr;
-    check(millpond_stream_create(device, &stream));
+    check(unlocked([&] { return millpond_stream_create(device, &stream); }));
     return number_of(stream);
   });
-  module.def("destroy_stream", on_stream<millpond_stream_destroy>);
+  module.def("destroy_stream", [](int device, Handle stream) {
+    check(unlocked([&] { return millpond_stream_destroy(device, pointer_at(stream)); }));
+  });
   module.def("keep", on_stream<millpond_stream_keep>);
   module.def("let_go", on_stream<millpond_stream_let_go>);
   module.def("is_kept", [](int device, Handle stream) {
@@ -124,10 +132,7 @@ void bind_streams(nb::module_& module) {
     check(millpond_stream_sleep(device, pointer_at(stream), seconds));
   });
   module.def("enqueue", enqueue);
-  module.def("collect", [] {
-    std::exchange(spent_functions(), {});
-    check(millpond_collect(nullptr));
-  });
+  module.def("collect", [] { check(millpond_collect(nullptr)); });
 
   module.def("may_stall", on_stream<millpond_stream_may_stall>);
   module.def("all_streams_may_stall", millpond_all_streams_may_stall);

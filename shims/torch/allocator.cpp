@@ -30,6 +30,8 @@ void run_free_memory_callbacks(int /*device*/, void* /*argument*/) {
 
 class Allocator final : public cca::CUDAAllocator {
  public:
+  explicit Allocator(cca::CUDAAllocator& stock) : stock_(stock) {}
+
   std::string name() override { return "millpond"; }
   bool initialized() override { return device_count_ > 0; }
   void init(int device_count) override {
@@ -234,16 +236,18 @@ class Allocator final : public cca::CUDAAllocator {
                ? cudaMemcpyAsync(to, from, size, cudaMemcpyDeviceToDevice, stream)
                : cudaMemcpyPeerAsync(to, to_device, from, from_device, size, stream);
   }
-  cca::ShareableHandle shareIpcHandle(void* /*pointer*/) override { refuse_sharing(); }
-  std::shared_ptr<void> getIpcDevPtr(std::string /*handle*/) override { refuse_sharing(); }
-
- private:
-  [[noreturn]] static void refuse_sharing() {
+  /// The package sends storages in its own way, so only callers in C++ come here.
+  cca::ShareableHandle shareIpcHandle(void* /*pointer*/) override {
     TORCH_CHECK(false,
-                "under millpond, CUDA memory is shared through torch.multiprocessing or "
-                "millpond.share, by processes that both use millpond");
+                "under millpond, share CUDA memory by torch.multiprocessing or millpond_share");
+  }
+  /// The handle is that of a sender on PyTorch's own allocator.
+  std::shared_ptr<void> getIpcDevPtr(std::string handle) override {
+    stock_.init(device_count_);
+    return stock_.getIpcDevPtr(std::move(handle));
   }
 
+ private:
   static void* allocate_uncached(size_t size) {
     void* pointer = nullptr;
     if (size > 0) C10_CUDA_CHECK(cudaMalloc(&pointer, size));
@@ -256,6 +260,7 @@ class Allocator final : public cca::CUDAAllocator {
     return device;
   }
 
+  cca::CUDAAllocator& stock_;
   Blocks& blocks_ = Blocks::get();
   std::atomic<int> device_count_ = 0;
   std::atomic<bool> is_enabled_ = true;
@@ -268,7 +273,7 @@ class Allocator final : public cca::CUDAAllocator {
 /// Returns 0, and changes nothing, if PyTorch's own allocator is in use already.
 extern "C" MILLPOND_API int millpond_torch_install() {
   if (cca::get()->initialized()) return 0;
-  static auto* const allocator = new Allocator;
+  static auto* const allocator = new Allocator(*cca::get());
   cca::allocator.store(allocator);
   c10::SetAllocator(c10::kCUDA, allocator);
   millpond_add_release_hook(run_free_memory_callbacks, nullptr);

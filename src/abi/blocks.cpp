@@ -31,8 +31,10 @@ millpond_status millpond_allocate(int device, size_t size, millpond_stream strea
                                   millpond_library library, void** pointer) {
   return guarded([&] {
     void*& result = required(pointer, "pointer");
+    Pool& pool = pool_of(device);
     result = reinterpret_cast<void*>(
-        pool_of(device).allocate(size, handle_of(stream), checked(library)));
+        stream == MILLPOND_STREAM_NONE ? pool.allocate_for_any_stream(size, checked(library))
+                                       : pool.allocate(size, handle_of(stream), checked(library)));
   });
 }
 

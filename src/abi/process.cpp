@@ -39,6 +39,11 @@ millpond_status millpond_is_enabled(int* enabled) {
   return guarded([&] { required(enabled, "enabled") = Process::get().settings().enabled; });
 }
 
+millpond_status millpond_redirects_xla(int* redirects) {
+  return guarded(
+      [&] { required(redirects, "redirects") = Process::get().settings().redirects_xla; });
+}
+
 millpond_status millpond_library_named(const char* name, millpond_library* library) {
   return guarded([&] {
     required(library, "library") = Process::get().library_named(&required(name, "name"));

@@ -33,12 +33,14 @@ void apply(Settings& settings, std::string_view item) {
     settings.context_fences = is_second(name, value, "streams", "context");
   } else if (name == "waits") {
     settings.soft_waits = is_second(name, value, "off", "on");
+  } else if (name == "jax") {
+    settings.redirects_xla = is_second(name, value, "cooperate", "pool");
   } else if (name == "driver") {
     if (value.empty()) fail(MILLPOND_INVALID_ARGUMENT, "driver needs the path of a library");
     settings.driver = value;
   } else {
     fail(MILLPOND_INVALID_ARGUMENT, "unknown setting '", item,
-         "'; the settings are off, limit=, backing=, fence=, waits= and driver=");
+         "'; the settings are off, limit=, backing=, fence=, waits=, jax= and driver=");
   }
 }
 

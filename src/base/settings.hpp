@@ -17,6 +17,7 @@ struct Settings {
   bool soft_waits = true;
   /// No setting turns this off. Tests do, to show that the order checker notices.
   bool grace_periods = true;
+  bool redirects_xla = true;
   std::string driver = "libcuda.so.1";
 
   /// Throws on a name or a value that it does not know.

@@ -68,6 +68,8 @@ class Device {
   [[nodiscard]] virtual const DeviceTraits& traits() const = 0;
   virtual Bytes free_memory() = 0;
   virtual Port& port() = 0;
+  /// Takes back what the driver's own pool caches for other libraries. May synchronise the device.
+  virtual void trim_drivers_pool() noexcept {}
 
   virtual Address reserve(Bytes size, Bytes alignment) = 0;
   virtual void unreserve(Range range) noexcept = 0;

@@ -78,6 +78,7 @@ class Streams {
   void note_unkept_work() { unkept_work_ = true; }
   /// While work may go to streams that cannot be kept, `mark_all` covers the whole context.
   void count_unkept_user(bool arriving);
+  [[nodiscard]] bool has_unkept_users() const { return unkept_users_ > 0; }
 
   [[nodiscard]] const auto& kept() const { return kept_; }
   /// Stands for every stream at once. Only a context-wide event can record its ticks.

@@ -226,6 +226,13 @@ bool Ladder::shed_other_arena(const Request& request, const Plan& plan) {
 }
 
 bool Ladder::ask_libraries(const Request& request, const Plan& plan) {
+  // Under our own limit, what others give the device is no help.
+  if (plan.growth <= store_.budget.hard_room() && store_.streams.no_capture_is_known()) {
+    const Counted releasing(store_.releases_in_flight);
+    const Unlocked unlocked(store_.lock);
+    const BlockingScope blocking;
+    store_.device.trim_drivers_pool();
+  }
   {
     const Unlocked unlocked(store_.lock);
     surroundings_.ask_for_memory();

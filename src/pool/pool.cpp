@@ -38,6 +38,24 @@ Address Pool::allocate(Bytes size, StreamHandle stream, Library library) {
   return admit(block, size, library);
 }
 
+Address Pool::allocate_for_any_stream(Bytes size, Library library) {
+  if (size == 0) return 0;
+  const Bytes rounded = block_size(size);
+  const std::lock_guard guard(store_.lock);
+  // These blocks always pass a grace period, and the waits that end one reach every kept stream.
+  // Only a stream that is not kept needs the memory to be idle.
+  const StreamRef legacy = store_.identify(StreamHandle::kLegacy);
+  Lane& source = store_.lanes.get(store_.streams.has_unkept_users() ? nullptr : legacy, library);
+  Block* block = ladder_.climb(source, rounded, true);
+  if (block != nullptr) {
+    Lane& lane = store_.lanes.get(legacy, library);
+    ++lane.blocks;
+    store_.lanes.drop_block(*std::exchange(block->lane, &lane));
+    block->left_its_library = true;
+  }
+  return admit(block, size, library);
+}
+
 Address Pool::allocate_privately(PrivateId id, Bytes size, StreamHandle stream, Library library,
                                  bool may_grow) {
   if (size == 0) return 0;

@@ -19,6 +19,7 @@ class Pool {
   [[nodiscard]] bool stitches() const { return store_.stitches; }
 
   Address allocate(Bytes size, StreamHandle stream, Library library);
+  Address allocate_for_any_stream(Bytes size, Library library);
   Address allocate_privately(PrivateId id, Bytes size, StreamHandle stream, Library library,
                              bool may_grow);
   void revive(PrivateId id, Address address, Bytes size);

@@ -90,6 +90,23 @@ TEST_F(Reuse, AHostFarAheadOfARecordedStreamStaysUnderTheLimit) {
   EXPECT_EQ(pool->stats().host_waits, 0);
 }
 
+TEST_F(Reuse, ABlockForAnyStreamIsSafeOnAllThatAreKnown) {
+  for (const bool are_kept : {true, false}) {
+    restart();
+    pool->set_limit(0, 64 * kMiB);
+    if (!are_kept) pool->count_unkept_user(true);
+    const std::array streams{cuda.stream(), cuda.stream(), cuda.stream()};
+    for (int round = 0; round < 9; ++round) {
+      const Owned block{{pool->allocate_for_any_stream(64 * kMiB, 1), 64 * kMiB}, sim::new_owner()};
+      if (are_kept && round < 3) pool->keep(streams.at(round));
+      block.use_on(streams.at(round % 3));
+      pool->free(block.begin);
+    }
+    EXPECT_EQ(pool->stats().host_waits == 0, are_kept);
+    ASSERT_THAT(sim::take_violations(), testing::IsEmpty());
+  }
+}
+
 class StreamLifetime : public OnSimulatedGpu, public testing::WithParamInterface<bool> {
  protected:
   StreamHandle open() { return GetParam() ? kept_stream() : cuda.stream(); }

@@ -1,12 +1,10 @@
 import gc
-import os
 
 import pytest
 
 import millpond
 from millpond import devices
 
-os.environ.setdefault("XLA_PYTHON_CLIENT_PREALLOCATE", "false")
 millpond.install()
 
 

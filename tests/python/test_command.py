@@ -5,6 +5,7 @@ import pytest
 
 from support import command
 
+EVERY_LIBRARY = ["cuda.core", "cupy", "jax", "numba", "rmm", "torch", "triton"]
 REPORT = """
     import json, sys, millpond.installation
     print(json.dumps([sorted(millpond.installation._requested), __name__, sys.argv[1:]]))
@@ -22,7 +23,7 @@ def test_run_installs_and_passes_the_arguments_on_untouched(tmp_path, program):
     script(tmp_path, REPORT)
     arguments = ["--limit", "-h", "--", "$(true) a;b"]
     output = command("run", *program, *arguments, cwd=tmp_path).stdout
-    assert json.loads(output) == [["cupy", "torch"], "__main__", arguments]
+    assert json.loads(output) == [EVERY_LIBRARY, "__main__", arguments]
 
 
 def test_run_reaches_children_and_returns_the_status(tmp_path):
@@ -36,7 +37,7 @@ def test_run_reaches_children_and_returns_the_status(tmp_path):
         f"import subprocess, sys; subprocess.run([sys.executable, {str(child)!r}]); sys.exit(3)",
     )
     limit, report = command("run", "--limit=2MiB", parent, status=3).stdout.splitlines()
-    assert (int(limit), json.loads(report)[0]) == (2 << 20, ["cupy", "torch"])
+    assert (int(limit), json.loads(report)[0]) == (2 << 20, EVERY_LIBRARY)
 
 
 def test_run_keeps_the_users_own_sitecustomize(tmp_path):
@@ -71,4 +72,6 @@ def test_doctor_succeeds_without_a_gpu():
 
 @pytest.mark.gpu
 def test_doctor_names_the_gpu():
-    assert "cuda:0: NVIDIA" in command("doctor").stdout
+    output = command("doctor").stdout
+    assert "cuda:0: NVIDIA" in output
+    assert "jax: on the pool" in output or "jax: not found" in output

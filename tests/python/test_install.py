@@ -47,6 +47,34 @@ def test_a_library_can_be_left_alone(setting, libraries):
     program(source, MILLPOND=setting)
 
 
+INSTALLED = {
+    "jax": "hasattr(jax._src.xla_bridge.backends, '__wrapped__')",
+    "numba.cuda": "numba.cuda.cudadrv.driver._memory_manager.__module__.startswith('millpond')",
+    "cuda.core": "cuda.core.Device.memory_resource.fget.__module__.startswith('millpond')",
+    "rmm": "type(rmm.mr.get_per_device_resource(3)) is rmm.mr.CallbackMemoryResource",
+    "triton": "triton.runtime._allocation._allocator.get().__module__.startswith('millpond')",
+}
+
+
+@pytest.mark.parametrize("is_imported_first", [True, False])
+@pytest.mark.parametrize("module", INSTALLED)
+def test_the_other_libraries_are_covered_in_either_order(module, is_imported_first):
+    pytest.importorskip(module)
+    steps = [f"import {module}", "import millpond; millpond.install()"]
+    source = "; ".join(steps if is_imported_first else reversed(steps))
+    check = f"assert {INSTALLED[module]} and not millpond._native.has_started_driver()"
+    assert "millpond" not in program(f"{source}; {check}").stderr
+
+
+@pytest.mark.parametrize("is_imported_first", [True, False])
+def test_a_library_that_is_too_old_is_named(tmp_path, is_imported_first):
+    (tmp_path / "triton.py").write_text("__version__ = '2.1.0'")
+    steps = ["import triton", "import millpond; millpond.install()"]
+    source = "; ".join(steps if is_imported_first else reversed(steps))
+    result = program(source, status=int(is_imported_first), cwd=tmp_path)
+    assert "triton 2.1.0 is too old: upgrade to 3.5" in result.stderr
+
+
 def test_unknown_names_are_refused():
     with pytest.raises(ValueError, match="cannot install 'tensorflow'"):
         millpond.install(libraries=["tensorflow"])
@@ -70,6 +98,10 @@ def test_a_missing_library_is_skipped_unless_it_is_named():
     ("first", "text"),
     [
         ("cupy.cuda.set_allocator(None)", "another allocator"),
+        pytest.param("import jax; jax.devices()", "JAX has started", marks=pytest.mark.gpu),
+        pytest.param(
+            "import numba.cuda; numba.cuda.stream()", "Numba has started", marks=pytest.mark.gpu
+        ),
         pytest.param("x = cupy.ones(1)", "CuPy has started.*millpond run", marks=pytest.mark.gpu),
         pytest.param(
             "torch.ones(1).cuda()", "PyTorch has started.*millpond run", marks=pytest.mark.gpu
@@ -77,7 +109,8 @@ def test_a_missing_library_is_skipped_unless_it_is_named():
     ],
 )
 def test_a_late_install_changes_nothing(first, text):
-    program(f"""
+    program(
+        f"""
         import cupy, millpond, pytest, torch
         {first}
         state = lambda: cupy.cuda.get_allocator(), lambda: torch.Tensor.__dlpack__
@@ -87,7 +120,9 @@ def test_a_late_install_changes_nothing(first, text):
         assert [part() for part in state] == before
         assert torch.cuda.get_allocator_backend() == "native"
         assert millpond.stats("cpu").limit is None
-    """)
+    """,
+        XLA_PYTHON_CLIENT_PREALLOCATE="false",
+    )
 
 
 @needs_cuda_torch

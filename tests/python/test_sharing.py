@@ -148,7 +148,8 @@ def test_own_pages_hold_nothing_else(device, stream, peer):
     neighbour = on_device(torch.full((100,), 9, dtype=torch.uint8), device)
     whole_page = """
         a = h.open()
-        page = millpond._native.wrap(a.ptr, a.__dlpack_device__(), a._type, [2 << 20], None, True, a, 1)
+        place = a.ptr, a.__dlpack_device__(), a._type
+        page = millpond._native.wrap(*place, [2 << 20], None, True, a, 1)
         (read(a).sum(), 9 in read(millpond.Array(page))[:4096])
     """
     assert peer(whole_page, h=millpond.share(array)) == (100, False)
@@ -193,6 +194,7 @@ GIVING_UP = {
 }
 NO_DESCRIPTORS = """
     import resource, pytest
+    millpond.empty(1)
     files = [open(os.devnull) for _ in range(64)]
     resource.setrlimit(resource.RLIMIT_NOFILE, (files[-1].fileno() + 2,) * 2)
     with pytest.raises(millpond.DeviceError): h.open()
@@ -360,7 +362,7 @@ def test_torch_multiprocessing_reaches_a_child_that_never_installed(peer):
     assert peer("row.untyped_storage()._cdata == t.untyped_storage()._cdata")
     peer("row.add_(1).sum().item()")
     assert tensor.sum().item() == 5000
-    assert peer("torch.ones(3, device='cuda')").tolist() == [1, 1, 1]
+    assert peer("mine = torch.ones(3, device='cuda')\nmine").tolist() == [1, 1, 1]
     peer("del t, row, p\nNone")
     eventually(lambda: shared_bytes(0) == 0)
 

@@ -15,6 +15,8 @@ class Adapter:
     takes_host_memory = True
     takes_gpu_memory = True
     is_immutable = False
+    reads_interfaces = False
+    """Whether it takes arrays by the CUDA array interface, on the stream of `current_handle`."""
     has_streams = False
     """Whether it has a current CUDA stream. If so, it implements all that is below."""
 
@@ -36,6 +38,10 @@ class Adapter:
 
     def current_handle(self, device: int) -> int:
         return LEGACY
+
+    def writers(self, device: int) -> list[int]:
+        """The streams on which it may have written an array."""
+        return [self.current_handle(device)]
 
     def prepare(self) -> None:
         """Do all of installing that can fail, and change nothing."""

@@ -9,8 +9,7 @@ from cupy_backends.cuda import stream as stream_backend
 
 from .. import _native
 from ..errors import InstallError
-
-_OLDEST_MAJOR = 14
+from .patching import require_version
 
 
 class _SharedPool(cupy.cuda.MemoryPool):  # type: ignore[misc]
@@ -40,16 +39,12 @@ def _stats() -> dict[str, Any]:
 
 def prepare() -> Callable[[], None]:
     """Return the function that installs the allocator."""
-    if int(cupy.__version__.split(".")[0]) < _OLDEST_MAJOR:
-        raise InstallError(
-            f"CuPy {cupy.__version__} is too old: upgrade to {_OLDEST_MAJOR}, or leave it out "
-            "with millpond.install(libraries=['torch'])"
-        )
+    require_version("cupy", cupy.__version__, (14, 0))
     stock = cupy.get_default_memory_pool()
     if cupy.cuda.get_allocator() != stock.malloc:
         raise InstallError(
             "CuPy has been given another allocator. Remove that call, or leave CuPy out with "
-            "millpond.install(libraries=['torch'])"
+            "millpond.install(libraries=[...])"
         )
     # Asking the pool itself would start the driver. It makes this tuple at its first use.
     per_device = next((part for part in gc.get_referents(stock) if isinstance(part, tuple)), ())

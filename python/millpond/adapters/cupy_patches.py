@@ -87,7 +87,7 @@ def watch_streams() -> None:
     if _NCCL in sys.modules:
         _native.all_streams_may_stall()
     else:
-        import_hook.after_import(_NCCL, lambda _name: _native.all_streams_may_stall())
+        import_hook.after_import(_NCCL, _native.all_streams_may_stall)
 
 
 def _device_of(stream: Any) -> int:
@@ -164,7 +164,8 @@ def order_exchanges(adapter: Adapter) -> None:
     def cuda_array_interface(self: Any) -> Any:
         interface = describe(self)
         if address := interface["data"][0]:
-            lend_to_others(adapter, self.data.device_id, address)
+            device = self.data.device_id
+            lend_to_others(adapter, device, address, current_handle(device))
         return interface
 
     cupy.ndarray.__cuda_array_interface__ = property(cuda_array_interface)

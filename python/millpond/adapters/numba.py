@@ -1,18 +1,128 @@
-"""Numba as a partner in exchanges."""
+"""Numba: its memory manager, its streams, and its exchanges."""
 
+import importlib.metadata
+import weakref
 from typing import Any
 
+from numba import cuda
+from numba.cuda.cudadrv import devicearray, driver
+
+from .. import _native
+from ..errors import InstallError, OutOfMemoryError
 from .base import Adapter
+from .patching import Bracket, Function, order_interface, require_version, wraps
+
+
+class _MemoryManager(cuda.HostOnlyCUDAMemoryManager):  # type: ignore[misc]
+    """Numba names no stream when it allocates or frees."""
+
+    interface_version = 1
+    _is_initialized = False
+
+    def initialize(self) -> None:
+        if not self._is_initialized and driver.config.CUDA_PER_THREAD_DEFAULT_STREAM:
+            _native.begin_unkept_use(_gpu_of(self.context))
+        self._is_initialized = True
+
+    def memalloc(self, size: int) -> Any:
+        try:
+            address = _native.allocate(_gpu_of(self.context), size, _native.NO_STREAM, "numba")
+        except OutOfMemoryError as error:
+            code = driver.binding.CUresult.CUDA_ERROR_OUT_OF_MEMORY
+            raise driver.CudaAPIError(code, f"{code.name}: {error}") from None
+        pointer = driver.binding.CUdeviceptr(address)
+        return cuda.MemoryPointer(
+            weakref.proxy(self.context), pointer, size, finalizer=lambda: _native.free(address)
+        )
+
+    def get_memory_info(self) -> Any:
+        gpu = _gpu_of(self.context)
+        return cuda.MemoryInfo(free=_native.available(gpu), total=_native.device_info(gpu)[1])
+
+    def get_ipc_handle(self, memory: Any) -> Any:
+        if _native.device_info(_gpu_of(self.context))[2]:
+            raise NotImplementedError(
+                "Numba's IPC handles need MILLPOND=backing=malloc; or use millpond.share(array)"
+            )
+        return cuda.GetIpcHandleMixin.get_ipc_handle(self, memory)
+
+
+def _gpu_of(context: Any) -> int:
+    return int(context.device.id)
 
 
 class _Numba(Adapter):
     name = "numba"
+    reads_interfaces = True
     takes_host_memory = False
 
-    def from_array(self, array: Any) -> Any:
-        from numba import cuda
+    def __init__(self) -> None:
+        self._outside_streams: set[tuple[int, int]] = set()
 
-        return cuda.from_cuda_array_interface(array.__cuda_array_interface__, owner=array)
+    def from_array(self, array: Any) -> Any:
+        interface = array.__cuda_array_interface__
+        array._lend(_native.LEGACY)  # Numba's own streams all follow that one.
+        return cuda.from_cuda_array_interface({**interface, "stream": None}, owner=array)
+
+    def writers(self, device: int) -> list[int]:
+        """Numba's own streams synchronise with the legacy one. Those it was given may not."""
+        self._outside_streams = {one for one in self._outside_streams if _native.is_kept(*one)}
+        return [_native.LEGACY, *(handle for gpu, handle in self._outside_streams if gpu == device)]
+
+    def prepare(self) -> None:
+        require_version("numba-cuda", importlib.metadata.version("numba-cuda"), (0, 30))
+        if any(device.primary_context for device in driver.driver.devices.values()):
+            raise InstallError(
+                "Numba has started using the GPU with its own allocator. Call millpond.install() "
+                "before its first CUDA call, or start the program with `millpond run`"
+            )
+
+    def install(self) -> None:
+        if driver._memory_manager is None and driver.config.CUDA_MEMORY_MANAGER == "default":
+            cuda.set_memory_manager(_MemoryManager)
+        self._watch_streams()
+        order_interface(devicearray.DeviceNDArray, self)
+
+    def _watch_streams(self) -> None:
+        @wraps(driver.Context, "create_stream")
+        def _(original: Function) -> Function:
+            def create(context: Any) -> Any:
+                stream, gpu = original(context), _gpu_of(context)
+                _native.keep(gpu, int(stream.handle))
+                # The newer finalizer runs first, so this comes before Numba destroys the stream.
+                weakref.finalize(stream, _native.let_go, gpu, int(stream.handle))
+                return stream
+
+            return create
+
+        def note_outside(original: Function) -> Function:
+            def name_stream(context: Any, *args: Any, **kwargs: Any) -> Any:
+                stream, gpu = original(context, *args, **kwargs), _gpu_of(context)
+                if _native.is_kept(gpu, handle := int(stream.handle)):
+                    self._outside_streams |= {(gpu, handle)} if handle > _native.LEGACY else set()
+                else:
+                    stream._millpond_use = Bracket(
+                        _native.begin_unkept_use, _native.end_unkept_use, gpu
+                    )
+                    _native.lend(gpu, 0, _native.NO_STREAM, handle)  # It meets the pool's waits.
+                return stream
+
+            return name_stream
+
+        wraps(driver.Context, "create_external_stream")(note_outside)
+        wraps(driver.Context, "get_per_thread_default_stream")(note_outside)
+
+        @wraps(driver.Stream, "add_callback")
+        def _(original: Function) -> Function:
+            def add_callback(stream: Any, *args: Any, **kwargs: Any) -> Any:
+                gpu = _gpu_of(cuda.current_context())
+                if _native.is_kept(gpu, int(stream.handle)):
+                    _native.may_stall(gpu, int(stream.handle))
+                else:
+                    _native.all_streams_may_stall()
+                return original(stream, *args, **kwargs)
+
+            return add_callback
 
 
 ADAPTER = _Numba()

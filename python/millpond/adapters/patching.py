@@ -1,12 +1,14 @@
 """What the adapters share when they wrap a library's functions."""
 
 import functools
+import re
 import threading
 from collections.abc import Callable
 from typing import Any
 
 from .. import _native
-from . import with_streams
+from ..errors import InstallError
+from . import readers
 from .base import Adapter
 
 Function = Callable[..., Any]
@@ -29,16 +31,38 @@ def wraps(owner: object, name: str) -> Callable[[Callable[[Function], Function]]
     return replace
 
 
-def lend_to_others(source: Adapter, device: int, address: int) -> None:
+def require_version(package: str, version: str, oldest: tuple[int, int]) -> None:
+    if tuple(map(int, re.findall(r"[0-9]+", version)[:2])) < oldest:
+        raise InstallError(
+            f"{package} {version} is too old: upgrade to {oldest[0]}.{oldest[1]} or later, or "
+            "leave it out with millpond.install(libraries=[...])"
+        )
+
+
+def lend_to_others(source: Adapter, device: int, address: int, writer: int) -> None:
     """The CUDA array interface names no consumer, so every other library's stream is ordered."""
-    writer = source.current_handle(device)
     consumer = _native.NO_STREAM
-    for adapter in with_streams():
+    for adapter in readers():
         if adapter is not source:
             consumer = adapter.current_handle(device)
             _native.lend(device, address, writer, consumer)
     if consumer == _native.NO_STREAM:
         _native.lend(device, address, writer, consumer)
+
+
+def order_interface(kind: type, source: Adapter) -> None:
+    """Make reading the CUDA array interface of this type a hand-over."""
+    describe = getattr(kind, "__cuda_array_interface__").__get__  # noqa: B009
+
+    def cuda_array_interface(array: Any) -> Any:
+        interface = describe(array)
+        address = interface["data"][0]
+        if address and (device := _native.pool_of(address)) is not None:
+            for writer in source.writers(device):
+                lend_to_others(source, device, address, writer)
+        return interface
+
+    _native.set_type_attribute(kind, "__cuda_array_interface__", property(cuda_array_interface))
 
 
 class Bracket:

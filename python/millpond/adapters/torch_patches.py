@@ -153,7 +153,8 @@ def order_exchanges(adapter: Adapter) -> None:
         interface = describe_quickly(self)
         refuse_lazy_values(self)
         if address := interface["data"][0]:
-            lend_to_others(adapter, self.get_device(), address)
+            device = self.get_device()
+            lend_to_others(adapter, device, address, current_handle(device))
         return interface
 
     torch.Tensor.__cuda_array_interface__ = property(cuda_array_interface)

@@ -9,13 +9,20 @@ from collections.abc import Iterator
 from pathlib import Path
 from typing import Any
 
-from .. import __version__, _native
+from .. import __version__, _native, adapters
 from ..adapters import torch_shim
-from ..errors import DeviceError
+from ..devices import has_gpu
+from ..errors import DeviceError, InstallError
+from ..installation import install, is_available, prepared_adapter
 from .sizes import in_units
 
 _CONTEXT_EVENTS_SINCE = 12050
-_NOT_POOLED = ("jax", "numba", "rmm")
+_JAX_MODES = {
+    "one pool": "on the pool, as a test allocation proved",
+    "cooperating": "cooperating: it keeps its own pool, which is trimmed when the card is full",
+    "left alone": "left alone, as its own XLA settings ask",
+    "not started": "it has no CUDA back end",
+}
 
 
 def add_to(commands: Any) -> None:
@@ -26,9 +33,9 @@ def main(_options: argparse.Namespace) -> int:
     print(f"millpond {__version__} on Python {platform.python_version()}")
     state = "" if _native.is_enabled() else " (install() and `millpond run` change nothing)"
     print(f"settings: {os.environ.get('MILLPOND') or 'the defaults'}{state}")
-    print(*_devices(), f"torch: {_torch()}", f"cupy: {_cupy()}", sep="\n")
-    for name in filter(importlib.util.find_spec, _NOT_POOLED):
-        print(f"{name}: found, and keeps its own pool")
+    print(*_devices(), f"torch: {_torch()}", sep="\n")
+    for name in adapters.INSTALLABLE[1:]:
+        print(f"{name}: {_other(name)}")
     return 0
 
 
@@ -63,9 +70,15 @@ def _torch() -> str:
     return f"{version}, with the full allocator"
 
 
-def _cupy() -> str:
-    distributions = importlib.metadata.packages_distributions().get("cupy")
-    if not distributions:
+def _other(name: str) -> str:
+    if not is_available(name):
         return "not found"
-    version = importlib.metadata.version(distributions[0])
-    return version if int(version.split(".")[0]) >= 14 else f"{version}, too old: 14 is needed"
+    try:
+        adapter = prepared_adapter(name)
+    except InstallError as error:
+        return f"will be left alone: {error}"
+    if name == "jax" and has_gpu() and _native.is_enabled():
+        install("jax")
+        importlib.import_module("jax").devices()
+        return _JAX_MODES[vars(adapter).get("mode", "not started")]
+    return "supported"

@@ -51,7 +51,7 @@ def replay(path: Path, limit: int = _native.NO_LIMIT) -> dict[str, int]:
                 raise trace.TraceError(path, line, f"a trace may have {_MOST_STREAMS} streams")
             streams[stream] = _native.create_stream(DRY)
         try:
-            blocks[name] = _native.allocate(DRY, size, streams[stream])
+            blocks[name] = _native.allocate(DRY, size, streams[stream], "millpond")
         except OutOfMemoryError as error:
             raise OutOfMemoryError(f"{path}, line {line}: out of memory. {error}") from None
     stats = _native.stats(DRY)

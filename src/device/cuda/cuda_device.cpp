@@ -48,6 +48,20 @@ class CudaDevice final : public Device {
     return free;
   }
 
+  void trim_drivers_pool() noexcept override {
+    if (context_ == nullptr || driver_.cuMemPoolTrimTo == nullptr) return;
+    const Relaxed scope(driver_, context_);
+    cu::MemoryPool pool = nullptr;
+    std::uint64_t reserved = 0;
+    std::uint64_t used = 0;
+    if (driver_.cuDeviceGetDefaultMemPool(&pool, device_) != cu::kSuccess) return;
+    driver_.cuMemPoolGetAttribute(pool, cu::kPoolReserved, &reserved);
+    driver_.cuMemPoolGetAttribute(pool, cu::kPoolUsed, &used);
+    if (reserved <= used) return;
+    driver_.cuCtxSynchronize();  // Frees that the host has not seen complete are not trimmed.
+    driver_.cuMemPoolTrimTo(pool, 0);
+  }
+
   Address reserve(Bytes size, Bytes alignment) override {
     const Relaxed scope(driver_, context());
     Address address = 0;

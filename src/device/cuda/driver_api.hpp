@@ -45,12 +45,15 @@ constexpr int kPinnedAllocation = 1;
 constexpr int kDescriptorHandle = 1;
 constexpr int kDeviceLocation = 1;
 constexpr int kReadWrite = 3;
+constexpr int kPoolReserved = 5;
+constexpr int kPoolUsed = 7;
 constexpr int kPointerDeviceOrdinal = 9;
 
 using Context = struct OpaqueContext*;
 using Stream = struct OpaqueStream*;
 using Event = struct OpaqueEvent*;
 using Graph = struct OpaqueGraph*;
+using MemoryPool = struct OpaqueMemoryPool*;
 using Module = struct OpaqueModule*;
 using Function = struct OpaqueFunction*;
 using UserObject = struct OpaqueUserObject*;
@@ -146,7 +149,10 @@ struct Access {
   X(cuStreamWaitValue64_v2, Stream, Pointer, std::uint64_t, unsigned)
 
 // The first is missing from drivers before 12.5.
-#define MILLPOND_OPTIONAL_DRIVER_FUNCTIONS(X) \
-  X(cuCtxRecordEvent, Context, Event) MILLPOND_SHARING_DRIVER_FUNCTIONS(X)
+#define MILLPOND_OPTIONAL_DRIVER_FUNCTIONS(X)      \
+  X(cuCtxRecordEvent, Context, Event)              \
+  X(cuDeviceGetDefaultMemPool, MemoryPool*, int)   \
+  X(cuMemPoolGetAttribute, MemoryPool, int, void*) \
+  X(cuMemPoolTrimTo, MemoryPool, std::size_t) MILLPOND_SHARING_DRIVER_FUNCTIONS(X)
 
 }  // namespace millpond::cu

@@ -84,6 +84,12 @@ def test_record_stream_covers_work_queued_after_it(make, count):
         assert torch.empty(count, device="cuda").data_ptr() == address
 
 
+def test_an_array_may_outlive_pytorchs_object_for_its_stream():
+    with torch.cuda.stream(torch.cuda.Stream()):
+        arrays = [millpond.asarray(torch.ones(1, device="cuda")) for _ in range(1000)]
+    assert {array.__cuda_array_interface__["stream"] for array in arrays} == {1}
+
+
 def test_safe_streams_knows_the_libraries_streams():
     own, other = torch.cuda.Stream(), cupy.cuda.Stream(non_blocking=True)
     array = millpond.empty(8, stream=own)

@@ -1,9 +1,12 @@
 """Real processes that run what a test tells them to, and arrays that need no framework."""
 
+import inspect
 import multiprocessing
 import os
 import textwrap
 import time
+from multiprocessing import spawn
+from unittest import mock
 
 import numpy as np
 
@@ -58,7 +61,9 @@ class Peer:
     def __init__(self, **environment):
         self.pipe, theirs = _context.Pipe()
         self.process = _context.Process(target=_serve, args=(theirs, environment), daemon=True)
-        self.process.start()
+        stock = inspect.unwrap(spawn.get_preparation_data)
+        with mock.patch.object(spawn, "get_preparation_data", stock):  # It has installed nothing.
+            self.process.start()
         theirs.close()
 
     def start(self, source, **names):
