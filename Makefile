@@ -28,6 +28,7 @@ dependencies: $(VENV)
 package:
 	$(PYTHON) -m pip install -q --no-build-isolation --no-deps -C build-dir=build/package .
 
+# The CUDA driver maps addresses in ASan's shadow gap.
 SANITIZERS := address,undefined thread
 test-cpp: dependencies
 	set -e; for sanitizers in $(SANITIZERS); do \
@@ -35,7 +36,7 @@ test-cpp: dependencies
 	  cmake -S . -B $$build -G Ninja -DMILLPOND_TESTS=ON -DMILLPOND_SANITIZE=$$sanitizers \
 	    -DCMAKE_BUILD_TYPE=None -DCMAKE_CXX_FLAGS="-O1 -g1"; \
 	  cmake --build $$build -j $(JOBS); \
-	  ctest --test-dir $$build -j $(JOBS) --output-on-failure; \
+	  ASAN_OPTIONS=protect_shadow_gap=0 ctest --test-dir $$build -j $(JOBS) --output-on-failure; \
 	done
 
 test-python: dependencies

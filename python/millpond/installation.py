@@ -6,6 +6,7 @@ import sys
 import threading
 import warnings
 from collections.abc import Callable, Iterable
+from pathlib import Path
 from typing import Any
 
 from . import _native, adapters, import_hook
@@ -106,8 +107,14 @@ def deferred_install(
 
 
 class _InstallWhenUnpickled:
+    # The child does not have the parent's sys.path yet.
+    SOURCE = (
+        "import sys; sys.path.append(home); import millpond; millpond.installation._install(*a)"
+    )
+
     def __reduce__(self) -> tuple[Any, ...]:
-        return _install, (sorted(_requested), _last_limit, parse_limit(_last_limit))
+        arguments = sorted(_requested), _last_limit, parse_limit(_last_limit)
+        return exec, (self.SOURCE, {"home": str(Path(__file__).parents[1]), "a": arguments})
 
 
 @functools.cache

@@ -22,10 +22,9 @@ def record_stream(array: Any, stream: object) -> None:
         return
     if isinstance(array, Array) and device == user._device:
         array._record(device, user.handle)
-    elif adapter is not None and adapter.record_itself(array, user):
-        if address:
-            _native.record_stream(address, user._device, user.handle)
-    elif not _native.record_stream(address, user._device, user.handle):
+    elif address and _native.record_stream(address, user._device, user.handle):
+        return
+    elif adapter is None or not adapter.record_itself(array, user):
         guards.hold(adapter.owner_of(array) if adapter else array, user)
 
 

@@ -126,7 +126,7 @@ def order_exchanges(adapter: Adapter) -> None:
             copy: Any = None,
         ) -> object:
             # Only CuPy's own wait draws the consumer into a capture. Ours is cheaper.
-            own_wait = -1
+            own_wait = 0 if stream == 0 else -1  # It warns of 0.
             if (current := get_current_stream()).ptr and current.is_capturing():
                 own_wait = _native.stream_of_number(2, self.data.device_id, stream)
             capsule = original(

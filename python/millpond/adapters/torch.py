@@ -64,10 +64,10 @@ class _Torch(Adapter):
         return array if array._base is None else array._base
 
     def record_itself(self, array: Any, stream: Stream) -> bool:
-        if not array.is_cuda or stream._device == HOST:
+        is_someone_elses = torch_allocator.is_installed and array.layout is torch.strided
+        if is_someone_elses or not array.is_cuda or stream._device == HOST:
             return False
-        if not (torch_allocator.is_installed and array.layout is torch.strided):
-            array.record_stream(_torch_stream(stream))
+        array.record_stream(_torch_stream(stream))
         return True
 
     def current_gpu(self) -> int | None:
