@@ -20,7 +20,7 @@ class TraceError(ValueError):
 def read(path: Path) -> Iterator[Row]:
     opener: Any = lzma.open if path.suffix.lower() == ".xz" else open
     with opener(path, "rt", encoding="utf-8-sig", newline="") as file:
-        reader = csv.reader(file, skipinitialspace=True, strict=True)
+        reader = csv.reader(_with_commas(file), skipinitialspace=True, strict=True)
         rows = filter(any, ([cell.strip() for cell in row] for row in reader))
         try:
             header = [name.lower() for name in next(rows, [])]
@@ -39,6 +39,15 @@ def read(path: Path) -> Iterator[Row]:
             raise TraceError(path, max(reader.line_num, 1), str(error)) from None
 
 
+def _with_commas(lines: Iterator[str]) -> Iterator[str]:
+    """Spreadsheets also save with semicolons or tabs, which the header then shows."""
+    for line in lines:
+        separator = max(",;\t", key=line.count)
+        yield line.replace(separator, ",")
+        if line.strip():
+            yield from lines if separator == "," else (row.replace(separator, ",") for row in lines)
+
+
 def _parse(line: int, op: str, name: str, size: str, stream: str) -> Row:
     if op not in ("alloc", "free"):
         raise ValueError(f"the op is alloc or free, not {op!r}")
@@ -46,6 +55,7 @@ def _parse(line: int, op: str, name: str, size: str, stream: str) -> Row:
         raise ValueError("the id is empty")
     if op == "free" and not size:
         size = "0"
+    size = size.removesuffix(".0")
     if not size.isdecimal() or int(size) >= 2**63:
         raise ValueError(f"bytes is a whole number from 0 to 2**63 - 1, not {size!r}")
     if op == "alloc" and not stream:
