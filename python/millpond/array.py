@@ -62,6 +62,9 @@ class Array(_native.RawArray):
         dl_device: devices.DLDevice | None = None,
         copy: bool | None = None,
     ) -> object:
+        for name, pair in (("max_version", max_version), ("dl_device", dl_device)):
+            if pair is not None and not (isinstance(pair, tuple | list) and len(pair) == 2):
+                raise TypeError(f"{name} is a pair of integers or None, not {pair!r}")
         own = self.__dlpack_device__()
         target = own if dl_device is None else (int(dl_device[0]), int(dl_device[1]))
         consumer = _native.stream_of_number(*target, stream)

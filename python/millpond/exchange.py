@@ -36,7 +36,7 @@ def asarray(array: Any, stream: object = None) -> Array:
         view = memoryview(array)
     except TypeError:
         raise TypeError(
-            f"a {type(array).__name__} is not an array: it has no __dlpack__, no "
+            f"type {type(array).__name__} is not an array: it has no __dlpack__, no "
             "__cuda_array_interface__ and no buffer"
         ) from None
     user = stream_on(HOST, stream)

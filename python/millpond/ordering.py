@@ -2,7 +2,7 @@
 
 import contextlib
 import threading
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator
 from typing import Any
 
 from . import _native, adapters, devices, guards
@@ -38,19 +38,25 @@ def as_stream(stream: Any, likely_device: int | None = None) -> Stream:
     if isinstance(stream, Stream):
         return stream
     device, number = _describe(stream)
-    if device is None:
-        keepers = (
-            gpu
-            for gpu in _native.devices_in_use()
-            if gpu != HOST and LEGACY < number < 2**63 and _native.is_kept(gpu, number)
-        )
-        device = next(keepers, likely_device)
+    if device is None and isinstance(stream, int):
+        device = _keeper_of(number, _native.devices_in_use())
+    elif device is None:
+        device = _keeper_of(number, (gpu for gpu in _native.devices_in_use() if gpu != HOST))
+    if device == HOST:
+        return Stream(HOST, number)
+    device = likely_device if device is None else device
     if device is None or device == HOST:
         device = current_gpu()
     handle = _native.stream_of_number(devices.DL_CUDA, device, number)
     if handle == NO_STREAM:
         raise ValueError("-1 asks for no ordering, and is not a stream")
     return Stream(device, handle, None if isinstance(stream, int) else stream)
+
+
+def _keeper_of(handle: int, candidates: Iterable[int]) -> int | None:
+    if not LEGACY < handle < 2**63:
+        return None
+    return next((device for device in candidates if _native.is_kept(device, handle)), None)
 
 
 def _describe(stream: Any) -> tuple[int | None, int]:
@@ -118,7 +124,7 @@ def get_device(stream: object) -> str:
 
 @contextlib.contextmanager
 def use_stream(stream: object) -> Iterator[Stream]:
-    """Make `stream` and its GPU current on this thread, in every library imported so far."""
+    """Make `stream` and its GPU current on this thread, in PyTorch and CuPy if imported."""
     chosen = as_stream(stream)
     with contextlib.ExitStack() as scopes:
         if chosen._device != HOST:

@@ -11,11 +11,13 @@ from .errors import DeviceError
 from .exchange import asarray
 from .ordering import current_on, stream_on
 
+# The ids of handles that no other process can have. Dropping one of those cancels it.
+_unsent: set[int] = set()
+os.register_at_fork(before=_unsent.clear)
+
 
 class Handle:
     """Lets a process of the same user open a shared array. Send it by pickle, or as `bytes`."""
-
-    _unsent_in: int | None = None
 
     def __init__(self, data: bytes) -> None:
         self._data = bytes(memoryview(data))
@@ -35,14 +37,15 @@ class Handle:
         _native.cancel_handle(self._data)
 
     def __bytes__(self) -> bytes:
-        self._unsent_in = None
+        _unsent.discard(id(self))
         return self._data
 
     def __reduce__(self) -> tuple[type["Handle"], tuple[bytes]]:
         return Handle, (bytes(self),)
 
-    def __del__(self, getpid: Any = os.getpid, cancel: Any = _native.cancel_handle) -> None:
-        if self._unsent_in == getpid():  # Nobody else can have it.
+    def __del__(self, unsent: set[int] = _unsent, cancel: Any = _native.cancel_handle) -> None:
+        if id(self) in unsent:
+            unsent.discard(id(self))
             cancel(self._data)
 
 
@@ -64,7 +67,7 @@ def share(array: Any, *, opens: int = 1, copy: bool | None = None) -> Handle:
     elif view is array:
         view._record(device, stream)
     handle = Handle(_native.share(shared, opens))
-    handle._unsent_in = os.getpid()
+    _unsent.add(id(handle))
     return handle
 
 

@@ -46,6 +46,16 @@ class Stream:
     def __hash__(self) -> int:
         return hash((self._device, self._handle))
 
+    def __deepcopy__(self, _memo: object = None) -> "Stream":
+        return self
+
+    __copy__ = __deepcopy__
+
+    def __reduce__(self) -> str:
+        if self is not CPUStream:
+            raise TypeError(f"{self!r} belongs to this process, and cannot be pickled")
+        return "CPUStream"
+
     def __repr__(self) -> str:
         if self == CPUStream:
             return "millpond.CPUStream"

@@ -79,7 +79,16 @@ HeldStream Array::origin_in(Pool& pool) {
   return origin_ ? origin_ : pool.handover().hold(StreamHandle::kLegacy);
 }
 
+void Array::check_not_inherited() const {
+  if (generation_ != fork_generation() && (origin_ || !users_.empty())) {
+    fail(MILLPOND_FORKED,
+         "this array was on a stream when the process forked, and streams stay with the parent. "
+         "Share it with the child instead");
+  }
+}
+
 void Array::lend(std::optional<StreamHandle> consumer) {
+  check_not_inherited();
   was_lent_ = true;
   if (loan_ && !loan_->has_arrived() && consumer) loan_->order(*consumer);
   Pool* pool = pool_for(consumer);
@@ -115,6 +124,7 @@ void Array::note_user(Pool& pool, StreamHandle stream) {
 }
 
 std::vector<StreamHandle> Array::safe_streams() {
+  check_not_inherited();
   const bool host_has_to_wait = !origin_ && layout_.device() == MILLPOND_HOST;
   if (!layout_.device() || (loan_ && !loan_->has_arrived() && host_has_to_wait)) return {};
   Pool* pool = Process::get().existing(*layout_.device());
@@ -123,6 +133,7 @@ std::vector<StreamHandle> Array::safe_streams() {
 }
 
 void Array::after_writers(const std::function<void(StreamHandle)>& mark) {
+  check_not_inherited();
   was_lent_ = true;
   Pool& pool = Process::get().pool(*layout_.device());
   std::unique_lock guard(mutex_);

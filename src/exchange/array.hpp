@@ -55,6 +55,8 @@ class Array {
   /// of a device with no pool, so that passing an array on needs no driver.
   [[nodiscard]] Pool* pool_for(std::optional<StreamHandle> stream) const;
   HeldStream origin_in(Pool& pool);
+  /// Throws in a forked child if the array knows streams, since those stayed with the parent.
+  void check_not_inherited() const;
   void note_user(Pool& pool, StreamHandle stream);
   /// Whether a stream may still use memory that is not the pool's.
   [[nodiscard]] bool needs_guarding() const;
@@ -67,6 +69,7 @@ class Array {
   std::atomic<bool> was_lent_ = false;
   HeldStream origin_;  ///< Null for the legacy stream.
   Moment ready_at_ = 0;
+  const std::uint64_t generation_ = fork_generation();
   std::mutex mutex_;
   std::vector<HeldStream> users_;  ///< Of memory that is not the pool's; a block has its own.
 };

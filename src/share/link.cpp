@@ -26,6 +26,7 @@ Link::Link(const Secret& sender) : socket_(connect_to(sender)) {}
 
 Link::~Link() {
   is_closing_ = true;
+  is_closing_.notify_one();
   socket_.shut_down();
   if (watcher_.joinable()) watcher_.join();
 }
@@ -57,6 +58,7 @@ void Link::watch(std::uint64_t loan) {
     if (is_closing_) return;
     is_gone_ = true;
     counters_->release_all();
+    is_closing_.wait(false);  // A thread that ends long before its join looks leaked.
   });
 }
 

@@ -7,6 +7,11 @@
 #include "order/capture_probes.hpp"
 #include "support/simulation.hpp"
 
+// NOLINTNEXTLINE(bugprone-reserved-identifier)
+extern "C" [[gnu::visibility("default")]] const char* __lsan_default_suppressions() {
+  return "leak:libcuda.so\n";
+}
+
 namespace millpond::test {
 namespace {
 
@@ -23,6 +28,9 @@ class Conformance : public testing::TestWithParam<bool> {
 
   void SetUp() override {
     const bool is_real = GetParam();
+#ifdef __SANITIZE_THREAD__
+    if (is_real) GTEST_SKIP() << "TSan cannot see how the driver orders its own threads";
+#endif
     sim::reset();
     cuda = is_real ? real_driver() : &simulated();
     if (cuda == nullptr) GTEST_SKIP() << "needs a GPU";
@@ -62,8 +70,11 @@ TEST_P(Conformance, HandlesAreReusedButIdsAreNot) {
     ids.insert(device->stream_id(next));
     cuda->destroy(next);
   }
-  EXPECT_LT(handles.size(), 100);
   EXPECT_EQ(ids.size(), 100);
+#ifdef __SANITIZE_ADDRESS__
+  if (GetParam()) GTEST_SKIP() << "a real handle comes from malloc, and ASan delays its reuse";
+#endif
+  EXPECT_LT(handles.size(), 100);
 }
 
 TEST_P(Conformance, ThePerThreadStreamHasAnIdForEachThread) {

@@ -120,6 +120,11 @@ def test_tensors_without_strided_memory_are_refused():
         millpond.asarray(torch.ones(2, device="meta"))
 
 
+def test_a_mask_is_not_dropped():
+    with pytest.raises(BufferError, match="mask"):
+        millpond.convert(np.ma.array([1, 2], mask=[False, True]), "torch")
+
+
 def test_a_subclass_of_tensor_is_asked_itself():
     class Tagged(torch.Tensor):
         pass

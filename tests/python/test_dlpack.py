@@ -92,6 +92,12 @@ def test_another_device_needs_a_copy_that_millpond_can_make():
         array.__dlpack__(dl_device=(ROCM, 0))
 
 
+@pytest.mark.parametrize("name", ["max_version", "dl_device"])
+def test_a_malformed_argument_is_named(name):
+    with pytest.raises(TypeError, match=name):
+        millpond.empty(1, device="cpu").__dlpack__(**{name: 1})
+
+
 def test_pinned_memory_is_given_to_the_host_in_place():
     producer = Producer(device=(PINNED, 0))
     address = ctypes.addressof(producer.values)

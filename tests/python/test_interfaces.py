@@ -126,5 +126,5 @@ def test_a_buffer_is_not_misread_or_written_against_its_mark():
 
 
 def test_what_is_not_an_array_is_refused():
-    with pytest.raises(TypeError, match="a list is not an array"):
+    with pytest.raises(TypeError, match="list is not an array"):
         millpond.asarray([1, 2])

@@ -8,7 +8,7 @@ import pytest
 import torch
 
 import millpond
-from support import MIB, PROJECT, python
+from support import MIB, PROJECT, program, python
 from support.gates import held
 from support.peers import Peer, eventually, read, shared_bytes, written_late
 
@@ -133,6 +133,26 @@ def test_an_array_in_a_pipe_is_shared(device, stream, peer):
     assert peer("read(a).tolist()") == [2, 3]
     with pytest.raises(TypeError, match="share"):
         pickle.dumps(array)
+
+
+def test_a_forked_child_may_use_what_it_inherits():
+    program("""
+        import multiprocessing, time, millpond, numpy, pytest
+        from support.peers import read, written_late
+        def check(handle, plain, on_stream):
+            time.sleep(0.2)
+            assert read(handle.open()).tolist() == [4] and numpy.asarray(plain).tolist() == [5]
+            with pytest.raises(millpond.DeviceError, match="forked"):
+                read(on_stream)
+        stream = millpond.new_stream("cpu")
+        arrays = written_late([5], millpond.CPUStream), written_late([6], stream, 0.1)
+        child = multiprocessing.get_context("fork").Process(
+            target=check, args=(millpond.share(written_late([4], stream)), *arrays)
+        )
+        child.start()
+        child.join()
+        assert child.exitcode == 0
+    """)
 
 
 def test_outside_memory_is_copied_unless_that_is_forbidden(peer):

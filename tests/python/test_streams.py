@@ -1,4 +1,6 @@
+import copy
 import gc
+import pickle
 import sys
 import threading
 import weakref
@@ -75,11 +77,12 @@ def test_a_device_stream_waits_without_blocking_the_host(device):
 
 @pytest.mark.usefixtures("fresh_pool")
 @pytest.mark.parametrize("view", [lambda a: a, lambda a: torch.from_dlpack(a)[1000:]])
-def test_a_recorded_stream_keeps_a_block_until_it_has_passed(device, view):
+@pytest.mark.parametrize("name", [lambda stream: stream, lambda stream: stream.handle])
+def test_a_recorded_stream_keeps_a_block_until_it_has_passed(device, view, name):
     first, second = millpond.new_stream(device), millpond.new_stream(device)
     array = millpond.empty(4 * MIB, stream=first)
     address = array.ptr
-    millpond.record_stream(view(array), second)
+    millpond.record_stream(view(array), name(second))
     with held(second):
         del array
         first.synchronize()
@@ -146,6 +149,21 @@ def test_an_error_in_a_host_function_is_reported_and_the_stream_goes_on(monkeypa
     assert seen == [ZeroDivisionError, "next"]
 
 
+def test_a_copy_of_a_stream_is_the_same_stream():
+    stream = millpond.new_stream("cpu")
+    assert copy.deepcopy([stream])[0] is copy.copy(stream) is stream
+    assert pickle.loads(pickle.dumps(CPUStream)) is CPUStream
+    with pytest.raises(TypeError, match="belongs to this process"):
+        pickle.dumps(stream)
+
+
+@pytest.mark.skipif(torch.version.cuda is None, reason="needs PyTorch for CUDA")
+def test_pytorchs_cpu_streams_are_the_calling_thread():
+    for stream in (torch.Stream("cpu"), torch.cpu.Stream()):
+        with millpond.use_stream(stream) as chosen:
+            assert chosen == CPUStream
+
+
 class Speaks:
     def __init__(self, answer):
         self.__cuda_stream__ = lambda: answer
@@ -161,7 +179,7 @@ class Speaks:
         (Speaks(7), TypeError),
         (-1, ValueError),
         (-5, ValueError),
-        (3, ValueError),
+        (999_983, ValueError),
         (123456, ValueError),
         (2**70, ValueError),
     ],

@@ -15,6 +15,10 @@ class _NumPy(Adapter):
     def from_array(self, array: Any) -> Any:
         return numpy.asarray(memoryview(array))
 
+    def export(self, array: Any) -> None:
+        if type(array) is not numpy.ndarray and numpy.ma.is_masked(array):
+            raise BufferError("an array with a mask cannot be represented: use array.filled()")
+
     def owner_of(self, array: Any) -> object:
         while isinstance(array.base, numpy.ndarray):
             array = array.base

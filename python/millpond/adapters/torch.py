@@ -39,8 +39,8 @@ class _Torch(Adapter):
         is_driven = array.is_cpu or (array.is_cuda and self.has_streams)
         if _TABLE is None or type(array) not in _PLAIN or not is_driven:
             return None
-        if array.layout is not torch.strided or array.is_nested:
-            raise BufferError("a sparse or nested tensor cannot be shared: make it dense first")
+        if array.layout is not torch.strided or array.is_nested or array.is_quantized:
+            raise BufferError("a sparse, nested or quantized tensor cannot be shared")
         return _native.capsule_from_table(_TABLE, array)
 
     def from_capsule(self, capsule: object) -> Any:
@@ -84,7 +84,10 @@ class _Torch(Adapter):
         return torch.cuda.current_stream(device)
 
     def describe_stream(self, stream: Any) -> tuple[int | None, int] | None:
-        if not isinstance(stream, torch.Stream) or stream.device.type != "cuda":
+        kind = stream.device.type if isinstance(stream, torch.Stream) else None
+        if kind == "cpu" or isinstance(stream, torch.cpu.Stream):
+            return HOST, LEGACY
+        if kind != "cuda":
             return None
         return stream.device_index, torch_patches.keep_if_pooled(stream)
 
