@@ -117,8 +117,7 @@ class Report:
             streams, call = key.split(" ", 1)
             peer, most = CONVERSIONS.get(call, (call, 1.15))
             peers_time = stock[f"{streams} {peer}"]
-            if "from_dlpack" in peer:
-                self._expect(time <= most * peers_time, f"{call} on {streams} stream(s)")
+            self._expect(time <= most * peers_time, f"{call} on {streams} stream(s)")
             heading = "one stream" if streams == "one" else "two streams"
             row = rows.setdefault(call, {"Call": f"`{call}`"})
             row[f"stock, {heading}"] = f"{peers_time:.1f}"
