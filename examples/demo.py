@@ -8,6 +8,7 @@ import numpy
 
 import millpond
 from millpond.cli.replay import replay
+from millpond.traces.source import Trace
 
 MIB = 2**20
 
@@ -57,7 +58,7 @@ def main() -> None:
     fill_on_four_streams()
     stats = millpond.stats("cpu")
     show("NumPy on four streams of the host device", stats.peak_live_bytes, stats.peak_held_bytes)
-    result = replay(Path(__file__).parents[1] / "benchmarks/traces/fft_then_train.csv.xz")
+    result = replay(Trace(Path(__file__).parents[1] / "benchmarks/traces/fft_then_train.csv.xz"))
     job = "A PyTorch and CuPy job, recorded on an H100 and replayed"
     show(job, result["peak_live_bytes"], result["peak_held_bytes"])
 

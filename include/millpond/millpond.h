@@ -43,6 +43,11 @@ typedef void (*millpond_release_hook)(int device, void* argument);
 MILLPOND_API millpond_status millpond_add_release_hook(millpond_release_hook hook, void* argument);
 /* Called around everything that may block on the device, so that an interpreter can unlock. */
 MILLPOND_API void millpond_set_blocking_hooks(void* (*enter)(void), void (*leave)(void* token));
+/* While this thread waits for a device, it calls `check` every 20 ms, with no lock held. If that is
+ * not 0, the call fails with MILLPOND_INTERRUPTED. Returns the last check; NULL is none. Have none
+ * during a copy to or from the host, which would go on after the call. */
+typedef int (*millpond_interrupt_check)(void);
+MILLPOND_API millpond_interrupt_check millpond_set_interrupt_check(millpond_interrupt_check check);
 
 /* ---- Devices: a CUDA ordinal, or one of these */
 

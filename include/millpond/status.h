@@ -13,7 +13,8 @@ typedef enum millpond_status {
   MILLPOND_FORKED = 7, /* The GPU was used before this process was forked. */
   MILLPOND_INTERNAL_ERROR = 8,
   MILLPOND_UNREPRESENTABLE = 9, /* An array that is malformed, or cannot be given in that form. */
-  MILLPOND_PEER_GONE = 10       /* The process that shared an array has ended too soon. */
+  MILLPOND_PEER_GONE = 10,      /* The process that shared an array has ended too soon. */
+  MILLPOND_INTERRUPTED = 11     /* See millpond_set_interrupt_check. */
 } millpond_status;
 
 #endif

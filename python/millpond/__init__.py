@@ -11,6 +11,7 @@ from . import _native
 from .array import Array, empty
 from .errors import DeviceError, InstallError, OutOfMemoryError, PeerGoneError
 from .exchange import asarray, convert
+from .inspecting import record, report
 from .installation import install
 from .ordering import (
     current_stream,
@@ -23,9 +24,9 @@ from .ordering import (
     wait_stream,
 )
 from .pool import Stats, reset_peaks, set_limit, stats, trim
-from .recording import record_stream
 from .sharing import Handle, cancel_shares, share
 from .stream import CPUStream, Stream
+from .uses import record_stream
 
 __version__ = _native.version()
 
@@ -50,7 +51,9 @@ __all__ = [
     "install",
     "is_cuda",
     "new_stream",
+    "record",
     "record_stream",
+    "report",
     "reset_peaks",
     "set_limit",
     "share",

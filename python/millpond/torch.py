@@ -10,8 +10,8 @@ from typing import Any
 import torch
 
 from .ordering import as_stream, current_stream, use_stream, wait_stream
-from .recording import record_stream
 from .stream import CPUStream, Stream
+from .uses import record_stream
 
 __all__ = ["Copy", "Wait"]
 

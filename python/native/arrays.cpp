@@ -105,6 +105,7 @@ void bind_arrays(nb::module_& module) {
       .def("_safe_handles", safe_streams)
       .def("_lend",
            [](Self self, Handle stream) {
+             const Interruptible interruptible;
              check(millpond_array_lend(self.get(), pointer_at(stream)));
            })
       .def("_record",
@@ -112,10 +113,11 @@ void bind_arrays(nb::module_& module) {
              check(millpond_array_record_stream(self.get(), device, pointer_at(stream)));
            })
       .def("_capsule", [](Self self, bool is_versioned, bool is_copied, Handle stream) {
+        const Interruptible interruptible;
         return capsule_of(self, is_versioned, is_copied ? MILLPOND_DL_IS_COPIED : 0,
                           pointer_at(stream));
       });
-  module.def("empty", empty);
+  module.def("empty", empty, nb::call_guard<Interruptible>());
   module.def("wrap", wrap, nb::arg(), nb::arg(), nb::arg(), nb::arg(), nb::arg().none(), nb::arg(),
              nb::arg(), nb::arg());
   module.def("address_of_view", address_of_view);

@@ -81,6 +81,7 @@ Py_buffer buffer_of(nb::handle exporter, int flags) {
   view.shape = extents->data();
   view.strides = view.shape + tensor.ndim;
   check_contiguity(view, flags);
+  const Interruptible interruptible;
   check(millpond_array_lend(array.get(), MILLPOND_STREAM_LEGACY));
 
   if (!has(flags, PyBUF_FORMAT)) view.format = nullptr;

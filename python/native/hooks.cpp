@@ -40,7 +40,7 @@ struct Cupy {
     const millpond_status status =
         with_collection([&] { return millpond_allocate(device, size, stream, library, &block); });
     if (status == MILLPOND_OUT_OF_MEMORY) {
-      const nb::object error = make_out_of_memory_error(size, device);
+      const nb::object error = make_out_of_memory_error(size, device, millpond_last_error());
       PyErr_SetObject(error.type().ptr(), error.ptr());
       throw nb::python_error();
     }

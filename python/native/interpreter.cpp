@@ -13,6 +13,15 @@ PyGILState_STATE take_gil() {
   return state;
 }
 
+int run_signal_handlers() {
+  if (is_exiting()) return 0;
+  const Gil gil;
+  millpond_set_interrupt_check(nullptr);  // A handler may call any library.
+  const int raised = PyErr_CheckSignals();
+  millpond_set_interrupt_check(run_signal_handlers);
+  return raised;
+}
+
 nb::object error_type(millpond_status status) {
   switch (status) {
     case MILLPOND_INVALID_ARGUMENT:
@@ -58,6 +67,8 @@ void restore_gil(void* state) {
 
 bool is_exiting() { return exiting; }
 
+Interruptible::Interruptible() : outer_(millpond_set_interrupt_check(run_signal_handlers)) {}
+
 Gil::Gil() : state_(take_gil()) {}
 
 void release_object(void* object) {
@@ -67,6 +78,7 @@ void release_object(void* object) {
 }
 
 void set_error(const Error& error) {
+  if (error.status() == MILLPOND_INTERRUPTED) return;  // The signal handler's error is set.
   PyErr_Format(error_type(error.status()).ptr(), "%s", error.what());
 }
 

@@ -48,6 +48,19 @@ millpond_status unlocked(const Call& call) {
   return status;
 }
 
+/// Lets Ctrl-C end this thread's waits, for a scope. Only for calls that Python makes directly,
+/// since another library would replace the KeyboardInterrupt with an error of its own.
+class Interruptible {
+ public:
+  Interruptible();
+  ~Interruptible() { millpond_set_interrupt_check(outer_); }
+  Interruptible(const Interruptible&) = delete;
+  Interruptible& operator=(const Interruptible&) = delete;
+
+ private:
+  millpond_interrupt_check outer_;
+};
+
 /// Holds the GIL, on any thread. Check `is_exiting` first.
 class Gil {
  public:

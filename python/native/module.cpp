@@ -11,5 +11,6 @@ NB_MODULE(_native, module) {
   bind_exchange_table(module);
   bind_sharing(module);
   bind_xla(module);
+  bind_inspecting(module);
   bind_hooks(module);
 }

@@ -1,6 +1,7 @@
 #include <array>
 
 #include "interpreter.hpp"
+#include "millpond/private.h"
 
 namespace millpond::python {
 namespace {
@@ -80,6 +81,17 @@ void bind_pool(nb::module_& module) {
   module.def("reset_dry", millpond_reset_dry);
 
   module.def("allocate", allocate);
+  module.def("open_private", [](int device) {
+    return result_of<millpond_private_pool>(millpond_private_open, device, nullptr);
+  });
+  module.def("close_private", [](int device, millpond_private_pool pool) {
+    check(millpond_private_close(device, pool));
+  });
+  module.def("allocate_privately", [](int device, millpond_private_pool pool, std::size_t size,
+                                      Handle stream, const char* library) {
+    return number_of(result_of<void*>(millpond_private_allocate, device, pool, size,
+                                      pointer_at(stream), library_named(library), 1));
+  });
   module.def("available",
              [](int device) { return result_of<uint64_t>(millpond_available, device); });
   module.def("pool_of", [](std::intptr_t address) {
@@ -110,7 +122,9 @@ void bind_pool(nb::module_& module) {
 
   module.def("stats", stats_of);
   module.def("reset_peaks", [](int device) { check(millpond_reset_peaks(device)); });
-  module.def("trim", trim);
+  module.def("held", [](int device) { return stats(device).held_bytes; });
+  module.def("trim", trim, nb::call_guard<Interruptible>());
+  module.def("trim_to", [](int device, uint64_t kept) { check(millpond_trim_to(device, kept)); });
   module.def("set_limit", set_limit);
   module.def("set_every_limit", [](uint64_t bytes) { check(millpond_set_every_limit(bytes)); });
 }

@@ -125,6 +125,7 @@ void bind_streams(nb::module_& module) {
     return millpond_stream_is_kept(device, pointer_at(stream)) != 0;
   });
   module.def("wait", [](int waiter_device, Handle waiter, int target_device, Handle target) {
+    const Interruptible interruptible;
     check(
         millpond_stream_wait(waiter_device, pointer_at(waiter), target_device, pointer_at(target)));
   });

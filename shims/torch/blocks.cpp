@@ -111,12 +111,13 @@ void Blocks::fail_for_memory(DeviceIndex device, size_t size, cudaStream_t strea
                                    usage.held_bytes.current, c10::Device(c10::kCUDA, device));
   const size_t allowed = std::min<size_t>(total, millpond::stats(device).limit);
   for (const auto& observer : observers) observer(device, size, allowed, free);
-  // It begins as PyTorch's own message does, since programs read sizes from that.
+  // It begins as PyTorch's own message does, since programs read sizes from that. That takes
+  // the place of the report's first line.
   using c10::CachingAllocator::format_size;
   TORCH_CHECK_WITH(OutOfMemoryError, false, "CUDA out of memory. Tried to allocate ",
                    size < kExbibyte ? format_size(size) : "more than 1EB memory", ". GPU ", +device,
                    " has a total capacity of ", format_size(total), " of which ", format_size(free),
-                   " is free. millpond: ", reason);
+                   " is free.", reason.substr(std::min(reason.find('\n'), reason.size())));
 }
 
 void Blocks::attach(cca::OutOfMemoryObserver observer) {

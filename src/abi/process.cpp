@@ -1,11 +1,12 @@
 #include "abi/boundary.hpp"
 #include "base/blocking.hpp"
+#include "base/interruption.hpp"
 
 namespace millpond::abi {
 namespace {
 
 /// Not a std::string: frees come from thread-local destructors, after ours would have run.
-thread_local std::array<char, 1024> last_error{};
+thread_local std::array<char, MILLPOND_REPORT_CAPACITY> last_error{};
 
 millpond_status report(millpond_status status, const char* message) {
   std::strncpy(last_error.data(), message, last_error.size() - 1);
@@ -61,6 +62,10 @@ millpond_status millpond_add_release_hook(millpond_release_hook hook, void* argu
 void millpond_set_blocking_hooks(void* (*enter)(), void (*leave)(void*)) {
   const bool is_pair = enter != nullptr && leave != nullptr;
   BlockingScope::set_hooks(is_pair ? new BlockingScope::Hooks{enter, leave} : nullptr);
+}
+
+millpond_interrupt_check millpond_set_interrupt_check(millpond_interrupt_check check) {
+  return std::exchange(interrupt_check, check);
 }
 
 int millpond_driver_was_started() { return Process::get().has_driver(); }

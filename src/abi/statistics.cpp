@@ -42,7 +42,7 @@ millpond_status millpond_available(int device, uint64_t* bytes) {
 millpond_status millpond_get_stats(int device, millpond_stats* stats) {
   return guarded([&] {
     millpond_stats found = pool_of(device).stats();
-    if (Sender* sender = Sender::existing()) found.shared_bytes = sender->offers().bytes(device);
+    found.shared_bytes = Sender::shared_bytes(device);
     fill(stats, found);
   });
 }

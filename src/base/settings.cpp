@@ -25,6 +25,8 @@ void apply(Settings& settings, std::string_view item) {
     settings.enabled = false;
   } else if (bare && (name == "on" || name == "1")) {
     settings.enabled = true;
+  } else if (bare && name == "check") {
+    settings.checks = true;
   } else if (name == "limit") {
     settings.limit = lowercase(value) == "none" ? std::nullopt : std::optional(parse_size(value));
   } else if (name == "backing") {
@@ -40,7 +42,7 @@ void apply(Settings& settings, std::string_view item) {
     settings.driver = value;
   } else {
     fail(MILLPOND_INVALID_ARGUMENT, "unknown setting '", item,
-         "'; the settings are off, limit=, backing=, fence=, waits=, jax= and driver=");
+         "'; the settings are off, check, limit=, backing=, fence=, waits=, jax= and driver=");
   }
 }
 

@@ -12,6 +12,7 @@ namespace millpond::core {
 struct Settings {
   bool enabled = true;
   std::optional<Bytes> limit;
+  bool checks = false;
   bool segments = false;
   bool context_fences = false;
   bool soft_waits = true;

@@ -101,6 +101,9 @@ class Device {
   virtual void sleep(StreamHandle stream, std::uint64_t nanoseconds) = 0;
   /// On a GPU, either side of a copy with no axes may be host memory or another GPU's.
   virtual void gather(StreamHandle stream, Address to, const Gather& elements) = 0;
+  virtual void fill(StreamHandle stream, Range range, std::uint8_t byte) = 0;
+  /// Copies idle memory to the host, through an idle stream, and waits for that.
+  virtual void read(StreamHandle stream, Address from, std::span<std::uint8_t> to) = 0;
 
   virtual EventHandle create_event() = 0;
   virtual void destroy_event(EventHandle event) noexcept = 0;

@@ -2,6 +2,7 @@
 
 #include <map>
 
+#include "base/error.hpp"
 #include "device/marker.hpp"
 
 namespace millpond::core {
@@ -22,9 +23,18 @@ class CaptureProbes {
     if (probes_.contains(id)) return;
     any_is_capturing();
     const StreamHandle probe = device_.create_stream();
+    try {
+      join(probe, stream);
+    } catch (const Error&) {
+      device_.destroy_stream(probe);
+      throw;
+    }
     probes_[id] = probe;
-    join(probe, stream);
-    join(stream, probe);
+    try {
+      join(stream, probe);
+    } catch (const Error&) {
+      join(stream, probe);  // A capture cannot end until the probe has rejoined it.
+    }
   }
 
   bool any_is_capturing() {

@@ -4,6 +4,7 @@
 #include <vector>
 
 #include "base/blocking.hpp"
+#include "base/interruption.hpp"
 #include "base/lock.hpp"
 #include "device/device.hpp"
 
@@ -35,7 +36,10 @@ class EventPool {
     try {
       const Unlocked unlocked(lock);
       const BlockingScope blocking;
-      for (const EventHandle event : events) device_.synchronize(event);
+      for (const EventHandle event : events) {
+        if (interrupt_check != nullptr) poll_until([&] { return device_.is_done(event); });
+        device_.synchronize(event);
+      }
     } catch (...) {
       --host_waiters_;
       throw;

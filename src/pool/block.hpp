@@ -8,6 +8,7 @@
 #include "millpond/millpond.h"
 #include "order/streams.hpp"
 #include "paging/views.hpp"
+#include "pool/sites.hpp"
 
 namespace millpond::core {
 
@@ -54,6 +55,8 @@ struct Block : Range {
   View* view = nullptr;
   SizeClass arena = kSmall;
   bool left_its_library = false;
+  bool is_guarded = false;  ///< The range leaves out a guard at each end.
+  Site site = nullptr;
   std::vector<StreamRef> uses;
   std::vector<HeldStream> guests;  ///< Recorded streams of other GPUs.
 

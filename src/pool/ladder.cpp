@@ -157,7 +157,7 @@ bool Ladder::reclaim(const Request& request, const Plan& /*plan*/) {
 }
 
 bool Ladder::waiting_is_harmless(const Request& request) {
-  if (request.lane.needs_idle_memory || surroundings_.all_streams_may_stall()) return false;
+  if (request.lane.needs_idle_memory || store_.surroundings.all_streams_may_stall()) return false;
   // Any busy stream may itself be waiting for one that stalls, so one such stream rules out all.
   const auto busy = store_.grace.outstanding();
   return busy.size() * store_.streams.kept().size() <= kMostBarrierCalls &&
@@ -235,7 +235,7 @@ bool Ladder::ask_libraries(const Request& request, const Plan& plan) {
   }
   {
     const Unlocked unlocked(store_.lock);
-    surroundings_.ask_for_memory();
+    store_.surroundings.ask_for_memory();
   }
   wait_on_device(request, plan);
   return true;

@@ -1,25 +1,13 @@
 #pragma once
 
-#include <atomic>
-#include <functional>
-
 #include "pool/store.hpp"
 
 namespace millpond::core {
 
-/// What the process around a pool tells it.
-struct Surroundings {
-  /// Asks libraries to free what they can. Called with the pool unlocked.
-  std::function<void()> ask_for_memory = [] {};
-  /// Whether any stream may be waiting for another process.
-  std::function<bool()> all_streams_may_stall = [] { return false; };
-};
-
 /// Serves the requests that fit no hole at hand, in the cheapest way that is safe.
 class Ladder {
  public:
-  Ladder(Store& store, Surroundings surroundings)
-      : store_(store), surroundings_(std::move(surroundings)) {}
+  explicit Ladder(Store& store) : store_(store) {}
 
   /// A block of `size` bytes for `lane`, or null if nothing helps. Unlocks the store at times.
   Block* climb(Lane& lane, Bytes size, bool may_stitch);
@@ -62,7 +50,6 @@ class Ladder {
   [[nodiscard]] Bytes useful_size(const Request& request) const;
 
   Store& store_;
-  Surroundings surroundings_;
   std::vector<Run> runs_;
 };
 

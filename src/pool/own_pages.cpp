@@ -19,7 +19,9 @@ Address OwnPages::allocate(Bytes size) {
     return 0;
   }
   store_.ledger.on_grow(kLarge, whole);
-  store_.ledger.on_allocate(as_block(entries_[backing->begin] = {size, *backing}));
+  const Block block = as_block(entries_[backing->begin] = {size, *backing});
+  store_.ledger.on_allocate(block);
+  store_.record_allocation(block);
   return backing->begin;
 }
 
@@ -47,6 +49,7 @@ std::optional<Backing> OwnPages::make(Bytes size) {
 void OwnPages::free(Address address) {
   const Entry entry = entries_.extract(address).mapped();
   const Range range{address, entry.backing.page_size};
+  store_.record({"free", address});  // Before another thread can be given the address.
   {
     const Counted releasing(store_.releases_in_flight);
     const Unlocked unlocked(store_.lock);
@@ -71,8 +74,13 @@ std::optional<Backing> OwnPages::backing_of(Range range) const {
   return range.end() <= backing.begin + backing.page_size ? std::optional(backing) : std::nullopt;
 }
 
+void OwnPages::record_live() {
+  for (const auto& [address, entry] : entries_) store_.record_allocation(as_block(entry));
+}
+
 Block OwnPages::as_block(const Entry& entry) {
   Block block;
+  block.begin = entry.backing.begin;
   block.size = entry.backing.page_size;
   block.requested = entry.requested;
   block.lane = &lane_;

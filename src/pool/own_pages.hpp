@@ -17,6 +17,8 @@ class OwnPages {
   Address allocate(Bytes size);
   void free(Address address);
   [[nodiscard]] std::optional<Backing> backing_of(Range range) const;
+  /// For a recording that has just begun.
+  void record_live();
 
  private:
   struct Entry {

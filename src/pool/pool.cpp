@@ -4,6 +4,7 @@
 #include <thread>
 #include <utility>
 
+#include "pool/report.hpp"
 #include "pool/survey.hpp"
 
 namespace millpond::core {
@@ -21,10 +22,29 @@ Bytes block_size(Bytes size) {
 
 Pool::Pool(std::unique_ptr<Device> device, const Settings& settings, Surroundings surroundings)
     : device_(std::move(device)),
-      store_(*device_, settings),
-      ladder_(store_, std::move(surroundings)),
+      store_(*device_, settings, std::move(surroundings)),
+      ladder_(store_),
       private_pools_(store_, ladder_),
-      handover_(store_) {}
+      handover_(store_),
+      checker_(settings.checks ? std::make_unique<Checker>(store_) : nullptr),
+      is_watched_(settings.checks) {}
+
+/// `allocate` takes a rounded size, and gives a block or null.
+template <class Allocate>
+[[gnu::noinline]] Block* Pool::allocate_checked(const StreamRef& stream, Library library,
+                                                Bytes size, const Allocate& allocate) {
+  if (!store_.streams.may_touch(*stream)) return allocate(block_size(size));
+  checker_->before_allocating(stream, library);
+  const Bytes padded = block_size(size) + Checker::kPadding;
+  Block* block = allocate(padded);
+  if (block == nullptr) {
+    checker_->drain();
+    block = allocate(padded);
+  }
+  if (block == nullptr) return allocate(block_size(size));  // Better unguarded than refused.
+  checker_->guard(*block, size, stream);
+  return block;
+}
 
 Address Pool::allocate(Bytes size, StreamHandle stream, Library library) {
   if (size == 0) return 0;
@@ -32,6 +52,13 @@ Address Pool::allocate(Bytes size, StreamHandle stream, Library library) {
   const Capture capture = store_.capture_of(stream);
 
   const std::lock_guard guard(store_.lock);
+  if (checker_ && capture.state == Capture::kNone) [[unlikely]] {
+    const auto allocate = [&](Bytes padded) {
+      return allocate_slowly(padded, stream, capture, library);
+    };
+    return admit(allocate_checked(store_.visit(stream, capture), library, size, allocate), size,
+                 library);
+  }
   Lane* lane = capture.state == Capture::kNone ? store_.lanes.recent(stream, library) : nullptr;
   Block* block = lane != nullptr ? take_at_hand(*lane, rounded) : nullptr;
   if (block == nullptr) block = allocate_slowly(rounded, stream, capture, library);
@@ -42,18 +69,26 @@ Address Pool::allocate_for_any_stream(Bytes size, Library library) {
   if (size == 0) return 0;
   const Bytes rounded = block_size(size);
   const std::lock_guard guard(store_.lock);
+  const auto allocate = [&](Bytes padded) { return take_for_any_stream(padded, library); };
+  Block* block =
+      checker_ ? allocate_checked(store_.identify(StreamHandle::kLegacy), library, size, allocate)
+               : allocate(rounded);
+  return admit(block, size, library);
+}
+
+Block* Pool::take_for_any_stream(Bytes size, Library library) {
   // These blocks always pass a grace period, and the waits that end one reach every kept stream.
   // Only a stream that is not kept needs the memory to be idle.
   const StreamRef legacy = store_.identify(StreamHandle::kLegacy);
   Lane& source = store_.lanes.get(store_.streams.has_unkept_users() ? nullptr : legacy, library);
-  Block* block = ladder_.climb(source, rounded, true);
+  Block* block = ladder_.climb(source, size, true);
   if (block != nullptr) {
     Lane& lane = store_.lanes.get(legacy, library);
     ++lane.blocks;
     store_.lanes.drop_block(*std::exchange(block->lane, &lane));
     block->left_its_library = true;
   }
-  return admit(block, size, library);
+  return block;
 }
 
 Address Pool::allocate_privately(PrivateId id, Bytes size, StreamHandle stream, Library library,
@@ -77,10 +112,21 @@ void Pool::revive(PrivateId id, Address address, Bytes size) {
 inline Address Pool::admit(Block* block, Bytes requested, Library library) {
   if (block == nullptr) fail_for_memory(requested, library);
   block->requested = requested;
+  if (is_watched_) [[unlikely]]
+    note_site(*block);
   store_.live.insert(block);
   store_.ledger.on_allocate(*block);
   store_.budget.note_live(store_.ledger.live().current);
+  if (is_watched_) [[unlikely]]
+    store_.record_allocation(*block);
   return block->begin;
+}
+
+/// Before the block is live, so that a recording that begins meanwhile has it only once.
+[[gnu::noinline]] void Pool::note_site(Block& block) {
+  if (!checker_ && !store_.recorder->wants_stacks()) return;
+  const Unlocked unlocked(store_.lock);
+  block.site = store_.surroundings.current_site();
 }
 
 inline Block* Pool::take_at_hand(Lane& lane, Bytes size) {
@@ -114,13 +160,8 @@ inline Block* Pool::take_at_hand(Lane& lane, Bytes size) {
 
 void Pool::fail_for_memory(Bytes size, Library library) {
   store_.ledger.on_failure(library);
-  const auto limit = store_.budget.limit();
-  fail(MILLPOND_OUT_OF_MEMORY, "Tried to allocate ", format_size(size), ". The pool holds ",
-       format_size(store_.ledger.held().current), ", of which ",
-       format_size(store_.ledger.live().current), " is live",
-       limit ? concat(", under a limit of ", format_size(*limit)) : "", ". The device (",
-       device_->traits().name, ") has ", format_size(device_->free_memory()), " free of ",
-       format_size(device_->traits().capacity), ".");
+  store_.record({.op = "oom", .bytes = size, .library = store_.surroundings.name_of(library)});
+  fail(MILLPOND_OUT_OF_MEMORY, core::report(store_, private_pools_, size));
 }
 
 bool Pool::free(Address address, std::optional<StreamHandle> stream) {
@@ -134,6 +175,8 @@ bool Pool::free(Address address, std::optional<StreamHandle> stream) {
     add_once(block->uses, own);
   }
   store_.ledger.on_free(*block);
+  if (is_watched_) [[unlikely]]
+    store_.record({"free", address});
   if (!block->guests.empty() && !adopt_guests(*block)) return true;
   block->freed = store_.grace.stamp();
   if (block->uses.empty()) {
@@ -298,6 +341,7 @@ void Pool::set_limit(Library library, std::optional<Bytes> limit) {
 void Pool::trim(Bytes kept) {
   const std::lock_guard guard(store_.lock);
   if (kept > 0 && store_.budget.charged() <= kept) return;
+  if (checker_) checker_->drain();
   private_pools_.collect();
   store_.wait_on_host();
   const Bytes private_before = private_pools_.bytes();
@@ -309,6 +353,7 @@ void Pool::trim(Bytes kept) {
     if (held > kept) store_.shrink(arena, held - kept);
   }
   store_.budget.restart(store_.ledger.live().current, kept);
+  store_.record({.op = "trim", .bytes = kept});
 }
 
 void Pool::collect_private_pools() {
@@ -323,6 +368,27 @@ std::vector<millpond_span> Pool::survey() {
   store_.unpark();
   private_pools_.collect();
   return core::survey(store_, private_pools_);
+}
+
+std::string Pool::report() {
+  const std::lock_guard guard(store_.lock);
+  private_pools_.collect();
+  return core::report(store_, private_pools_);
+}
+
+void Pool::set_recorder(Recorder* recorder) {
+  const std::lock_guard guard(store_.lock);
+  store_.recorder = recorder;
+  is_watched_ = recorder != nullptr || checker_;
+  if (recorder == nullptr) return;
+  store_.live.for_each([&](const Block& block) { store_.record_allocation(block); });
+  own_pages_.record_live();
+}
+
+void Pool::check_guards() {
+  if (!checker_) return;
+  const std::lock_guard guard(store_.lock);
+  checker_->inspect_all();
 }
 
 Bytes Pool::available() {

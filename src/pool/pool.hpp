@@ -3,6 +3,7 @@
 #include <memory>
 #include <optional>
 
+#include "pool/checker.hpp"
 #include "pool/handover.hpp"
 #include "pool/own_pages.hpp"
 #include "pool/private_pools.hpp"
@@ -66,10 +67,20 @@ class Pool {
   void collect_private_pools();
   std::vector<millpond_span> survey();
 
+  std::string report();
+  /// Null ends the recording. The last recorder is not used after this returns.
+  void set_recorder(Recorder* recorder);
+  void check_guards();
+
   void abandon() { store_.abandoned = true; }
 
  private:
   Address admit(Block* block, Bytes requested, Library library);
+  void note_site(Block& block);
+  template <class Allocate>
+  Block* allocate_checked(const StreamRef& stream, Library library, Bytes size,
+                          const Allocate& allocate);
+  Block* take_for_any_stream(Bytes size, Library library);
   bool adopt_guests(Block& block);
   Block* allocate_slowly(Bytes size, StreamHandle handle, const Capture& capture, Library library);
   Block* take_at_hand(Lane& lane, Bytes size);
@@ -82,6 +93,8 @@ class Pool {
   PrivatePools private_pools_;
   Handover handover_;
   OwnPages own_pages_{store_};
+  std::unique_ptr<Checker> checker_;
+  bool is_watched_;  ///< By the checker or a recorder.
   std::map<Library, Bytes> limits_;
 };
 

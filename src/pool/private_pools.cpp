@@ -67,8 +67,13 @@ PrivatePool& PrivatePools::at(PrivateId id) {
 }
 
 void PrivatePools::close(PrivateId id) {
-  add_once(closed_, at(id).id);
+  mark_closed(at(id).id);
   collect();
+}
+
+void PrivatePools::mark_closed(PrivateId id) {
+  add_once(closed_, id);
+  store_.record({.op = "close", .private_pool = id});
 }
 
 Block* PrivatePools::allocate(PrivateId id, const StreamRef& stream, Library library, Bytes size,
@@ -130,7 +135,7 @@ void PrivatePools::collect() {
   {
     const std::lock_guard guard(obituaries_->mutex);
     for (const std::uint64_t capture_id : std::exchange(obituaries_->capture_ids, {})) {
-      if (const auto dead = by_capture_.extract(capture_id)) add_once(closed_, dead.mapped());
+      if (const auto dead = by_capture_.extract(capture_id)) mark_closed(dead.mapped());
     }
   }
   std::erase_if(closed_, [&](PrivateId id) {

@@ -74,6 +74,7 @@ class PrivatePools {
     Epoch epoch;
   };
 
+  void mark_closed(PrivateId id);
   Extent* add_segment(PrivatePool& pool, Lane& lane, Bytes size);
   void take_unused_segments(PrivatePool& pool);
 

@@ -2,6 +2,9 @@
 
 #include <pthread.h>
 
+#include <cstdio>
+#include <cstdlib>
+
 #include "device/cuda/cuda_device.hpp"
 #include "device/dry/dry_device.hpp"
 #include "device/host/host_device.hpp"
@@ -9,6 +12,7 @@
 namespace millpond::core {
 
 Process::Process() {
+  fork_generation();  // So that a fork takes the descriptors' lock after ours, as a recorder does.
   pthread_atfork([] { get().mutex_.lock(); }, [] { get().mutex_.unlock(); },
                  [] {
                    get().forget_parents_pools();
@@ -21,11 +25,16 @@ void Process::forget_parents_pools() {
   for (auto& slot : pools_) {
     if (Pool* pool = slot.exchange(nullptr)) {
       pool->abandon();
-      parents_pools_.push_back(pool);
+      parents_objects_.push_back(pool);
       inherited_blocks_ = true;
     }
   }
   in_use_ = 0;
+  overruns_ = 0;
+  is_recording_ = false;
+  const Sites* parents_sites = std::exchange(sites_, new Sites);
+  sites_->set_hook(parents_sites->hook());
+  parents_objects_.insert(parents_objects_.end(), {parents_sites, std::exchange(recorder_, {})});
   inherited_driver_ = driver_ != nullptr;
 }
 
@@ -59,17 +68,28 @@ std::unique_ptr<Device> Process::make_device(int device) {
   return make_cuda_device(driver(), device);
 }
 
+Surroundings Process::surroundings_of(int device, const Settings& settings) {
+  return {.device = device,
+          .all_streams_may_stall =
+              [this, waits = settings.soft_waits] { return !waits || all_streams_may_stall_; },
+          .name_of = [this](Library library) { return name_of(library); },
+          .ask_for_memory = [this, device] { ask_for_memory(device); },
+          .shared_bytes = [this, device] { return shared_bytes_ ? (*shared_bytes_)(device) : 0; },
+          .current_site = [this] { return sites_->current(); },
+          .on_overrun = std::bind_front(&Process::note_overrun, this)};
+}
+
 Pool& Process::make_pool(int device) {
   Settings chosen = settings();
   if (device == MILLPOND_HOST) chosen.segments = false;
-  Surroundings surroundings{
-      .ask_for_memory = [this, device] { ask_for_memory(device); },
-      .all_streams_may_stall =
-          [this, waits = chosen.soft_waits] { return !waits || all_streams_may_stall_; }};
-  auto made = std::make_unique<Pool>(make_device(device), chosen, std::move(surroundings));
+  if (device == MILLPOND_DRY) chosen.checks = false;
+  auto made = std::make_unique<Pool>(make_device(device), chosen, surroundings_of(device, chosen));
   const std::lock_guard guard(mutex_);
   if (Pool* rival = existing(device)) return *rival;
-  if (device != MILLPOND_DRY) made->set_limit(0, settings_->limit);
+  if (device != MILLPOND_DRY) {
+    made->set_limit(0, settings_->limit);
+    made->set_recorder(recorder_);
+  }
   pools_[slot_of(device)] = made.get();
   in_use_ |= std::uint64_t{1} << slot_of(device);
   return *made.release();
@@ -108,6 +128,40 @@ Library Process::library_named(const std::string& name) {
 void Process::add_release_hook(millpond_release_hook hook, void* argument) {
   const std::lock_guard guard(mutex_);
   release_hooks_.emplace_back(hook, argument);
+}
+
+void Process::start_recording(const std::string& path, unsigned flags) {
+  if (is_recording_.exchange(true))
+    fail(MILLPOND_INVALID_ARGUMENT, "a recording is running already");
+  try {
+    exchange_recorder(new Recorder(path, flags));
+  } catch (...) {
+    is_recording_ = false;
+    throw;
+  }
+}
+
+void Process::stop_recording() {
+  if (const std::unique_ptr<Recorder> ended{exchange_recorder(nullptr)}) is_recording_ = false;
+}
+
+Recorder* Process::exchange_recorder(Recorder* recorder) {
+  const std::lock_guard guard(mutex_);
+  any_pool([&](int device, Pool& pool) {
+    if (device != MILLPOND_DRY) pool.set_recorder(recorder);
+    return false;
+  });
+  return std::exchange(recorder_, recorder);
+}
+
+void Process::note_overrun(const std::string& description) {
+  std::fprintf(stderr, "millpond: %s\n", description.c_str());
+  if (overruns_++ > 0) return;
+  std::atexit([] {
+    if (get().overruns_ == 0) return;  // A forked child has the handler, but not the fault.
+    std::fflush(nullptr);
+    std::_Exit(MILLPOND_OVERRUN_EXIT_STATUS);
+  });
 }
 
 void Process::ask_for_memory(int device) {

@@ -59,6 +59,13 @@ class Process {
     return library < library_count_ ? library_names_[library].c_str() : nullptr;
   }
   void add_release_hook(millpond_release_hook hook, void* argument);
+  /// Tells the pools' reports how many of a device's bytes are kept for other processes.
+  void set_shared_bytes_source(Bytes (*source)(int device)) { shared_bytes_ = source; }
+
+  Sites& sites() { return *sites_; }
+  void start_recording(const std::string& path, unsigned flags);
+  void stop_recording();
+  [[nodiscard]] std::uint64_t overruns() const { return overruns_; }
 
  private:
   static constexpr std::size_t kSlots = 64;
@@ -68,19 +75,27 @@ class Process {
   Pool& make_pool(int device);
   std::unique_ptr<Device> make_device(int device);
   void ask_for_memory(int device);
+  Surroundings surroundings_of(int device, const Settings& settings);
+  Recorder* exchange_recorder(Recorder* recorder);
+  void note_overrun(const std::string& description);
   void forget_parents_pools();
 
   std::array<std::atomic<Pool*>, kSlots> pools_{};
   std::atomic<std::uint64_t> in_use_ = 0;
   std::atomic<Library> library_count_ = 1;
   std::atomic<bool> all_streams_may_stall_ = false;
+  std::atomic<Bytes (*)(int)> shared_bytes_ = nullptr;
+  std::atomic<std::uint64_t> overruns_ = 0;
+  std::atomic<bool> is_recording_ = false;
+  Sites* sites_ = new Sites;
 
   std::mutex mutex_;
   std::optional<Settings> settings_;
   const cu::Driver* driver_ = nullptr;
   std::array<std::string, MILLPOND_MAX_LIBRARIES> library_names_{"millpond"};
   std::vector<std::pair<millpond_release_hook, void*>> release_hooks_;
-  std::vector<Pool*> parents_pools_;
+  Recorder* recorder_ = nullptr;
+  std::vector<const void*> parents_objects_;  ///< Kept only for leak checkers.
   bool inherited_blocks_ = false;
   bool inherited_driver_ = false;
 };

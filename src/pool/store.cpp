@@ -2,12 +2,14 @@
 
 #include "paging/paged_arena.hpp"
 #include "paging/segment_arena.hpp"
+#include "pool/private_pools.hpp"
 
 namespace millpond::core {
 
-Store::Store(Device& device, const Settings& settings)
+Store::Store(Device& device, const Settings& settings, Surroundings surroundings)
     : device(device),
       stitches(device.traits().can_map && !settings.segments),
+      surroundings(std::move(surroundings)),
       streams(device),
       grace(device, streams, settings.grace_periods),
       lanes(extents),
@@ -31,6 +33,21 @@ StreamRef Store::visit(StreamHandle handle, const Capture& capture) {
     if (stream->kind == Stream::kBorrowed && stream->timeline.owes()) streams.mark_named(stream);
   }
   return stream;
+}
+
+void Store::put_in_quarantine(Block* block) {
+  block->freed = grace.stamp();
+  quarantine.push_back(block);
+  quarantined_bytes += block->size;
+}
+
+void Store::record_allocation(const Block& block) const {
+  if (recorder == nullptr) return;
+  const Lane& lane = *block.lane;
+  record({"alloc", block.begin, block.requested,
+          lane.stream ? lane.stream->handle : StreamHandle::kLegacy,
+          surroundings.name_of(lane.library),
+          lane.private_pool != nullptr ? lane.private_pool->id : 0, block.site});
 }
 
 bool Store::unpark() {

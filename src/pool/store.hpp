@@ -11,6 +11,8 @@
 #include "pool/lanes.hpp"
 #include "pool/ledger.hpp"
 #include "pool/parking.hpp"
+#include "pool/recorder.hpp"
+#include "pool/surroundings.hpp"
 
 namespace millpond::core {
 
@@ -18,7 +20,7 @@ namespace millpond::core {
 ///
 ///     live -> parked -> a lane's holes, or orphans -> clean -> the device
 struct Store {
-  Store(Device& device, const Settings& settings);
+  Store(Device& device, const Settings& settings, Surroundings surroundings);
 
   /// Needs no lock. Nobody can capture the legacy stream.
   [[nodiscard]] Capture capture_of(StreamHandle stream) const {
@@ -42,6 +44,7 @@ struct Store {
     block->arena = arena;
     block->left_its_library = false;
     block->may_be_busy = false;
+    block->site = nullptr;
     ++lane.blocks;
     return block;
   }
@@ -51,8 +54,10 @@ struct Store {
     return make_block(lane, arena, {hole->begin, size}, extents.take(hole, size));
   }
 
-  /// Makes holes of a freed block that has no debts.
+  /// Makes holes of a freed block that has no debts. A guarded one goes to the checker first.
   void dissolve(Block* block) {
+    if (block->is_guarded) [[unlikely]]
+      return put_in_quarantine(block);
     Lane& lane = *block->lane;
     const bool disowned = block->left_its_library || (block->may_be_busy && lane.needs_idle_memory);
     HoleSet& holes = !lane.holes || (disowned && lane.private_pool == nullptr)
@@ -82,6 +87,15 @@ struct Store {
     }
   }
 
+  void put_in_quarantine(Block* block);
+
+  /// These write to the recording, if one runs.
+  void record(const Recorder::Row& row) const {
+    if (recorder != nullptr) [[unlikely]]
+      recorder->write(row, surroundings.device, ledger.held().current);
+  }
+  void record_allocation(const Block& block) const;
+
   /// Dissolves the parked blocks that are ready, and says whether there were any.
   bool unpark();
   /// Makes the holes past their grace period clean, and says whether there were any.
@@ -99,6 +113,8 @@ struct Store {
   SpinLock lock;
   Device& device;
   const bool stitches;
+  Recorder* recorder = nullptr;
+  const Surroundings surroundings;
   Extents extents;
   std::array<std::unique_ptr<Arena>, kSizeClasses.size()> arenas;
   Streams streams;
@@ -108,6 +124,8 @@ struct Store {
   AddressIndex<Block> live;
   Parking parking;
   HoleSets clean;  ///< Past their grace period: any lane may have them.
+  std::vector<Block*> quarantine;
+  Bytes quarantined_bytes = 0;
   Budget budget;
   Ledger ledger;
   int driver_calls_in_flight = 0;

@@ -44,7 +44,13 @@ Signal Counters::signal(Port& port, StreamHandle stream) {
   }
   const Signal signal{next_slot_, ++expected_[next_slot_]};
   guard.unlock();
-  port.signal(stream, address_of(port, signal), signal.value);
+  try {
+    port.signal(stream, address_of(port, signal), signal.value);
+  } catch (const Error&) {
+    guard.lock();
+    --expected_[signal.slot];  // Or the slot would be taken for good.
+    throw;
+  }
   return signal;
 }
 

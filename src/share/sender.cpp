@@ -34,11 +34,17 @@ Sender& Sender::get() {
     auto* sender = new Sender;
     std::thread([sender] { sender->serve(); }).detach();
     started.sender = sender;
+    Process::get().set_shared_bytes_source(shared_bytes);
   }
   return *started.sender;
 }
 
 Sender* Sender::existing() { return of_this_process<Started>().sender; }
+
+Bytes Sender::shared_bytes(int device) {
+  Sender* sender = existing();
+  return sender != nullptr ? sender->offers().bytes(device) : 0;
+}
 
 void Sender::serve() {
   while (true) {

@@ -14,6 +14,8 @@ class Sender {
   static Sender& get();
   /// Null if nothing was ever shared.
   static Sender* existing();
+  /// What is held on a device for other processes.
+  static Bytes shared_bytes(int device);
 
   Handle share(Array& array, std::uint32_t opens) { return offers_.add(array, opens, name_); }
   [[nodiscard]] bool made(const Handle& handle) const { return handle.sender == name_; }

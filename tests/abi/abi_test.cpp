@@ -1,39 +1,14 @@
-// The shared library as programs use it, on the simulated pair of GPUs. Pools last as long as
-// their process, so each test runs in a process of its own.
-#include <gmock/gmock.h>
+// The shared library as programs use it, on the simulated pair of GPUs.
 #include <sys/wait.h>
 
 #include <thread>
 
 #include "millpond/exchange.h"
-#include "millpond/millpond.hpp"
 #include "millpond/share.h"
-#include "sim/sim.hpp"
+#include "simulated.hpp"
 
 namespace millpond {
 namespace {
-
-using core::kMiB;
-using testing::HasSubstr;
-
-class Abi : public testing::Test {
- protected:
-  void SetUp() override {
-    ASSERT_EQ(millpond_driver_was_started(), 0) << "run one test at a time, as ctest does";
-    setenv("MILLPOND", "driver=" MILLPOND_SIM_PATH, 1);  // NOLINT(concurrency-mt-unsafe)
-    sim::reset();
-  }
-  void TearDown() override { EXPECT_THAT(sim::take_violations(), testing::IsEmpty()); }
-
-  static void use(const Buffer& buffer, StreamView stream, std::uint64_t owner) {
-    const core::Range range{reinterpret_cast<core::Address>(buffer.data()), buffer.size()};
-    sim::touch(static_cast<cu::Stream>(stream.handle()), range, owner);
-  }
-};
-
-#define EXPECT_REFUSED(call, status, text) \
-  EXPECT_EQ(call, status);                 \
-  EXPECT_THAT(millpond_last_error(), HasSubstr(text))
 
 TEST_F(Abi, BadFreesAreErrorsThatDamageNothing) {
   void* block = nullptr;

@@ -98,6 +98,17 @@ TEST_P(Conformance, AContextEventCoversADestroyedStream) {
   EXPECT_FALSE(device->is_done(event));
 }
 
+TEST_P(Conformance, AFillCanBeReadBackThroughAnotherStream) {
+  const Range segment{device->allocate_segment(kSmallPage).value_or(0), kSmallPage};
+  device->fill(stream, {segment.begin, 3}, 7);
+  device->fill(stream, {segment.begin + 3, 1}, 9);
+  cuda->synchronize(stream);
+  std::array<std::uint8_t, 3> bytes{};
+  device->read(other, segment.begin + 1, bytes);
+  EXPECT_THAT(bytes, testing::ElementsAre(7, 7, 9));
+  device->free_segment(segment);
+}
+
 TEST_P(Conformance, AContextEventRuinsACapture) {
   cuda->begin_capture(stream, cu::kRelaxedMode);
   EXPECT_THROW(device->record_context(event), Error);

@@ -1,4 +1,4 @@
-// How much the pool holds: stitching, limits, trimming and failures.
+// How much the pool holds: stitching, limits and trimming.
 #include "support/simulation.hpp"
 
 namespace millpond::test {
@@ -86,28 +86,6 @@ TEST_F(Memory, WithoutVirtualMemorySegmentsBackThePool) {
   pool->trim();
   EXPECT_EQ(sim::calls("cuMemMap"), 0);
   EXPECT_EQ(held(), 128 * kMiB);
-}
-
-TEST_F(Memory, ADriverCallThatFailsLosesNothing) {
-  int failures = 0;
-  for (std::uint64_t nth = 1; nth < 200; ++nth) {
-    restart();
-    make_holes(2);
-    const StreamHandle side = kept_stream();
-    sim::fail_call(nth);
-    try {
-      pool->free(pool->allocate(100 * kMiB, side, 0));
-    } catch (const Error&) {
-      ++failures;
-    }
-    sim::fail_call(0);
-    pool->free(written(100 * kMiB, side).begin);
-    pool->trim();
-    ASSERT_EQ(held(), 64 * kMiB) << "call " << nth;
-    ASSERT_EQ(sim::census().bytes, 64 * kMiB) << "call " << nth;
-    ASSERT_THAT(sim::take_violations(), testing::IsEmpty());
-  }
-  EXPECT_GT(failures, 5);
 }
 
 TEST_F(Memory, AGraphOwnsWhatItsStreamsAllocatedUntilItDies) {

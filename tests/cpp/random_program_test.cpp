@@ -14,9 +14,10 @@ std::pair<std::uint64_t, std::uint64_t> seeds(std::uint64_t usual) {
   return {first, std::strtoull(dash + 1, nullptr, 10)};
 }
 
-void expect_no_faults(int threads, std::uint64_t usual_seeds) {
+void expect_no_faults(int threads, std::uint64_t usual_seeds, bool checks = false) {
   for (auto [seed, last] = seeds(usual_seeds); seed <= last; ++seed) {
-    ASSERT_THAT(run_random_program({.seed = seed, .threads = threads}), testing::IsEmpty())
+    ASSERT_THAT(run_random_program({.seed = seed, .threads = threads, .checks = checks}),
+                testing::IsEmpty())
         << "seed " << seed;
   }
 }
@@ -34,6 +35,8 @@ int programs_with_races(Scenario scenario) {
 
 TEST(RandomPrograms, PassTheOrderChecker) { expect_no_faults(1, 300); }
 TEST(RandomPrograms, PassTheOrderCheckerOnFourThreads) { expect_no_faults(4, 40); }
+TEST(RandomPrograms, RaiseNoFalseAlarmWhenChecked) { expect_no_faults(1, 100, true); }
+TEST(RandomPrograms, RaiseNoFalseAlarmWhenCheckedOnFourThreads) { expect_no_faults(4, 15, true); }
 
 TEST(RandomPrograms, FailWithoutGracePeriods) {
   EXPECT_GE(programs_with_races({.grace_periods = false}), 20);

@@ -1,9 +1,11 @@
 import gc
+import json
 
 import pytest
 
 import millpond
 from millpond import devices
+from millpond.cli import main
 
 millpond.install()
 
@@ -28,3 +30,19 @@ def fresh_pool():
     millpond.reset_peaks()
     yield
     millpond.set_limit(None)
+
+
+@pytest.fixture
+def replay(tmp_path, capsys):
+    """Replay a file of this content. Gives the result, or else the one line of the error."""
+
+    def run(content, *options, name="trace.csv"):
+        (tmp_path / name).write_bytes(content.encode() if isinstance(content, str) else content)
+        status = main(["replay", str(tmp_path / name), "--json", *options])
+        output, errors = capsys.readouterr()
+        if status == 0:
+            return json.loads(output)
+        assert errors.count("\n") == 1, errors
+        return errors
+
+    return run

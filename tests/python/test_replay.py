@@ -1,24 +1,14 @@
-import json
+import gzip
 import lzma
 
 import pytest
 
 from millpond.cli import main
+from millpond.traces import progress
 from support import MIB, PROJECT
 
 TRACES = sorted((PROJECT / "benchmarks/traces").glob("*.csv.xz"))
 CLEAN = "op,id,bytes,stream\nalloc,1,40000000,0\nalloc,2,100,7\nfree,1,40000000,0\nalloc,1,5,7\n"
-
-
-@pytest.fixture
-def replay(tmp_path, capsys):
-    def run(content, *options, name="trace.csv"):
-        (tmp_path / name).write_bytes(content.encode() if isinstance(content, str) else content)
-        status = main(["replay", str(tmp_path / name), "--json", *options])
-        output, errors = capsys.readouterr()
-        return json.loads(output) if status == 0 else errors
-
-    return run
 
 
 def peak_live(text):
@@ -51,6 +41,10 @@ def test_pages_are_those_of_cuda(replay):
         CLEAN.replace(",", " , ").upper(),
         "\n" + CLEAN.replace("\n", "\n\n") + ",,,\n",
         CLEAN.rstrip(),
+        "Job 7, second run\n\n" + CLEAN,
+        "sep=;\n" + CLEAN.replace(",", ";"),
+        CLEAN.replace("40000000", '"40,000,000"'),
+        CLEAN.replace("\n", ",,\n"),
         CLEAN.replace(",", ";"),
         "\n" + CLEAN.replace(",", "\t"),
         CLEAN.replace("00,", "00.0,"),
@@ -84,10 +78,11 @@ def test_a_bad_row_is_named(replay, row, text):
 
 
 def test_a_bad_file_is_named(replay, capsys):
-    assert "the header must name" in replay("")
-    assert "the header must name" in replay("id,lower,upper,size\n")
-    assert "not UTF-8" in replay(CLEAN.encode("utf-16"))
-    assert "not a whole xz file" in replay(lzma.compress(CLEAN.encode())[:-20], name="t.csv.xz")
+    assert "line 1: no header" in replay("")
+    assert "line 2: the header must name the column bytes" in replay("\nop,id,stream\n")
+    assert "line 1: the header must name the column upper" in replay("id,lower,size\n")
+    assert "line 1: it is not UTF-8" in replay(CLEAN.encode("utf-16"))
+    assert "line 6: it is not UTF-8" in replay(CLEAN.encode() + b"alloc,\xe9,1,0\n")
     assert main(["replay", "no-such-trace.csv"]) == 1
     assert "no-such-trace.csv" in capsys.readouterr().err
 
@@ -100,3 +95,24 @@ def test_a_limit_holds(replay):
 def test_too_many_streams_are_refused(replay):
     rows = "".join(f"alloc,{n},1,{n}\n" for n in range(5000))
     assert "4096 streams" in replay(f"op,id,bytes,stream\n{rows}")
+
+
+@pytest.mark.parametrize(("suffix", "module"), [(".xz", lzma), (".gz", gzip)])
+def test_a_cut_off_archive_is_named_with_the_row_it_reached(replay, suffix, module):
+    rows = "".join(f"alloc,{n},{n},0\nfree,{n},,\n" for n in range(10, 20000))
+    archive = module.compress((CLEAN + rows).encode())
+    assert replay(archive, name=f"t{suffix}")["pages_mapped"] == 4
+    for length in (5, len(archive) // 2, len(archive) - 1):
+        error = replay(archive[:length], name=f"t{suffix}")
+        assert "the archive is cut off" in error
+        line = int(error.split(f"t{suffix}, line ")[1].split(":")[0])
+        assert line == 1 if length == 5 else line > 1000
+
+
+def test_long_work_shows_progress_on_standard_error(tmp_path, capsys, monkeypatch):
+    (tmp_path / "t.csv").write_text(CLEAN)
+    monkeypatch.setattr(progress, "QUIET_SECONDS", 0)
+    assert main(["replay", str(tmp_path / "t.csv"), "--limit", "1GiB"]) == 0
+    output, errors = capsys.readouterr()
+    assert errors == "t.csv: 0 lines (100%)\n"
+    assert "It fits in 1.00 GiB" in output

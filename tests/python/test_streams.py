@@ -11,7 +11,7 @@ import torch
 
 import millpond
 from millpond import CPUStream
-from support import MIB
+from support import MIB, program
 from support.gates import held
 
 
@@ -198,3 +198,33 @@ def test_a_stream_of_another_device_is_refused():
 def test_a_sleep_has_a_sensible_length(seconds):
     with pytest.raises(ValueError, match="sleep"):
         millpond.sleep(seconds, CPUStream)
+
+
+@pytest.mark.parametrize(
+    "wait",
+    [
+        "millpond.wait_stream(millpond.CPUStream, stream)",
+        "memoryview(array)",
+        "numpy.from_dlpack(array)",
+        "del array; millpond.trim()",
+        "del array; millpond.empty(60 << 20, 'uint8', 'cpu')",
+    ],
+)
+def test_ctrl_c_ends_a_wait_and_loses_nothing(wait):
+    source = f"""
+        import millpond, numpy, os, signal, threading
+        signal.signal(signal.SIGINT, signal.default_int_handler)
+        millpond.set_limit("64MiB")
+        stream, gate = millpond.new_stream("cpu"), threading.Event()
+        array = millpond.empty(60 << 20, "uint8", "cpu", stream)
+        millpond._native.enqueue(-1, stream.handle, gate.wait)
+        try:
+            threading.Timer(0.1, os.kill, (os.getpid(), signal.SIGINT)).start()
+            {wait}
+        except KeyboardInterrupt:
+            print("interrupted")
+        gate.set()
+        array = None
+        millpond.empty(64 << 20, "uint8", "cpu")
+    """
+    assert program(source).stdout == "interrupted\n"

@@ -51,8 +51,12 @@ std::vector<std::string> take_violations() {
   return locked([](Machine& sim) { return std::exchange(sim.violations, {}); });
 }
 
-void fail_call(std::uint64_t nth) {
-  locked([&](Machine& sim) { sim.calls_to_failure = nth; });
+std::uint64_t fail_call(std::uint64_t nth) {
+  return locked([&](Machine& sim) { return std::exchange(sim.calls_to_failure, nth); });
+}
+
+void lose_context() {
+  locked([](Machine& sim) { sim.has_faulted = true; });
 }
 
 void set_foreign_bytes(Bytes bytes) {

@@ -86,7 +86,7 @@ void Machine::launch(Stream& stream) {
   contexts.at(stream.device).all_work.join(stream.clock);
 }
 
-void Machine::touch(Stream& stream, Range range, std::uint64_t owner) {
+void Machine::touch(Stream& stream, Range range, std::uint64_t owner, std::uint8_t written) {
   for (Address at = range.begin; at < range.end();) {
     auto found = mappings.upper_bound(at);
     if (found == mappings.begin() || at - (--found)->first >= found->second.size ||
@@ -96,8 +96,8 @@ void Machine::touch(Stream& stream, Range range, std::uint64_t owner) {
     auto& [begin, mapping] = *found;
     const Bytes size = std::min(range.end(), begin + mapping.size) - at;
     mapping.kernels.raise(stream.id, stream.clock.at(stream.id));
-    if (const char* fault =
-            mapping.memory->shadow.use({at - begin, size}, owner, stream.id, stream.clock)) {
+    if (const char* fault = mapping.memory->shadow.use({at - begin, size}, owner, stream.id,
+                                                       stream.clock, written)) {
       violations.push_back(core::concat(fault, " (owner ", owner, ", stream ", stream.id, ")"));
     }
     at += size;

@@ -19,6 +19,7 @@ using core::Bytes;
 using core::Range;
 
 constexpr int kDevices = 2;
+constexpr auto kIllegalAddress = static_cast<cu::Result>(700);
 
 /// Calls its function when the last graph that holds it goes.
 using UserObject = std::shared_ptr<void>;
@@ -83,7 +84,7 @@ struct Machine {
   Stream& enter(cu::Stream handle);
   /// Counts a kernel on a stream that is not capturing.
   void launch(Stream& stream);
-  void touch(Stream& stream, Range range, std::uint64_t owner);
+  void touch(Stream& stream, Range range, std::uint64_t owner, std::uint8_t written = 0);
   void wait(cu::Stream handle, cu::Event event);
 
   /// Notes a broken rule, and ends the call with `result`.
@@ -111,6 +112,7 @@ struct Machine {
   Address next_address = Address{1} << 45;
   Bytes foreign_bytes = 0;
   std::uint64_t calls_to_failure = 0;
+  bool has_faulted = false;
   std::map<std::string_view, std::uint64_t> calls;
   std::vector<std::string> violations;
 };
@@ -128,6 +130,7 @@ cu::Result call(std::string_view name, Fallibility fallibility, const Body& body
   const std::lock_guard guard(mutex());
   Machine& sim = *machine();
   ++sim.calls[name];
+  if (sim.has_faulted) return kIllegalAddress;
   if (fallibility == kMayFail && sim.calls_to_failure > 0 && --sim.calls_to_failure == 0) {
     return cu::kUnknown;
   }

@@ -139,6 +139,35 @@ SIM_API cuMemSetAccess(cu::Pointer pointer, std::size_t size, const cu::Access* 
   });
 }
 
+/// A fill is a new owner's kernel, so it too must follow all that used the memory.
+SIM_API cuMemsetD8Async(cu::Pointer pointer, unsigned char byte, std::size_t size,
+                        cu::Stream handle) {
+  return call(__func__, kMayFail, [&](Machine& sim) {
+    Stream& stream = sim.enter(handle);
+    if (stream.capture) sim.reject(cu::kInvalidValue, "a fill was captured");
+    sim.launch(stream);
+    sim.touch(stream, {pointer, size}, ++sim.last_owner, byte);
+  });
+}
+
+SIM_API cuMemcpyDtoHAsync_v2(void* to, cu::Pointer from, std::size_t size, cu::Stream handle) {
+  return call(__func__, kMayFail, [&](Machine& sim) {
+    sim.require_safe("a copy to pageable memory");
+    Stream& stream = sim.enter(handle);
+    sim.launch(stream);
+    for (std::span left(static_cast<std::uint8_t*>(to), size); !left.empty();) {
+      if (!is_mapped_within(sim, {from, 1})) sim.reject(cu::kInvalidValue, "a copy from nowhere");
+      const auto& [begin, mapping] = *std::prev(sim.mappings.upper_bound(from));
+      const Bytes part = std::min<Bytes>(left.size(), begin + mapping.size - from);
+      if (!mapping.memory->shadow.read(from - begin, left.first(part), stream.clock)) {
+        sim.violations.emplace_back("a copy is not ordered after the kernels on its source");
+      }
+      from += part;
+      left = left.subspan(part);
+    }
+  });
+}
+
 SIM_API cuPointerGetAttribute(void* value, int /*attribute*/, cu::Pointer pointer) {
   return call(__func__, kMayFail, [&](Machine& sim) {
     if (!is_mapped_within(sim, {pointer, 1})) throw cu::Result{cu::kInvalidValue};

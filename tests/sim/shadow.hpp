@@ -1,6 +1,7 @@
 #pragma once
 
 #include <map>
+#include <span>
 
 #include "base/units.hpp"
 #include "clock.hpp"
@@ -11,10 +12,11 @@ namespace millpond::sim {
 class Shadow {
  public:
   /// Notes a use by `stream`, whose clock is `now`. Returns the fault, or null.
-  const char* use(core::Range range, std::uint64_t owner, std::size_t stream, const Clock& now) {
+  const char* use(core::Range range, std::uint64_t owner, std::size_t stream, const Clock& now,
+                  std::uint8_t written = 0) {
     const auto end = split_at(range.end());
     const auto begin = split_at(range.begin);
-    Use merged{owner, {}};
+    Use merged{owner, {}, written};
     const char* fault = nullptr;
     for (auto piece = begin; piece != end; ++piece) {
       const Use& last = piece->second;
@@ -30,10 +32,22 @@ class Shadow {
     return fault;
   }
 
+  /// Copies out bytes. False if a kernel on them is not before `now`.
+  bool read(core::Bytes offset, std::span<std::uint8_t> to, const Clock& now) const {
+    bool is_ordered = true;
+    auto piece = std::prev(uses_.upper_bound(offset));
+    for (; piece != uses_.end() && piece->first < offset + to.size(); ++piece) {
+      std::ranges::fill(to.subspan(std::max(piece->first, offset) - offset), piece->second.byte);
+      is_ordered = is_ordered && now.covers(piece->second.kernels);
+    }
+    return is_ordered;
+  }
+
  private:
   struct Use {
     std::uint64_t owner = 0;
     Clock kernels;
+    std::uint8_t byte = 0;  ///< Only a fill writes anything else.
   };
   using Uses = std::map<core::Bytes, Use>;  ///< Each lasts until the next.
 

@@ -44,7 +44,10 @@ bool is_ordered_after(cu::Stream waiter, cu::Stream target);
 std::vector<std::string> take_violations();
 
 /// Makes the `nth` call from now fail, of those that do not give something back. 0 cancels.
-void fail_call(std::uint64_t nth);
+/// Returns how many calls were left until the failure that this replaces.
+std::uint64_t fail_call(std::uint64_t nth);
+/// From now on every call fails, as it does once a kernel has used an illegal address.
+void lose_context();
 /// Takes memory of device 0, as another process would.
 void set_foreign_bytes(core::Bytes bytes);
 

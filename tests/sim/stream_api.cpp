@@ -49,6 +49,13 @@ SIM_API cuStreamGetId(cu::Stream handle, std::uint64_t* id) {
   });
 }
 
+SIM_API cuStreamSynchronize(cu::Stream handle) {
+  return call(__func__, kMayFail, [&](Machine& sim) {
+    sim.require_safe("cuStreamSynchronize");
+    sim.seen.join(sim.enter(handle).clock);
+  });
+}
+
 SIM_API cuStreamWaitEvent(cu::Stream stream, cu::Event event, unsigned /*flags*/) {
   return call(__func__, kMayFail, [&](Machine& sim) {
     if (!sim.options.drops_waits) sim.wait(stream, event);

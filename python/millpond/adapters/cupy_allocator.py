@@ -78,9 +78,10 @@ def _enter_device(device: int) -> None:
         _native.begin_unkept_use(device)
 
 
-def _out_of_memory_error(size: int, device: int) -> MemoryError:
+def _out_of_memory_error(size: int, device: int, report: str) -> MemoryError:
     stats = _native.stats(device)
     error: MemoryError = cupy.cuda.memory.OutOfMemoryError(
         size, stats["held_bytes"], stats["limit"] or 0
     )
+    error.args = (f"{error}\n{report}",)
     return error

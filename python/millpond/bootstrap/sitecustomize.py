@@ -19,6 +19,6 @@ try:
     _run_the_hidden_sitecustomize()
 finally:
     if importlib.util.find_spec("millpond") is not None:  # A child may be another Python.
-        import millpond
+        from millpond import launch
 
-        millpond.install()
+        launch.start()

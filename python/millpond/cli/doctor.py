@@ -14,7 +14,7 @@ from ..adapters import torch_shim
 from ..devices import has_gpu
 from ..errors import DeviceError, InstallError
 from ..installation import install, is_available, prepared_adapter
-from .sizes import in_units
+from ..sizes import in_units
 
 _CONTEXT_EVENTS_SINCE = 12050
 _JAX_MODES = {

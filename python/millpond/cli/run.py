@@ -7,16 +7,25 @@ from pathlib import Path
 from typing import Any, NoReturn
 
 from .. import _native
+from ..inspecting import record
+from ..launch import Launch
+
+_WITH_VALUES = ("--limit", "--record")
+_SWITCHES = ("--stacks", "--report", "--check", "-h", "--help")
 
 
 def add_to(commands: Any) -> None:
     parser = commands.add_parser(
         "run",
         help="run a Python program on the pool",
-        usage="millpond run [--limit SIZE] SCRIPT|-m MODULE [ARGS]",
+        usage="millpond run [OPTIONS] SCRIPT|-m MODULE [ARGS]",
         allow_abbrev=False,
     )
     parser.add_argument("--limit", metavar="SIZE", help="the most to hold per device, as in 20GiB")
+    parser.add_argument("--report", action="store_true", help="print the peaks at exit")
+    parser.add_argument("--record", metavar="FILE", help="write every allocation to this file")
+    parser.add_argument("--stacks", action="store_true", help="record the Python stacks too")
+    parser.add_argument("--check", action="store_true", help="poison freed blocks, guard live ones")
     parser.set_defaults(main=main)
 
 
@@ -25,19 +34,31 @@ def split(words: list[str]) -> tuple[list[str], list[str]]:
     if words[:1] != ["run"]:
         return words, []
     end = 1
-    while end < len(words) and words[end].partition("=")[0] in ("--limit", "-h", "--help"):
-        end += 2 if words[end] == "--limit" else 1
+    while end < len(words) and words[end].partition("=")[0] in _WITH_VALUES + _SWITCHES:
+        end += 2 if words[end] in _WITH_VALUES else 1
     return words[:end], words[end:]
 
 
 def main(options: argparse.Namespace) -> NoReturn:
+    if options.record is not None and options.record.endswith(".py"):
+        raise ValueError(f"--record would overwrite {options.record}: name a file to record to")
     if not options.program:
         raise ValueError("name a script, or a module with -m")
-    _native.is_enabled()  # Python would carry on past a bad setting that it met at start-up.
-    environment = dict(os.environ)
+    if options.stacks and options.record is None:
+        raise ValueError("--stacks needs --record FILE")
+    # Python would carry on past a bad setting or path that it met at start-up.
+    _native.is_enabled()
+    settings = [os.environ.get("MILLPOND"), "check" if options.check else None]
     if options.limit is not None:
-        limit = _native.parse_size(options.limit)
-        environment["MILLPOND"] = f"{environment.get('MILLPOND', '')},limit={limit}".lstrip(",")
-    paths = [str(Path(__file__).parents[1] / "bootstrap"), environment.get("PYTHONPATH")]
-    environment["PYTHONPATH"] = os.pathsep.join(filter(None, paths))
+        settings.append(f"limit={_native.parse_size(options.limit)}")
+    if options.record is not None:
+        with record(options.record):
+            options.record = os.path.abspath(options.record)
+    paths = [str(Path(__file__).parents[1] / "bootstrap"), os.environ.get("PYTHONPATH")]
+    environment = {
+        **os.environ,
+        **Launch(os.getpid(), options.report, options.record, options.stacks).as_environment(),
+        "MILLPOND": ",".join(filter(None, settings)),
+        "PYTHONPATH": os.pathsep.join(filter(None, paths)),
+    }
     os.execve(sys.executable, [sys.executable, *options.program], environment)

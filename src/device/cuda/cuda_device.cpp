@@ -194,6 +194,15 @@ class CudaDevice final : public Device {
     const auto blocks = static_cast<unsigned>(std::min(plan.count / kThreads + 1, kMostBlocks));
     launch("gather", blocks, kThreads, stream, arguments.data());
   }
+  void fill(StreamHandle stream, Range range, std::uint8_t byte) override {
+    const InContext scope(driver_, context());
+    CHECKED(cuMemsetD8Async, range.begin, byte, range.size, raw(stream));
+  }
+  void read(StreamHandle stream, Address from, std::span<std::uint8_t> to) override {
+    const Relaxed scope(driver_, context());
+    CHECKED(cuMemcpyDtoHAsync_v2, to.data(), from, to.size(), raw(stream));
+    CHECKED(cuStreamSynchronize, raw(stream));
+  }
 
   EventHandle create_event() override {
     const Relaxed scope(driver_, context());

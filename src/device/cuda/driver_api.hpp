@@ -115,6 +115,8 @@ struct Access {
   X(cuMemUnmap, Pointer, std::size_t)                                                        \
   X(cuMemSetAccess, Pointer, std::size_t, const Access*, std::size_t)                        \
   X(cuMemcpyAsync, Pointer, Pointer, std::size_t, Stream)                                    \
+  X(cuMemcpyDtoHAsync_v2, void*, Pointer, std::size_t, Stream)                               \
+  X(cuMemsetD8Async, Pointer, unsigned char, std::size_t, Stream)                            \
   X(cuPointerGetAttribute, void*, int, Pointer)                                              \
   X(cuModuleLoadData, Module*, const void*)                                                  \
   X(cuModuleGetFunction, Function*, Module, const char*)                                     \
@@ -122,6 +124,7 @@ struct Access {
     unsigned, Stream, void**, void**)                                                        \
   X(cuStreamCreate, Stream*, unsigned)                                                       \
   X(cuStreamDestroy_v2, Stream)                                                              \
+  X(cuStreamSynchronize, Stream)                                                             \
   X(cuStreamGetId, Stream, std::uint64_t*)                                                   \
   X(cuStreamWaitEvent, Stream, Event, unsigned)                                              \
   X(cuStreamIsCapturing, Stream, CaptureStatus*)                                             \

@@ -57,6 +57,10 @@ class DryDevice final : public Device {
   }
   void sleep(StreamHandle /*stream*/, std::uint64_t /*nanoseconds*/) override {}
   void gather(StreamHandle /*stream*/, Address /*to*/, const Gather& /*elements*/) override {}
+  void fill(StreamHandle /*stream*/, Range /*range*/, std::uint8_t /*byte*/) override {}
+  void read(StreamHandle /*stream*/, Address /*from*/, std::span<std::uint8_t> /*to*/) override {
+    fail(MILLPOND_UNSUPPORTED, "the dry device has no memory to read");
+  }
 
   EventHandle create_event() override { return {}; }
   void destroy_event(EventHandle /*event*/) noexcept override {}

@@ -124,6 +124,12 @@ class HostDevice final : public Device {
   void gather(StreamHandle stream, Address to, const Gather& elements) override {
     run_on(stream, [=] { copy_elements(to, elements); });
   }
+  void fill(StreamHandle stream, Range range, std::uint8_t byte) override {
+    run_on(stream, [=] { std::memset(pointer(range.begin), byte, range.size); });
+  }
+  void read(StreamHandle /*stream*/, Address from, std::span<std::uint8_t> to) override {
+    std::memcpy(to.data(), pointer(from), to.size());
+  }
 
   EventHandle create_event() override {
     const std::lock_guard guard(mutex_);

@@ -3,20 +3,11 @@
 #include <fcntl.h>
 
 #include <memory>
-#include <thread>
 
-#include "base/error.hpp"
+#include "base/interruption.hpp"
 #include "device/host/host_pages.hpp"
 
 namespace millpond::core {
-
-/// Blocks until the counter, which another process may write, is at least `value`.
-inline void wait_for_counter(const Counter& counter, std::uint64_t value) {
-  using std::chrono::microseconds;
-  for (microseconds pause(10); counter < value; pause = std::min(2 * pause, microseconds(1000))) {
-    std::this_thread::sleep_for(pause);
-  }
-}
 
 /// The host device between processes. Its pool is always paged, so it has no segments.
 class HostPort final : public Port {
@@ -51,7 +42,8 @@ class HostPort final : public Port {
     run_on_(stream, [=] { *reinterpret_cast<Counter*>(counter) = value; });
   }
   void await(StreamHandle stream, Address counter, std::uint64_t value) override {
-    run_on_(stream, [=] { wait_for_counter(*reinterpret_cast<Counter*>(counter), value); });
+    run_on_(stream,
+            [=] { poll_until([=] { return *reinterpret_cast<Counter*>(counter) >= value; }); });
   }
 
   [[noreturn]] static void refuse_segments() {

@@ -277,7 +277,7 @@ class Program {
   }
 
   void check_accounts() {
-    if (!is_alone()) return;
+    if (!is_alone() || shared_.settings.checks) return;  // A survey leaves out guards.
     Bytes surveyed = 0;
     for (const millpond_span& span : pool_.survey()) surveyed += span.size;
     const millpond_stats stats = pool_.stats();
@@ -304,11 +304,15 @@ std::vector<std::string> run_random_program(const Scenario& scenario) {
   sim::reset({.pace = static_cast<sim::Pace>(random() % 3),
               .seed = scenario.seed,
               .drops_waits = scenario.drops_waits});
-  const Settings settings{.segments = random() % 8 == 0,
+  const Settings settings{.checks = scenario.checks,
+                          .segments = random() % 8 == 0,
                           .context_fences = random() % 8 == 0,
                           .grace_periods = scenario.grace_periods};
   const Bytes limit = (192 * kMiB << random() % 4) + random() % 8 * kSmallPage;
-  auto pool = std::make_unique<Pool>(make_cuda_device(cuda.driver, 0), settings);
+  std::atomic<bool> saw_overrun = false;
+  auto pool = std::make_unique<Pool>(
+      make_cuda_device(cuda.driver, 0), settings,
+      Surroundings{.on_overrun = [&](const std::string&) { saw_overrun = true; }});
   pool->set_limit(0, limit);
 
   Shared shared{scenario, *pool, settings, limit};
@@ -322,6 +326,7 @@ std::vector<std::string> run_random_program(const Scenario& scenario) {
   std::vector<std::string>& faults = shared.faults;
   for (const Address address : shared.mailbox) pool->free(address);
   pool->trim();
+  if (saw_overrun) faults.emplace_back("a false overrun");
   if (pool->stats().peak_held_bytes > limit) faults.emplace_back("the limit was exceeded");
   if (sim::census().bytes != 0) faults.emplace_back("memory was left after the last trim");
   pool.reset();

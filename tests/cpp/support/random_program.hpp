@@ -10,6 +10,7 @@ struct Scenario {
   int steps = 400;
   bool grace_periods = true;
   bool drops_waits = false;
+  bool checks = false;
 };
 
 /// Runs a seeded program that would be right on each library's own allocator, on a fresh simulated

@@ -1,0 +1,1 @@
+"""Traces of allocations: reading, replaying and showing them. See docs/traces.md."""

@@ -1,0 +1,45 @@
+#include "millpond/inspect.h"
+
+#include "abi/boundary.hpp"
+
+namespace millpond::abi {
+
+extern "C" {
+
+millpond_status millpond_report(int device, char* text, size_t capacity) {
+  return guarded([&] {
+    if (capacity == 0) fail(MILLPOND_INVALID_ARGUMENT, "the capacity must not be 0");
+    char* const begin = &required(text, "text");
+    begin[pool_of(device).report().copy(begin, capacity - 1)] = '\0';
+  });
+}
+
+void millpond_set_site_hook(millpond_site_hook hook) { Process::get().sites().set_hook(hook); }
+
+millpond_status millpond_start_recording(const char* path, unsigned flags) {
+  return guarded([&] {
+    if (required(path, "path") == '\0') fail(MILLPOND_INVALID_ARGUMENT, "the path is empty");
+    if ((flags & ~(MILLPOND_RECORD_STACKS | MILLPOND_RECORD_IF_USED)) != 0) {
+      fail(MILLPOND_INVALID_ARGUMENT, "unknown flags in ", flags);
+    }
+    Process::get().start_recording(path, flags);
+  });
+}
+
+millpond_status millpond_stop_recording() {
+  return guarded([] { Process::get().stop_recording(); });
+}
+
+millpond_status millpond_check_guards(uint64_t* overruns) {
+  return guarded([&] {
+    std::uint64_t& count = required(overruns, "overruns");
+    Process::get().any_pool([](int /*device*/, Pool& pool) {
+      pool.check_guards();
+      return false;
+    });
+    count = Process::get().overruns();
+  });
+}
+
+}  // extern "C"
+}  // namespace millpond::abi
