@@ -3,13 +3,13 @@ PYTHON ?= .venv/bin/python
 JOBS ?= $(shell nproc)
 VENV := $(if $(filter .venv/%,$(PYTHON)),.venv/pyvenv.cfg)
 needs = $(if $(VENV),$(PYTHON) -m pip install -q $(1))
-sources = $(shell find $(1) -name '*.[ch]pp' -o -name '*.h' -o -name '*.cu')
+sources = $(shell find $(1) -name '*.[ch]pp' -o -name '*.[ch]' -o -name '*.cu')
 BUILD_TOOLS := scikit-build-core nanobind cmake ninja
 ifdef VENV
 export PATH := $(CURDIR)/.venv/bin:$(PATH)
 endif
 
-.PHONY: demo test test-cpp test-python benchmark lint package dependencies
+.PHONY: demo test test-cpp test-python test-installs benchmark lint package dependencies
 
 demo: $(VENV)
 	$(call needs,$(BUILD_TOOLS) numpy)
@@ -17,7 +17,7 @@ demo: $(VENV)
 	$(MAKE) package
 	$(PYTHON) examples/demo.py
 
-test: test-cpp test-python
+test: test-cpp test-python $(if $(VENV),test-installs)
 
 .venv/pyvenv.cfg:
 	python3 -m venv .venv
@@ -42,6 +42,9 @@ test-cpp: dependencies
 test-python: dependencies
 	$(MAKE) package
 	$(PYTHON) -m pytest -q
+
+test-installs: dependencies
+	$(PYTHON) -m pytest -q tests/installs
 
 benchmark: dependencies
 	$(call needs,torchvision transformers)

@@ -3,6 +3,7 @@
 import dataclasses
 import operator
 from collections.abc import Mapping, Sequence
+from numbers import Integral
 from typing import Any
 
 from . import _native, devices, dtypes
@@ -53,8 +54,8 @@ def of_cuda_interface(interface: object) -> Description:
     for key in ("shape", "typestr", "data", "version"):
         if key not in interface:
             raise _malformed(f"it has no {key!r}")
-    if interface["version"] not in (0, 1, 2, 3):
-        raise _malformed(f"its version is {interface['version']!r}, and millpond reads up to 3")
+    if not isinstance(version := interface["version"], Integral) or version not in (0, 1, 2, 3):
+        raise _malformed(f"its version is {version!r}, and millpond reads up to 3")
     if interface.get("mask") is not None:
         raise BufferError("an array with a mask cannot be represented")
     if not isinstance(interface["typestr"], str):

@@ -34,14 +34,14 @@ std::string format_address(Address address) { return concat("0x", std::hex, addr
 
 Bytes parse_size(std::string_view text) {
   text = strip(text);
-  double number = 0;
+  long double number = 0;  // Holds every 64-bit number exactly.
   const auto [rest, failure] =
       std::from_chars(text.data(), text.data() + text.size(), number, std::chars_format::fixed);
   const auto factor = unit_factor(lowercase(strip(text.substr(rest - text.data()))));
   if (failure != std::errc{} || !factor || !(number >= 0)) {
     fail(MILLPOND_INVALID_ARGUMENT, "'", text, "' is not a size: write one like 512MiB or 20GiB");
   }
-  const double bytes = number * *factor;
+  const long double bytes = number * *factor;
   if (bytes >= 0x1p63) fail(MILLPOND_INVALID_ARGUMENT, "the size '", text, "' is too large");
   if (*factor == 1 && bytes != std::floor(bytes)) {
     fail(MILLPOND_INVALID_ARGUMENT, "the size '", text, "' needs a unit, such as GiB");

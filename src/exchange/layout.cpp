@@ -63,7 +63,13 @@ Layout::Layout(const millpond_dl_tensor& tensor, std::uint64_t flags)
   tensor_.shape = extents_.data();
   tensor_.strides = extents_.data() + rank;
   tensor_.byte_offset = 0;
-  place(tensor.data == nullptr ? 0 : data() + tensor.byte_offset);
+  if (tensor.data == nullptr) return;
+  const Address base = data();
+  place(base + tensor.byte_offset);
+  if (is_empty) return;
+  const Range all = span();
+  require(base <= data() && all.begin <= data() && data() < all.end(),
+          "its offset or strides reach outside the address space");
 }
 
 Bytes Layout::item_bits() const {
@@ -72,14 +78,16 @@ Bytes Layout::item_bits() const {
 }
 
 Range Layout::span() const {
-  Bytes before = 0;  // In elements.
-  Bytes from_first = 1;
+  std::int64_t before = 0;  // In elements.
+  std::int64_t from_first = 1;
   for (int axis = 0; axis < tensor_.ndim; ++axis) {
     const std::int64_t reach = tensor_.strides[axis] * (tensor_.shape[axis] - 1);
-    (reach < 0 ? before : from_first) += static_cast<Bytes>(std::abs(reach));
+    std::int64_t& side = reach < 0 ? before : from_first;
+    require(!__builtin_add_overflow(side, std::abs(reach), &side), "its strides overflow 64 bits");
   }
-  const auto in_bytes = [&](Bytes count) {
-    return round_up(count * item_bits(), kByteBits) / kByteBits;
+  const auto in_bytes = [&](std::int64_t count) {
+    const std::int64_t bits = product(count, static_cast<std::int64_t>(item_bits()));
+    return round_up(static_cast<Bytes>(bits), kByteBits) / kByteBits;
   };
   return {data() - in_bytes(before), in_bytes(before) + in_bytes(from_first)};
 }

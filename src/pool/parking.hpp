@@ -48,12 +48,16 @@ class Parking {
     Block* block;
   };
   using Queue = std::deque<Waiter>;
+  /// Not by address, so that every run polls and reuses in the same order.
+  struct BySerial {
+    std::size_t operator()(const StreamRef& stream) const noexcept { return stream->serial; }
+  };
 
   bool settle(const StreamRef& stream, const Waiter& waiter);
 
   Streams& streams_;
   Grace& grace_;
-  std::unordered_map<StreamRef, Queue> queues_;
+  std::unordered_map<StreamRef, Queue, BySerial> queues_;
   std::vector<Block*> settled_;  ///< Kept here, so that a poll that throws loses none.
   std::vector<Block*> collected_;
   std::array<Bytes, kSizeClasses.size()> bytes_{};

@@ -1,18 +1,9 @@
 #include "support/random_program.hpp"
 
-#include <cstdlib>
+#include "support/seeds.hpp"
 
 namespace millpond::test {
 namespace {
-
-/// MILLPOND_TEST_SEEDS=FIRST-LAST runs another range.
-std::pair<std::uint64_t, std::uint64_t> seeds(std::uint64_t usual) {
-  const char* range = std::getenv("MILLPOND_TEST_SEEDS");
-  if (range == nullptr) return {1, usual};
-  char* dash = nullptr;
-  const std::uint64_t first = std::strtoull(range, &dash, 10);
-  return {first, std::strtoull(dash + 1, nullptr, 10)};
-}
 
 void expect_no_faults(int threads, std::uint64_t usual_seeds, bool checks = false) {
   for (auto [seed, last] = seeds(usual_seeds); seed <= last; ++seed) {

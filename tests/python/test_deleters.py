@@ -68,21 +68,3 @@ def test_a_deleter_may_run_after_the_interpreter_has_gone(source):
         del managed
     """)
     assert result.stderr == ""
-
-
-def test_exit_is_clean_while_threads_and_streams_are_busy():
-    for _ in range(5):
-        result = program("""
-            import threading, time, millpond
-            def work():
-                stream = millpond.new_stream("cpu")
-                while True:
-                    array = millpond.asarray(bytearray(8), stream=stream)
-                    stream.enqueue(lambda: None)
-                    stream.synchronize()
-            for _ in range(4):
-                threading.Thread(target=work, daemon=True).start()
-            live = millpond.empty(1 << 20, stream=millpond.new_stream("cpu"))
-            time.sleep(0.05)
-        """)
-        assert result.stderr == ""

@@ -50,7 +50,7 @@ def test_a_notebook_shows_the_report_once_and_as_text():
         shell.run_cell("import millpond; millpond._native.allocate(-1, 1, 1, '<b>')", True)
         shell.run_cell("r = millpond.report(); r", True)
         shell.run_cell("r", True)
-        print(json.dumps(shown))
+        print("\\n" + json.dumps(shown))
     """
     first, second = json.loads(program(source).stdout.splitlines()[-1])
     assert first == second

@@ -1,6 +1,7 @@
 import array as stdlib_array
 import hashlib
 import io
+import random
 
 import numpy as np
 import pytest
@@ -128,3 +129,30 @@ def test_a_buffer_is_not_misread_or_written_against_its_mark():
 def test_what_is_not_an_array_is_refused():
     with pytest.raises(TypeError, match="list is not an array"):
         millpond.asarray([1, 2])
+
+
+def test_a_damaged_interface_is_read_as_it_is_or_refused():
+    chooser = random.Random(0)
+    numbers = [0, 1, 2, 3, 4, 8, -1, -4, 4096, 2**31, 2**61, 2**62, 2**63 - 1, -(2**63), 2**64]
+    scalars = [*numbers, None, ..., True, 1.5, float("nan"), "", b"ab", {}, object(), np.arange(2)]
+    scalars += ["<f4", "|b1", "<i0", "<c16", "=u8", "<f", "f4", "<U3", "<i\u00b2", "\ud800", "\0"]
+
+    def value():
+        if chooser.random() < 0.4:
+            return chooser.choice(scalars)
+        pool = chooser.choice([numbers, numbers, scalars])
+        return tuple(chooser.choices(pool, k=chooser.choice([0, 1, 2, 2, 2, 2, 65])))
+
+    accepted = 0
+    for _ in range(20_000):
+        keys = chooser.sample([*GOOD, "strides", "mask", "descr"], chooser.randint(1, 2))
+        source = DescribesAndNamesItsGpu(**{key: value() for key in keys})
+        try:
+            array = millpond.asarray(source)
+        except BufferError:
+            continue
+        accepted += 1
+        given, taken = source.__cuda_array_interface__, array.__cuda_array_interface__
+        assert taken["shape"] == tuple(given["shape"])
+        assert 0 in array.shape or array.ptr == given["data"][0]
+    assert 1000 < accepted < 19_000

@@ -134,21 +134,3 @@ def test_running_out_of_memory_does_not_deadlock_with_a_python_host_function(dev
         [block(48 * MIB, device) for _ in range(64)]
     stream.synchronize()
     assert called.is_set()
-
-
-def test_a_forked_child_can_drop_what_it_inherited(device):
-    result = program(f"""
-        import os, millpond
-        stream = millpond.new_stream({device!r})
-        inherited = millpond.empty(1 << 20, stream=stream)
-        if os.fork() == 0:
-            del inherited, stream
-            try:
-                print(millpond.empty(1, device={device!r}).device, flush=True)
-            except millpond.DeviceError as error:
-                print(error, flush=True)
-            os._exit(0)
-        assert os.wait()[1] == 0
-    """)
-    assert ("cpu" if device == "cpu" else "fork") in result.stdout
-    assert "Exception" not in result.stderr

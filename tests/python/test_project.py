@@ -3,6 +3,8 @@
 import re
 import subprocess
 
+import pytest
+
 import millpond
 from support import PROJECT, python
 
@@ -23,11 +25,19 @@ def test_each_layer_uses_only_those_above_it():
         assert [found for found in includes(folder) if found[1] not in allowed] == []
 
 
-def test_cmake_finds_the_installed_library(tmp_path):
+@pytest.mark.parametrize(
+    ("language", "name", "output"),
+    [
+        ("cpp", "two_streams", r"held 256 MiB\n"),
+        ("c", "over_the_limit", r"(?s)Tried to allocate 48.00 MiB.* example.*\nNow it fits.\n"),
+    ],
+)
+def test_cmake_finds_the_installed_library(tmp_path, language, name, output):
     prefix = f"-DCMAKE_PREFIX_PATH={millpond.cmake_prefix()}"
-    subprocess.run(["cmake", "-S", PROJECT / "examples/cpp", "-B", tmp_path, prefix], check=True)
+    project = PROJECT / "examples" / language
+    subprocess.run(["cmake", "-S", project, "-B", tmp_path, prefix], check=True)
     subprocess.run(["cmake", "--build", tmp_path], check=True)
-    assert subprocess.check_output(tmp_path / "two_streams") == b"held 256 MiB\n"
+    assert re.fullmatch(output, subprocess.check_output(tmp_path / name, text=True))
 
 
 def test_the_c_headers_are_c():

@@ -52,7 +52,7 @@ def test_a_version_1_recording_replays_its_graphs_and_trims(replay):
     expected = {"peak_live_bytes": 144 * MIB, "peak_held_bytes": 160 * MIB}
     assert replay(RECORDING).items() >= expected.items()
     assert replay(RECORDING.replace("close,,,,,0,9000,,1,\n", ""))["peak_held_bytes"] == 208 * MIB
-    assert "line 13: out of memory" in replay(RECORDING, "--limit", "150MiB")
+    assert "line 14: out of memory" in replay(RECORDING, "--limit", "150MiB")
 
 
 def test_a_recording_replays_one_device(replay):

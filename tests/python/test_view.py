@@ -9,6 +9,7 @@ from millpond.cli import main
 from support import MIB, PROJECT
 
 RECORDING = (PROJECT / "tests/python/data/recording-1.csv").read_text()
+PEAK_OF_BOTH = RECORDING.replace("117440512", "1024")
 
 
 @pytest.fixture(scope="module")
@@ -42,7 +43,7 @@ def rows(page, table):
 
 
 def test_the_page_shows_who_held_what_at_the_peak(view):
-    page = view(RECORDING.replace("117440512", "1024"))
+    page = view(PEAK_OF_BOTH)
     assert "Peak live 128.00 MiB, peak held 160.00 MiB" in page.inner_text("#summary")
     assert rows(page, "libraries") == [
         ["cupy", "96.00 MiB", "96.00 MiB", "0 B"],
@@ -62,7 +63,7 @@ def test_the_page_shows_who_held_what_at_the_peak(view):
 
 def test_names_stay_text(view):
     name = "</title></pre><img src=x><script>document.title='ran'</script>&amp;"
-    page = view(RECORDING.replace("cupy", name).replace("load", name), name="<u>.csv")
+    page = view(PEAK_OF_BOTH.replace("cupy", name).replace("load", name), name="<u>.csv")
     assert page.locator("img, script, u").count() == 0
     assert page.title() == "<u>.csv, cuda:0"
     assert rows(page, "libraries")[0][0] == name

@@ -53,7 +53,8 @@ class Player:
             room = in_units(
                 _native.device_info(DRY)[1] if stats["limit"] is None else stats["limit"]
             )
-            fault = f"{in_units(event.size)} does not fit in {room}, beside {in_units(stats['live_bytes'])} live"
+            live = in_units(stats["live_bytes"])
+            fault = f"{in_units(event.size)} does not fit in {room}, beside {live} live"
             raise TraceError(event.place, f"out of memory: {fault}") from None
         except (ValueError, TypeError) as error:
             fault = str(error).partition("\n")[0]

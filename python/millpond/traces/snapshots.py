@@ -98,7 +98,7 @@ def _history(entries: list[Any], at_end: list[Any]) -> Iterator[tuple[str, Any]]
 
 
 def write(events: Iterable[Event], file: IO[bytes]) -> None:
-    """One device's checked events, as device 0. Each block is a segment at an address of its own."""
+    """One device's checked events, as device 0. Each block is a segment of its own."""
     history: list[dict[str, Any]] = []
     live: dict[str, dict[str, Any]] = {}
     streams = {"0": 0}

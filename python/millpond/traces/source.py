@@ -47,7 +47,7 @@ class Trace:
         elif self.device is None:
             self.device = _fullest_device(events)
             events = self._read()
-        live = set()
+        live: set[str] = set()
         is_found = False
         for event in events:
             if event.device != self.device:

@@ -1,0 +1,96 @@
+"""What has been released stays. A new name is added to the pinned files; no line may change."""
+
+import dataclasses
+import inspect
+import re
+import subprocess
+
+import pytest
+
+import millpond
+from support import PROJECT, command
+
+PINNED = PROJECT / "tests/python/data"
+HEADERS = sorted((PROJECT / "include/millpond").glob("*.h"))
+C_TEXT = " ".join(re.sub(r"(?s)/\*.*?\*/", "", "".join(h.read_text() for h in HEADERS)).split())
+FUNCTIONS = re.findall(r"MILLPOND_API (?!__attribute__)([^;]*);", C_TEXT)
+
+
+def pinned(name):
+    return set((PINNED / name).read_text().splitlines())
+
+
+def c_layouts_and_constants(folder):
+    facts = []
+    for name, body in re.findall(r"typedef struct (\w+) \{(.*?)\}", C_TEXT):
+        facts.append((f"sizeof {name}", f"sizeof({name})"))
+        for field in filter(None, map(str.strip, body.split(";"))):
+            member = re.search(r"(\w+)(?:\)\(|\[|$)", field)[1]
+            facts.append((f"{name} {{ {field} }} at", f"offsetof({name}, {member})"))
+    constants = re.findall(r"#define (MILLPOND_\w+) (?!#|__)|(MILLPOND_\w+) =", C_TEXT)
+    facts += [(name, name) for name in map("".join, constants)]
+    source = "#include <stdio.h>\n" + "".join(f'#include "{header}"\n' for header in HEADERS)
+    prints = "".join(f'printf("{label} %ld\\n", (long)({value}));' for label, value in facts)
+    compiler = ["cc", f"-I{PROJECT / 'include'}", "-xc", "-", "-o", folder / "facts"]
+    subprocess.run(compiler, input=f"{source}int main() {{{prints}}}", text=True, check=True)
+    return subprocess.check_output(folder / "facts", text=True).splitlines()
+
+
+def c_abi(folder):
+    aliases = re.findall(r"typedef [^;{]*;", C_TEXT)
+    return [*FUNCTIONS, *aliases, *c_layouts_and_constants(folder)]
+
+
+def described(name, thing):
+    """A line for the thing and each public member, with no annotations."""
+    if inspect.isfunction(thing):
+        parameters = inspect.signature(thing).parameters.values()
+        return [f"{name}{inspect.Signature([p.replace(annotation=p.empty) for p in parameters])}"]
+    if not inspect.isclass(thing):
+        return [name]
+    if issubclass(thing, Exception):
+        return [f"{name} < {base.__name__}" for base in thing.__mro__[1:-3]]
+    members = {key: value for key, value in inspect.getmembers(thing) if key[0] != "_"}
+    if dataclasses.is_dataclass(thing):
+        members.update({field.name: None for field in dataclasses.fields(thing)})
+    lines = [line for key, value in members.items() for line in described(f"{name}.{key}", value)]
+    return [name, *lines]
+
+
+def python_names():
+    lines = [line for name in millpond.__all__ for line in described(name, getattr(millpond, name))]
+    for name in ("run", "doctor", "replay", "view"):
+        flags = re.findall(r"(?<= )--?[a-z]+\b", command(name, "--help").stdout)
+        lines += [f"millpond {name} {flag}" for flag in sorted(set(flags))]
+    return lines
+
+
+def test_the_c_abi_is_as_pinned(tmp_path):
+    assert set(c_abi(tmp_path)) == pinned("c_abi.txt")
+
+
+def test_the_library_exports_the_declared_functions_and_nothing_else():
+    library = f"{millpond.cmake_prefix()}/lib/libmillpond.so"
+    exported = subprocess.check_output(["nm", "-Dj", "--defined-only", library], text=True)
+    assert set(exported.split()) == {re.search(r"(\w+)\(", text)[1] for text in FUNCTIONS}
+
+
+def test_the_python_names_and_flags_are_as_pinned():
+    assert set(python_names()) == pinned("python_names.txt")
+
+
+@pytest.mark.parametrize(
+    ("module", "needs", "name", "parameters"),
+    [
+        ("torch", "torch", "Wait", None),
+        ("torch", "torch", "Copy", None),
+        ("cuda_core", "cuda.core", "MemoryResource", ["device"]),
+        ("rmm", "rmm", "memory_resource", ["device"]),
+        ("dask", "distributed", "Plugin", ["libraries", "limit"]),
+        ("ray", "ray", "setup_hook", ["libraries", "limit"]),
+    ],
+)
+def test_the_modules_for_other_libraries_keep_their_names(module, needs, name, parameters):
+    pytest.importorskip(needs)
+    thing = getattr(getattr(millpond, module), name)
+    assert parameters is None or list(inspect.signature(thing).parameters) == parameters
