@@ -30,7 +30,9 @@ def is_clean(file: Path) -> bool:
 
 os.chdir(PROJECT)
 files = [Path(name) for name in sys.argv[1:]] or [
-    file for folder in FLAGS for file in sorted(Path(folder).rglob("*.c*"))
+    file
+    for folder in FLAGS
+    for file in sorted(Path(folder).rglob("*.c*"))
     if file.suffix in (".c", ".cpp")
 ]
 with ThreadPoolExecutor(len(os.sched_getaffinity(0))) as workers:

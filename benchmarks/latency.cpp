@@ -2,14 +2,8 @@
 // through millpond's C ABI. measure.py builds and loads it.
 #include <c10/cuda/CUDACachingAllocator.h>
 
-#include <barrier>
-#include <chrono>
-#include <cmath>
-#include <numeric>
-#include <random>
-#include <thread>
-
 #include "millpond/millpond.hpp"
+#include "steps.hpp"
 
 namespace {
 
@@ -40,62 +34,26 @@ struct ThroughAbi {
   millpond::Stream other{0};
 };
 
-struct Step {
-  size_t slot;
-  size_t size;
+template <class Api>
+struct Recording : Api {
+  using Api::Api;
+  [[nodiscard]] typename Api::Block allocate(size_t size) const {
+    typename Api::Block block = Api::allocate(size);
+    Api::record(block);
+    return block;
+  }
 };
 
-/// Sizes are log-uniform from 256 B to 16 MiB, unless each block is recorded.
-std::vector<Step> make_steps(size_t count, size_t live, bool records, size_t seed) {
-  std::mt19937_64 random(seed);
-  std::uniform_real_distribution<> exponent(8, 24);
-  std::vector<Step> steps(count);
-  for (Step& step : steps) {
-    step = {random() % live, records ? 4096 : static_cast<size_t>(std::exp2(exponent(random)))};
-  }
-  return steps;
-}
-
-/// The median over the timed rounds of each thread's mean, averaged over the threads.
 template <class Api>
 double nanoseconds(size_t threads, size_t live, bool records) {
-  constexpr size_t kWarmRounds = 3;
-  constexpr size_t kRounds = 7;
-  const size_t count = threads == 1 ? 100'000 : 10'000;
-  std::vector<std::vector<double>> times(kRounds, std::vector<double>(threads));
-  std::barrier start(static_cast<std::ptrdiff_t>(threads));
-
-  const auto work = [&](size_t thread) {
+  const auto own_stream = [&] {
     const CUDAStream stream =
         threads == 1 ? c10::cuda::getDefaultCUDAStream() : c10::cuda::getStreamFromPool();
     c10::cuda::setCurrentCUDAStream(stream);
-    const Api api(stream);
-    std::vector<typename Api::Block> blocks(live);
-    for (size_t round = 0; round < kWarmRounds + kRounds; ++round) {
-      const std::vector<Step> steps = make_steps(count, live, records, round * threads + thread);
-      start.arrive_and_wait();
-      const auto begin = std::chrono::steady_clock::now();
-      for (const auto& [slot, size] : steps) {
-        blocks[slot] = {};
-        blocks[slot] = api.allocate(size);
-        if (records) api.record(blocks[slot]);
-      }
-      const std::chrono::duration<double, std::nano> spent =
-          std::chrono::steady_clock::now() - begin;
-      if (round >= kWarmRounds) times[round - kWarmRounds][thread] = spent.count();
-    }
+    return stream;
   };
-  std::vector<std::jthread> workers;
-  for (size_t thread = 0; thread < threads; ++thread) workers.emplace_back(work, thread);
-  workers.clear();
-
-  std::vector<double> means;
-  means.reserve(kRounds);
-  for (const auto& round : times) {
-    means.push_back(std::reduce(round.begin(), round.end()) / static_cast<double>(threads * count));
-  }
-  std::ranges::sort(means);
-  return means[kRounds / 2];
+  if (!records) return time_steps({threads, live}, [&] { return Api(own_stream()); });
+  return time_steps({threads, live, 4096, 4096}, [&] { return Recording<Api>(own_stream()); });
 }
 
 }  // namespace

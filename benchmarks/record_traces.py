@@ -30,7 +30,9 @@ class Recorder(TorchDispatchMode):
         self._numbers = itertools.count(1)
         self._known: weakref.WeakSet[torch.UntypedStorage] = weakref.WeakSet()
 
-    def __torch_dispatch__(self, operator: Any, _types: Any, args: Any = (), kwargs: Any = None) -> Any:
+    def __torch_dispatch__(
+        self, operator: Any, _types: Any, args: Any = (), kwargs: Any = None
+    ) -> Any:
         result = operator(*args, **kwargs or {})
         for tensor in _pytree.tree_leaves(result):
             if isinstance(tensor, Tensor) and tensor.is_meta:
@@ -95,7 +97,9 @@ def diffusion(chooser: random.Random) -> None:
         pixels = image.flatten(2)
         image = image + (pixels @ (pixels.mT @ pixels).softmax(-1)).view_as(image)
         for module in up:
-            image = module(torch.cat([functional.interpolate(image, scale_factor=2), skips.pop()], 1))
+            image = module(
+                torch.cat([functional.interpolate(image, scale_factor=2), skips.pop()], 1)
+            )
         return image
 
     with torch.no_grad():

@@ -89,11 +89,8 @@ def main() -> int:
     measure([p for p in options.parts or PARTS if not files[p].exists()], peers, options.results)
 
     results = {part: json.loads(file.read_text()) for part, file in files.items() if file.exists()}
-    report = tables.Report(results)
-    print(report.text, *(f"MISSED: {miss}" for miss in report.misses), sep="\n")
-    if len(results) == len(PARTS) and not options.quick:
-        report.write_into(HERE.parent / "docs/benchmarks.md")
-    return int(bool(report.misses))
+    is_whole = len(results) == len(PARTS) and not options.quick
+    return tables.Tables(results).finish("on a GPU" if is_whole else None)
 
 
 if __name__ == "__main__":

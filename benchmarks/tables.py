@@ -1,11 +1,9 @@
 """The benchmark's tables, and its targets."""
 
 import math
-import re
-from collections.abc import Iterable
-from pathlib import Path
 from typing import Any
 
+from report import Report
 from workloads import BITWISE_REPEATABLE, WORKLOADS
 
 MIB = 2**20
@@ -27,11 +25,10 @@ CONVERSIONS = {
 }
 
 
-class Report:
+class Tables(Report):
     def __init__(self, results: dict[str, dict[str, Any]]) -> None:
         machines = {run["machine"] for part in results.values() for run in part.values()}
-        self.text = f"Measured on: {'; '.join(sorted(machines))}.\n"
-        self.misses: list[str] = []
+        super().__init__("; ".join(sorted(machines)))
         parts = {
             part: {allocator: run["result"] for allocator, run in runs.items()}
             for part, runs in results.items()
@@ -48,29 +45,13 @@ class Report:
         if "jax" in parts:
             self._jax(parts["jax"]["PyTorch"], parts["jax"]["millpond"])
 
-    def write_into(self, page: Path) -> None:
-        between = re.compile(r"(?s)(?<=<!-- tables -->\n).*(?=<!-- end -->)")
-        page.write_text(between.sub(lambda _: self.text, page.read_text()))
-
-    def _expect(self, holds: bool, target: str) -> None:
-        if not holds:
-            self.misses.append(target)
-
-    def _table(self, title: str, rows: list[dict[str, str]]) -> None:
-        def line(cells: Iterable[str]) -> str:
-            return f"| {' | '.join(cells)} |\n"
-
-        columns = list(dict.fromkeys(column for row in rows for column in row))
-        self.text += f"\n**{title}**\n\n{line(columns)}{line('---' for _ in columns)}"
-        self.text += "".join(line(row.get(column, "") for column in columns) for row in rows)
-
     def _memory(self, jobs: dict[str, Any]) -> None:
         rows = []
         for name, runs in jobs.items():
             live, ours = LIVE[name], runs["millpond"]
             most = 1.11 * live if name in OVERLAPPING else 1.05 * live + 64 * MIB
-            self._expect(ours["first"]["held"] <= most, f"{name}: held")
-            self._expect(abs(ours["miscount"]) <= 32 * MIB, f"{name}: held agrees with the driver")
+            self.expect(ours["first"]["held"] <= most, f"{name}: held")
+            self.expect(abs(ours["miscount"]) <= 32 * MIB, f"{name}: held agrees with the driver")
             rows.append(
                 {
                     "Job": name,
@@ -80,7 +61,7 @@ class Report:
                     "miscount, MiB": f"{ours['miscount'] / MIB:.0f}",
                 }
             )
-        self._table("Peak held / peak live", rows)
+        self.table("Peak held / peak live", rows)
 
     def _times(self, jobs: dict[str, Any]) -> None:
         rows = []
@@ -89,8 +70,8 @@ class Report:
             tolerance = 0 if name in BITWISE_REPEATABLE else ATOMICS_TOLERANCE
             pairs = list(zip(_checksums(ours), _checksums(stock), strict=True))
             agrees = all(math.isclose(*pair, rel_tol=tolerance) for pair in pairs)
-            self._expect(agrees, f"{name}: checksums")
-            self._expect(ours["warm"] <= 1.05 * stock["warm"], f"{name}: warm time")
+            self.expect(agrees, f"{name}: checksums")
+            self.expect(ours["warm"] <= 1.05 * stock["warm"], f"{name}: warm time")
             difference = max(abs(mine / theirs - 1) for mine, theirs in pairs)
             rows.append(
                 {
@@ -100,16 +81,16 @@ class Report:
                     "checksums differ by": f"{difference:.0e}" if difference else "0",
                 }
             )
-        self._table("Warm time, s", rows)
+        self.table("Warm time, s", rows)
 
     def _latency(self, runs: dict[str, dict[str, float]]) -> None:
         rows = []
         for case, stock in runs["PyTorch"].items():
             speedup = stock / runs["millpond"][case]
-            self._expect(speedup >= 2, f"{case}: latency")
+            self.expect(speedup >= 2, f"{case}: latency")
             times = {key: f"{run[case]:,.0f}" for key, run in runs.items()}
             rows.append({"Case": case, **times, "PyTorch / millpond": f"{speedup:.1f}"})
-        self._table("One allocate and free from C++, ns", rows)
+        self.table("One allocate and free from C++, ns", rows)
 
     def _exchange(self, stock: dict[str, float], ours: dict[str, float]) -> None:
         rows: dict[str, dict[str, str]] = {}
@@ -117,31 +98,31 @@ class Report:
             streams, call = key.split(" ", 1)
             peer, most = CONVERSIONS.get(call, (call, 1.15))
             peers_time = stock[f"{streams} {peer}"]
-            self._expect(time <= most * peers_time, f"{call} on {streams} stream(s)")
+            self.expect(time <= most * peers_time, f"{call} on {streams} stream(s)")
             heading = "one stream" if streams == "one" else "two streams"
             row = rows.setdefault(call, {"Call": f"`{call}`"})
             row[f"stock, {heading}"] = f"{peers_time:.1f}"
             row[f"millpond, {heading}"] = f"{time:.1f} ({time / peers_time:.2f} x)"
-        self._table("Calls from Python, us", list(rows.values()))
+        self.table("Calls from Python, us", list(rows.values()))
 
     def _sending(self, stock: dict[str, float], ours: dict[str, float]) -> None:
         (peers_time,) = stock.values()
         rows = [{"Route": "stock `torch.multiprocessing`", "Time": f"{peers_time:.0f}"}]
         for route, time in ours.items():
-            self._expect(2 * time <= peers_time, f"sending by {route}")
+            self.expect(2 * time <= peers_time, f"sending by {route}")
             speedup = f"{peers_time / time:.1f}"
             rows.append(
                 {"Route": f"millpond, `{route}`", "Time": f"{time:.0f}", "Stock / this": speedup}
             )
-        self._table("One 4 MiB tensor to another process, us", rows)
+        self.table("One 4 MiB tensor to another process, us", rows)
 
     def _jax(self, stock: dict[str, float], ours: dict[str, float]) -> None:
         ratio = ours["step"] / stock["step"]
-        self._expect(ratio <= 1.03, "JAX: time")
+        self.expect(ratio <= 1.03, "JAX: time")
         agrees = math.isclose(ours["checksum"], stock["checksum"], rel_tol=ATOMICS_TOLERANCE)
-        self._expect(agrees, "JAX: checksums")
+        self.expect(agrees, "JAX: checksums")
         times = {"Stock": f"{stock['step']:.0f}", "millpond": f"{ours['step']:.0f}"}
-        self._table("One step of a JAX training loop, us", [{**times, "Ratio": f"{ratio:.3f}"}])
+        self.table("One step of a JAX training loop, us", [{**times, "Ratio": f"{ratio:.3f}"}])
 
 
 def _checksums(run: dict[str, Any]) -> list[float]:

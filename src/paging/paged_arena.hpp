@@ -16,7 +16,7 @@ class PagedArena final : public Arena {
   [[nodiscard]] Bytes page_size() const override { return page_size_; }
   Plan plan(const Need& need, std::span<const Run> runs) override;
   std::vector<Extent*> grow(const Plan& plan, SpinLock& lock) override;
-  [[nodiscard]] bool is_crowded() const override { return view_pages() > most_view_pages(); }
+  [[nodiscard]] bool is_crowded() const override { return views_.slots() > most_view_pages(); }
   void stitch(const Plan& plan, std::optional<Epoch> done, SpinLock& lock) override;
   Bytes shrink(HoleSet& idle, Bytes wanted, Epoch done, SpinLock& lock) override;
   [[nodiscard]] std::optional<Backing> backing_of(Range range, const View* view) const override;

@@ -12,6 +12,7 @@ void Unmapping::carry_out(Device& device) noexcept {
 
 void Views::add(std::shared_ptr<View> view) {
   view->last_use = ++uses_;
+  slots_ += view->pages.size();
   mapped_pages_ += view->pages.size();
   views_.push_back(std::move(view));
 }
@@ -46,13 +47,14 @@ std::optional<Plan> Views::find(const Vacancy& vacancy, Bytes size) {
               .view = best};
 }
 
-void Views::evict(std::size_t pages, Epoch done, Unmapping& unmapping) {
+void Views::evict(std::size_t slots, Epoch done, Unmapping& unmapping) {
   std::ranges::sort(views_, {}, [](const auto& view) { return view->last_use; });
   for (auto& view : views_) {
-    if (mapped_pages_ < pages || view->blocks > 0 || view->freed > done) continue;
+    if (slots_ < slots || view->blocks > 0 || view->freed > done) continue;
     for (std::size_t slot = 0; slot < view->pages.size(); ++slot) {
       if (view->pages[slot] != kNoPage) unmap_slot(*view, slot, unmapping);
     }
+    slots_ -= view->pages.size();
     unmapping.views.push_back(std::move(view));
   }
   std::erase(views_, nullptr);

@@ -48,11 +48,13 @@ class Views {
   /// A kTake plan over the tightest free window of any view.
   std::optional<Plan> find(const Vacancy& vacancy, Bytes size);
 
-  /// Drops unused views, least recently used first, until fewer than `pages` are mapped.
-  void evict(std::size_t pages, Epoch done, Unmapping& unmapping);
+  /// Drops unused views, least recently used first, until they have fewer than `slots`.
+  void evict(std::size_t slots, Epoch done, Unmapping& unmapping);
   /// Takes the pages marked in `leaving` out of every view.
   void forget(const std::vector<bool>& leaving, Unmapping& unmapping);
 
+  /// The views' addresses, in pages. A slot outlives a page that was given back.
+  [[nodiscard]] std::size_t slots() const { return slots_; }
   [[nodiscard]] std::size_t mapped_pages() const { return mapped_pages_; }
 
  private:
@@ -60,6 +62,7 @@ class Views {
 
   Bytes page_size_;
   std::vector<std::shared_ptr<View>> views_;
+  std::size_t slots_ = 0;
   std::size_t mapped_pages_ = 0;
   std::uint64_t uses_ = 0;
 };

@@ -16,6 +16,8 @@ constexpr Bytes kLargeGrowth = kGiB;
 /// A barrier makes each kept stream wait for each busy one. Past this many calls, growing is
 /// cheaper.
 constexpr std::size_t kMostBarrierCalls = 4096;
+/// Fencing one stream takes about as long as a kernel takes to write this much.
+constexpr Bytes kFenceCost = kMiB;
 /// Other threads may take what a host wait freed, so it is repeated while they are active.
 constexpr int kMostHostWaits = 32;
 
@@ -154,6 +156,11 @@ bool Ladder::reclaim(const Request& request, const Plan& /*plan*/) {
     store_.grace.barrier_on_fence();
   }
   return store_.harvest(request.arena);
+}
+
+bool Ladder::reclaim_if_cheap(Lane& lane, Bytes size) {
+  if (lane.needs_idle_memory || store_.streams.kept().size() * kFenceCost > size) return false;
+  return reclaim({lane, size, kLarge}, {});
 }
 
 bool Ladder::waiting_is_harmless(const Request& request) {

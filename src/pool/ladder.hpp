@@ -11,6 +11,9 @@ class Ladder {
 
   /// A block of `size` bytes for `lane`, or null if nothing helps. Unlocks the store at times.
   Block* climb(Lane& lane, Bytes size, bool may_stitch);
+  /// Makes other lanes' large holes clean where their work is over, unless finding that out would
+  /// cost more than filling `size` bytes. Says whether there were any. It never unlocks.
+  bool reclaim_if_cheap(Lane& lane, Bytes size);
 
  private:
   struct Request {

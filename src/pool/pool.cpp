@@ -133,10 +133,11 @@ inline Block* Pool::take_at_hand(Lane& lane, Bytes size) {
   store_.grace.catch_up(*lane.stream);
   if (store_.parking.is_due()) store_.unpark();
   const SizeClass arena = size_class_of(size);
-  Extent* hole = (*lane.holes)[arena].best_fit(size);
-  if ((hole == nullptr || (arena == kLarge && hole->size > size)) && !lane.needs_idle_memory) {
-    Extent* clean = store_.clean[arena].best_fit(size);
-    if (hole == nullptr || (clean != nullptr && clean->size < hole->size)) hole = clean;
+  Extent* hole = store_.best_hole(lane, arena, size);
+  // A large block that cuts into a larger hole may have a tight one waiting in another lane.
+  if (size > kLargePage && hole != nullptr && hole->size - size > kLargePage / 2 &&
+      ladder_.reclaim_if_cheap(lane, size)) {
+    hole = store_.best_hole(lane, arena, size);
   }
   return hole != nullptr ? store_.take_hole(lane, arena, hole, size) : nullptr;
 }

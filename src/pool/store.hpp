@@ -49,6 +49,16 @@ struct Store {
     return block;
   }
 
+  /// The tightest hole that `lane` may use at once, or null.
+  [[nodiscard]] Extent* best_hole(const Lane& lane, SizeClass arena, Bytes size) const {
+    Extent* own = (*lane.holes)[arena].best_fit(size);
+    if (lane.needs_idle_memory || (own != nullptr && (arena == kSmall || own->size == size))) {
+      return own;
+    }
+    Extent* other = clean[arena].best_fit(size);
+    return own == nullptr || (other != nullptr && other->size < own->size) ? other : own;
+  }
+
   /// A block at the start of a hole that `lane` may use.
   Block* take_hole(Lane& lane, SizeClass arena, Extent* hole, Bytes size) {
     return make_block(lane, arena, {hole->begin, size}, extents.take(hole, size));

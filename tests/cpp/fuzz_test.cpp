@@ -50,7 +50,8 @@ class Fuzz : public testing::Test {
   std::string damaged(std::string text) {
     constexpr std::string_view kTelling = "0123456789.,=-+eE xkKiB";
     for (std::uint64_t edits = below(4); edits > 0; --edits) {
-      const char byte = below(2) > 0 ? kTelling[below(kTelling.size())] : static_cast<char>(random());
+      const char byte =
+          below(2) > 0 ? kTelling[below(kTelling.size())] : static_cast<char>(random());
       text.replace(below(text.size() + 1), below(3), below(8) > 0 ? below(2) : below(400), byte);
     }
     return text;

@@ -26,6 +26,39 @@ TEST_F(Memory, HolesAreStitchedAndTheViewIsKept) {
   EXPECT_EQ(sim::calls("cuMemMap"), maps);
 }
 
+TEST_F(Memory, ViewsWhosePagesWereGivenBackDoNotPileUp) {
+  constexpr std::size_t kRounds = 1500;
+  const Address spare = written(kLargePage).begin;
+  written(kLargePage);
+  for (std::size_t round = 0; round < kRounds; ++round) {
+    const Address low = round == 0 ? spare : pool->allocate(kLargePage, kLegacy, 0);
+    std::array<Address, 3> blocks{};
+    for (Address& block : blocks) block = pool->allocate(2 * kLargePage, kLegacy, 0);
+    pool->free(blocks[0]);
+    pool->free(blocks[2]);
+    for (const Address block : {pool->allocate(4 * kLargePage, kLegacy, 0), blocks[1], low}) {
+      pool->free(block);
+    }
+    pool->trim(2 * kLargePage);
+  }
+  EXPECT_GT(sim::calls("cuMemAddressReserve"), kRounds);
+  EXPECT_LT(sim::census().reservations, kRounds / 2);
+}
+
+TEST_F(Memory, ALargeBlockTakesAnotherStreamsTightHoleOnceItsWorkIsOver) {
+  const StreamHandle other = kept_stream();
+  const Owned tight = written(32 * kMiB, other);
+  written(32 * kMiB);
+  const Owned roomy = written(256 * kMiB);
+  pool->free(roomy.begin);
+  pool->free(tight.begin);
+  EXPECT_EQ(written(32 * kMiB).begin, roomy.begin);
+  cuda.synchronize(other);
+  cuda.synchronize(kLegacy);
+  EXPECT_EQ(written(32 * kMiB).begin, tight.begin);
+  EXPECT_EQ(pool->stats().device_waits + pool->stats().host_waits, 0);
+}
+
 TEST_F(Memory, AnEmptyPoolServesItsWholeLimitAfterMixedSizesOnTwoStreams) {
   pool->set_limit(0, kGiB);
   const std::array streams{kept_stream(), kept_stream()};

@@ -35,7 +35,8 @@ inherited = [millpond.empty(1 << 20, device={device!r})]
 def collate(items):
     inherited.clear()
     return torch.tensor(items)
-loader = DataLoader(range(100), 10, num_workers=2, collate_fn=collate, multiprocessing_context="fork")
+workers = dict(num_workers=2, multiprocessing_context="fork")
+loader = DataLoader(range(100), 10, collate_fn=collate, **workers)
 print(sum(batch.to({device!r}).sum().item() for batch in loader), len(inherited))
 """
 

@@ -6,7 +6,7 @@ import pytest
 
 import millpond
 from millpond import devices
-from support import GIB, MIB, program
+from support import GIB, MIB
 
 pytestmark = pytest.mark.usefixtures("fresh_pool")
 

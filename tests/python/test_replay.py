@@ -24,7 +24,7 @@ def test_recorded_jobs_hold_little_more_than_they_use(replay, trace):
     result = replay(trace.read_bytes(), name=trace.name)
     live = peak_live(lzma.decompress(trace.read_bytes()).decode())
     assert result["peak_live_bytes"] == live
-    assert live <= result["peak_held_bytes"] <= 1.05 * live + 64 * MIB
+    assert live <= result["peak_held_bytes"] <= 1.02 * live + 32 * MIB
 
 
 def test_pages_are_those_of_cuda(replay):

@@ -27,7 +27,7 @@ def c_layouts_and_constants(folder):
         for field in filter(None, map(str.strip, body.split(";"))):
             member = re.search(r"(\w+)(?:\)\(|\[|$)", field)[1]
             facts.append((f"{name} {{ {field} }} at", f"offsetof({name}, {member})"))
-    constants = re.findall(r"#define (MILLPOND_\w+) (?!#|__)|(MILLPOND_\w+) =", C_TEXT)
+    constants = re.findall(r"#define (MILLPOND_\w+)(?<!_H) (?!#|__)|(MILLPOND_\w+) =", C_TEXT)
     facts += [(name, name) for name in map("".join, constants)]
     source = "#include <stdio.h>\n" + "".join(f'#include "{header}"\n' for header in HEADERS)
     prints = "".join(f'printf("{label} %ld\\n", (long)({value}));' for label, value in facts)
