@@ -9,7 +9,7 @@ ifdef VENV
 export PATH := $(CURDIR)/.venv/bin:$(PATH)
 endif
 
-.PHONY: demo test test-cpp test-python test-installs benchmark lint package dependencies
+.PHONY: demo test test-cpp test-python test-installs benchmark benchmark-without-gpu lint package dependencies
 
 demo: $(VENV)
 	$(call needs,$(BUILD_TOOLS) numpy)
@@ -50,6 +50,12 @@ benchmark: dependencies
 	$(call needs,torchvision transformers)
 	$(MAKE) package
 	$(PYTHON) benchmarks/run.py
+
+benchmark-without-gpu: $(VENV)
+	$(call needs,$(BUILD_TOOLS) matplotlib)
+	$(MAKE) package
+	$(PYTHON) benchmarks/plot.py
+	$(PYTHON) benchmarks/without_gpu.py $(addprefix --trace ,$(TRACES))
 
 # After `make test`, whose builds tell clang-tidy how each file is compiled.
 lint:
