@@ -95,6 +95,7 @@ class Device {
   virtual std::uint64_t stream_id(StreamHandle stream) = 0;
   virtual Capture capture_of(StreamHandle stream) = 0;
   /// Calls `function`, on any thread, once the graph being captured and its instances are gone.
+  /// If this throws, `function` is never called.
   virtual void on_graph_death(StreamHandle capturing, HostFunction function, void* argument) = 0;
   /// `function` must not call the device.
   virtual void enqueue(StreamHandle stream, HostFunction function, void* argument) = 0;

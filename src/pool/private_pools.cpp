@@ -1,6 +1,7 @@
 #include "pool/private_pools.hpp"
 
 #include <algorithm>
+#include <tuple>
 #include <utility>
 
 namespace millpond::core {
@@ -56,7 +57,9 @@ PrivateId PrivatePools::for_capture(StreamHandle capturing, std::uint64_t captur
     const std::lock_guard guard(notice->obituaries->mutex);
     notice->obituaries->capture_ids.push_back(notice->capture_id);
   };
-  store_.device.on_graph_death(capturing, deliver, new Notice{obituaries_, capture_id});
+  std::unique_ptr<Notice> notice(new Notice{obituaries_, capture_id});
+  store_.device.on_graph_death(capturing, deliver, notice.get());
+  std::ignore = notice.release();
   return by_capture_[capture_id] = open(nullptr);
 }
 

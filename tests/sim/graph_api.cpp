@@ -81,16 +81,17 @@ SIM_API cuGraphExecDestroy(cu::Graph instance) { return cuGraphDestroy(instance)
 
 SIM_API cuUserObjectCreate(cu::UserObject* object, void* argument, cu::Callback destroy,
                            unsigned /*references*/, unsigned /*flags*/) {
-  return call(__func__, kGivesBack, [&](Machine& /*sim*/) {
-    *object = reinterpret_cast<cu::UserObject>(new UserObject(argument, destroy));
+  return call(__func__, kMayFail, [&](Machine& sim) {
+    sim.objects_in_no_graph[++sim.last_handle] = {argument, destroy};
+    *object = reinterpret_cast<cu::UserObject>(sim.last_handle);
   });
 }
 
 SIM_API cuGraphRetainUserObject(cu::Graph graph, cu::UserObject object, unsigned /*count*/,
                                 unsigned /*flags*/) {
-  return call(__func__, kGivesBack, [&](Machine& /*sim*/) {
-    const std::unique_ptr<UserObject> moved(reinterpret_cast<UserObject*>(object));
-    graph_of(graph).objects.push_back(*moved);
+  return call(__func__, kMayFail, [&](Machine& sim) {
+    const auto moved = sim.objects_in_no_graph.extract(reinterpret_cast<std::uintptr_t>(object));
+    graph_of(graph).objects.emplace_back(moved.mapped().first, moved.mapped().second);
   });
 }
 

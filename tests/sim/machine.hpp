@@ -105,6 +105,7 @@ struct Machine {
   std::map<Address, Mapping> mappings;
   std::map<Address, Bytes> reservations;
   std::map<const Graph*, std::shared_ptr<Graph>> graphs;
+  std::map<std::uint64_t, std::pair<void*, cu::Callback>> objects_in_no_graph;
   Clock seen;  ///< What the host knows to be complete.
   std::size_t last_stream_id = 0;
   std::uint64_t last_handle = 0;
