@@ -1,6 +1,7 @@
 #include "order/grace.hpp"
 
 #include <algorithm>
+#include <iterator>
 
 namespace millpond::core {
 namespace {
@@ -99,19 +100,12 @@ void Grace::meet_barriers(Stream& stream) {
 }
 
 void Grace::wait_on_host(std::span<const Point> also, SpinLock& lock) {
-  std::vector<EventHandle> events;
-  const auto collect = [&](std::span<const Point> points) {
-    for (const Point& point : points) {
-      if (!is_reached(point) && point.stream->timeline.is_recorded(point.tick)) {
-        events.push_back(point.stream->timeline.event_for(point.tick));
-      }
-    }
-  };
   advance();
-  collect(also);
-  collect(barrier_points_);
-  for (const Fence& fence : fences_) collect(fence.points);
-  if (!events.empty()) streams_.events().synchronize(events, lock);
+  std::vector<Point> points(also.begin(), also.end());
+  std::ranges::copy(barrier_points_, std::back_inserter(points));
+  for (const Fence& fence : fences_) std::ranges::copy(fence.points, std::back_inserter(points));
+  for (const Point& point : points) streams_.try_to_record(point);
+  streams_.synchronize(points, lock);
   poll();
 }
 

@@ -103,6 +103,19 @@ bool Streams::try_to_record(const Point& point) noexcept {
   }
 }
 
+void Streams::synchronize(std::span<const Point> points, SpinLock& lock) {
+  // A poll gives events back, so all polls come before any event is picked.
+  for (const auto& [stream, tick] : points) stream->timeline.has_reached(tick);
+  std::vector<EventHandle> events;
+  for (const auto& [stream, tick] : points) {
+    const Timeline& timeline = stream->timeline;
+    if (timeline.is_recorded(tick) && !timeline.was_seen_at(tick)) {
+      events.push_back(timeline.event_for(tick));
+    }
+  }
+  if (!events.empty()) events_.synchronize(events, lock);
+}
+
 void Streams::record_by_context(const StreamRef& stream) {
   if (!stream->timeline.owes()) return;
   stream->timeline.record_context();

@@ -83,7 +83,9 @@ class Streams {
   [[nodiscard]] const auto& kept() const { return kept_; }
   /// Stands for every stream at once. Only a context-wide event can record its ticks.
   [[nodiscard]] const StreamRef& context() const { return context_; }
-  EventPool& events() { return events_; }
+
+  /// Blocks, without `lock`, until those of `points` that are recorded have been reached.
+  void synchronize(std::span<const Point> points, SpinLock& lock);
 
  private:
   StreamRef make(StreamHandle handle);

@@ -65,16 +65,15 @@ void Handover::synchronize(StreamHandle target) {
 }
 
 void Handover::wait_on_host(std::span<const StreamRef> targets) {
-  std::vector<EventHandle> events;
+  std::vector<Point> points;
   Precedence passed;
   for (const StreamRef& stream : targets) {
     Timeline& timeline = stream->timeline;
     if (stream->kind == Stream::kKept) timeline.record(stream->handle);
-    const Tick tick = timeline.pin_latest();
-    if (!timeline.has_reached(tick)) events.push_back(timeline.event_for(tick));
+    points.push_back({stream, timeline.pin_latest()});
     passed.follow(stream->serial, stream->precedence);
   }
-  if (!events.empty()) store_.streams.events().synchronize(events, store_.lock);
+  store_.streams.synchronize(points, store_.lock);
   for (const StreamRef& stream : targets) stream->timeline.is_drained();
   host_.merge(passed);
 }

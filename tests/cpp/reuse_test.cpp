@@ -90,6 +90,23 @@ TEST_F(Reuse, AHostFarAheadOfARecordedStreamStaysUnderTheLimit) {
   EXPECT_EQ(pool->stats().host_waits, 0);
 }
 
+TEST_F(Reuse, AHostWaitSurvivesItsEventsCompletingAsItBegins) {
+  for (std::uint64_t seed = 1; seed <= 30; ++seed) {
+    restart({.pace = sim::Pace::kRandom, .seed = seed});
+    const StreamHandle side = kept_stream();
+    std::vector<Owned> blocks(400);  // More than the events that are kept as spares.
+    std::ranges::generate(blocks, [&] { return written(2 * kMiB); });
+    order(side, kLegacy);
+    for (const Owned& block : blocks) {
+      pool->record_stream(block.begin, side);
+      block.use_on(side);
+      pool->free(block.begin);
+    }
+    pool->trim();
+    ASSERT_EQ(held(), 0);
+  }
+}
+
 TEST_F(Reuse, ABlockForAnyStreamIsSafeOnAllThatAreKnown) {
   for (const bool are_kept : {true, false}) {
     restart();
