@@ -37,6 +37,8 @@ class Grace {
   [[nodiscard]] Epoch done() const { return done_; }
   /// Whether the work that barriers wait for is complete, so that what is safe is also idle.
   bool is_quiet();
+  /// The same as of the last such check, with no call to the device.
+  [[nodiscard]] bool was_quiet() const { return barrier_points_.empty(); }
 
   /// What the newest fence still waits for.
   [[nodiscard]] std::span<const Point> outstanding() const;

@@ -159,7 +159,7 @@ bool Ladder::reclaim(const Request& request, const Plan& /*plan*/) {
 }
 
 bool Ladder::reclaim_if_cheap(Lane& lane, Bytes size) {
-  if (lane.needs_idle_memory || store_.streams.kept().size() * kFenceCost > size) return false;
+  if (store_.streams.kept().size() * kFenceCost > size) return false;
   return reclaim({lane, size, kLarge}, {});
 }
 

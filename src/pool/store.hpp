@@ -49,10 +49,15 @@ struct Store {
     return block;
   }
 
+  /// A clean hole may still be in use behind a barrier, which some lanes cannot wait for.
+  [[nodiscard]] bool may_use_clean(const Lane& lane) const {
+    return !lane.needs_idle_memory || grace.was_quiet();
+  }
+
   /// The tightest hole that `lane` may use at once, or null.
   [[nodiscard]] Extent* best_hole(const Lane& lane, SizeClass arena, Bytes size) const {
     Extent* own = (*lane.holes)[arena].best_fit(size);
-    if (lane.needs_idle_memory || (own != nullptr && (arena == kSmall || own->size == size))) {
+    if (!may_use_clean(lane) || (own != nullptr && (arena == kSmall || own->size == size))) {
       return own;
     }
     Extent* other = clean[arena].best_fit(size);
@@ -75,7 +80,7 @@ struct Store {
                          : (*lane.holes)[block->arena];
     for (Extent* piece = block->pieces; piece != nullptr;) {
       Extent* freed = std::exchange(piece, piece->next);
-      if (block->arena == kLarge) annex_clean_neighbours(freed, holes);
+      if (block->arena == kLarge && may_use_clean(lane)) annex_clean_neighbours(freed, holes);
       extents.release(freed, holes, block->freed);
     }
     if (View* view = block->view; view != nullptr) {

@@ -5,7 +5,7 @@ import numpy as np
 import pytest
 
 import millpond
-from millpond import devices
+from millpond import _native, devices
 from support import GIB, MIB
 
 pytestmark = pytest.mark.usefixtures("fresh_pool")
@@ -41,6 +41,21 @@ def test_scattered_holes_are_stitched_into_one_array():
     whole[:] = 99
     assert millpond.stats("cpu").held_bytes == held
     assert [set(np.asarray(piece)[::4096]) for piece in pieces] == [{n} for n in range(1, 16, 2)]
+
+
+def test_the_host_gets_no_memory_that_a_stream_still_writes():
+    busy, other = millpond.new_stream("cpu"), millpond.new_stream("cpu")
+    written = _native.allocate(_native.HOST, 96 * MIB, busy.handle, "test")
+    neighbour = _native.allocate(_native.HOST, 32 * MIB, _native.LEGACY, "test")
+    millpond.sleep(0.5, busy)
+    _native.free(written)
+    waited = _native.allocate(_native.HOST, 64 * MIB, other.handle, "test")
+    _native.free(neighbour)  # Its hole borders on what is left of `written`.
+    hosts = _native.allocate(_native.HOST, 64 * MIB, _native.LEGACY, "test")
+    _native.free(hosts)
+    _native.free(waited)
+    assert waited == written
+    assert not written <= hosts < written + 96 * MIB
 
 
 def test_a_request_past_the_limit_fails_and_the_next_works(device):
