@@ -64,7 +64,7 @@ def of_cuda_interface(interface: object) -> Description:
     shape = _integers("shape", interface["shape"])
     strides = interface.get("strides")
     data = interface["data"]
-    if not isinstance(data, tuple | list) or len(data) != 2:
+    if not isinstance(data, tuple | list) or len(data) != 2 or not _is_flag(data[1]):
         raise _malformed(f"its 'data' is {data!r}, not a pair of an address and a read-only flag")
     # Producers have sent None, and stale addresses, for arrays with no elements.
     (address,) = [0] if 0 in shape else _integers("data", data[:1])
@@ -78,6 +78,10 @@ def of_cuda_interface(interface: object) -> Description:
         bool(data[1]),
         _stream(interface.get("stream")),
     )
+
+
+def _is_flag(value: object) -> bool:
+    return getattr(value, "shape", ()) == () and value in (True, False, None)
 
 
 def _stream(number: object) -> int | None:
