@@ -46,7 +46,8 @@ void Checker::poison(const StreamRef& stream, Library library) {
            (block->may_be_busy && lane.needs_idle_memory);
   };
   std::vector<Block*>& blocks = store_.quarantine;
-  const std::size_t spared = std::ranges::partition(blocks, is_spared).begin() - blocks.begin();
+  const std::size_t spared =
+      std::partition(blocks.begin(), blocks.end(), is_spared) - blocks.begin();
   if (spared == blocks.size()) return;
   store_.grace.catch_up(*stream);
   for (; blocks.size() > spared; blocks.pop_back()) {

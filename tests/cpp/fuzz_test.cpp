@@ -12,7 +12,7 @@
 namespace millpond::test {
 namespace {
 
-using namespace core;
+using namespace core;  // NOLINT(google-build-using-namespace)
 
 class Fuzz : public testing::Test {
  protected:
