@@ -4,6 +4,7 @@
 #include <optional>
 
 #include "base/units.hpp"
+#include "device/device.hpp"
 
 namespace millpond::core {
 
@@ -25,10 +26,9 @@ class Budget {
 
   [[nodiscard]] Bytes hard_room() const { return room_under(hard_limit()); }
   /// The room within the soft budget, if `live` bytes are about to be live.
-  [[nodiscard]] Bytes soft_room(Bytes live) const {
-    const Bytes peak = std::max(live_peak_, live);
-    return room_under(
-        std::min({peak + peak / kSlackDivisor + kSlack + widened_, hard_limit(), full_at_}));
+  [[nodiscard]] Bytes soft_room(Bytes live) const { return room_under(soft_ceiling(live)); }
+  [[nodiscard]] Bytes overshoot(Bytes live) const {
+    return charged_ - std::min(charged_, soft_ceiling(live));
   }
 
   /// The device had no more to give, so growing is no longer the cheap way.
@@ -37,20 +37,35 @@ class Budget {
     if (charged_ > full_at_) full_at_ = kNever;
   }
 
-  /// Counts waits, or pages given back, that saved growing by `size`. If such costs persist, the
-  /// budget widens by that much.
-  void note_waits(std::uint64_t count, Bytes size, std::uint64_t allocations) {
+  /// Counts a wait that saved growing by `size`. If waits persist, the budget widens by that much.
+  void note_wait(Bytes size, std::uint64_t allocations) {
     wait_debt_ -= std::min(wait_debt_, allocations - allocations_at_wait_);
     allocations_at_wait_ = allocations;
-    wait_debt_ += count * kAllocationsPerWait;
+    wait_debt_ += kAllocationsPerWait;
     if (wait_debt_ > kAllocationsPerWait * kWaitsInABurst) widened_ += size;
     wait_debt_ = std::min(wait_debt_, kAllocationsPerWait * kWaitsInABurst);
+  }
+
+  /// Counts `size` bytes of `page`-sized pages, given back to make room for pages of the other
+  /// size. Moving memory one way is a change of phase, and is free. Moving it back costs a wait a
+  /// page, and widens the budget once that is more than all allocations so far have paid for.
+  void note_move(Bytes size, Bytes page, std::uint64_t allocations) {
+    Bytes& this_way = page == kSmallPage ? moved_from_small_ : moved_from_large_;
+    Bytes& other_way = page == kSmallPage ? moved_from_large_ : moved_from_small_;
+    const Bytes undone = std::min(size, other_way);
+    other_way -= undone;
+    this_way += size;
+    const std::uint64_t paid = allocations + kAllocationsPerWait * kWaitsInABurst;
+    cost_of_moves_ += undone / page * kAllocationsPerWait;
+    if (cost_of_moves_ > paid) widened_ += undone;
+    cost_of_moves_ = std::min(cost_of_moves_, paid);
   }
 
   /// Forgets the past, after a trim to `kept` bytes.
   void restart(Bytes live, Bytes kept) {
     live_peak_ = std::max(live, std::min(live_peak_, kept));
     widened_ = 0;
+    moved_from_small_ = moved_from_large_ = 0;
     wait_debt_ = 0;
     full_at_ = kNever;
   }
@@ -64,6 +79,10 @@ class Budget {
   static constexpr std::uint64_t kAllocationsPerWait = 128;
   static constexpr std::uint64_t kWaitsInABurst = 16;
 
+  [[nodiscard]] Bytes soft_ceiling(Bytes live) const {
+    const Bytes peak = std::max(live_peak_, live);
+    return std::min({peak + peak / kSlackDivisor + kSlack + widened_, hard_limit(), full_at_});
+  }
   [[nodiscard]] Bytes room_under(Bytes ceiling) const {
     return ceiling - std::min(ceiling, charged_);
   }
@@ -76,6 +95,9 @@ class Budget {
   Bytes full_at_ = kNever;
   std::uint64_t wait_debt_ = 0;
   std::uint64_t allocations_at_wait_ = 0;
+  Bytes moved_from_small_ = 0;  ///< And not yet back.
+  Bytes moved_from_large_ = 0;
+  std::uint64_t cost_of_moves_ = 0;
 };
 
 }  // namespace millpond::core

@@ -38,6 +38,7 @@ Block* Ladder::climb(Lane& lane, Bytes size, bool may_stitch) {
 Block* Ladder::climb(const Request& request) {
   static constexpr std::array kRungs{
       Rung{Rung::kNone, &Ladder::reclaim},
+      Rung{Rung::kNone, &Ladder::offset_small_growth},
       Rung{Rung::kWithinBudget, &Ladder::wait_for_parked_block},
       Rung{Rung::kWithinBudget, &Ladder::wait_if_harmless},
       Rung{Rung::kWithinBudget, &Ladder::shed_other_arena},
@@ -163,6 +164,13 @@ bool Ladder::reclaim_if_cheap(Lane& lane, Bytes size) {
   return reclaim({lane, size, kLarge}, {});
 }
 
+/// Small pages may grow past the budget. Once that adds up, idle large pages make up for it.
+bool Ladder::offset_small_growth(const Request& request, const Plan& plan) {
+  if (request.arena != kSmall) return false;
+  const Bytes overshoot = store_.budget.overshoot(store_.ledger.live().current + request.size);
+  return overshoot >= kLargePage + store_.budget.charged() / 200 && shed_other_arena(request, plan);
+}
+
 bool Ladder::waiting_is_harmless(const Request& request) {
   if (request.lane.needs_idle_memory || store_.surroundings.all_streams_may_stall()) return false;
   // Any busy stream may itself be waiting for one that stalls, so one such stream rules out all.
@@ -201,7 +209,7 @@ bool Ladder::wait_if_harmless(const Request& request, const Plan& plan) {
   const std::uint64_t before = store_.device_waits;
   const bool helped = wait_on_device(request, plan);
   if (store_.device_waits > before) {
-    store_.budget.note_waits(1, plan.growth, store_.ledger.allocations());
+    store_.budget.note_wait(plan.growth, store_.ledger.allocations());
   }
   return helped;
 }
@@ -228,7 +236,7 @@ bool Ladder::shed_other_arena(const Request& request, const Plan& plan) {
   if (!store_.stitches || store_.idle_bytes(other) < worthwhile) return false;
   store_.grace.advance();
   const Bytes given = store_.shrink(other, plan.growth);
-  store_.budget.note_waits(given / page, given, store_.ledger.allocations());
+  store_.budget.note_move(given, page, store_.ledger.allocations());
   return true;
 }
 

@@ -41,6 +41,7 @@ class Ladder {
   Block* take(Plan& plan, const Request& request);
 
   bool reclaim(const Request& request, const Plan& plan);
+  bool offset_small_growth(const Request& request, const Plan& plan);
   bool wait_for_parked_block(const Request& request, const Plan& plan);
   bool wait_if_harmless(const Request& request, const Plan& plan);
   bool shed_other_arena(const Request& request, const Plan& plan);

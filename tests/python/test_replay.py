@@ -8,6 +8,7 @@ from millpond.traces import progress
 from support import MIB, PROJECT
 
 TRACES = sorted((PROJECT / "benchmarks/traces").glob("*.csv.xz"))
+OPS = ("alloc", "free")
 CLEAN = "op,id,bytes,stream\nalloc,1,40000000,0\nalloc,2,100,7\nfree,1,40000000,0\nalloc,1,5,7\n"
 
 
@@ -25,6 +26,27 @@ def test_recorded_jobs_hold_little_more_than_they_use(replay, trace):
     live = peak_live(lzma.decompress(trace.read_bytes()).decode())
     assert result["peak_live_bytes"] == live
     assert live <= result["peak_held_bytes"] <= 1.02 * live + 32 * MIB
+
+
+def in_phases(*sizes):
+    """Each phase allocates 1 GiB in blocks of its size, and frees it."""
+    rows = [f"{op},{n},{s},0" for s in sizes for op in OPS for n in range(1024 * MIB // s)]
+    return "\n".join(["op,id,bytes,stream", *rows])
+
+
+@pytest.mark.parametrize("sizes", [(MIB // 2, 64 * MIB), (64 * MIB, MIB // 2)])
+def test_memory_follows_a_job_between_small_and_large_blocks(replay, sizes):
+    assert replay(in_phases(*sizes))["peak_held_bytes"] <= (1.02 * 1024 + 32) * MIB
+
+
+def test_memory_comes_back_after_a_long_phase(replay):
+    trace = in_phases(64 * MIB, *[MIB // 4] * 20, 64 * MIB)
+    assert replay(trace)["peak_held_bytes"] <= (1.02 * 1024 + 32) * MIB
+
+
+def test_a_job_that_keeps_changing_phase_stops_mapping(replay):
+    short, long = (replay(in_phases(*[MIB // 2, 64 * MIB] * rounds)) for rounds in (6, 18))
+    assert long["pages_mapped"] < 1.25 * short["pages_mapped"]
 
 
 def test_pages_are_those_of_cuda(replay):
