@@ -130,7 +130,6 @@ inline Address Pool::admit(Block* block, Bytes requested, Library library) {
 }
 
 inline Block* Pool::take_at_hand(Lane& lane, Bytes size) {
-  store_.grace.catch_up(*lane.stream);
   if (store_.parking.is_due()) store_.unpark();
   const SizeClass arena = size_class_of(size);
   Extent* hole = store_.best_hole(lane, arena, size);
@@ -139,6 +138,7 @@ inline Block* Pool::take_at_hand(Lane& lane, Bytes size) {
       ladder_.reclaim_if_cheap(lane, size)) {
     hole = store_.best_hole(lane, arena, size);
   }
+  store_.grace.catch_up(*lane.stream);  // Last, since reclaiming may add a barrier.
   return hole != nullptr ? store_.take_hole(lane, arena, hole, size) : nullptr;
 }
 

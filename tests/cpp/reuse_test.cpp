@@ -37,6 +37,18 @@ TEST_F(Reuse, AnotherLibraryOnTheSameStreamFollowsSuchAReadToo) {
   EXPECT_EQ(held(), 64 * kMiB);
 }
 
+TEST_F(Reuse, ABorrowedStreamFollowsTheWorkOnAHoleReclaimedForIt) {
+  const StreamHandle borrowed = cuda.stream();
+  const Owned tight = written(32 * kMiB);
+  written(32 * kMiB);
+  const Owned roomy = written(128 * kMiB, borrowed);
+  pool->free(roomy.begin, borrowed);
+  cuda.synchronize(borrowed);
+  tight.use_on(kLegacy);
+  pool->free(tight.begin);
+  EXPECT_EQ(written(32 * kMiB, borrowed).begin, tight.begin);
+}
+
 TEST_F(Reuse, AParkedBlockComesBackAtTheNextAllocation) {
   const StreamHandle side = kept_stream();
   for (int round = 0; round < 100; ++round) {
