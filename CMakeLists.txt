@@ -28,7 +28,8 @@ add_library(millpond_core OBJECT ${core_sources})
 target_include_directories(millpond_core PUBLIC include src)
 # cmake/exports.map hides all but the C ABI.
 set_target_properties(millpond_core PROPERTIES CXX_VISIBILITY_PRESET default)
-target_compile_options(millpond_core PRIVATE -fno-semantic-interposition)
+# Vectors over a few counters or pointers cost more to pack than they save.
+target_compile_options(millpond_core PRIVATE -fno-semantic-interposition -fno-plt -fno-tree-slp-vectorize)
 target_compile_definitions(millpond_core PRIVATE MILLPOND_VERSION="${PROJECT_VERSION}")
 target_link_libraries(millpond_core PUBLIC Threads::Threads ${CMAKE_DL_LIBS})
 

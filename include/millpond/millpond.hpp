@@ -111,7 +111,9 @@ class Buffer {
   }
   Buffer(const Buffer&) = delete;
   Buffer& operator=(const Buffer&) = delete;
-  ~Buffer() { millpond_free(data_); }
+  ~Buffer() {
+    if (data_ != nullptr) millpond_free(data_);
+  }
 
   [[nodiscard]] void* data() const noexcept { return data_; }
   [[nodiscard]] std::size_t size() const noexcept { return size_; }

@@ -9,17 +9,6 @@ namespace {
 /// What the pool held when this thread's cuDNN search began, until the emptyCache that ends it.
 thread_local std::optional<std::pair<DeviceIndex, uint64_t>> held_before_search;
 
-/// Programs count on a first allocation to make the device's context current, as cudaMalloc does.
-DeviceIndex current_device_with_context() {
-  thread_local DeviceIndex entered = -1;
-  const DeviceIndex device = c10::cuda::current_device();
-  if (device != entered) {
-    C10_CUDA_CHECK(c10::cuda::SetDevice(device, true));
-    entered = device;
-  }
-  return device;
-}
-
 void free_uncached(void* pointer) { C10_CUDA_CHECK_WARN(cudaFree(pointer)); }
 
 void run_free_memory_callbacks(int /*device*/, void* /*argument*/) {
@@ -248,6 +237,18 @@ class Allocator final : public cca::CUDAAllocator {
   }
 
  private:
+  /// Programs count on a first allocation to make the device's context current, as cudaMalloc does.
+  [[nodiscard]] DeviceIndex current_device_with_context() const {
+    thread_local DeviceIndex entered = -1;
+    // Asking the runtime is slow, and with one GPU there is only one answer.
+    const DeviceIndex device = device_count_ == 1 ? DeviceIndex{0} : c10::cuda::current_device();
+    if (device != entered) {
+      C10_CUDA_CHECK(c10::cuda::SetDevice(device, true));
+      entered = device;
+    }
+    return device;
+  }
+
   static void* allocate_uncached(size_t size) {
     void* pointer = nullptr;
     if (size > 0) C10_CUDA_CHECK(cudaMalloc(&pointer, size));

@@ -34,7 +34,7 @@ History::Event event_of(const millpond_block& block, MempoolId_t pool) {
 
 }  // namespace
 
-cudaStream_t Blocks::announce(c10::cuda::CUDAStream stream) {
+cudaStream_t Blocks::announce_side_stream(c10::cuda::CUDAStream stream) {
   struct Seen {
     c10::StreamId id = 0;
     cudaStream_t handle = nullptr;

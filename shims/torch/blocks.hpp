@@ -16,7 +16,9 @@ class Blocks {
   }
 
   /// The stream's handle. One from PyTorch's own pool is never destroyed, so it is kept.
-  static cudaStream_t announce(c10::cuda::CUDAStream stream);
+  static cudaStream_t announce(c10::cuda::CUDAStream stream) {
+    return stream.id() == 0 ? nullptr : announce_side_stream(stream);
+  }
 
   void* allocate(DeviceIndex device, size_t size, cudaStream_t stream) {
     void* block = nullptr;
@@ -45,6 +47,7 @@ class Blocks {
   Pools pools{history};
 
  private:
+  static cudaStream_t announce_side_stream(c10::cuda::CUDAStream stream);
   [[nodiscard]] bool is_watched() const {
     return history.is_listening() || c10::memoryProfilingEnabled();
   }

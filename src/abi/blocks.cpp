@@ -10,12 +10,8 @@ void fail_for_pointer(const void* pointer) {
 
 namespace {
 
-void free_block(void* pointer, std::optional<StreamHandle> stream) {
-  const Process& process = Process::get();
-  const auto frees = [&](int /*device*/, Pool& pool) {
-    return pool.free(address_of(pointer), stream);
-  };
-  if (pointer == nullptr || process.any_pool(frees) || process.inherited_blocks()) return;
+[[gnu::cold, gnu::noinline]] void refuse_to_free(void* pointer) {
+  if (Process::get().inherited_blocks()) return;
   millpond_block block{.struct_size = sizeof(block)};
   if (millpond_find_block(pointer, &block) != MILLPOND_OK) fail_for_pointer(pointer);
   fail(MILLPOND_UNKNOWN_POINTER, format_address(address_of(pointer)),
@@ -23,12 +19,19 @@ void free_block(void* pointer, std::optional<StreamHandle> stream) {
        format_address(address_of(block.base)));
 }
 
+void free_block(void* pointer, std::optional<StreamHandle> stream) {
+  const auto frees = [&](int /*device*/, Pool& pool) {
+    return pool.free(address_of(pointer), stream);
+  };
+  if (pointer != nullptr && !Process::get().any_pool(frees)) refuse_to_free(pointer);
+}
+
 }  // namespace
 
 extern "C" {
 
-millpond_status millpond_allocate(int device, size_t size, millpond_stream stream,
-                                  millpond_library library, void** pointer) {
+[[gnu::flatten]] millpond_status millpond_allocate(int device, size_t size, millpond_stream stream,
+                                                   millpond_library library, void** pointer) {
   return guarded([&] {
     void*& result = required(pointer, "pointer");
     Pool& pool = pool_of(device);
@@ -38,7 +41,7 @@ millpond_status millpond_allocate(int device, size_t size, millpond_stream strea
   });
 }
 
-millpond_status millpond_free(void* pointer) {
+[[gnu::flatten]] millpond_status millpond_free(void* pointer) {
   return guarded([&] { free_block(pointer, {}); });
 }
 

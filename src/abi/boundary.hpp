@@ -11,7 +11,7 @@ namespace millpond::abi {
 using namespace core;  // NOLINT(google-build-using-namespace)
 
 /// Stores the message of the exception in flight, and returns its status.
-millpond_status report_exception() noexcept;
+[[gnu::cold, gnu::noinline]] millpond_status report_exception() noexcept;
 
 template <class Body>
 millpond_status guarded(const Body& body) noexcept {

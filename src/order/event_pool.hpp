@@ -31,7 +31,7 @@ class EventPool {
   }
 
   /// Blocks, without `lock`. Events given back meanwhile are neither reused nor destroyed.
-  void synchronize(std::span<const EventHandle> events, SpinLock& lock) {
+  void synchronize(std::span<const EventHandle> events, PoolLock& lock) {
     ++host_waiters_;
     try {
       const Unlocked unlocked(lock);

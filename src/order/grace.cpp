@@ -99,7 +99,7 @@ void Grace::meet_barriers(Stream& stream) {
   stream.barriers_met = barriers_;
 }
 
-void Grace::wait_on_host(std::span<const Point> also, SpinLock& lock) {
+void Grace::wait_on_host(std::span<const Point> also, PoolLock& lock) {
   advance();
   std::vector<Point> points(also.begin(), also.end());
   std::ranges::copy(barrier_points_, std::back_inserter(points));

@@ -24,6 +24,10 @@ class Grace {
     return current_;
   }
 
+  /// Whether `now` may stand in for `stamp`, which would change nothing.
+  [[nodiscard]] bool is_stamped() const { return stamped_; }
+  [[nodiscard]] Epoch now() const { return current_; }
+
   /// Closes the epoch with a fence if anything was freed in it, and polls the fences.
   void advance();
   /// The same in any case, so that `outstanding` tells which streams are busy now.
@@ -51,11 +55,14 @@ class Grace {
 
   /// Applies the barriers to a stream that may be touched now and could not be before.
   void catch_up(Stream& stream) {
-    if (stream.barriers_met != barriers_) meet_barriers(stream);
+    if (!is_caught_up(stream)) meet_barriers(stream);
+  }
+  [[nodiscard]] bool is_caught_up(const Stream& stream) const {
+    return stream.barriers_met == barriers_;
   }
 
   /// Blocks, without `lock`, until the fences and `also` are complete, as far as they are recorded.
-  void wait_on_host(std::span<const Point> also, SpinLock& lock);
+  void wait_on_host(std::span<const Point> also, PoolLock& lock);
 
  private:
   struct Fence {

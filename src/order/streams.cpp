@@ -103,7 +103,7 @@ bool Streams::try_to_record(const Point& point) noexcept {
   }
 }
 
-void Streams::synchronize(std::span<const Point> points, SpinLock& lock) {
+void Streams::synchronize(std::span<const Point> points, PoolLock& lock) {
   // A poll gives events back, so all polls come before any event is picked.
   for (const auto& [stream, tick] : points) stream->timeline.has_reached(tick);
   std::vector<EventHandle> events;

@@ -85,7 +85,7 @@ class Streams {
   [[nodiscard]] const StreamRef& context() const { return context_; }
 
   /// Blocks, without `lock`, until those of `points` that are recorded have been reached.
-  void synchronize(std::span<const Point> points, SpinLock& lock);
+  void synchronize(std::span<const Point> points, PoolLock& lock);
 
  private:
   StreamRef make(StreamHandle handle);

@@ -48,15 +48,15 @@ class Arena {
   virtual Plan plan(const Need& need, std::span<const Run> runs) = 0;
   /// Carries out a kGrow plan and returns the new memory as taken extents: none if the device is
   /// full.
-  virtual std::vector<Extent*> grow(const Plan& plan, SpinLock& lock) = 0;
+  virtual std::vector<Extent*> grow(const Plan& plan, PoolLock& lock) = 0;
   /// Whether there are so many views that old ones should go.
   [[nodiscard]] virtual bool is_crowded() const = 0;
   /// Carries out a kStitch plan. If `done` is given, views freed up to then are evicted to make
   /// room.
-  virtual void stitch(const Plan& plan, std::optional<Epoch> done, SpinLock& lock) = 0;
+  virtual void stitch(const Plan& plan, std::optional<Epoch> done, PoolLock& lock) = 0;
   /// Gives the device back at least `wanted` bytes of `idle`, on which no work is left, if there
   /// are that many in whole pages. Returns how many it gave.
-  virtual Bytes shrink(HoleSet& idle, Bytes wanted, Epoch done, SpinLock& lock) = 0;
+  virtual Bytes shrink(HoleSet& idle, Bytes wanted, Epoch done, PoolLock& lock) = 0;
 
   /// What lies under a range in use, if it is this arena's. `view` is that of its block.
   [[nodiscard]] virtual std::optional<Backing> backing_of(Range range, const View* view) const = 0;

@@ -2,6 +2,7 @@
 
 #include <algorithm>
 #include <optional>
+#include <utility>
 
 #include "base/units.hpp"
 #include "device/device.hpp"
@@ -30,6 +31,9 @@ class Budget {
   [[nodiscard]] Bytes overshoot(Bytes live) const {
     return charged_ - std::min(charged_, soft_ceiling(live));
   }
+
+  /// Less than this much is not worth moving between page sizes.
+  [[nodiscard]] Bytes negligible() const { return charged_ / (2 * kSlackDivisor); }
 
   /// The device had no more to give, so growing is no longer the cheap way.
   void note_device_full() { full_at_ = charged_; }
@@ -61,12 +65,27 @@ class Budget {
     cost_of_moves_ = std::min(cost_of_moves_, paid);
   }
 
+  /// Whether threads hold each other up so often that they should stop trading memory. Both counts
+  /// are totals.
+  bool is_congested(std::uint64_t stalls, std::uint64_t allocations) {
+    stall_debt_ += (stalls - std::exchange(stalls_seen_, stalls)) * kAllocationsPerStall;
+    const std::uint64_t paid = allocations - std::exchange(allocations_at_stall_, allocations);
+    const std::uint64_t burst = kAllocationsPerStall * kStallsInABurst;
+    stall_debt_ = std::min(stall_debt_ - std::min(stall_debt_, paid), 2 * burst);
+    return stall_debt_ > burst;
+  }
+  /// Whether congested threads may have `size` more bytes: half of the live peak in all.
+  [[nodiscard]] bool may_spread(Bytes size) const {
+    return size <= room_under(std::min({live_peak_ + live_peak_ / 2, hard_limit(), full_at_}));
+  }
+  void note_spread(Bytes size) { widened_ += size; }
+
   /// Forgets the past, after a trim to `kept` bytes.
   void restart(Bytes live, Bytes kept) {
     live_peak_ = std::max(live, std::min(live_peak_, kept));
     widened_ = 0;
     moved_from_small_ = moved_from_large_ = 0;
-    wait_debt_ = 0;
+    wait_debt_ = stall_debt_ = 0;
     full_at_ = kNever;
   }
 
@@ -78,6 +97,9 @@ class Budget {
   /// A wait drains the device for about one kernel, so one in this many allocations is under 1%.
   static constexpr std::uint64_t kAllocationsPerWait = 128;
   static constexpr std::uint64_t kWaitsInABurst = 16;
+  /// A stall takes about as long as four allocations, so one in this many slows them by a quarter.
+  static constexpr std::uint64_t kAllocationsPerStall = 16;
+  static constexpr std::uint64_t kStallsInABurst = 1024;
 
   [[nodiscard]] Bytes soft_ceiling(Bytes live) const {
     const Bytes peak = std::max(live_peak_, live);
@@ -95,6 +117,9 @@ class Budget {
   Bytes full_at_ = kNever;
   std::uint64_t wait_debt_ = 0;
   std::uint64_t allocations_at_wait_ = 0;
+  std::uint64_t stall_debt_ = 0;
+  std::uint64_t stalls_seen_ = 0;
+  std::uint64_t allocations_at_stall_ = 0;
   Bytes moved_from_small_ = 0;  ///< And not yet back.
   Bytes moved_from_large_ = 0;
   std::uint64_t cost_of_moves_ = 0;

@@ -71,7 +71,7 @@ std::optional<Plan> PagedArena::plan_extension(Bytes size) const {
   return best;
 }
 
-void PagedArena::reserve_home(SpinLock& lock) {
+void PagedArena::reserve_home(PoolLock& lock) {
   // Twice the device, so that trimmed gaps seldom stand in the way of an unstitched block.
   Range home{0, round_up(2 * device_.traits().capacity, page_size_)};
   {
@@ -134,7 +134,7 @@ std::vector<PageHandle> PagedArena::back(std::span<Extent* const> ranges) {
   return handles;
 }
 
-std::vector<Extent*> PagedArena::grow(const Plan& plan, SpinLock& lock) {
+std::vector<Extent*> PagedArena::grow(const Plan& plan, PoolLock& lock) {
   if (home_.size == 0) reserve_home(lock);
   std::vector<Extent*> ranges = take_unbacked(plan);
   const auto give_up = [&] {
@@ -180,7 +180,7 @@ std::size_t PagedArena::most_view_pages() const {
   return kViewsPerPage * pages_.size() + kSpareViewPages;
 }
 
-void PagedArena::stitch(const Plan& plan, std::optional<Epoch> done, SpinLock& lock) {
+void PagedArena::stitch(const Plan& plan, std::optional<Epoch> done, PoolLock& lock) {
   Unmapping evicted;
   if (done) views_.evict(most_view_pages(), *done, evicted);
   std::vector<PageHandle> handles;
@@ -209,7 +209,7 @@ void PagedArena::stitch(const Plan& plan, std::optional<Epoch> done, SpinLock& l
   pages_mapped_ += handles.size();
 }
 
-Bytes PagedArena::shrink(HoleSet& idle, Bytes wanted, Epoch done, SpinLock& lock) {
+Bytes PagedArena::shrink(HoleSet& idle, Bytes wanted, Epoch done, PoolLock& lock) {
   std::vector<Run> candidates;
   idle.for_each(page_size_, [&](Extent* hole) {
     for (Address at = home_.begin + round_up(hole->begin - home_.begin, page_size_);

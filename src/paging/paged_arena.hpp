@@ -15,10 +15,10 @@ class PagedArena final : public Arena {
 
   [[nodiscard]] Bytes page_size() const override { return page_size_; }
   Plan plan(const Need& need, std::span<const Run> runs) override;
-  std::vector<Extent*> grow(const Plan& plan, SpinLock& lock) override;
+  std::vector<Extent*> grow(const Plan& plan, PoolLock& lock) override;
   [[nodiscard]] bool is_crowded() const override { return views_.slots() > most_view_pages(); }
-  void stitch(const Plan& plan, std::optional<Epoch> done, SpinLock& lock) override;
-  Bytes shrink(HoleSet& idle, Bytes wanted, Epoch done, SpinLock& lock) override;
+  void stitch(const Plan& plan, std::optional<Epoch> done, PoolLock& lock) override;
+  Bytes shrink(HoleSet& idle, Bytes wanted, Epoch done, PoolLock& lock) override;
   [[nodiscard]] std::optional<Backing> backing_of(Range range, const View* view) const override;
   [[nodiscard]] std::uint64_t pages_mapped() const override { return pages_mapped_; }
   [[nodiscard]] std::uint64_t view_pages() const override { return views_.mapped_pages(); }
@@ -31,7 +31,7 @@ class PagedArena final : public Arena {
   };
 
   [[nodiscard]] std::size_t most_view_pages() const;
-  void reserve_home(SpinLock& lock);
+  void reserve_home(PoolLock& lock);
   [[nodiscard]] std::optional<Plan> plan_extension(Bytes size) const;
   std::vector<Extent*> take_unbacked(const Plan& plan);
   std::vector<PageHandle> back(std::span<Extent* const> ranges);

@@ -13,7 +13,7 @@ Plan SegmentArena::plan(const Need& need, std::span<const Run> /*runs*/) {
   return {.growth = std::max(page_size_, round_up(need.size, kSmallPage))};
 }
 
-std::vector<Extent*> SegmentArena::grow(const Plan& plan, SpinLock& lock) {
+std::vector<Extent*> SegmentArena::grow(const Plan& plan, PoolLock& lock) {
   std::optional<Address> address;
   {
     const Unlocked unlocked(lock);
@@ -33,11 +33,11 @@ std::optional<Backing> SegmentArena::backing_of(Range range, const View* /*view*
   return Backing{true, segment.size, begin, {{segment.serial, PageHandle{begin}}}};
 }
 
-void SegmentArena::stitch(const Plan& /*plan*/, std::optional<Epoch> /*done*/, SpinLock& /*lock*/) {
+void SegmentArena::stitch(const Plan& /*plan*/, std::optional<Epoch> /*done*/, PoolLock& /*lock*/) {
   fail(MILLPOND_INTERNAL_ERROR, "segments cannot be stitched");
 }
 
-Bytes SegmentArena::shrink(HoleSet& idle, Bytes wanted, Epoch /*done*/, SpinLock& lock) {
+Bytes SegmentArena::shrink(HoleSet& idle, Bytes wanted, Epoch /*done*/, PoolLock& lock) {
   std::vector<Extent*> holes;
   Bytes given = 0;
   idle.for_each(page_size_, [&](Extent* hole) {

@@ -18,10 +18,10 @@ class SegmentArena final : public Arena {
 
   [[nodiscard]] Bytes page_size() const override { return page_size_; }
   Plan plan(const Need& need, std::span<const Run> runs) override;
-  std::vector<Extent*> grow(const Plan& plan, SpinLock& lock) override;
+  std::vector<Extent*> grow(const Plan& plan, PoolLock& lock) override;
   [[nodiscard]] bool is_crowded() const override { return false; }
-  void stitch(const Plan& plan, std::optional<Epoch> done, SpinLock& lock) override;
-  Bytes shrink(HoleSet& idle, Bytes wanted, Epoch done, SpinLock& lock) override;
+  void stitch(const Plan& plan, std::optional<Epoch> done, PoolLock& lock) override;
+  Bytes shrink(HoleSet& idle, Bytes wanted, Epoch done, PoolLock& lock) override;
   [[nodiscard]] std::optional<Backing> backing_of(Range range, const View* view) const override;
   [[nodiscard]] std::uint64_t pages_mapped() const override { return segments_made_; }
   [[nodiscard]] std::uint64_t view_pages() const override { return 0; }

@@ -3,10 +3,10 @@
 #include <algorithm>
 #include <array>
 #include <memory>
-#include <utility>
 #include <vector>
 
-#include "base/units.hpp"
+#include "base/lock.hpp"
+#include "base/slabs.hpp"
 
 namespace millpond::core {
 
@@ -16,28 +16,40 @@ namespace millpond::core {
 template <class T>
 class AddressIndex {
  public:
+  using Slot = Published<T>;
+
   void insert(T* item) {
     auto& region = regions_.at(item->begin / kRegion);
     if (!region) region = std::make_unique<Region>();
-    Granule& granule = (*region)[item->begin % kRegion / kGranule];
-    if (item->size >= kGranule) {
-      granule.large = item;
-      largest_ = std::max(largest_, item->size);
-      return;
-    }
-    if (!granule.small) granule.small = std::make_unique<Leaf>();
-    (*granule.small)[item->begin % kGranule / kAlignment] = item;
+    Granule& granule = *granule_at(item->begin);
+    if (item->size < kGranule && granule.small == nullptr) granule.small = leaves_.make();
+    largest_ = std::max(largest_, item->size);
+    *ready_slot(*item) = item;
   }
 
   /// Removes and returns the item that begins at `address`, or null.
   T* extract(Address address) {
+    Slot* slot = likely_slot(address);
+    T* item = slot != nullptr ? *slot : static_cast<T*>(nullptr);
+    if (item == nullptr || item->begin != address) return nullptr;
+    *slot = nullptr;
+    return item;
+  }
+
+  /// Where an item over `range` goes, or null if `insert` would have more to do than store it.
+  /// Different slots may be used at the same time.
+  [[nodiscard]] Slot* ready_slot(Range range) const {
+    Granule* granule = granule_at(range.begin);
+    if (granule == nullptr || range.size > largest_) return nullptr;
+    return range.size >= kGranule ? &granule->large : granule->small_slot(range.begin);
+  }
+
+  /// The slot of the item that begins at `address`, if there is one. Else null, or any slot.
+  [[nodiscard]] Slot* likely_slot(Address address) const {
     Granule* granule = granule_at(address);
-    if (granule == nullptr || address % kAlignment != 0) return nullptr;
-    if (granule->large != nullptr && granule->large->begin == address) {
-      return std::exchange(granule->large, nullptr);
-    }
-    if (!granule->small) return nullptr;
-    return std::exchange((*granule->small)[address % kGranule / kAlignment], nullptr);
+    if (granule == nullptr) return nullptr;
+    Slot* small = granule->small_slot(address);
+    return small != nullptr && *small != nullptr ? small : &granule->large;
   }
 
   /// The item that contains `address`, or null.
@@ -47,7 +59,7 @@ class AddressIndex {
       const Granule* granule = granule_at(first - back);
       if (granule == nullptr) continue;
       if (granule->large != nullptr && granule->large->contains(address)) return granule->large;
-      if (granule->small && back <= kGranule) {
+      if (granule->small != nullptr && back <= kGranule) {
         const Bytes last = back == 0 ? address - first : kGranule - 1;
         for (std::size_t slot = last / kAlignment + 1; slot-- > 0;) {
           if (T* item = (*granule->small)[slot]) return item->contains(address) ? item : nullptr;
@@ -64,7 +76,7 @@ class AddressIndex {
       if (!region) continue;
       for (const Granule& granule : *region) {
         if (granule.large != nullptr) visit(*granule.large);
-        if (!granule.small) continue;
+        if (granule.small == nullptr) continue;
         for (const T* item : *granule.small) {
           if (item != nullptr) visit(*item);
         }
@@ -77,10 +89,14 @@ class AddressIndex {
   static constexpr Bytes kRegion = 32 * kGiB;
   static constexpr Bytes kAddressSpace = Bytes{1} << 50;
 
-  using Leaf = std::array<T*, kGranule / kAlignment>;
+  using Leaf = std::array<Slot, kGranule / kAlignment>;
   struct Granule {
-    T* large = nullptr;
-    std::unique_ptr<Leaf> small;
+    [[nodiscard]] Slot* small_slot(Address address) const {
+      return small != nullptr ? &(*small)[address % kGranule / kAlignment] : nullptr;
+    }
+
+    Slot large;
+    Leaf* small = nullptr;
   };
   using Region = std::array<Granule, kRegion / kGranule>;
 
@@ -91,6 +107,7 @@ class AddressIndex {
   }
 
   std::vector<std::unique_ptr<Region>> regions_{kAddressSpace / kRegion};
+  Slabs<Leaf> leaves_;
   Bytes largest_ = 0;
 };
 

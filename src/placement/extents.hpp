@@ -11,12 +11,12 @@ namespace millpond::core {
 /// Splits and merges extents. Holes merge only within one set, and never across ranges.
 class Extents {
  public:
+  Extents() = default;
+  /// Works on the same ranges, and may do so at the same time on other sets.
+  [[nodiscard]] Extents sibling() const { return Extents(nodes_.sibling()); }
+
   /// Starts a range of its own, as one taken extent.
-  Extent* open(Range range) {
-    Extent* extent = nodes_.take();
-    *extent = Extent{range};
-    return extent;
-  }
+  Extent* open(Range range) { return make(range, nullptr, nullptr, 0); }
 
   /// Ends a range that is one taken extent again.
   void close(Extent* extent) { nodes_.give_back(extent); }
@@ -52,11 +52,23 @@ class Extents {
   bool move(HoleSet& from, HoleSet& to, Epoch epoch);
 
  private:
+  explicit Extents(Recycler<Extent> nodes) : nodes_(std::move(nodes)) {}
+
+  /// A spare node is in no set.
+  Extent* make(Range range, Extent* below, Extent* above, Epoch freed) {
+    Extent* extent = nodes_.take();
+    static_cast<Range&>(*extent) = range;
+    extent->below = below;
+    extent->above = above;
+    extent->next = nullptr;
+    extent->freed = freed;
+    return extent;
+  }
+
   /// Cuts an extent that is in no set after `size` bytes, and returns the upper part.
   Extent* split(Extent* extent, Bytes size) {
-    Extent* upper = nodes_.take();
-    *upper = Extent{{extent->begin + size, extent->size - size}, extent, extent->above};
-    upper->freed = extent->freed;
+    Extent* upper =
+        make({extent->begin + size, extent->size - size}, extent, extent->above, extent->freed);
     if (upper->above != nullptr) upper->above->below = upper;
     extent->above = upper;
     extent->size = size;

@@ -5,6 +5,7 @@
 #include <bit>
 #include <cstddef>
 
+#include "base/lock.hpp"
 #include "base/units.hpp"
 
 namespace millpond::core {
@@ -12,17 +13,20 @@ namespace millpond::core {
 class HoleSet;
 
 /// A piece of an address range: a hole while it is in a HoleSet, else taken.
-struct Extent : Range {
-  Extent* below = nullptr;  ///< Neighbours by address; null at the ends of the range.
+///
+/// Neighbours may belong to different shards. The lower one's shard then sets the upper one's
+/// `below`, and each reads the other's `set`, only to find that it is not its own.
+struct alignas(kCacheLine) Extent : Range {
+  Published<Extent> below;  ///< Neighbours by address; null at the ends of the range.
   Extent* above = nullptr;
   Extent* previous = nullptr;
   Extent* next = nullptr;  ///< In the hole's bin. Whoever took the extent may chain others here.
-  HoleSet* set = nullptr;
+  Published<HoleSet> set;
   Epoch freed = 0;  ///< The latest epoch in which any byte of the hole was freed.
 };
 
 /// Holes by size, in 32 bins per doubling.
-class HoleSet {
+class alignas(kCacheLine) HoleSet {
  public:
   HoleSet() = default;
   HoleSet(const HoleSet&) = delete;
@@ -59,7 +63,7 @@ class HoleSet {
   /// A hole of at least `size`, within 3% of the smallest, in constant time. The request's own
   /// bin is probed too, or a hole would be hidden from the very size that left it.
   [[nodiscard]] Extent* best_fit(Bytes size) const {
-    const std::size_t bin = bin_of(size);
+    const std::size_t bin = bin_for_request(size);
     Extent* best = nullptr;
     int probes = kProbes;
     for (Extent* hole = heads_[bin]; hole != nullptr && probes-- > 0; hole = hole->next) {
@@ -74,7 +78,8 @@ class HoleSet {
   /// Calls `visit` with each hole of at least `size`. It must not change the set.
   template <class Visit>
   void for_each(Bytes size, Visit&& visit) const {
-    for (std::size_t bin = first_filled(bin_of(size)); bin < kBins; bin = first_filled(bin + 1)) {
+    for (std::size_t bin = first_filled(bin_for_request(size)); bin < kBins;
+         bin = first_filled(bin + 1)) {
       for (Extent* hole = heads_[bin]; hole != nullptr; hole = hole->next) {
         if (hole->size >= size) visit(hole);
       }
@@ -85,16 +90,23 @@ class HoleSet {
 
  private:
   static constexpr int kBinBits = 5;
-  static constexpr std::size_t kBins = 1024;  // The last takes everything from 32 TiB up.
+  /// No hole is as large, since no address is.
+  static constexpr Bytes kBeyondAll = Bytes{1} << 50;
+  static constexpr std::size_t kBins = 1216;  // Up to and with that size's.
   static constexpr std::size_t kWordBits = 64;
   static constexpr int kProbes = 8;
 
   static constexpr std::uint64_t bit(std::size_t index) { return std::uint64_t{1} << index; }
 
-  static std::size_t bin_of(Bytes size) {
+  static constexpr std::size_t bin_of(Bytes size) {
     const Bytes units = size / kAlignment;
-    const int shift = std::max(static_cast<int>(std::bit_width(units)) - kBinBits - 1, 0);
-    return std::min((static_cast<std::size_t>(shift) << kBinBits) + (units >> shift), kBins - 1);
+    const auto shift =
+        static_cast<std::size_t>(std::bit_width(units | bit(kBinBits)) - 1 - kBinBits);
+    return (shift << kBinBits) + (units >> shift);
+  }
+  static std::size_t bin_for_request(Bytes size) {
+    static_assert(bin_of(kBeyondAll) < kBins);
+    return bin_of(std::min(size, kBeyondAll));
   }
 
   [[nodiscard]] std::size_t first_filled(std::size_t from) const {

@@ -17,7 +17,7 @@ struct Run : Range {
 inline void find_runs(std::span<const HoleSet* const> sets, Bytes size, std::vector<Run>& runs) {
   const auto is_usable = [&](const Extent* extent) {
     return extent != nullptr && extent->set != nullptr &&
-           std::ranges::find(sets, extent->set) != sets.end();
+           std::ranges::find(sets, static_cast<HoleSet*>(extent->set)) != sets.end();
   };
   runs.clear();
   for (const HoleSet* set : sets) {

@@ -5,6 +5,7 @@
 #include <vector>
 
 #include "base/containers.hpp"
+#include "base/error.hpp"
 #include "millpond/millpond.h"
 #include "order/streams.hpp"
 #include "paging/views.hpp"
@@ -18,6 +19,15 @@ enum SizeClass : std::uint8_t { kSmall, kLarge };
 constexpr std::array kSizeClasses{kSmall, kLarge};
 constexpr SizeClass size_class_of(Bytes size) { return size <= kMiB ? kSmall : kLarge; }
 
+inline Bytes block_size(Bytes requested) {
+  if (static_cast<std::int64_t>(requested) < 0) {
+    fail(MILLPOND_INVALID_ARGUMENT, "cannot allocate ", requested,
+         " bytes: the size overflowed, or is ", static_cast<std::int64_t>(requested),
+         " taken as unsigned");
+  }
+  return round_up(requested, kAlignment);
+}
+
 using HoleSets = std::array<HoleSet, kSizeClasses.size()>;
 
 struct PrivatePool;
@@ -25,16 +35,21 @@ class StreamHold;
 using HeldStream = std::shared_ptr<const StreamHold>;
 
 /// One library on one stream. What it frees, it may use again at once.
-struct Lane {
+struct alignas(kCacheLine) Lane {
   StreamRef stream;
   Library library = 0;
+  ShardIndex shard = 0;  ///< Its lock guards the lane's holes and live blocks.
+  /// While Lanes::find_kept finds it: by `handle`, along the chain of `next_kept`.
+  bool is_kept = false;
+  StreamHandle handle{};
+  Lane* next_kept = nullptr;
   /// Null once the lane is retired; its blocks are then freed to nobody.
   std::unique_ptr<HoleSets> holes;
+  std::size_t blocks = 0;  ///< Live and parked.
   PrivatePool* private_pool = nullptr;
   /// Its memory is used outside any stream's order, so device-side waits do not protect it.
   bool needs_idle_memory = false;
-  std::size_t blocks = 0;  ///< Live and parked.
-  int requests = 0;        ///< In progress, with the pool unlocked.
+  int requests = 0;  ///< In progress, with the pool unlocked.
 };
 
 using LaneKey = std::pair<std::uint64_t, Library>;
@@ -43,7 +58,7 @@ inline LaneKey key_of(const StreamRef& stream, Library library) {
 }
 
 /// An allocation, from the request until its memory is a hole again.
-struct Block : Range {
+struct alignas(kCacheLine) Block : Range {
   /// The block is also used on `stream`. The host's own work is over by the time it frees.
   void record(const StreamRef& stream) {
     if (stream != lane->stream && !stream->is_host) add_once(uses, stream);

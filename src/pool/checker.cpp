@@ -29,7 +29,7 @@ void Checker::before_allocating(const StreamRef& stream, Library library) {
   poison(stream, library);
   const Bytes bytes = store_.quarantined_bytes;
   const auto may_stall = [](const auto& entry) { return entry.second->may_stall; };
-  if (bytes > std::max(kMostBytes, store_.ledger.live().current) &&
+  if (bytes > std::max(kMostBytes, store_.ledger.live()) &&
       !store_.surroundings.all_streams_may_stall() &&
       std::ranges::none_of(store_.streams.kept(), may_stall)) {
     drain();

@@ -37,6 +37,7 @@ Block* Ladder::climb(Lane& lane, Bytes size, bool may_stitch) {
 
 Block* Ladder::climb(const Request& request) {
   static constexpr std::array kRungs{
+      Rung{Rung::kNone, &Ladder::spread_if_congested},
       Rung{Rung::kNone, &Ladder::reclaim},
       Rung{Rung::kNone, &Ladder::offset_small_growth},
       Rung{Rung::kWithinBudget, &Ladder::wait_for_parked_block},
@@ -67,8 +68,8 @@ Block* Ladder::climb(const Request& request) {
 
 Plan Ladder::plan(const Request& request) {
   const std::array<const HoleSet*, 2> sets{&request.own(), &store_.clean[request.arena]};
-  const bool clean_is_usable = !request.lane.needs_idle_memory || store_.grace.is_quiet();
-  return plan_over(std::span(sets).first(clean_is_usable ? 2 : 1), request);
+  if (request.lane.needs_idle_memory) store_.grace.is_quiet();  // Polls.
+  return plan_over(std::span(sets).first(store_.may_use_clean(request.lane) ? 2 : 1), request);
 }
 
 Plan Ladder::plan_over(std::span<const HoleSet* const> sets, const Request& request) {
@@ -89,7 +90,7 @@ Bytes Ladder::useful_size(const Request& request) const {
 }
 
 Bytes Ladder::allowance(const Request& request) {
-  const Bytes room = store_.budget.soft_room(store_.ledger.live().current + request.size);
+  const Bytes room = store_.budget.soft_room(store_.ledger.live() + request.size);
   if (request.arena == kLarge || room >= kSmallPage) return room;
   const bool is_lean = store_.idle_bytes(kSmall) + store_.parking.bytes(kSmall) < kSmallSlack;
   return is_lean ? std::min(kSmallPage, store_.budget.hard_room()) : room;
@@ -148,6 +149,20 @@ Block* Ladder::take(Plan& plan, const Request& request) {
   return block;
 }
 
+/// Memory that changes lanes takes the whole lock, so threads that allocate without a pause get
+/// pages of their own instead.
+bool Ladder::spread_if_congested(const Request& request, const Plan& /*plan*/) {
+  Budget& budget = store_.budget;
+  if (!budget.is_congested(store_.lock.stalls(), store_.ledger.allocations()) ||
+      request.size > kLargePage) {
+    return false;
+  }
+  const Plan growth = plan({request.lane, request.size, request.arena, false});
+  if (!budget.may_spread(growth.growth)) return false;
+  if (build(growth, request)) budget.note_spread(growth.growth);
+  return true;
+}
+
 bool Ladder::reclaim(const Request& request, const Plan& /*plan*/) {
   const Bytes at_hand = request.own().bytes() + store_.clean[request.arena].bytes();
   if (store_.idle_bytes(request.arena) == at_hand) return false;
@@ -167,8 +182,8 @@ bool Ladder::reclaim_if_cheap(Lane& lane, Bytes size) {
 /// Small pages may grow past the budget. Once that adds up, idle large pages make up for it.
 bool Ladder::offset_small_growth(const Request& request, const Plan& plan) {
   if (request.arena != kSmall) return false;
-  const Bytes overshoot = store_.budget.overshoot(store_.ledger.live().current + request.size);
-  return overshoot >= kLargePage + store_.budget.charged() / 200 && shed_other_arena(request, plan);
+  const Bytes overshoot = store_.budget.overshoot(store_.ledger.live() + request.size);
+  return overshoot >= kLargePage + store_.budget.negligible() && shed_other_arena(request, plan);
 }
 
 bool Ladder::waiting_is_harmless(const Request& request) {
@@ -231,8 +246,7 @@ bool Ladder::shed_other_arena(const Request& request, const Plan& plan) {
   const Bytes page = store_.arenas[other]->page_size();
   // A little idle small memory is normal, and would only be mapped again.
   const bool at_limit = plan.growth > store_.budget.hard_room();
-  const Bytes worthwhile =
-      at_limit ? page : std::max(2 * kLargePage, store_.budget.charged() / 200);
+  const Bytes worthwhile = at_limit ? page : std::max(2 * kLargePage, store_.budget.negligible());
   if (!store_.stitches || store_.idle_bytes(other) < worthwhile) return false;
   store_.grace.advance();
   const Bytes given = store_.shrink(other, plan.growth);
@@ -258,7 +272,7 @@ bool Ladder::ask_libraries(const Request& request, const Plan& plan) {
 
 bool Ladder::wait_on_host(const Request& request, const Plan& plan) {
   const Bytes charged = store_.budget.charged();
-  const std::uint64_t changes = store_.ledger.live().removed;
+  const std::uint64_t changes = store_.ledger.frees();
   const bool others_are_mapping = store_.driver_calls_in_flight > 0;
   if (others_are_mapping) {
     const Unlocked unlocked(store_.lock);
@@ -271,7 +285,7 @@ bool Ladder::wait_on_host(const Request& request, const Plan& plan) {
   if (now.step != Plan::kGrow || now.growth < plan.growth) return true;
   if (!request.may_stitch || !store_.stitches) store_.shrink(request.arena, now.growth);
   return others_are_mapping || store_.budget.charged() != charged ||
-         store_.ledger.live().removed != changes;
+         store_.ledger.frees() != changes;
 }
 
 }  // namespace millpond::core

@@ -40,6 +40,7 @@ class Ladder {
   bool build(const Plan& plan, const Request& request);
   Block* take(Plan& plan, const Request& request);
 
+  bool spread_if_congested(const Request& request, const Plan& plan);
   bool reclaim(const Request& request, const Plan& plan);
   bool offset_small_growth(const Request& request, const Plan& plan);
   bool wait_for_parked_block(const Request& request, const Plan& plan);

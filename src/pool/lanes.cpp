@@ -1,6 +1,18 @@
 #include "pool/lanes.hpp"
 
+#include <utility>
+
 namespace millpond::core {
+namespace {
+
+/// Lanes that one thread makes share a shard, so a program with one thread uses only one.
+ShardIndex this_threads_shard() {
+  static std::atomic<std::size_t> threads = 0;
+  thread_local const auto shard = static_cast<ShardIndex>(threads++ % kShards);
+  return shard;
+}
+
+}  // namespace
 
 Lane& Lanes::get(const StreamRef& stream, Library library) {
   auto found = lanes_.find(key_of(stream, library));
@@ -15,16 +27,20 @@ Lane& Lanes::get(const StreamRef& stream, Library library) {
     }
     found = lanes_.emplace(key_of(stream, library), &make(stream, library)).first;
   }
-  if (stream && stream->kind == Stream::kKept) {
-    recent_[slot_of(stream->handle, library)] = {stream->handle, library, found->second};
+  Lane& lane = *found->second;
+  if (stream && stream->kind == Stream::kKept && !lane.is_kept) {
+    lane.is_kept = true;
+    lane.handle = stream->handle;
+    lane.next_kept = std::exchange(kept_[bucket_of(lane.handle)], &lane);
   }
-  return *found->second;
+  return lane;
 }
 
 Lane& Lanes::make(const StreamRef& stream, Library library) {
   Lane* lane = storage_.take();
   *lane = {.stream = stream,
            .library = library,
+           .shard = this_threads_shard(),
            .holes = std::make_unique<HoleSets>(),
            .needs_idle_memory = !stream || stream->is_host};
   return *lane;
@@ -38,8 +54,11 @@ void Lanes::retire(Lane& lane) {
 void Lanes::retire_all(const Stream& stream) {
   auto entry = lanes_.lower_bound({stream.serial, 0});
   while (entry != lanes_.end() && entry->first.first == stream.serial) {
-    Recent& recent = recent_[slot_of(stream.handle, entry->first.second)];
-    if (recent.lane == entry->second) recent = {};
+    if (Lane* lane = entry->second; std::exchange(lane->is_kept, false)) {
+      Lane** link = &kept_[bucket_of(lane->handle)];
+      while (*link != lane) link = &(*link)->next_kept;
+      *link = lane->next_kept;
+    }
     entry = orphan(entry);
   }
 }

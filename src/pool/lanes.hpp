@@ -12,10 +12,13 @@ class Lanes {
  public:
   explicit Lanes(Extents& extents) : extents_(extents) {}
 
-  /// The lane of a kept stream that `get` returned lately, or null.
-  [[nodiscard]] Lane* recent(StreamHandle handle, Library library) const {
-    const Recent& entry = recent_[slot_of(handle, library)];
-    return entry.handle == handle && entry.library == library ? entry.lane : nullptr;
+  /// The lane of a kept stream, if `get` has returned it.
+  [[nodiscard]] Lane* find_kept(StreamHandle handle, Library library) const {
+    Lane* lane = kept_[bucket_of(handle)];
+    while (lane != nullptr && (lane->handle != handle || lane->library != library)) {
+      lane = lane->next_kept;
+    }
+    return lane;
   }
   Lane& get(const StreamRef& stream, Library library);
 
@@ -44,17 +47,11 @@ class Lanes {
 
  private:
   using Map = std::map<LaneKey, Lane*>;
-  struct Recent {
-    StreamHandle handle{};
-    Library library = 0;
-    Lane* lane = nullptr;
-  };
-  static constexpr int kRecentBits = 8;
+  static constexpr int kBucketBits = 12;
 
-  static std::size_t slot_of(StreamHandle handle, Library library) {
+  static std::size_t bucket_of(StreamHandle handle) {
     constexpr std::uint64_t kFibonacciMixer = 0x9e3779b97f4a7c15;
-    return (static_cast<std::uint64_t>(handle) + 3 * std::uint64_t{library}) * kFibonacciMixer >>
-           (64 - kRecentBits);
+    return static_cast<std::uint64_t>(handle) * kFibonacciMixer >> (64 - kBucketBits);
   }
 
   Map::iterator orphan(Map::iterator entry);
@@ -64,7 +61,7 @@ class Lanes {
   Recycler<Lane> storage_;
   Map lanes_;
   std::size_t sweep_at_ = 0;
-  std::array<Recent, std::size_t{1} << kRecentBits> recent_{};
+  std::array<Lane*, std::size_t{1} << kBucketBits> kept_{};
   HoleSets orphans_;
 };
 

@@ -1,93 +1,119 @@
 #pragma once
 
-#include <algorithm>
 #include <array>
+#include <vector>
 
 #include "pool/block.hpp"
 
 namespace millpond::core {
 
-/// One device's statistics.
+/// One device's statistics. Peaks are exact, though shards count side by side: the room under each
+/// peak is dealt out among them, and a shard that runs out of its part takes the whole lock.
 class Ledger {
  public:
-  void on_allocate(const Block& block) {
-    count<&Ledger::add>(block);
-    ++allocations_;
+  /// These two need only the lock of the lane's shard. The first fails, and counts nothing, if the
+  /// block may make a new peak.
+  bool try_to_count(const Lane& lane, Bytes size, Bytes requested) {
+    Tally& tally = tallies_[lane.shard];
+    Shares& shares = tally.libraries[lane.library];
+    const SizeClass size_class = size_class_of(size);
+    const Amounts amounts = amounts_of(size, requested);
+    Amounts& class_room = shares.room[size_class];
+    if (tally.live_room < amounts[kRequested] || !covers(shares.room[kAll], amounts) ||
+        !covers(class_room, amounts)) {
+      return false;
+    }
+    tally.live_room -= amounts[kRequested];
+    add(shares.room[kAll], amounts, -1);
+    add(class_room, amounts, -1);
+    add(shares.added[size_class], amounts, 1);
+    ++tally.allocations;
+    return true;
   }
-  void on_free(const Block& block) { count<&Ledger::remove>(block); }
-  void on_grow(SizeClass arena, Bytes bytes) { count_held<&Ledger::add>(arena, bytes); }
-  void on_shrink(SizeClass arena, Bytes bytes) { count_held<&Ledger::remove>(arena, bytes); }
+  void on_free(const Block& block) {
+    Tally& tally = tallies_[block.lane->shard];
+    Shares& shares = tally.libraries[block.lane->library];
+    const Amounts amounts = amounts_of(block.size, block.requested);
+    tally.live_room += amounts[kRequested];
+    add(shares.room[kAll], amounts, 1);
+    add(shares.room[size_class_of(amounts[kBytes])], amounts, 1);
+    ++tally.frees;
+  }
+
+  void on_allocate(const Block& block) {
+    if (!try_to_count(*block.lane, block.size, block.requested)) make_room_and_count(block);
+  }
+  void on_grow(SizeClass arena, Bytes bytes);
+  void on_shrink(SizeClass arena, Bytes bytes);
   void on_failure(Library library) { ++libraries_[library].failures; }
 
-  [[nodiscard]] const millpond_gauge& live() const { return live_; }
+  [[nodiscard]] Bytes live() const {
+    return live_peak_ - sum([](const Tally& tally) { return tally.live_room; });
+  }
+  [[nodiscard]] Bytes peak_live() const { return live_peak_; }
   [[nodiscard]] const millpond_gauge& held() const { return held_; }
-  [[nodiscard]] std::uint64_t allocations() const { return allocations_; }
-  [[nodiscard]] const millpond_library_stats& of(Library library) const {
-    return libraries_[library];
+  [[nodiscard]] std::uint64_t allocations() const {
+    return sum([](const Tally& tally) { return tally.allocations; });
   }
+  [[nodiscard]] std::uint64_t frees() const {
+    return sum([](const Tally& tally) { return tally.frees; });
+  }
+  [[nodiscard]] millpond_library_stats of(Library library) const;
 
-  void reset_peaks() {
-    live_.peak = live_.current;
-    held_.peak = held_.current;
-    for (Library library = 0; library < libraries_.size(); ++library) reset_peaks(library);
-  }
-  void reset_peaks(Library library) {
-    for_each_gauge(library, [](millpond_gauge& gauge) { gauge.peak = gauge.current; });
-  }
-  void reset_totals(Library library) {
-    for_each_gauge(library, [](millpond_gauge& gauge) { gauge.added = gauge.removed = 0; });
-    libraries_[library].failures = 0;
-  }
+  void reset_peaks();
+  void reset_peaks(Library library);
+  void reset_totals(Library library);
 
  private:
-  using Change = void (*)(millpond_gauge&, std::uint64_t);
+  using Amount = std::int64_t;
+  enum Measure : std::uint8_t { kBlocks, kBytes, kRequested, kMeasures };
+  using Amounts = std::array<Amount, kMeasures>;
+  /// Indexes both size classes together, after the two themselves.
+  static constexpr std::size_t kAll = kSizeClasses.size();
 
-  static void add(millpond_gauge& gauge, std::uint64_t amount) {
-    gauge.current += amount;
-    gauge.added += amount;
-    gauge.peak = std::max(gauge.peak, gauge.current);
+  struct Shares {
+    std::array<Amounts, kAll + 1> room{};  ///< Never negative.
+    std::array<Amounts, kAll> added{};
+  };
+  struct alignas(kCacheLine) Tally {
+    Amount live_room = 0;
+    Amount allocations = 0;
+    Amount frees = 0;
+    std::array<Shares, MILLPOND_MAX_LIBRARIES> libraries{};
+  };
+
+  static Amounts amounts_of(Bytes size, Bytes requested) {
+    return {1, static_cast<Amount>(size), static_cast<Amount>(requested)};
   }
-  static void remove(millpond_gauge& gauge, std::uint64_t amount) {
-    gauge.current -= amount;
-    gauge.removed += amount;
+  static bool covers(const Amounts& room, const Amounts& amounts) {
+    return room[kBlocks] >= amounts[kBlocks] && room[kBytes] >= amounts[kBytes] &&
+           room[kRequested] >= amounts[kRequested];
+  }
+  static void add(Amounts& to, const Amounts& amounts, Amount sign) {
+    to[kBlocks] += sign * amounts[kBlocks];
+    to[kBytes] += sign * amounts[kBytes];
+    to[kRequested] += sign * amounts[kRequested];
+  }
+  template <class Part>
+  [[nodiscard]] std::uint64_t sum(const Part& part_of) const {
+    Amount total = 0;
+    for (const Tally& tally : tallies_) total += part_of(tally);
+    return total;
   }
 
-  static std::array<millpond_usage*, 2> usages(millpond_library_stats& stats, SizeClass size) {
-    return {&stats.all, size == kSmall ? &stats.small : &stats.large};
-  }
-
-  template <Change change>
-  void count(const Block& block) {
-    change(live_, block.requested);
-    for (auto* usage : usages(libraries_[block.lane->library], size_class_of(block.size))) {
-      change(usage->blocks, 1);
-      change(usage->bytes, block.size);
-      change(usage->requested_bytes, block.requested);
-    }
-  }
-
-  template <Change change>
-  void count_held(SizeClass arena, Bytes bytes) {
-    change(held_, bytes);
-    for (millpond_library_stats& stats : libraries_) {
-      for (auto* usage : usages(stats, arena)) change(usage->held_bytes, bytes);
-    }
-  }
-
+  void make_room_and_count(const Block& block);
+  template <class Room>
+  void make_room(Tally& asking, Amount needed, std::uint64_t& peak, const Room& room_of);
+  template <class Room>
+  void lower_peak(std::uint64_t& peak, const Room& room_of);
   template <class Visit>
-  void for_each_gauge(Library library, const Visit& visit) {
-    millpond_library_stats& stats = libraries_[library];
-    for (auto* usage : {&stats.all, &stats.small, &stats.large}) {
-      for (auto* gauge :
-           {&usage->blocks, &usage->bytes, &usage->requested_bytes, &usage->held_bytes}) {
-        visit(*gauge);
-      }
-    }
-  }
+  void for_each_held_gauge(SizeClass arena, const Visit& visit);
 
-  millpond_gauge live_{};
+  std::array<Tally, kShards> tallies_{};
+  std::vector<Tally*> counting_;  ///< Those that have ever asked for room.
+  std::uint64_t live_peak_ = 0;
   millpond_gauge held_{};
-  std::uint64_t allocations_ = 0;
+  /// Of the blocks' gauges, this has the peaks, and the totals as they were at their last reset.
   std::array<millpond_library_stats, MILLPOND_MAX_LIBRARIES> libraries_{};
 };
 

@@ -29,6 +29,8 @@ class Parking {
     if (!std::exchange(has_news_, false)) run_ = batch_ = 0;
     return blocks_ > 0 && batch_ == 0 && ++skipped_ * kStreamsPerPoll >= queues_.size();
   }
+  /// Whether `is_due` would be false, and change nothing.
+  [[nodiscard]] bool is_at_rest() const { return blocks_ == 0 && run_ == 0; }
   [[nodiscard]] Bytes bytes(SizeClass arena) const { return bytes_[arena]; }
 
   /// What the longest-parked block of `lane` that has `size` bytes and one debt waits for.

@@ -8,17 +8,6 @@
 #include "pool/survey.hpp"
 
 namespace millpond::core {
-namespace {
-
-Bytes block_size(Bytes size) {
-  if (static_cast<std::int64_t>(size) < 0) {
-    fail(MILLPOND_INVALID_ARGUMENT, "cannot allocate ", size, " bytes: the size overflowed, or is ",
-         static_cast<std::int64_t>(size), " taken as unsigned");
-  }
-  return round_up(size, kAlignment);
-}
-
-}  // namespace
 
 Pool::Pool(std::unique_ptr<Device> device, const Settings& settings, Surroundings surroundings)
     : device_(std::move(device)),
@@ -26,8 +15,7 @@ Pool::Pool(std::unique_ptr<Device> device, const Settings& settings, Surrounding
       ladder_(store_),
       private_pools_(store_, ladder_),
       handover_(store_),
-      checker_(settings.checks ? std::make_unique<Checker>(store_) : nullptr),
-      is_watched_(settings.checks) {}
+      checker_(settings.checks ? std::make_unique<Checker>(store_) : nullptr) {}
 
 /// `allocate` takes a rounded size, and gives a block or null.
 template <class Allocate>
@@ -46,11 +34,9 @@ template <class Allocate>
   return block;
 }
 
-Address Pool::allocate(Bytes size, StreamHandle stream, Library library) {
-  if (size == 0) return 0;
+[[gnu::noinline]] Address Pool::allocate_locked(Bytes size, StreamHandle stream,
+                                                const Capture& capture, Library library) {
   const Bytes rounded = block_size(size);
-  const Capture capture = store_.capture_of(stream);
-
   const std::lock_guard guard(store_.lock);
   if (checker_ && capture.state == Capture::kNone) [[unlikely]] {
     const auto allocate = [&](Bytes padded) {
@@ -59,13 +45,13 @@ Address Pool::allocate(Bytes size, StreamHandle stream, Library library) {
     return admit(allocate_checked(store_.visit(stream, capture), library, size, allocate), size,
                  library);
   }
-  Lane* lane = capture.state == Capture::kNone ? store_.lanes.recent(stream, library) : nullptr;
+  Lane* lane = capture.state == Capture::kNone ? store_.lanes.find_kept(stream, library) : nullptr;
   Block* block = lane != nullptr ? take_at_hand(*lane, rounded) : nullptr;
   if (block == nullptr) block = allocate_slowly(rounded, stream, capture, library);
   return admit(block, size, library);
 }
 
-Address Pool::allocate_for_any_stream(Bytes size, Library library) {
+[[gnu::noinline]] Address Pool::allocate_for_any_stream(Bytes size, Library library) {
   if (size == 0) return 0;
   const Bytes rounded = block_size(size);
   const std::lock_guard guard(store_.lock);
@@ -112,12 +98,12 @@ void Pool::revive(PrivateId id, Address address, Bytes size) {
 inline Address Pool::admit(Block* block, Bytes requested, Library library) {
   if (block == nullptr) fail_for_memory(requested, library);
   block->requested = requested;
-  if (is_watched_) [[unlikely]]
+  if (store_.is_watched) [[unlikely]]
     note_site(*block);
   store_.live.insert(block);
   store_.ledger.on_allocate(*block);
-  store_.budget.note_live(store_.ledger.live().current);
-  if (is_watched_) [[unlikely]]
+  store_.budget.note_live(store_.ledger.live());
+  if (store_.is_watched) [[unlikely]]
     store_.record_allocation(*block);
   return block->begin;
 }
@@ -133,9 +119,7 @@ inline Block* Pool::take_at_hand(Lane& lane, Bytes size) {
   if (store_.parking.is_due()) store_.unpark();
   const SizeClass arena = size_class_of(size);
   Extent* hole = store_.best_hole(lane, arena, size);
-  // A large block that cuts into a larger hole may have a tight one waiting in another lane.
-  if (size > kLargePage && hole != nullptr && hole->size - size > kLargePage / 2 &&
-      ladder_.reclaim_if_cheap(lane, size)) {
+  if (hole != nullptr && is_loose_fit(*hole, size) && ladder_.reclaim_if_cheap(lane, size)) {
     hole = store_.best_hole(lane, arena, size);
   }
   store_.grace.catch_up(*lane.stream);  // Last, since reclaiming may add a barrier.
@@ -165,7 +149,7 @@ void Pool::fail_for_memory(Bytes size, Library library) {
   fail(MILLPOND_OUT_OF_MEMORY, core::report(store_, private_pools_, size));
 }
 
-bool Pool::free(Address address, std::optional<StreamHandle> stream) {
+[[gnu::noinline]] bool Pool::free_locked(Address address, std::optional<StreamHandle> stream) {
   const std::lock_guard guard(store_.lock);
   Block* block = store_.live.extract(address);
   if (block == nullptr) return false;
@@ -176,7 +160,7 @@ bool Pool::free(Address address, std::optional<StreamHandle> stream) {
     add_once(block->uses, own);
   }
   store_.ledger.on_free(*block);
-  if (is_watched_) [[unlikely]]
+  if (store_.is_watched) [[unlikely]]
     store_.record({"free", address});
   if (!block->guests.empty() && !adopt_guests(*block)) return true;
   block->freed = store_.grace.stamp();
@@ -353,7 +337,7 @@ void Pool::trim(Bytes kept) {
     const Bytes held = store_.budget.charged();
     if (held > kept) store_.shrink(arena, held - kept);
   }
-  store_.budget.restart(store_.ledger.live().current, kept);
+  store_.budget.restart(store_.ledger.live(), kept);
   store_.record({.op = "trim", .bytes = kept});
 }
 
@@ -380,7 +364,7 @@ std::string Pool::report() {
 void Pool::set_recorder(Recorder* recorder) {
   const std::lock_guard guard(store_.lock);
   store_.recorder = recorder;
-  is_watched_ = recorder != nullptr || checker_;
+  store_.is_watched = recorder != nullptr || checker_;
   if (recorder == nullptr) return;
   store_.live.for_each([&](const Block& block) { store_.record_allocation(block); });
   own_pages_.record_live();
@@ -403,9 +387,9 @@ millpond_stats Pool::stats() {
   const std::lock_guard guard(store_.lock);
   private_pools_.collect();
   const auto& [small, large] = store_.arenas;
-  return {.live_bytes = store_.ledger.live().current,
+  return {.live_bytes = store_.ledger.live(),
           .held_bytes = store_.ledger.held().current,
-          .peak_live_bytes = store_.ledger.live().peak,
+          .peak_live_bytes = store_.ledger.peak_live(),
           .peak_held_bytes = store_.ledger.held().peak,
           .limit = store_.budget.limit().value_or(MILLPOND_NO_LIMIT),
           .parked_bytes = store_.parking.bytes(kSmall) + store_.parking.bytes(kLarge),

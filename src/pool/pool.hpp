@@ -7,6 +7,7 @@
 #include "pool/handover.hpp"
 #include "pool/own_pages.hpp"
 #include "pool/private_pools.hpp"
+#include "pool/shortcut.hpp"
 
 namespace millpond::core {
 
@@ -19,13 +20,25 @@ class Pool {
   Handover& handover() { return handover_; }
   [[nodiscard]] bool stitches() const { return store_.stitches; }
 
-  Address allocate(Bytes size, StreamHandle stream, Library library);
+  Address allocate(Bytes size, StreamHandle stream, Library library) {
+    if (size == 0) return 0;
+    const Bytes rounded = block_size(size);
+    const Capture capture = store_.capture_of(stream);
+    const Address address = capture.state == Capture::kNone
+                                ? Shortcut(store_).allocate(rounded, size, stream, library)
+                                : 0;
+    return address != 0 ? address : allocate_locked(size, stream, capture, library);
+  }
   Address allocate_for_any_stream(Bytes size, Library library);
   Address allocate_privately(PrivateId id, Bytes size, StreamHandle stream, Library library,
                              bool may_grow);
   void revive(PrivateId id, Address address, Bytes size);
   /// These four return nothing, and change nothing, if the address is not this pool's.
-  bool free(Address address, std::optional<StreamHandle> stream = {});
+  bool free(Address address, std::optional<StreamHandle> stream = {}) {
+    const Shortcut::Outcome outcome = Shortcut(store_).free(address, stream);
+    return outcome == Shortcut::kDeclined ? free_locked(address, stream)
+                                          : outcome == Shortcut::kFreed;
+  }
   bool record_stream(Address address, StreamHandle stream);
   bool record_guest(Address address, const HeldStream& stream);
   std::optional<millpond_block> find(Address address);
@@ -75,6 +88,8 @@ class Pool {
   void abandon() { store_.abandoned = true; }
 
  private:
+  Address allocate_locked(Bytes size, StreamHandle stream, const Capture& capture, Library library);
+  bool free_locked(Address address, std::optional<StreamHandle> stream);
   Address admit(Block* block, Bytes requested, Library library);
   void note_site(Block& block);
   template <class Allocate>
@@ -94,7 +109,6 @@ class Pool {
   Handover handover_;
   OwnPages own_pages_{store_};
   std::unique_ptr<Checker> checker_;
-  bool is_watched_;  ///< By the checker or a recorder.
   std::map<Library, Bytes> limits_;
 };
 

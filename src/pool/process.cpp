@@ -20,6 +20,12 @@ Process::Process() {
                  });
 }
 
+Process& Process::make() {
+  static auto* const process = new Process;
+  made_ = process;
+  return *process;
+}
+
 /// Their locks may be held by threads that the child lacks, and their pages are the parent's.
 void Process::forget_parents_pools() {
   for (auto& slot : pools_) {

@@ -17,8 +17,8 @@ namespace millpond::core {
 class Process {
  public:
   static Process& get() {
-    static auto* const process = new Process;
-    return *process;
+    Process* process = made_.load(std::memory_order_acquire);
+    return process != nullptr ? *process : make();
   }
 
   /// Read from the environment on first use.
@@ -72,13 +72,16 @@ class Process {
   static std::size_t slot_of(int device) { return static_cast<std::size_t>(device) - MILLPOND_DRY; }
 
   Process();
-  Pool& make_pool(int device);
+  [[gnu::cold, gnu::noinline]] static Process& make();
+  [[gnu::cold, gnu::noinline]] Pool& make_pool(int device);
   std::unique_ptr<Device> make_device(int device);
   void ask_for_memory(int device);
   Surroundings surroundings_of(int device, const Settings& settings);
   Recorder* exchange_recorder(Recorder* recorder);
   void note_overrun(const std::string& description);
   void forget_parents_pools();
+
+  static inline std::atomic<Process*> made_ = nullptr;
 
   std::array<std::atomic<Pool*>, kSlots> pools_{};
   std::atomic<std::uint64_t> in_use_ = 0;

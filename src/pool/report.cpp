@@ -57,7 +57,7 @@ std::string name_of(const Store& store, Library library) {
 Holders libraries(const Store& store) {
   Holders holders;
   for (Library library = 0; library < MILLPOND_MAX_LIBRARIES; ++library) {
-    const millpond_usage& usage = store.ledger.of(library).all;
+    const millpond_usage usage = store.ledger.of(library).all;
     if (usage.blocks.peak == 0) continue;
     holders.push_back({usage.requested_bytes.current, name_of(store, library),
                        concat("in ", usage.blocks.current, " block(s); peak ",
@@ -137,7 +137,10 @@ std::string advice(const Totals& totals, Bytes request) {
 
 std::string report(Store& store, const PrivatePools& private_pools, std::optional<Bytes> failed) {
   const DeviceTraits& device = store.device.traits();
-  Totals totals{store.ledger.live(), store.ledger.held(), store.budget.limit(), device.capacity,
+  Totals totals{{store.ledger.live(), store.ledger.peak_live()},
+                store.ledger.held(),
+                store.budget.limit(),
+                device.capacity,
                 private_pools.bytes()};
   Holders holders = libraries(store);
   std::ranges::copy(graphs(private_pools), std::back_inserter(holders));

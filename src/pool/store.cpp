@@ -9,6 +9,7 @@ namespace millpond::core {
 Store::Store(Device& device, const Settings& settings, Surroundings surroundings)
     : device(device),
       stitches(device.traits().can_map && !settings.segments),
+      is_watched(settings.checks),
       surroundings(std::move(surroundings)),
       streams(device),
       grace(device, streams, settings.grace_periods),
@@ -23,6 +24,8 @@ Store::Store(Device& device, const Settings& settings, Surroundings surroundings
       arenas[arena] = std::make_unique<SegmentArena>(device, extents, page);
     }
   }
+  const Recycler<Block> blocks;
+  while (shards.size() < kShards) shards.push_back({extents.sibling(), blocks.sibling()});
   if (settings.context_fences) streams.count_unkept_user(true);
 }
 

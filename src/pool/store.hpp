@@ -16,6 +16,17 @@
 
 namespace millpond::core {
 
+/// What the lanes of one shard split, merge and make blocks with.
+struct alignas(kCacheLine) Shard {
+  Extents extents;
+  Recycler<Block> blocks;
+};
+
+/// A large block that would leave so much of its hole may have a tight one in another lane.
+inline bool is_loose_fit(const Extent& hole, Bytes size) {
+  return size > kLargePage && hole.size - size > kLargePage / 2;
+}
+
 /// A pool's memory in all its states, and the moves between them. Guarded by `lock`.
 ///
 ///     live -> parked -> a lane's holes, or orphans -> clean -> the device
@@ -36,7 +47,7 @@ struct Store {
 
   /// A block of `lane` over taken extents.
   Block* make_block(Lane& lane, SizeClass arena, Range range, Extent* pieces) {
-    Block* block = blocks.take();
+    Block* block = shards[lane.shard].blocks.take();
     static_cast<Range&>(*block) = range;
     block->lane = &lane;
     block->pieces = pieces;
@@ -66,7 +77,8 @@ struct Store {
 
   /// A block at the start of a hole that `lane` may use.
   Block* take_hole(Lane& lane, SizeClass arena, Extent* hole, Bytes size) {
-    return make_block(lane, arena, {hole->begin, size}, extents.take(hole, size));
+    Extent* taken = shards[lane.shard].extents.take(hole, size);
+    return make_block(lane, arena, {taken->begin, size}, taken);
   }
 
   /// Makes holes of a freed block that has no debts. A guarded one goes to the checker first.
@@ -78,24 +90,32 @@ struct Store {
     HoleSet& holes = !lane.holes || (disowned && lane.private_pool == nullptr)
                          ? lanes.orphans(block->arena)
                          : (*lane.holes)[block->arena];
+    Shard& shard = shards[lane.shard];
     for (Extent* piece = block->pieces; piece != nullptr;) {
       Extent* freed = std::exchange(piece, piece->next);
       if (block->arena == kLarge && may_use_clean(lane)) annex_clean_neighbours(freed, holes);
-      extents.release(freed, holes, block->freed);
+      shard.extents.release(freed, holes, block->freed);
     }
     if (View* view = block->view; view != nullptr) {
       --view->blocks;
       view->freed = std::max(view->freed, block->may_be_busy ? grace.stamp() : block->freed);
     }
     lanes.drop_block(lane);
-    blocks.give_back(block);
+    shard.blocks.give_back(block);
   }
 
   /// Holes of different sets do not merge, and would be cut into slivers. Long clean ones stay
   /// clean, since other lanes would have to wait for them.
+  [[nodiscard]] bool is_worth_annexing(const Extent* hole) const {
+    return hole != nullptr && hole->set == &clean[kLarge] && hole->size <= 2 * kLargePage;
+  }
+  /// For a block of one piece.
+  [[nodiscard]] bool would_annex(const Block& block) const {
+    return is_worth_annexing(block.pieces->below) || is_worth_annexing(block.pieces->above);
+  }
   void annex_clean_neighbours(const Extent* freed, HoleSet& holes) {
-    for (Extent* hole : {freed->below, freed->above}) {
-      if (hole != nullptr && hole->set == &clean[kLarge] && hole->size <= 2 * kLargePage) {
+    for (Extent* hole : std::array<Extent*, 2>{freed->below, freed->above}) {
+      if (is_worth_annexing(hole)) {
         clean[kLarge].erase(hole);
         extents.release(hole, holes, hole->freed);
       }
@@ -125,9 +145,10 @@ struct Store {
   /// The bytes in `arena` that no live or parked block and no private pool has.
   Bytes idle_bytes(SizeClass arena);
 
-  SpinLock lock;
+  PoolLock lock;
   Device& device;
   const bool stitches;
+  bool is_watched;  ///< By the checker or a recorder.
   Recorder* recorder = nullptr;
   const Surroundings surroundings;
   Extents extents;
@@ -135,7 +156,7 @@ struct Store {
   Streams streams;
   Grace grace;
   Lanes lanes;
-  Recycler<Block> blocks;
+  std::vector<Shard> shards;
   AddressIndex<Block> live;
   Parking parking;
   HoleSets clean;  ///< Past their grace period: any lane may have them.

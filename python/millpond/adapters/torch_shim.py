@@ -72,7 +72,8 @@ def compile_shim(project: Path, more: list[str], torch: tuple[Path, int] | None 
     command = [
         *shlex.split(os.environ.get("CXX") or "c++"),
         *flags(project, include, minor),
-        *["-O2", "-fPIC", "-fvisibility=hidden", f"-I{project / 'shims/torch'}", "-xc++", "-"],
+        *["-O2", "-fPIC", "-fno-plt", "-fvisibility=hidden"],
+        *[f"-I{project / 'shims/torch'}", "-xc++", "-"],
         *more,
     ]
     # As one unit, since nearly all of the time goes to PyTorch's headers.
