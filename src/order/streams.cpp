@@ -65,10 +65,12 @@ StreamRef Streams::resolve(StreamHandle handle, const Capture& capture) {
   }
   const bool is_capture = capture.state != Capture::kNone;
   if (capture.state == Capture::kActive) probes_.watch(handle, capture.id);
-  auto& known = borrowed_[is_capture ? id_during(capture, handle) : device_.stream_id(handle)];
+  const std::uint64_t id = is_capture ? id_during(capture, handle) : device_.stream_id(handle);
+  auto& known = borrowed_[id];
   StreamRef stream = known.lock();
   if (!stream || stream->kind == Stream::kEnded) {
     known = stream = make(handle);
+    stream->driver_id = id;
     stream->is_capture = is_capture;
   }
   return stream;

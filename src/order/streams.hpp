@@ -2,6 +2,7 @@
 
 #include <map>
 #include <memory>
+#include <optional>
 #include <unordered_map>
 #include <vector>
 
@@ -25,6 +26,8 @@ struct Stream {
   StreamHandle handle;
   std::uint64_t serial;  ///< From 1. Orders streams the same way in every run.
   Kind kind = kBorrowed;
+  std::uint64_t driver_id = 0;
+  std::optional<ShardIndex> shard;  ///< That of all its lanes.
   Timeline timeline;
   int keepers = 0;
   bool is_host = false;

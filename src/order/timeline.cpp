@@ -32,7 +32,7 @@ bool Timeline::append(const Record& record) {
 }
 
 void Timeline::record(StreamHandle stream) {
-  if (!marks_.empty() && asked_ < marks_.back().tick) {
+  if (can_move_event()) {
     device_.record(marks_.back().event, stream);
     marks_.back().tick = ++recorded_;
     return;

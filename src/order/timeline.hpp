@@ -26,9 +26,10 @@ class Timeline {
   [[nodiscard]] bool owes() const { return asked_ > recorded_; }
   [[nodiscard]] bool is_recorded(Tick tick) const { return tick <= recorded_; }
   [[nodiscard]] bool has_events() const { return !marks_.empty(); }
+  /// Whether nobody asked for the last tick, so that `record` moves its event and takes no new one.
+  [[nodiscard]] bool can_move_event() const { return has_events() && asked_ < marks_.back().tick; }
 
-  /// Records the next tick on a stream that nobody can start capturing meanwhile. If nobody asked
-  /// for the previous one, its event is moved forward instead of a new one being used.
+  /// Records the next tick on a stream that nobody can start capturing meanwhile.
   void record(StreamHandle stream);
   /// The same on a stream that another thread may be capturing; false if it is.
   bool record_unless_capturing(StreamHandle stream);

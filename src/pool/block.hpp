@@ -39,10 +39,10 @@ struct alignas(kCacheLine) Lane {
   StreamRef stream;
   Library library = 0;
   ShardIndex shard = 0;  ///< Its lock guards the lane's holes and live blocks.
-  /// While Lanes::find_kept finds it: by `handle`, along the chain of `next_kept`.
-  bool is_kept = false;
+  /// While Lanes::find finds it: by `handle`, along the chain of `next_listed`.
+  bool is_listed = false;
   StreamHandle handle{};
-  Lane* next_kept = nullptr;
+  Lane* next_listed = nullptr;
   /// Null once the lane is retired; its blocks are then freed to nobody.
   std::unique_ptr<HoleSets> holes;
   std::size_t blocks = 0;  ///< Live and parked.

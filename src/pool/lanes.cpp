@@ -5,7 +5,7 @@
 namespace millpond::core {
 namespace {
 
-/// Lanes that one thread makes share a shard, so a program with one thread uses only one.
+/// The streams that a thread is first to allocate on share a shard, so one thread uses only one.
 ShardIndex this_threads_shard() {
   static std::atomic<std::size_t> threads = 0;
   thread_local const auto shard = static_cast<ShardIndex>(threads++ % kShards);
@@ -28,19 +28,30 @@ Lane& Lanes::get(const StreamRef& stream, Library library) {
     found = lanes_.emplace(key_of(stream, library), &make(stream, library)).first;
   }
   Lane& lane = *found->second;
-  if (stream && stream->kind == Stream::kKept && !lane.is_kept) {
-    lane.is_kept = true;
-    lane.handle = stream->handle;
-    lane.next_kept = std::exchange(kept_[bucket_of(lane.handle)], &lane);
-  }
+  if (stream && !lane.is_listed) list(lane);
   return lane;
 }
 
+void Lanes::list(Lane& lane) {
+  lane.handle = lane.stream->handle;
+  if (Lane* last = find(lane.handle, lane.library)) unlist(*last);
+  lane.is_listed = true;
+  lane.next_listed = std::exchange(listed_[bucket_of(lane.handle)], &lane);
+}
+
+void Lanes::unlist(Lane& lane) {
+  if (!std::exchange(lane.is_listed, false)) return;
+  Lane** link = &listed_[bucket_of(lane.handle)];
+  while (*link != &lane) link = &(*link)->next_listed;
+  *link = lane.next_listed;
+}
+
 Lane& Lanes::make(const StreamRef& stream, Library library) {
+  if (stream && !stream->shard) stream->shard = this_threads_shard();
   Lane* lane = storage_.take();
   *lane = {.stream = stream,
            .library = library,
-           .shard = this_threads_shard(),
+           .shard = stream ? *stream->shard : ShardIndex{0},
            .holes = std::make_unique<HoleSets>(),
            .needs_idle_memory = !stream || stream->is_host};
   return *lane;
@@ -54,17 +65,13 @@ void Lanes::retire(Lane& lane) {
 void Lanes::retire_all(const Stream& stream) {
   auto entry = lanes_.lower_bound({stream.serial, 0});
   while (entry != lanes_.end() && entry->first.first == stream.serial) {
-    if (Lane* lane = entry->second; std::exchange(lane->is_kept, false)) {
-      Lane** link = &kept_[bucket_of(lane->handle)];
-      while (*link != lane) link = &(*link)->next_kept;
-      *link = lane->next_kept;
-    }
     entry = orphan(entry);
   }
 }
 
 Lanes::Map::iterator Lanes::orphan(Map::iterator entry) {
   Lane& lane = *entry->second;
+  unlist(lane);
   if (lane.requests > 0) return std::next(entry);  // A later sweep gets it.
   for (const SizeClass arena : kSizeClasses) {
     extents_.move((*lane.holes)[arena], orphans_[arena], ~Epoch{0});

@@ -12,11 +12,12 @@ class Lanes {
  public:
   explicit Lanes(Extents& extents) : extents_(extents) {}
 
-  /// The lane of a kept stream, if `get` has returned it.
-  [[nodiscard]] Lane* find_kept(StreamHandle handle, Library library) const {
-    Lane* lane = kept_[bucket_of(handle)];
+  /// The last lane that `get` returned for a stream with this handle, or null. A borrowed stream
+  /// may have died since, and left its handle to another.
+  [[nodiscard]] Lane* find(StreamHandle handle, Library library) const {
+    Lane* lane = listed_[bucket_of(handle)];
     while (lane != nullptr && (lane->handle != handle || lane->library != library)) {
-      lane = lane->next_kept;
+      lane = lane->next_listed;
     }
     return lane;
   }
@@ -54,6 +55,8 @@ class Lanes {
     return static_cast<std::uint64_t>(handle) * kFibonacciMixer >> (64 - kBucketBits);
   }
 
+  void list(Lane& lane);
+  void unlist(Lane& lane);
   Map::iterator orphan(Map::iterator entry);
   void recycle(Lane& lane);
 
@@ -61,7 +64,7 @@ class Lanes {
   Recycler<Lane> storage_;
   Map lanes_;
   std::size_t sweep_at_ = 0;
-  std::array<Lane*, std::size_t{1} << kBucketBits> kept_{};
+  std::array<Lane*, std::size_t{1} << kBucketBits> listed_{};
   HoleSets orphans_;
 };
 

@@ -45,8 +45,9 @@ template <class Allocate>
     return admit(allocate_checked(store_.visit(stream, capture), library, size, allocate), size,
                  library);
   }
-  Lane* lane = capture.state == Capture::kNone ? store_.lanes.find_kept(stream, library) : nullptr;
-  Block* block = lane != nullptr ? take_at_hand(*lane, rounded) : nullptr;
+  Lane* lane = capture.state == Capture::kNone ? store_.lanes.find(stream, library) : nullptr;
+  const bool is_kept = lane != nullptr && lane->stream->kind == Stream::kKept;
+  Block* block = is_kept ? take_at_hand(*lane, rounded) : nullptr;
   if (block == nullptr) block = allocate_slowly(rounded, stream, capture, library);
   return admit(block, size, library);
 }

@@ -6,7 +6,7 @@
 
 namespace millpond::core {
 
-/// Allocates and frees within one lane of a kept stream, under the lock of that lane's shard alone.
+/// Allocates and frees within one lane, under the lock of that lane's shard alone.
 /// It makes the choices that the whole lock would, and declines, with nothing changed, whatever
 /// touches more than the lane.
 class Shortcut {
@@ -20,13 +20,14 @@ class Shortcut {
     HeldShard held(store_.lock);
     Lane* lane = nullptr;
     do {
-      lane = store_.lanes.find_kept(stream, library);
+      lane = store_.lanes.find(stream, library);
       if (lane == nullptr) return 0;
     } while (!held.follow(*lane));
-    if (store_.is_watched || !store_.parking.is_at_rest() ||
-        !store_.grace.is_caught_up(*lane->stream)) {
+    const Stream& own = *lane->stream;
+    if (store_.is_watched || !store_.parking.is_at_rest() || !store_.grace.is_caught_up(own)) {
       return 0;
     }
+    if (own.kind != Stream::kKept && (own.timeline.owes() || !is_still(own))) return 0;
     const SizeClass arena = size_class_of(size);
     Extent* hole = store_.best_hole(*lane, arena, size);
     if (hole == nullptr || hole->set == &store_.clean[arena] || is_loose_fit(*hole, size)) return 0;
@@ -51,10 +52,11 @@ class Shortcut {
     Lane& lane = *block->lane;
     const bool is_plain = block->view == nullptr && !block->left_its_library &&
                           block->uses.empty() && block->guests.empty();
-    if (!is_plain || !lane.is_kept || (stream && *stream != lane.handle) || store_.is_watched ||
+    if (!is_plain || !lane.is_listed || (stream && *stream != lane.handle) || store_.is_watched ||
         !store_.grace.is_stamped() || store_.would_annex(*block)) {
       return kDeclined;
     }
+    if (lane.stream->kind != Stream::kKept && !(stream && mark(*lane.stream))) return kDeclined;
     *slot = nullptr;
     store_.ledger.on_free(*block);
     Shard& shard = store_.shards[lane.shard];
@@ -65,6 +67,28 @@ class Shortcut {
   }
 
  private:
+  /// Whether a borrowed stream is what its handle names in this call, outside any capture.
+  [[nodiscard]] bool is_still(const Stream& stream) const {
+    return store_.device.stream_id(stream.handle) == stream.driver_id;
+  }
+
+  /// Moves the event of a borrowed stream that a free names, if that is all that the free needs.
+  [[gnu::noinline]] bool mark(Stream& stream) const noexcept {
+    if (!stream.is_trailing || !stream.timeline.can_move_event() ||
+        !store_.grace.is_caught_up(stream)) {
+      return false;
+    }
+    try {
+      if (store_.capture_of(stream.handle).state != Capture::kNone || !is_still(stream)) {
+        return false;
+      }
+      stream.timeline.record(stream.handle);
+      return true;
+    } catch (const Error&) {
+      return false;  // The whole way meets the same failure, and knows what to do.
+    }
+  }
+
   /// A call cannot look up its lane without some lock, so it begins with its thread's last shard.
   class HeldShard {
    public:

@@ -49,6 +49,20 @@ TEST_F(Reuse, ABorrowedStreamFollowsTheWorkOnAHoleReclaimedForIt) {
   EXPECT_EQ(written(32 * kMiB, borrowed).begin, tight.begin);
 }
 
+TEST_F(Reuse, ABorrowedStreamReusesItsBlockAndAHeirToItsHandleFollowsItsLastUse) {
+  const StreamHandle borrowed = cuda.stream();
+  const Address first = written(64 * kMiB, borrowed).begin;
+  for (int round = 0; round < 5; ++round) {
+    pool->free(first, borrowed);
+    ASSERT_EQ(written(64 * kMiB, borrowed).begin, first);
+  }
+  pool->free(first, borrowed);
+  cuda.destroy(borrowed);
+  ASSERT_EQ(cuda.stream(), borrowed);
+  written(64 * kMiB, borrowed);
+  EXPECT_EQ(held(), 64 * kMiB);
+}
+
 TEST_F(Reuse, AParkedBlockComesBackAtTheNextAllocation) {
   const StreamHandle side = kept_stream();
   for (int round = 0; round < 100; ++round) {
