@@ -18,6 +18,8 @@ struct Settings {
   bool soft_waits = true;
   /// No setting turns this off. Tests do, to show that the order checker notices.
   bool grace_periods = true;
+  /// Tests set this to reach, on one thread, what threads do when they keep stalling each other.
+  bool is_congested = false;
   bool redirects_xla = true;
   std::string driver = "libcuda.so.1";
 

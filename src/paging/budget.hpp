@@ -78,7 +78,12 @@ class Budget {
   [[nodiscard]] bool may_spread(Bytes size) const {
     return size <= room_under(std::min({live_peak_ + live_peak_ / 2, hard_limit(), full_at_}));
   }
-  void note_spread(Bytes size) { widened_ += size; }
+  /// They have grown by `size`. What of it is past the soft budget widens that.
+  void note_spread(Bytes size) {
+    widened_ += std::min(size, overshoot(0));
+    has_spread_ = true;
+  }
+  [[nodiscard]] bool has_spread() const { return has_spread_; }
 
   /// Forgets the past, after a trim to `kept` bytes.
   void restart(Bytes live, Bytes kept) {
@@ -86,6 +91,7 @@ class Budget {
     widened_ = 0;
     moved_from_small_ = moved_from_large_ = 0;
     wait_debt_ = stall_debt_ = 0;
+    has_spread_ = false;
     full_at_ = kNever;
   }
 
@@ -117,6 +123,7 @@ class Budget {
   Bytes full_at_ = kNever;
   std::uint64_t wait_debt_ = 0;
   std::uint64_t allocations_at_wait_ = 0;
+  bool has_spread_ = false;
   std::uint64_t stall_debt_ = 0;
   std::uint64_t stalls_seen_ = 0;
   std::uint64_t allocations_at_stall_ = 0;

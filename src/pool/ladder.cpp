@@ -149,17 +149,34 @@ Block* Ladder::take(Plan& plan, const Request& request) {
   return block;
 }
 
-/// Memory that changes lanes takes the whole lock, so threads that allocate without a pause get
-/// pages of their own instead.
+/// Clean holes take the whole lock, so threads that allocate without a pause must not have their
+/// holes harvested. They get pages of their own instead, and then single holes from each other.
 bool Ladder::spread_if_congested(const Request& request, const Plan& /*plan*/) {
   Budget& budget = store_.budget;
-  if (!budget.is_congested(store_.lock.stalls(), store_.ledger.allocations()) ||
-      request.size > kLargePage) {
-    return false;
-  }
+  const bool is_congested = store_.is_always_congested ||
+                            budget.is_congested(store_.lock.stalls(), store_.ledger.allocations());
+  if (request.size > kLargePage || !(is_congested || budget.has_spread())) return false;
+  if (!is_congested && adopt_largest_hole(request)) return true;
   const Plan growth = plan({request.lane, request.size, request.arena, false});
-  if (!budget.may_spread(growth.growth)) return false;
+  if (growth.step == Plan::kTake) return true;
+  if (!budget.may_spread(growth.growth)) return is_congested && adopt_largest_hole(request);
   if (build(growth, request)) budget.note_spread(growth.growth);
+  return true;
+}
+
+bool Ladder::adopt_largest_hole(const Request& request) {
+  store_.grace.advance();
+  if (!store_.may_use_clean(request.lane)) return false;
+  Extent* largest = nullptr;
+  store_.lanes.for_each_set(request.arena, [&](const HoleSet& holes) {
+    holes.for_each(largest != nullptr ? largest->size : request.size, [&](Extent* hole) {
+      const bool is_larger = largest == nullptr || hole->size > largest->size;
+      if (is_larger && hole->freed <= store_.grace.safe()) largest = hole;
+    });
+  });
+  if (largest == nullptr) return false;
+  store_.extents.release(store_.extents.take(largest, largest->size), request.own(),
+                         largest->freed);
   return true;
 }
 

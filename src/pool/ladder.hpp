@@ -50,6 +50,7 @@ class Ladder {
   bool ask_libraries(const Request& request, const Plan& plan);
   bool wait_on_host(const Request& request, const Plan& plan);
 
+  bool adopt_largest_hole(const Request& request);
   bool waiting_would_help(const Request& request, const Plan& plan);
   bool waiting_is_harmless(const Request& request);
   [[nodiscard]] Bytes useful_size(const Request& request) const;

@@ -99,19 +99,17 @@ void Pool::revive(PrivateId id, Address address, Bytes size) {
 inline Address Pool::admit(Block* block, Bytes requested, Library library) {
   if (block == nullptr) fail_for_memory(requested, library);
   block->requested = requested;
-  if (store_.is_watched) [[unlikely]]
+  if (store_.notes_sites) [[unlikely]]
     note_site(*block);
   store_.live.insert(block);
   store_.ledger.on_allocate(*block);
   store_.budget.note_live(store_.ledger.live());
-  if (store_.is_watched) [[unlikely]]
-    store_.record_allocation(*block);
+  store_.record_allocation(*block);
   return block->begin;
 }
 
 /// Before the block is live, so that a recording that begins meanwhile has it only once.
 [[gnu::noinline]] void Pool::note_site(Block& block) {
-  if (!checker_ && !store_.recorder->wants_stacks()) return;
   const Unlocked unlocked(store_.lock);
   block.site = store_.surroundings.current_site();
 }
@@ -161,8 +159,7 @@ void Pool::fail_for_memory(Bytes size, Library library) {
     add_once(block->uses, own);
   }
   store_.ledger.on_free(*block);
-  if (store_.is_watched) [[unlikely]]
-    store_.record({"free", address});
+  store_.record({"free", address});
   if (!block->guests.empty() && !adopt_guests(*block)) return true;
   block->freed = store_.grace.stamp();
   if (block->uses.empty()) {
@@ -365,7 +362,7 @@ std::string Pool::report() {
 void Pool::set_recorder(Recorder* recorder) {
   const std::lock_guard guard(store_.lock);
   store_.recorder = recorder;
-  store_.is_watched = recorder != nullptr || checker_;
+  store_.notes_sites = checker_ || (recorder != nullptr && recorder->wants_stacks());
   if (recorder == nullptr) return;
   store_.live.for_each([&](const Block& block) { store_.record_allocation(block); });
   own_pages_.record_live();

@@ -1,8 +1,6 @@
 #pragma once
 
 #include <chrono>
-#include <map>
-#include <mutex>
 #include <optional>
 #include <unordered_map>
 
@@ -20,7 +18,7 @@ class Recorder {
     std::optional<std::uint64_t> id;
     std::optional<Bytes> bytes;
     std::optional<StreamHandle> stream;
-    const char* library = "";
+    const char* library = nullptr;  ///< Never freed.
     std::uint64_t private_pool = 0;
     Site site = nullptr;
   };
@@ -30,20 +28,24 @@ class Recorder {
 
   [[nodiscard]] bool wants_stacks() const { return wants_stacks_; }
   /// If the file fails, the recording ends there with a warning, and the program goes on.
-  void write(const Row& row, int device, Bytes held) noexcept;
+  [[gnu::noinline]] void write(const Row& row, int device, Bytes held) noexcept;
 
  private:
   void open();
   std::uint64_t number_of(Site site);
+  std::string_view field_of(const char* library);
+  bool is_news(int device, Bytes held);
 
   const std::string path_;
   const bool wants_stacks_;
   const std::chrono::steady_clock::time_point start_ = std::chrono::steady_clock::now();
-  std::mutex mutex_;
+  SpinLock lock_;
   std::optional<Journal> journal_;
   bool has_failed_ = false;
   std::unordered_map<Site, std::uint64_t> stacks_;
-  std::map<int, Bytes> last_held_;
+  std::vector<Bytes> last_held_;  ///< By device, from the host's on.
+  const char* last_library_ = nullptr;
+  std::string library_field_;
   std::string line_;
 };
 

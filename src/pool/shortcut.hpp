@@ -24,7 +24,7 @@ class Shortcut {
       if (lane == nullptr) return 0;
     } while (!held.follow(*lane));
     const Stream& own = *lane->stream;
-    if (store_.is_watched || !store_.parking.is_at_rest() || !store_.grace.is_caught_up(own)) {
+    if (store_.notes_sites || !store_.parking.is_at_rest() || !store_.grace.is_caught_up(own)) {
       return 0;
     }
     if (own.kind != Stream::kKept && (own.timeline.owes() || !is_still(own))) return 0;
@@ -36,6 +36,7 @@ class Shortcut {
     Block* block = store_.take_hole(*lane, arena, hole, size);
     block->requested = requested;
     *slot = block;
+    store_.record_allocation(*block);
     return block->begin;
   }
 
@@ -52,13 +53,14 @@ class Shortcut {
     Lane& lane = *block->lane;
     const bool is_plain = block->view == nullptr && !block->left_its_library &&
                           block->uses.empty() && block->guests.empty();
-    if (!is_plain || !lane.is_listed || (stream && *stream != lane.handle) || store_.is_watched ||
+    if (!is_plain || !lane.is_listed || (stream && *stream != lane.handle) || store_.notes_sites ||
         !store_.grace.is_stamped() || store_.would_annex(*block)) {
       return kDeclined;
     }
     if (lane.stream->kind != Stream::kKept && !(stream && mark(*lane.stream))) return kDeclined;
     *slot = nullptr;
     store_.ledger.on_free(*block);
+    store_.record({"free", address});
     Shard& shard = store_.shards[lane.shard];
     shard.extents.release(block->pieces, (*lane.holes)[block->arena], store_.grace.now());
     shard.blocks.give_back(block);

@@ -9,7 +9,8 @@ namespace millpond::core {
 Store::Store(Device& device, const Settings& settings, Surroundings surroundings)
     : device(device),
       stitches(device.traits().can_map && !settings.segments),
-      is_watched(settings.checks),
+      is_always_congested(settings.is_congested),
+      notes_sites(settings.checks),
       surroundings(std::move(surroundings)),
       streams(device),
       grace(device, streams, settings.grace_periods),
@@ -44,13 +45,15 @@ void Store::put_in_quarantine(Block* block) {
   quarantined_bytes += block->size;
 }
 
-void Store::record_allocation(const Block& block) const {
-  if (recorder == nullptr) return;
+[[gnu::noinline]] Recorder::Row Store::allocation_row(const Block& block) const {
   const Lane& lane = *block.lane;
-  record({"alloc", block.begin, block.requested,
+  return {"alloc",
+          block.begin,
+          block.requested,
           lane.stream ? lane.stream->handle : StreamHandle::kLegacy,
           surroundings.name_of(lane.library),
-          lane.private_pool != nullptr ? lane.private_pool->id : 0, block.site});
+          lane.private_pool != nullptr ? lane.private_pool->id : 0,
+          block.site};
 }
 
 bool Store::unpark() {

@@ -129,7 +129,11 @@ struct Store {
     if (recorder != nullptr) [[unlikely]]
       recorder->write(row, surroundings.device, ledger.held().current);
   }
-  void record_allocation(const Block& block) const;
+  void record_allocation(const Block& block) const {
+    if (recorder != nullptr) [[unlikely]]
+      record(allocation_row(block));
+  }
+  [[nodiscard]] Recorder::Row allocation_row(const Block& block) const;
 
   /// Dissolves the parked blocks that are ready, and says whether there were any.
   bool unpark();
@@ -148,7 +152,8 @@ struct Store {
   PoolLock lock;
   Device& device;
   const bool stitches;
-  bool is_watched;  ///< By the checker or a recorder.
+  const bool is_always_congested;
+  bool notes_sites;  ///< For the checker, or a recorder that wants stacks.
   Recorder* recorder = nullptr;
   const Surroundings surroundings;
   Extents extents;

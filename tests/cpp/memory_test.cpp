@@ -71,6 +71,19 @@ TEST_F(Memory, AnEmptyPoolServesItsWholeLimitAfterMixedSizesOnTwoStreams) {
   EXPECT_EQ(pool->stats().peak_held_bytes, kGiB);
 }
 
+TEST_F(Memory, CongestedStreamsGrowByHalfAndThenTradeHoles) {
+  restart({}, {.is_congested = true});
+  const std::array streams{kept_stream(), kept_stream(), kept_stream()};
+  for (int round = 0; round < 9; ++round) {
+    const StreamHandle stream = streams.at(round % streams.size());
+    std::array<Address, 16> blocks{};
+    for (Address& block : blocks) block = written(8 * kMiB, stream).begin;
+    for (const Address block : blocks) pool->free(block);
+    cuda.synchronize(stream);
+  }
+  EXPECT_EQ(pool->stats().peak_held_bytes, 192 * kMiB);
+}
+
 TEST_F(Memory, AScalarPinsOnlyASmallPage) {
   const Owned large = written(100 * kMiB);
   written(4);

@@ -307,7 +307,8 @@ std::vector<std::string> run_random_program(const Scenario& scenario) {
   const Settings settings{.checks = scenario.checks,
                           .segments = random() % 8 == 0,
                           .context_fences = random() % 8 == 0,
-                          .grace_periods = scenario.grace_periods};
+                          .grace_periods = scenario.grace_periods,
+                          .is_congested = random() % 4 == 0};
   const Bytes limit = (192 * kMiB << random() % 4) + random() % 8 * kSmallPage;
   std::atomic<bool> saw_overrun = false;
   auto pool = std::make_unique<Pool>(
