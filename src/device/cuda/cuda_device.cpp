@@ -144,21 +144,20 @@ class CudaDevice final : public Device {
     driver_.cuStreamDestroy_v2(raw(stream));
   }
   std::uint64_t stream_id(StreamHandle stream) override {
-    const InContext scope(driver_, context());
     std::uint64_t id = 0;
-    CHECKED(cuStreamGetId, raw(stream), &id);
+    driver_.check(ask(driver_.cuStreamGetId, stream, &id), "cuStreamGetId");
     return id;
   }
   Capture capture_of(StreamHandle stream) override {
-    const InContext scope(driver_, context());
     cu::CaptureStatus status = cu::kNotCapturing;
-    const cu::Result result = driver_.cuStreamIsCapturing(raw(stream), &status);
+    const cu::Result result = ask(driver_.cuStreamIsCapturing, stream, &status);
     if (result == cu::kCaptureImplicit || status == cu::kCaptureRuined) {
       return {Capture::kForbidden};
     }
     driver_.check(result, "cuStreamIsCapturing");
     if (status == cu::kNotCapturing) return {};
     Capture capture{Capture::kActive};
+    const InContext scope(driver_, context());
     CHECKED(cuStreamGetCaptureInfo_v2, raw(stream), &status, &capture.id, nullptr, nullptr,
             nullptr);
     return capture;
@@ -244,6 +243,17 @@ class CudaDevice final : public Device {
   }
 
  private:
+  /// A real stream knows its context, and checking ours would take half as long as the query.
+  template <class Query, class Answer>
+  cu::Result ask(Query query, StreamHandle stream, Answer* answer) {
+    if (stream > StreamHandle::kPerThread) {
+      const cu::Result result = query(raw(stream), answer);
+      if (result != cu::kInvalidContext) return result;
+    }
+    const InContext scope(driver_, context());
+    return query(raw(stream), answer);
+  }
+
   cu::Context context() {
     cu::Context context = context_.load(std::memory_order_acquire);
     if (context == nullptr) {
