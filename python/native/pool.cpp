@@ -1,4 +1,5 @@
 #include <array>
+#include <optional>
 
 #include "interpreter.hpp"
 #include "millpond/private.h"
@@ -59,6 +60,12 @@ std::intptr_t allocate(int device, std::size_t size, Handle stream, const char* 
   return number_of(block);
 }
 
+std::optional<millpond_block> block_at(std::intptr_t address) {
+  millpond_block block{.struct_size = sizeof(block)};
+  if (millpond_find_block(pointer_at(address), &block) != MILLPOND_OK) return {};
+  return block;
+}
+
 }  // namespace
 
 void bind_pool(nb::module_& module) {
@@ -95,9 +102,12 @@ void bind_pool(nb::module_& module) {
   module.def("available",
              [](int device) { return result_of<uint64_t>(millpond_available, device); });
   module.def("pool_of", [](std::intptr_t address) {
-    millpond_block block{.struct_size = sizeof(block)};
-    const bool is_found = millpond_find_block(pointer_at(address), &block) == MILLPOND_OK;
-    return is_found ? nb::cast(block.device) : nb::none();
+    const std::optional<millpond_block> block = block_at(address);
+    return block ? nb::cast(block->device) : nb::none();
+  });
+  module.def("size_of", [](std::intptr_t address) {
+    const std::optional<millpond_block> block = block_at(address);
+    return block ? nb::cast(block->requested) : nb::none();
   });
   module.def("free_on", [](std::intptr_t address, Handle stream) {
     check(millpond_free_on(pointer_at(address), pointer_at(stream)));

@@ -20,9 +20,13 @@ class _MemoryManager(cuda.HostOnlyCUDAMemoryManager):  # type: ignore[misc]
     _is_initialized = False
 
     def initialize(self) -> None:
-        if not self._is_initialized and driver.config.CUDA_PER_THREAD_DEFAULT_STREAM:
-            _native.begin_unkept_use(_gpu_of(self.context))
-        self._is_initialized = True
+        if self._is_initialized:
+            return
+        gpu, self._is_initialized = _gpu_of(self.context), True
+        # Numba puts off freeing host memory, which synchronises, up to a share of this.
+        self.deallocations.memory_capacity = _native.device_info(gpu)[1]
+        if driver.config.CUDA_PER_THREAD_DEFAULT_STREAM:
+            _native.begin_unkept_use(gpu)
 
     def memalloc(self, size: int) -> Any:
         try:
@@ -49,6 +53,33 @@ class _MemoryManager(cuda.HostOnlyCUDAMemoryManager):  # type: ignore[misc]
 
 def _gpu_of(context: Any) -> int:
     return int(context.device.id)
+
+
+def _meet_waits_on_first_use() -> None:
+    """An outside stream must follow the pool's waits, but its handle may be junk until then."""
+
+    def meet(stream: Any) -> None:
+        gpu = vars(stream).pop("_millpond_unmet", None) if type(stream) is driver.Stream else None
+        if gpu is not None:
+            _native.lend(gpu, 0, _native.NO_STREAM, int(stream.handle))
+
+    def before_use(original: Function) -> Function:
+        def use(stream: Any) -> Any:
+            meet(stream)
+            return original(stream)
+
+        return use
+
+    wraps(driver, "_stream_handle")(before_use)
+    wraps(driver, "_to_core_stream")(before_use)
+
+    @wraps(driver.MemoryPointer, "memset")
+    def _(original: Function) -> Function:
+        def memset(memory: Any, byte: int, count: int | None = None, stream: Any = 0) -> Any:
+            meet(stream)
+            return original(memory, byte, count, stream)
+
+        return memset
 
 
 class _Numba(Adapter):
@@ -81,7 +112,20 @@ class _Numba(Adapter):
         if driver._memory_manager is None and driver.config.CUDA_MEMORY_MANAGER == "default":
             cuda.set_memory_manager(_MemoryManager)
         self._watch_streams()
+        _meet_waits_on_first_use()
         order_interface(devicearray.DeviceNDArray, self)
+
+        @wraps(driver, "device_memory_size")
+        def _(original: Function) -> Function:
+            """The driver would answer for the whole page, with other blocks on it."""
+
+            def size(memory: Any) -> Any:
+                known = getattr(memory, "_cuda_memsize_", None)
+                return (
+                    known or _native.size_of(driver.device_pointer(memory) or 0) or original(memory)
+                )
+
+            return size
 
     def _watch_streams(self) -> None:
         @wraps(driver.Context, "create_stream")
@@ -104,7 +148,7 @@ class _Numba(Adapter):
                     stream._millpond_use = Bracket(
                         _native.begin_unkept_use, _native.end_unkept_use, gpu
                     )
-                    _native.lend(gpu, 0, _native.NO_STREAM, handle)  # It meets the pool's waits.
+                    stream._millpond_unmet = gpu
                 return stream
 
             return name_stream

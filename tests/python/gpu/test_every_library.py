@@ -155,6 +155,13 @@ def test_numba_blocks_are_safe_on_a_stream_that_the_pool_does_not_keep(libraries
         seen.get_ipc_handle()
 
 
+def test_numba_touches_no_handle_that_is_only_wrapped_and_knows_a_blocks_size(libraries):
+    from numba import cuda
+
+    assert int(cuda.external_stream(0x12345678).handle) == 0x12345678
+    assert cuda.cudadrv.driver.device_memory_size(cuda.device_array(10, "int32")) == 40
+
+
 def test_cuda_core_frees_in_the_order_of_its_stream():
     core = pytest.importorskip("cuda.core")
     device = core.Device()
