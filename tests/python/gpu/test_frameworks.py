@@ -28,3 +28,10 @@ def test_trainer_and_generate_give_the_stock_results(tmp_path):
     assert (ours["allocator"], stock["allocator"]) == ("millpond", "native")
     assert ours["loss"] == pytest.approx(stock["loss"], rel=1e-5)
     assert ours["tokens"] == stock["tokens"]
+
+
+def test_a_short_soak_finds_every_buffer_intact():
+    pytest.importorskip("jax")
+    totals = json.loads(python(PROGRAMS / "soak.py", 20).stdout)
+    assert totals["wrong"] == 0
+    assert totals["dropped"] == totals["made"] > 100
