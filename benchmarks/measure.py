@@ -1,25 +1,26 @@
-"""One part of the benchmark under one allocator: measure.py PART ALLOCATOR LATENCY_LIBRARY.
+"""Measures under one allocator: measure.py ALLOCATOR LIBRARY.
 
-It imports what it needs, says so, and leaves the GPU alone until it reads a line.
+It imports what the jobs need, and says so. For each part that it then reads, a fork with a CUDA
+context of its own prints one line.
 """
 
 import ctypes
-import gc
 import json
+import os
 import sys
-import time
 import timeit
-from collections.abc import Callable
+import warnings
 from typing import Any
 
 import cupy
+import jobs
+import scaling
 import sending
 import torch
 import workloads
 
 import millpond
 
-WARM_CALLS = 2
 LATENCY_CASES = {
     "1 live block": (1, 1, False),
     "2,000 live blocks": (1, 2000, False),
@@ -28,56 +29,26 @@ LATENCY_CASES = {
 }
 
 
-def timed(job: Callable[[], float]) -> tuple[float, float]:
-    gc.collect()
-    start = time.perf_counter()
-    checksum = job()
-    torch.cuda.synchronize()
-    return time.perf_counter() - start, checksum
-
-
-def peaks(is_ours: bool) -> dict[str, int]:
-    if is_ours:
-        stats = millpond.stats()
-        return {"held": stats.peak_held_bytes, "live": stats.peak_live_bytes}
-    # CuPy's pool never shrinks by itself, so its total is its peak.
-    return {"held": torch.cuda.max_memory_reserved() + cupy.get_default_memory_pool().total_bytes()}
-
-
-def miscount() -> int:
-    """What the driver gets back when everything is dropped, less what the pool says it held."""
-    held, free = millpond.stats().held_bytes, torch.cuda.mem_get_info()[0]
-    torch._C._cuda_clearCublasWorkspaces()
-    cupy.fft.config.get_plan_cache().clear()
-    gc.collect()
-    millpond.trim()
-    return torch.cuda.mem_get_info()[0] - free - held
-
-
-def measure_job(name: str, is_ours: bool) -> dict[str, Any]:
-    job = workloads.WORKLOADS[name]
-    cold, checksum = timed(job)
-    result = {"cold": cold, "checksum": checksum, "first": peaks(is_ours)}
-    warm = [timed(job) for _ in range(WARM_CALLS)]
-    result["warm"] = min(seconds for seconds, _ in warm)
-    result["warm_checksums"] = [checksum for _, checksum in warm]
-    result["all"] = peaks(is_ours)
-    if is_ours:
-        stats = millpond.stats()
-        result["costs"] = [stats.pages_mapped, stats.device_waits, stats.host_waits]
-        result["miscount"] = miscount()
-    return result
-
-
-def measure_latency(library: str, through_abi: bool) -> dict[str, float]:
+def measure_latency(library: str) -> dict[str, Any]:
     torch.cuda.init()
     latency = ctypes.CDLL(library).latency
     latency.restype = ctypes.c_double
     result = {}
     for name, case in LATENCY_CASES.items():
-        result[name] = latency(through_abi, *case)
+        time = latency(*case)
+        held, live = torch.cuda.max_memory_reserved(), torch.cuda.max_memory_allocated()
+        result[name] = {"time": time, "held / live": held / live}
         torch.cuda.empty_cache()
+        torch.cuda.reset_peak_memory_stats()
     return result
+
+
+def measure_borrowed(library: str) -> dict[str, float]:
+    stream = cupy.cuda.runtime.streamCreateWithFlags(cupy.cuda.runtime.streamNonBlocking)
+    step_time = ctypes.CDLL(library).borrowed_step_time
+    step_time.restype = ctypes.c_double
+    routes = {"cuMemAllocAsync": False, "millpond": True}
+    return {name: step_time(ctypes.c_void_p(stream), is_ours) for name, is_ours in routes.items()}
 
 
 def measure_exchange(is_ours: bool) -> dict[str, float]:
@@ -99,33 +70,47 @@ def measure_exchange(is_ours: bool) -> dict[str, float]:
     return result
 
 
-def main(part: str, allocator: str, latency_library: str) -> None:
-    is_ours = allocator.startswith("millpond")
-    if is_ours:
+def measure(part: str, is_ours: bool, library: str) -> Any:
+    match part:
+        case "latency":
+            return measure_latency(library)
+        case "borrowed":
+            return measure_borrowed(library)
+        case "scaling":
+            return scaling.step_times(library, device=0, largest=2**20)
+        case "exchange":
+            return measure_exchange(is_ours)
+        case "sending":
+            routes = ["torch.multiprocessing", *(["share"] if is_ours else [])]
+            return {route: sending.microseconds_per_tensor(is_ours, route) for route in routes}
+        case "jax":
+            import jax_training
+
+            return jax_training.measure()
+    return jobs.measure(workloads.WORKLOADS[part], is_ours)
+
+
+def machine() -> str:
+    return f"{torch.cuda.get_device_name()}, PyTorch {torch.__version__}, CuPy {cupy.__version__}"
+
+
+def main(allocator: str, library: str) -> None:
+    answers = os.fdopen(os.dup(1), "w")
+    os.dup2(2, 1)  # What the libraries print is no answer.
+    if is_ours := allocator == "millpond":
         millpond.install()
-    if part in workloads.WORKLOADS:
-        import torchvision.models  # noqa: F401
-        from transformers import AutoModelForCausalLM, GPT2Model, LlamaModel  # noqa: F401
-    if part == "jax":
-        import jax_training
-    print("ready", flush=True)
-    if not sys.stdin.readline():
-        return
-    if part == "latency":
-        result = measure_latency(latency_library, allocator == "millpond C ABI")
-    elif part == "jax":
-        result = jax_training.measure()
-    elif part == "sending":
-        routes = ["torch.multiprocessing", *(["share"] if is_ours else [])]
-        result = {route: sending.microseconds_per_tensor(is_ours, route) for route in routes}
-    elif part == "exchange":
-        result = measure_exchange(is_ours)
-    else:
-        result = measure_job(part, is_ours)
-    machine = (
-        f"{torch.cuda.get_device_name()}, PyTorch {torch.__version__}, CuPy {cupy.__version__}"
-    )
-    print(json.dumps({"machine": machine, "result": result}))
+    import torchvision.models  # noqa: F401
+    from transformers import AutoModelForCausalLM, GPT2Model, LlamaModel  # noqa: F401
+
+    warnings.filterwarnings("ignore", ".*use of fork")  # The threads are NumPy's, and idle.
+    print("ready", file=answers, flush=True)
+    for line in sys.stdin:
+        if os.fork() == 0:
+            result = measure(line.strip(), is_ours, library)
+            print(json.dumps({"machine": machine(), "result": result}), file=answers, flush=True)
+            os._exit(0)
+        if os.wait()[1] != 0:
+            sys.exit(1)
 
 
 if __name__ == "__main__":

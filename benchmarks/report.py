@@ -1,10 +1,16 @@
 """Tables for the docs, and the targets that they miss."""
 
 import re
+import statistics
 from collections.abc import Iterable
 from pathlib import Path
 
 PAGE = Path(__file__).parents[1] / "docs/benchmarks.md"
+
+
+def spread(values: list[float], style: str) -> str:
+    """The median, then the least and the most."""
+    return f"{statistics.median(values):{style}} ({min(values):{style}} to {max(values):{style}})"
 
 
 class Report:

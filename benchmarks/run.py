@@ -9,6 +9,7 @@ import os
 import subprocess
 import sys
 from pathlib import Path
+from typing import Any
 
 import tables
 from workloads import WORKLOADS
@@ -17,61 +18,73 @@ import millpond
 from millpond.adapters import torch_shim
 
 HERE = Path(__file__).parent
-PARTS = [*WORKLOADS, "latency", "exchange", "sending", "jax"]
+PARTS = [*WORKLOADS, "latency", "borrowed", "scaling", "exchange", "sending", "jax"]
 ALLOCATORS = {
     "PyTorch": "",
     "expandable": "expandable_segments:True",
     "cudaMallocAsync": "backend:cudaMallocAsync",
     "millpond": "",
-    "millpond C ABI": "",
 }
+PAIR = ["PyTorch", "millpond"]
 
 
-def allocators_for(part: str, peers: list[str]) -> list[str]:
-    if part in ("exchange", "sending", "jax"):
-        return ["PyTorch", "millpond"]
-    return [*peers, "millpond", *(["millpond C ABI"] if part == "latency" else [])]
+def schedule(part: str, options: argparse.Namespace) -> list[str]:
+    """Whose turn each process is. Pairs take turns to go first."""
+    if part in ("borrowed", "scaling"):
+        return ["millpond"] * options.pairs
+    if part in ("sending", "jax"):
+        return PAIR
+    others = [] if options.quick or part == "exchange" else ["expandable", "cudaMallocAsync"]
+    return others + [name for pair in range(options.pairs) for name in PAIR[:: (-1) ** pair]]
 
 
-def start(part: str, allocator: str, latency_library: Path) -> subprocess.Popen[str]:
+def start(allocator: str, library: Path) -> subprocess.Popen[str]:
+    settings = {
+        "PYTORCH_CUDA_ALLOC_CONF": ALLOCATORS[allocator],
+        "PYTORCH_NVML_BASED_CUDA_CHECK": "1",  # Imports must not start CUDA before a fork.
+    }
     return subprocess.Popen(
-        [sys.executable, HERE / "measure.py", part, allocator, latency_library],
-        env={**os.environ, "PYTORCH_CUDA_ALLOC_CONF": ALLOCATORS[allocator]},
+        [sys.executable, HERE / "measure.py", allocator, library],
+        env={**os.environ, **settings},
         stdin=subprocess.PIPE,
         stdout=subprocess.PIPE,
         text=True,
     )
 
 
-def build_latency_library(output: Path) -> None:
+def ask(server: subprocess.Popen[str], part: str) -> Any:
+    print(part, file=server.stdin, flush=True)
+    if not (answer := server.stdout.readline()):
+        raise SystemExit(f"{part} failed under {server.args[2]}")
+    return json.loads(answer)
+
+
+def build_library(output: Path) -> None:
     package, torch = Path(millpond.cmake_prefix()), torch_shim.torch_dir()
     flags = torch_shim.flags(package, torch / "include", torch_shim.known_minor())
     libraries = [f"-L{torch / 'lib'}", f"-L{package / 'lib'}", "-lc10", "-lc10_cuda", "-lmillpond"]
     command = [os.environ.get("CXX", "c++"), *flags, "-std=c++20", "-O2", "-shared", "-fPIC"]
-    subprocess.run([*command, HERE / "latency.cpp", "-o", output, *libraries], check=True)
+    sources = [HERE / name for name in ("latency.cpp", "borrowed.cpp", "scaling.cpp")]
+    subprocess.run([*command, *sources, "-o", output, *libraries], check=True)
 
 
-def measure(parts: list[str], peers: list[str], results: Path) -> None:
-    """All processes import together, and then have the machine one at a time."""
-    library = results.resolve() / "latency.so"
-    workers = {
-        part: {name: start(part, name, library) for name in allocators_for(part, peers)}
-        for part in parts
-    }
-    if "latency" in parts:
-        build_latency_library(library)
-    for group in workers.values():
-        for worker in group.values():
-            worker.stdout.readline()
-    for part, group in workers.items():
-        found = {}
-        for name, worker in group.items():
-            output, _ = worker.communicate("go\n")
-            if worker.returncode != 0:
-                raise SystemExit(f"{part} failed under {name}")
-            found[name] = json.loads(output.splitlines()[-1])
-        (results / f"{part}.json").write_text(json.dumps(found, indent=1))
+def measure(parts: list[str], options: argparse.Namespace) -> None:
+    library = options.results.resolve() / "steps.so"
+    needed = {name for part in parts for name in schedule(part, options)}
+    servers = {name: start(name, library) for name in needed}
+    if {"latency", "borrowed", "scaling"} & set(parts):
+        build_library(library)
+    for server in servers.values():
+        server.stdout.readline()  # Nothing is timed while another still imports.
+    for part in parts:
+        runs: dict[str, list[Any]] = {}
+        for name in schedule(part, options):
+            runs.setdefault(name, []).append(ask(servers[name], part))
+        in_order = {name: runs[name] for name in ALLOCATORS if name in runs}
+        (options.results / f"{part}.json").write_text(json.dumps(in_order, indent=1))
         print(f"{part}: done", flush=True)
+    for server in servers.values():
+        server.communicate()
 
 
 def main() -> int:
@@ -79,17 +92,17 @@ def main() -> int:
     parser.add_argument("parts", nargs="*", metavar="PART", help=f"any of {', '.join(PARTS)}")
     parser.add_argument("--results", type=Path, default=HERE.parent / "build/benchmark")
     parser.add_argument("--quick", action="store_true", help="with PyTorch's default mode only")
+    parser.add_argument("--pairs", type=int, default=3, help="the docs need at least 3")
     options = parser.parse_args()
     if unknown := set(options.parts) - set(PARTS):
         parser.error(f"unknown parts: {', '.join(sorted(unknown))}")
 
     options.results.mkdir(parents=True, exist_ok=True)
     files = {part: options.results / f"{part}.json" for part in PARTS}
-    peers = list(ALLOCATORS)[: 1 if options.quick else 3]
-    measure([p for p in options.parts or PARTS if not files[p].exists()], peers, options.results)
+    measure([part for part in options.parts or PARTS if not files[part].exists()], options)
 
     results = {part: json.loads(file.read_text()) for part, file in files.items() if file.exists()}
-    is_whole = len(results) == len(PARTS) and not options.quick
+    is_whole = len(results) == len(PARTS) and not options.quick and options.pairs >= 3
     return tables.Tables(results).finish("on a GPU" if is_whole else None)
 
 

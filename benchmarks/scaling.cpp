@@ -1,5 +1,4 @@
-// Host time of one allocate and free on the dry device, as blocks and streams multiply.
-// without_gpu.py builds and loads it.
+// Host time of one allocate and free, as blocks and streams multiply. scaling.py loads it.
 #include <deque>
 
 #include "millpond/millpond.hpp"
@@ -10,8 +9,8 @@ namespace {
 /// Each allocation is on the next stream.
 class InTurn {
  public:
-  explicit InTurn(int count) {
-    for (int made = 0; made < count; ++made) streams_.emplace_back(MILLPOND_DRY);
+  InTurn(int device, int count) {
+    for (int made = 0; made < count; ++made) streams_.emplace_back(device);
   }
   millpond::Buffer allocate(size_t size) {
     next_ = next_ + 1 == streams_.size() ? 0 : next_ + 1;
@@ -25,7 +24,8 @@ class InTurn {
 
 }  // namespace
 
-extern "C" double step_time(int live, int streams) {
-  millpond_reset_dry();
-  return time_steps({.live = static_cast<size_t>(live)}, [&] { return InTurn(streams); });
+extern "C" double step_time(int device, int live, int streams, int largest) {
+  millpond::trim(device);
+  const Load load{.live = static_cast<size_t>(live), .largest = static_cast<double>(largest)};
+  return time_steps(load, [&] { return InTurn(device, streams); });
 }

@@ -1,9 +1,11 @@
 """The benchmark's tables, and its targets."""
 
 import math
+from statistics import median
 from typing import Any
 
-from report import Report
+import scaling
+from report import Report, spread
 from workloads import BITWISE_REPEATABLE, WORKLOADS
 
 MIB = 2**20
@@ -18,97 +20,151 @@ LIVE = {
 }
 OVERLAPPING = ("prefetch_streams", "pipeline_streams")
 ATOMICS_TOLERANCE = 1e-3
-# Each of ours, the stock call that it stands for, and the most of that call's time it may take.
-CONVERSIONS = {
+SPEEDUPS = {
+    "1 live block": 4,
+    "2,000 live blocks": 4,
+    "4 KiB with `record_stream`": 3,
+    "8 threads, own streams, 250 live each": 20,
+}
+RMM_POOL_NS = 373
+# Each call, the stock call that it stands for, and the most of that call's time it may take.
+CALLS = {
     "millpond.convert(tensor, 'cupy')": ("cupy.from_dlpack(tensor)", 1 / 3),
     "millpond.convert(array, 'torch')": ("torch.from_dlpack(array)", 1),
+    "cupy.empty(1024)": ("cupy.empty(1024)", 1),
 }
+
+# Each allocator's results, in the order of their pairs.
+Runs = dict[str, list[Any]]
 
 
 class Tables(Report):
-    def __init__(self, results: dict[str, dict[str, Any]]) -> None:
-        machines = {run["machine"] for part in results.values() for run in part.values()}
-        super().__init__("; ".join(sorted(machines)))
+    def __init__(self, results: dict[str, Runs]) -> None:
+        runs = [run for part in results.values() for runs in part.values() for run in runs]
+        super().__init__("; ".join(sorted({run["machine"] for run in runs})))
         parts = {
-            part: {allocator: run["result"] for allocator, run in runs.items()}
-            for part, runs in results.items()
+            part: {name: [run["result"] for run in runs] for name, runs in allocators.items()}
+            for part, allocators in results.items()
         }
         if jobs := {name: parts[name] for name in WORKLOADS if name in parts}:
             self._memory({name: runs for name, runs in jobs.items() if name in LIVE})
-            self._times(jobs)
-        if "latency" in parts:
-            self._latency(parts["latency"])
-        if "exchange" in parts:
-            self._exchange(parts["exchange"]["PyTorch"], parts["exchange"]["millpond"])
-        if "sending" in parts:
-            self._sending(parts["sending"]["PyTorch"], parts["sending"]["millpond"])
-        if "jax" in parts:
-            self._jax(parts["jax"]["PyTorch"], parts["jax"]["millpond"])
+            self._seconds(jobs)
+            self._time_ratios(jobs)
+        for part, add_table in {
+            "latency": self._latency,
+            "borrowed": self._borrowed,
+            "scaling": self._scaling,
+            "exchange": self._exchange,
+            "sending": self._sending,
+            "jax": self._jax,
+        }.items():
+            if part in parts:
+                add_table(parts[part])
 
-    def _memory(self, jobs: dict[str, Any]) -> None:
+    def _at_most(self, most: float, ratios: list[float], target: str, style: str = ".3f") -> str:
+        self.expect(median(ratios) <= most, target)
+        return spread(ratios, style)
+
+    def _memory(self, jobs: dict[str, Runs]) -> None:
         rows = []
         for name, runs in jobs.items():
             live, ours = LIVE[name], runs["millpond"]
-            most = 1.11 * live if name in OVERLAPPING else 1.05 * live + 64 * MIB
-            self.expect(ours["first"]["held"] <= most, f"{name}: held")
-            self.expect(abs(ours["miscount"]) <= 32 * MIB, f"{name}: held agrees with the driver")
+            held = {key: max(run["first peaks"]["held"] for run in runs[key]) for key in runs}
+            most = 1.05 * live if name in OVERLAPPING else 1.02 * live + 32 * MIB
+            self.expect(held["millpond"] <= most, f"{name}: held")
+            miscount = max(abs(run["miscount"]) for run in ours)
+            self.expect(miscount <= 32 * MIB, f"{name}: held agrees with the driver")
+            later = max(run["later peaks"]["held"] / run["later peaks"]["live"] for run in ours)
             rows.append(
                 {
                     "Job": name,
                     "Peak live, GiB": f"{live / 2**30:.2f}",
-                    **{key: f"{run['first']['held'] / live:.3f}" for key, run in runs.items()},
-                    "over three calls": f"{ours['all']['held'] / ours['all']['live']:.3f}",
-                    "miscount, MiB": f"{ours['miscount'] / MIB:.0f}",
+                    **{key: f"{size / live:.3f}" for key, size in held.items()},
+                    "over two calls": f"{later:.3f}",
+                    "miscount, MiB": f"{miscount / MIB:.0f}",
                 }
             )
         self.table("Peak held / peak live", rows)
 
-    def _times(self, jobs: dict[str, Any]) -> None:
+    def _seconds(self, jobs: dict[str, Runs]) -> None:
         rows = []
         for name, runs in jobs.items():
-            ours, stock = runs["millpond"], runs["PyTorch"]
+            stock = runs["PyTorch"][0]["checksums"][0]
+            ours = [checksum for run in runs["millpond"] for checksum in run["checksums"]]
             tolerance = 0 if name in BITWISE_REPEATABLE else ATOMICS_TOLERANCE
-            pairs = list(zip(_checksums(ours), _checksums(stock), strict=True))
-            agrees = all(math.isclose(*pair, rel_tol=tolerance) for pair in pairs)
+            agrees = all(math.isclose(mine, stock, rel_tol=tolerance) for mine in ours)
             self.expect(agrees, f"{name}: checksums")
-            self.expect(ours["warm"] <= 1.05 * stock["warm"], f"{name}: warm time")
-            difference = max(abs(mine / theirs - 1) for mine, theirs in pairs)
+            difference = max(abs(mine / stock - 1) for mine in ours)
             rows.append(
                 {
                     "Job": name,
-                    **{key: f"{run['warm']:.2f}" for key, run in runs.items()},
-                    "millpond / PyTorch": f"{ours['warm'] / stock['warm']:.3f}",
+                    **{key: f"{median(_each(runs[key], 'warm')):.2f}" for key in runs},
                     "checksums differ by": f"{difference:.0e}" if difference else "0",
                 }
             )
         self.table("Warm time, s", rows)
 
-    def _latency(self, runs: dict[str, dict[str, float]]) -> None:
+    def _time_ratios(self, jobs: dict[str, Runs]) -> None:
         rows = []
-        for case, stock in runs["PyTorch"].items():
-            speedup = stock / runs["millpond"][case]
-            self.expect(speedup >= 2, f"{case}: latency")
-            times = {key: f"{run[case]:,.0f}" for key, run in runs.items()}
-            rows.append({"Case": case, **times, "PyTorch / millpond": f"{speedup:.1f}"})
-        self.table("One allocate and free from C++, ns", rows)
+        for name, runs in jobs.items():
+            ours, stock, row = runs["millpond"], runs["PyTorch"], {"Job": name}
+            for heading, call, base, most in (
+                ("warm / PyTorch's", "warm", _each(stock, "warm"), _most_warm(name)),
+                ("first / PyTorch's", "first", _each(stock, "first"), 1.03),
+                ("tight card / warm", "tight", _each(ours, "warm"), 1.05),
+                ("recorded / warm", "recorded", _each(ours, "warm"), 1.03),
+            ):
+                if call in ours[0]:
+                    ratios = _ratios(_each(ours, call), base)
+                    row[heading] = self._at_most(most, ratios, f"{name}: {heading}")
+            rows.append(row)
+        self.table("millpond's time", rows)
 
-    def _exchange(self, stock: dict[str, float], ours: dict[str, float]) -> None:
+    def _latency(self, runs: Runs) -> None:
+        rows = []
+        for case, least in SPEEDUPS.items():
+            cases = {key: _each(runs[key], case) for key in runs}
+            times = {key: _each(cases[key], "time") for key in runs}
+            speedups = _ratios(times["PyTorch"], times["millpond"])
+            self.expect(median(speedups) >= least, f"{case}: latency")
+            row = {"Case": case, **{key: f"{median(times[key]):,.0f}" for key in runs}}
+            row["PyTorch / millpond"] = spread(speedups, ".1f")
+            if "2,000" in case or "threads" in case:
+                held = (max(_each(cases[key], "held / live")) for key in ("PyTorch", "millpond"))
+                row["held / live: PyTorch, millpond"] = "{:.2f}, {:.2f}".format(*held)
+            rows.append(row)
+        self.table("One allocate and free through PyTorch's interface, ns", rows)
+
+    def _borrowed(self, runs: Runs) -> None:
+        times = {key: _each(runs["millpond"], key) for key in ("cuMemAllocAsync", "millpond")}
+        speedups = _ratios(*times.values())
+        self.expect(median(speedups) >= 2, "a borrowed handle, against cuMemAllocAsync")
+        self.expect(median(times["millpond"]) < RMM_POOL_NS, "a borrowed handle, against RMM")
+        row = {key: spread(values, ",.0f") for key, values in times.items()}
+        row["cuMemAllocAsync / millpond"] = spread(speedups, ".1f")
+        self.table("One allocate and free on a borrowed handle, ns", [row])
+
+    def _scaling(self, runs: Runs) -> None:
+        title = "One allocate and free of up to 1 MiB through the C ABI, ns"
+        scaling.add_table(self, title, runs["millpond"])
+
+    def _exchange(self, runs: Runs) -> None:
         rows: dict[str, dict[str, str]] = {}
-        for key, time in ours.items():
+        for key in runs["millpond"][0]:
             streams, call = key.split(" ", 1)
-            peer, most = CONVERSIONS.get(call, (call, 1.15))
-            peers_time = stock[f"{streams} {peer}"]
-            self.expect(time <= most * peers_time, f"{call} on {streams} stream(s)")
+            peer, most = CALLS.get(call, (call, 1.15))
+            stock, ours = _each(runs["PyTorch"], f"{streams} {peer}"), _each(runs["millpond"], key)
             heading = "one stream" if streams == "one" else "two streams"
             row = rows.setdefault(call, {"Call": f"`{call}`"})
-            row[f"stock, {heading}"] = f"{peers_time:.1f}"
-            row[f"millpond, {heading}"] = f"{time:.1f} ({time / peers_time:.2f} x)"
+            row[f"{heading}: stock, millpond"] = f"{median(stock):.1f}, {median(ours):.1f}"
+            ratios = _ratios(ours, stock)
+            row[f"{heading}: ratio"] = self._at_most(most, ratios, f"{call} on {heading}", ".2f")
         self.table("Calls from Python, us", list(rows.values()))
 
-    def _sending(self, stock: dict[str, float], ours: dict[str, float]) -> None:
-        (peers_time,) = stock.values()
+    def _sending(self, runs: Runs) -> None:
+        (peers_time,) = runs["PyTorch"][0].values()
         rows = [{"Route": "stock `torch.multiprocessing`", "Time": f"{peers_time:.0f}"}]
-        for route, time in ours.items():
+        for route, time in runs["millpond"][0].items():
             self.expect(2 * time <= peers_time, f"sending by {route}")
             speedup = f"{peers_time / time:.1f}"
             rows.append(
@@ -116,7 +172,8 @@ class Tables(Report):
             )
         self.table("One 4 MiB tensor to another process, us", rows)
 
-    def _jax(self, stock: dict[str, float], ours: dict[str, float]) -> None:
+    def _jax(self, runs: Runs) -> None:
+        (stock,), (ours,) = runs["PyTorch"], runs["millpond"]
         ratio = ours["step"] / stock["step"]
         self.expect(ratio <= 1.03, "JAX: time")
         agrees = math.isclose(ours["checksum"], stock["checksum"], rel_tol=ATOMICS_TOLERANCE)
@@ -125,5 +182,13 @@ class Tables(Report):
         self.table("One step of a JAX training loop, us", [{**times, "Ratio": f"{ratio:.3f}"}])
 
 
-def _checksums(run: dict[str, Any]) -> list[float]:
-    return [run["checksum"], *run["warm_checksums"]]
+def _most_warm(job: str) -> float:
+    return 0.95 if job == "small_ops" else 1.01
+
+
+def _each(runs: list[Any], key: str) -> list[Any]:
+    return [run[key] for run in runs]
+
+
+def _ratios(above: list[float], below: list[float]) -> list[float]:
+    return [first / second for first, second in zip(above, below, strict=True)]

@@ -1,10 +1,8 @@
 """The benchmarks that need no GPU. A whole run rewrites their tables in docs/benchmarks.md."""
 
 import argparse
-import ctypes
 import os
 import re
-import statistics
 import subprocess
 import sys
 import tempfile
@@ -15,6 +13,7 @@ from pathlib import Path
 
 import churn
 from report import Report
+from scaling import add_table, step_times
 
 import millpond
 from millpond import _native
@@ -48,25 +47,8 @@ def scaling(report: Report, options: argparse.Namespace) -> None:
     compiler = [os.environ.get("CXX", "c++"), "-std=c++20", "-O2", "-shared", "-fPIC"]
     flags = [f"-I{package}/include", f"-L{package}/lib", "-lmillpond"]
     subprocess.run([*compiler, HERE / "scaling.cpp", "-o", library, *flags], check=True)
-    step_time = ctypes.CDLL(str(library)).step_time
-    step_time.restype = ctypes.c_double
-    cases = [(2000, 1), (20_000, 1), (200_000, 1), (2000, 1000)]
-    rounds = [[step_time(*case) for case in cases] for _ in range(5)]
-    rows = []
-    for index, (blocks, streams) in enumerate(cases):
-        times = [times[index] for times in rounds]
-        ratio = statistics.median(times[index] / times[0] for times in rounds)
-        report.expect(ratio <= 2, f"{blocks} blocks on {streams} stream(s): time")
-        rows.append(
-            {
-                "Live blocks": f"{blocks:,}",
-                "Streams": f"{streams:,}",
-                "Time": f"{statistics.median(times):,.0f}",
-                "Spread": f"{min(times):,.0f} to {max(times):,.0f}",
-                "Against the first": f"{ratio:.1f}",
-            }
-        )
-    report.table("One allocate and free through the C ABI, on the dry device, ns", rows)
+    rounds = [step_times(str(library), _native.DRY, 16 * MIB) for _ in range(5)]
+    add_table(report, "One allocate and free through the C ABI, on the dry device, ns", rounds)
 
 
 def recording(report: Report, options: argparse.Namespace) -> None:
