@@ -26,6 +26,8 @@ class Report:
         def line(cells: Iterable[str]) -> str:
             return f"| {' | '.join(cells)} |\n"
 
+        if not rows:
+            return
         columns = list(dict.fromkeys(column for row in rows for column in row))
         self.text += f"\n**{title}**\n\n{line(columns)}{line('---' for _ in columns)}"
         self.text += "".join(line(row.get(column, "") for column in columns) for row in rows)

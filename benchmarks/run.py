@@ -34,7 +34,7 @@ def schedule(part: str, options: argparse.Namespace) -> list[str]:
         return ["millpond"] * options.pairs
     if part in ("sending", "jax"):
         return PAIR
-    others = [] if options.quick or part == "exchange" else ["expandable", "cudaMallocAsync"]
+    others = [] if options.quick or part not in WORKLOADS else ["expandable", "cudaMallocAsync"]
     return others + [name for pair in range(options.pairs) for name in PAIR[:: (-1) ** pair]]
 
 

@@ -141,6 +141,8 @@ void Process::start_recording(const std::string& path, unsigned flags) {
     fail(MILLPOND_INVALID_ARGUMENT, "a recording is running already");
   try {
     exchange_recorder(new Recorder(path, flags));
+    [[maybe_unused]] static const int flushes_at_exit =
+        std::atexit([] { get().flush_recording(); });
   } catch (...) {
     is_recording_ = false;
     throw;
@@ -149,6 +151,11 @@ void Process::start_recording(const std::string& path, unsigned flags) {
 
 void Process::stop_recording() {
   if (const std::unique_ptr<Recorder> ended{exchange_recorder(nullptr)}) is_recording_ = false;
+}
+
+void Process::flush_recording() {
+  const std::lock_guard guard(mutex_);
+  if (recorder_ != nullptr) recorder_->flush();
 }
 
 Recorder* Process::exchange_recorder(Recorder* recorder) {
@@ -165,6 +172,7 @@ void Process::note_overrun(const std::string& description) {
   if (overruns_++ > 0) return;
   std::atexit([] {
     if (get().overruns_ == 0) return;  // A forked child has the handler, but not the fault.
+    get().flush_recording();
     std::fflush(nullptr);
     std::_Exit(MILLPOND_OVERRUN_EXIT_STATUS);
   });

@@ -77,6 +77,7 @@ class Process {
   std::unique_ptr<Device> make_device(int device);
   void ask_for_memory(int device);
   Surroundings surroundings_of(int device, const Settings& settings);
+  void flush_recording();
   Recorder* exchange_recorder(Recorder* recorder);
   void note_overrun(const std::string& description);
   void forget_parents_pools();

@@ -1,52 +1,49 @@
 #pragma once
 
-#include <chrono>
-#include <optional>
-#include <unordered_map>
+#include <mutex>
+#include <thread>
+#include <vector>
 
-#include "device/host/journal.hpp"
-#include "pool/block.hpp"
+#include "pool/recording.hpp"
 
 namespace millpond::core {
 
-/// Writes what the pools do to one file, in the format of docs/traces.md. Thread-safe.
+/// Writes what the pools do to one file. Thread-safe.
+///
+/// A row is in the file when `write` returns, except in a burst of allocations. A thread then takes
+/// the writing off the job, and a killed process loses its last few milliseconds.
 class Recorder {
  public:
-  /// What does not apply to an `op` stays empty.
-  struct Row {
-    std::string_view op;
-    std::optional<std::uint64_t> id;
-    std::optional<Bytes> bytes;
-    std::optional<StreamHandle> stream;
-    const char* library = nullptr;  ///< Never freed.
-    std::uint64_t private_pool = 0;
-    Site site = nullptr;
-  };
+  using Row = Recording::Row;
 
   /// `flags` are those of millpond_start_recording.
-  Recorder(const std::string& path, unsigned flags);
+  Recorder(const std::string& path, unsigned flags) : recording_(path, flags) {}
+  ~Recorder();
+  Recorder(const Recorder&) = delete;
+  Recorder& operator=(const Recorder&) = delete;
 
-  [[nodiscard]] bool wants_stacks() const { return wants_stacks_; }
-  /// If the file fails, the recording ends there with a warning, and the program goes on.
+  [[nodiscard]] bool wants_stacks() const { return recording_.wants_stacks(); }
   [[gnu::noinline]] void write(const Row& row, int device, Bytes held) noexcept;
+  /// Puts every row so far in the file, and says how many that took.
+  std::size_t flush() noexcept;
 
  private:
-  void open();
-  std::uint64_t number_of(Site site);
-  std::string_view field_of(const char* library);
-  bool is_news(int device, Bytes held);
+  using Clock = std::chrono::steady_clock;
 
-  const std::string path_;
-  const bool wants_stacks_;
-  const std::chrono::steady_clock::time_point start_ = std::chrono::steady_clock::now();
-  SpinLock lock_;
-  std::optional<Journal> journal_;
-  bool has_failed_ = false;
-  std::unordered_map<Site, std::uint64_t> stacks_;
-  std::vector<Bytes> last_held_;  ///< By device, from the host's on.
-  const char* last_library_ = nullptr;
-  std::string library_field_;
-  std::string line_;
+  void watch_for_burst(std::chrono::nanoseconds now);
+  void write_through_burst(const std::stop_token& stop);
+
+  const Clock::time_point start_ = Clock::now();
+  SpinLock queue_lock_;
+  std::vector<Recording::Entry> queue_;
+  bool is_in_burst_ = false;
+  std::size_t run_ = 0;  ///< Rows since `run_start_`.
+  std::chrono::nanoseconds run_start_{};
+
+  alignas(kCacheLine) std::mutex file_mutex_;
+  std::vector<Recording::Entry> batch_;
+  Recording recording_;
+  std::jthread writer_;
 };
 
 }  // namespace millpond::core

@@ -1,7 +1,3 @@
-#include <filesystem>
-#include <fstream>
-#include <random>
-
 #include "support/simulation.hpp"
 
 namespace millpond::test {
@@ -68,30 +64,6 @@ TEST_F(Report, ItFitsOneScreenWhateverThePoolHolds) {
   int count = 0;
   for (std::string line; std::getline(lines, line); ++count) EXPECT_LE(line.size(), 80) << line;
   EXPECT_THAT(count, AllOf(testing::Gt(15), testing::Le(24)));
-}
-
-TEST(Recording, NumbersOfEveryLengthAreWrittenInDecimal) {
-  std::mt19937_64 random(1);
-  std::vector<std::uint64_t> numbers{~std::uint64_t{0}};
-  for (std::uint64_t power = 1; power <= ~std::uint64_t{0} / 10; power *= 10) {
-    numbers.insert(numbers.end(), {power - 1, power, power + 1, 10 * power - 1});
-  }
-  for (std::uint64_t group = 0; group < 10'000; ++group) {
-    numbers.insert(numbers.end(), {group * 10'001, random() >> group % 64});
-  }
-  const std::string path = testing::TempDir() + concat("numbers.", getpid(), ".csv");
-  {
-    Recorder recorder(path, 0);
-    for (const std::uint64_t number : numbers) recorder.write({"free", number}, MILLPOND_HOST, 0);
-  }
-  std::ifstream file(path);
-  std::filesystem::remove(path);
-  std::string line;
-  std::getline(std::getline(file, line), line);
-  for (const std::uint64_t number : numbers) {
-    std::getline(file, line);
-    ASSERT_THAT(line, testing::StartsWith(concat("free,", number, ",,,,-1,")));
-  }
 }
 
 }  // namespace

@@ -3,6 +3,8 @@
 
 #include <barrier>
 #include <cmath>
+#include <filesystem>
+#include <fstream>
 #include <random>
 #include <thread>
 
@@ -137,6 +139,26 @@ TEST_F(Threads, NeighboursNeverOverlapWhileOthersFreeAndTrim) {
   pool.trim();
   EXPECT_LE(pool.stats().peak_held_bytes, kLimit);
   EXPECT_EQ(pool.stats().live_bytes + pool.stats().held_bytes, 0);
+}
+
+TEST_F(Threads, ARecordingHasEveryRowOfEveryShard) {
+  constexpr int kPairs = 10'000;
+  const std::string path = concat(testing::TempDir(), "shards.", getpid(), ".csv");
+  {
+    Recorder recorder(path, 0);
+    pool.set_recorder(&recorder);
+    const auto work = [&] {
+      const StreamHandle stream = pool.device().create_stream();
+      pool.keep(stream);
+      for (int pair = 0; pair < kPairs; ++pair) pool.free(pool.allocate(1, stream, 0));
+    };
+    std::array threads{std::jthread(work), std::jthread(work)};
+    for (std::jthread& thread : threads) thread.join();
+    pool.set_recorder(nullptr);
+  }
+  std::ifstream file(path);
+  std::filesystem::remove(path);
+  EXPECT_EQ(std::count(std::istreambuf_iterator<char>(file), {}, '\n'), 2 + 4 * kPairs);
 }
 
 TEST(Congestion, OnlyStallsThatPersistLetThreadsSpreadAndOnlySoFar) {

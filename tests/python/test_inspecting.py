@@ -100,6 +100,29 @@ def test_a_killed_process_leaves_all_that_it_did(tmp_path):
     assert replayed(tmp_path / "r.csv")["peak_live_bytes"] == 3 * MIB
 
 
+@pytest.mark.parametrize(
+    ("ending", "status"), [("", 0), ("time.sleep(1); os.kill(os.getpid(), 9)", -signal.SIGKILL)]
+)
+def test_bursts_on_several_threads_are_recorded_whole_and_in_order(tmp_path, ending, status):
+    job = f"""
+import millpond, os, threading, time
+def bursts():
+    for _ in range(3):
+        time.sleep(0.02)
+        for size in range(1, 5001):
+            millpond.empty(size, "uint8", "cpu")
+threads = [threading.Thread(target=bursts) for _ in range(2)]
+for thread in threads: thread.start()
+for thread in threads: thread.join()
+{ending}
+"""
+    command("run", "--record", tmp_path / "r.csv", "-c", job, status=status)
+    rows = list(csv.DictReader((tmp_path / "r.csv").read_text().rstrip("\0").splitlines()[1:]))
+    times = [int(row["time"]) for row in rows]
+    assert (len(rows), times) == (60_000, sorted(times))
+    assert replayed(tmp_path / "r.csv")["peak_live_bytes"] >= 5000
+
+
 def test_children_that_use_the_pool_get_files_of_their_own(tmp_path):
     job = f"""{JOB}
 import os, subprocess, sys

@@ -52,7 +52,8 @@ class _MemoryManager(cuda.HostOnlyCUDAMemoryManager):  # type: ignore[misc]
 
 
 def _gpu_of(context: Any) -> int:
-    return int(context.device.id)
+    """A context that a third party attached has the driver's own device."""
+    return int(getattr(context.device, "id", context.device))
 
 
 def _meet_waits_on_first_use() -> None:

@@ -15,8 +15,6 @@ namespace millpond::core {
 namespace {
 
 constexpr Bytes kWindow = kMiB;
-/// MADV_POPULATE_WRITE, which older headers lack.
-constexpr int kPopulateForWriting = 23;
 
 [[noreturn]] void fail_to_write(const std::string& path, const char* cause) {
   fail(MILLPOND_INVALID_ARGUMENT, "cannot record to ", path, ": ", cause);
@@ -56,8 +54,6 @@ void Journal::slide(Bytes room) {
   errno = posix_fallocate(file_.get(), static_cast<off_t>(start), static_cast<off_t>(size));
   if (errno != 0) fail_from_errno("posix_fallocate");
   const Range window{map_file({0, size}, file_.get(), start), size};
-  // One call in place of a fault for each page. Only a hint, which old kernels refuse.
-  madvise(reinterpret_cast<void*>(window.begin), window.size, kPopulateForWriting);
   if (window_.size > 0) unmap_addresses(window_);
   window_ = window;
   start_ = start;

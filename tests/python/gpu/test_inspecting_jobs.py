@@ -13,6 +13,8 @@ from support import MIB, PROJECT, command
 cupy = pytest.importorskip("cupy")
 
 WORKLOADS = PROJECT / "benchmarks/workloads.py"
+LARGE_JOBS = ["gpt2_varlen", "decode_growing_cache", "prefetch_streams", "pipeline_streams"]
+LARGE_JOBS += ["many_streams", "fft_then_train"]
 DROPPED_WHILE_READ = """
 import millpond, torch
 side = torch.cuda.Stream()
@@ -83,9 +85,10 @@ def test_checking_raises_no_false_alarm_on_the_hazards():
     assert output.count("wrong in 0 of 10") == 9
 
 
-def test_checking_raises_no_false_alarm_on_the_jobs():
+@pytest.mark.parametrize("jobs", [LARGE_JOBS, ["small_ops"]], ids=["large", "small"])
+def test_checking_raises_no_false_alarm_on_the_jobs(jobs):
     pytest.importorskip("torchvision")
     pytest.importorskip("transformers")
-    output = command("run", "--check", WORKLOADS).stdout
-    assert len(output.splitlines()) == 7
+    output = command("run", "--check", WORKLOADS, *jobs).stdout
+    assert [line.split()[0] for line in output.splitlines()] == jobs
     assert "nan" not in output
