@@ -80,6 +80,10 @@ class Jax(Comparing, each_library.Jax):
     stream = None
     count = staticmethod(jax.jit(lambda array, value, wrong: wrong + (array != value).any()))
 
+    def full(self, count, value):
+        """XLA reports a refusal only when the array is used, and then at every use."""
+        return super().full(count, value).block_until_ready()
+
     def compare(self, array, value):
         self.wrong = self.count(array, float(value), self.wrong)
 
