@@ -71,6 +71,13 @@ def test_a_lifetime_ends_before_its_upper_bound(replay):
     assert "line 2: upper (3) is before lower (5)" in replay(LIFETIMES.replace("5,9", "5,3"))
 
 
+def test_a_sum_under_the_lifetimes_is_no_block(replay):
+    assert replay(LIFETIMES + "Total,5,23,1320\n") == replay(LIFETIMES)
+    assert replay(LIFETIMES + "Grand total,,,1320\n") == replay(LIFETIMES)
+    assert replay(LIFETIMES + "total,0,9,64\n")["peak_live_bytes"] == 1084
+    assert replay(LIFETIMES + "other,0,9,1320\n")["peak_live_bytes"] == 2340
+
+
 def test_an_rmm_log_leaves_out_empty_and_failed_requests(replay):
     assert replay(RMM)["peak_live_bytes"] == 1200
     assert "line 9: block 0xdead is freed" in replay(RMM + "7,00:00:01.0,free,0xdead,8,0x0\n")

@@ -83,14 +83,19 @@ def _lifetimes(table: Table) -> Iterator[Event]:
     """A block lives from `lower` up to, and not at, `upper`."""
     lines, uppers, sizes = array("q"), array("q"), array("q")
     starts = []  # With the index in the low bits: ten million tuples would take gigabytes.
-    for line, (_, lower, upper, size) in table.rows():
+    total = 0
+    for line, (name, lower, upper, size) in table.rows():
+        count = whole_number(line, "size", size)
+        if count == total and "total" in name.lower():
+            continue  # A spreadsheet's sum of the rows above.
+        total += count
         start, end = whole_number(line, "lower", lower), whole_number(line, "upper", upper)
         if end < start:
             raise TraceError(line, f"upper ({end}) is before lower ({start})")
         starts.append(start << 32 | len(lines))
         lines.append(line)
         uppers.append(end)
-        sizes.append(whole_number(line, "size", size))
+        sizes.append(count)
     starts.sort()
     ends: list[int] = []
 
