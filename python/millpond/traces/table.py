@@ -15,6 +15,7 @@ ARCHIVE_FAULTS = (lzma.LZMAError, zlib.error, EOFError, OSError)
 
 _MOST_TITLE_LINES = 100
 _WHOLE = re.compile(r"(?:([0-9]{1,19})(?:[.,]0{1,2})?|([0-9]{1,3}(?:[, \xa0\u202f][0-9]{3}){1,6}))")
+_SCIENTIFIC = re.compile(r"([0-9])[.,]([0-9]{1,30})[eE]\+?([0-9]{1,2})")
 
 
 class Table:
@@ -81,11 +82,20 @@ def _up_to_padding(lines: Iterable[str]) -> Iterator[str]:
 
 
 def whole_number(line: int, column: str, text: str) -> int:
-    """Also as a spreadsheet writes it: 4096.0, or 4,096."""
+    """Also as a spreadsheet writes it: 4096.0, 4,096 or 4.096E+03."""
     if len(text) < 19 and text.isdecimal():
         return int(text)
-    if match := _WHOLE.fullmatch(text):
+    if match := _WHOLE.fullmatch(_without_exponent(text)):
         number = int(match[1] or re.sub(r"\D", "", match[2]))
         if number < 2**63:
             return number
     raise TraceError(line, f"{column} is a whole number from 0 to 2**63 - 1, not {shown(text)}")
+
+
+def _without_exponent(text: str) -> str:
+    """Only if every digit is there: 1.23E+09 has been rounded."""
+    if match := _SCIENTIFIC.fullmatch(text):
+        first, rest, places = match[1], match[2], int(match[3])
+        if places <= len(rest) and not rest[places:].strip("0"):
+            return first + rest[:places]
+    return text
