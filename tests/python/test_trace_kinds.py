@@ -76,6 +76,7 @@ def test_a_sum_under_the_lifetimes_is_no_block(replay):
     assert replay(LIFETIMES + "Grand total,,,1320\n") == replay(LIFETIMES)
     assert replay(LIFETIMES + "total,0,9,64\n")["peak_live_bytes"] == 1084
     assert replay(LIFETIMES + "other,0,9,1320\n")["peak_live_bytes"] == 2340
+    assert replay(LIFETIMES + "total_loss,0,9,1320\n")["peak_live_bytes"] == 2340
 
 
 def test_an_rmm_log_leaves_out_empty_and_failed_requests(replay):

@@ -86,7 +86,7 @@ def _lifetimes(table: Table) -> Iterator[Event]:
     total = 0
     for line, (name, lower, upper, size) in table.rows():
         count = whole_number(line, "size", size)
-        if count == total and "total" in name.lower():
+        if count == total and name.lower() in ("total", "totals", "grand total"):
             continue  # A spreadsheet's sum of the rows above.
         total += count
         start, end = whole_number(line, "lower", lower), whole_number(line, "upper", upper)
