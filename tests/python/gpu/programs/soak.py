@@ -85,7 +85,9 @@ class Jax(Comparing, each_library.Jax):
         return super().full(count, value).block_until_ready()
 
     def compare(self, array, value):
-        self.wrong = self.count(array, float(value), self.wrong)
+        """A refused result is ready at once, so this meets the refusal without waiting."""
+        wrong = self.count(array, float(value), self.wrong)
+        self.wrong = wrong.block_until_ready() if wrong.is_ready() else wrong
 
 
 class Graph:
