@@ -12,7 +12,8 @@ constexpr std::uint64_t kReleased = std::uint64_t{1} << 62;
 }  // namespace
 
 Counters::Counters(const Descriptor& file)
-    : counters_(reinterpret_cast<Counter*>(map_file({0, kBytes}, file.get(), 0)), kSlots) {}
+    : counters_(reinterpret_cast<Counter*>(map_file({0, kBytes}, file.get(), 0)), kSlots),
+      at_release_(counters_.data() + kSlots, kSlots) {}
 
 Counters::~Counters() {
   for (const auto& [port, address] : reached_) port->leave(counters_);
@@ -36,7 +37,7 @@ Address Counters::address_of(Port& port, const Signal& signal) {
 Signal Counters::signal(Port& port, StreamHandle stream) {
   std::unique_lock guard(mutex_);
   expected_.resize(kSlots);
-  for (std::size_t tried = 0; !is_passed({next_slot_, expected_[next_slot_]}); ++tried) {
+  for (std::size_t tried = 0; counters_[next_slot_] < expected_[next_slot_]; ++tried) {
     if (tried == kSlots) {
       fail(MILLPOND_UNSUPPORTED, kSlots, " shares are waiting for their writes already");
     }
@@ -58,12 +59,20 @@ void Counters::await(Port& port, StreamHandle stream, const Signal& signal) {
   port.await(stream, address_of(port, signal), signal.value);
 }
 
-bool Counters::is_passed(const Signal& signal) const {
-  return (counters_[signal.slot % kSlots] & ~kReleased) >= signal.value;
+Counters::Progress Counters::progress_of(const Signal& signal) const {
+  // In this order, the reverse of `release_all`'s, so that a release is never taken for a write.
+  const std::uint64_t now = counters_[signal.slot % kSlots];
+  const std::uint64_t last = at_release_[signal.slot % kSlots];
+  if (last == 0) return now >= signal.value ? kPassed : kPending;
+  return (last & ~kReleased) >= signal.value ? kPassed : kAbandoned;
 }
 
 void Counters::release_all() {
-  for (Counter& counter : counters_) counter |= kReleased;
+  for (std::size_t slot = 0; slot < kSlots; ++slot) {
+    std::uint64_t unset = 0;  // The first receiver to come here decides for all.
+    at_release_[slot].compare_exchange_strong(unset, counters_[slot] | kReleased);
+    counters_[slot] |= kReleased;
+  }
 }
 
 }  // namespace millpond::core

@@ -18,7 +18,8 @@ struct Signal {
 class Counters {
  public:
   static constexpr std::size_t kSlots = std::size_t{1} << 15;
-  static constexpr Bytes kBytes = kSlots * sizeof(Counter);
+  static constexpr Bytes kBytes = 2 * kSlots * sizeof(Counter);
+  enum Progress : std::uint8_t { kPending, kPassed, kAbandoned };
 
   explicit Counters(const Descriptor& file);
   /// No stream may still wait on them.
@@ -32,15 +33,18 @@ class Counters {
   Signal signal(Port& port, StreamHandle stream);
   void await(Port& port, StreamHandle stream, const Signal& signal);
 
-  /// Whether the sender's stream really passed that point.
-  [[nodiscard]] bool is_passed(const Signal& signal) const;
-  /// Ends every wait, now and later, and leaves `is_passed` as it is. For when the sender is dead.
+  /// A point is abandoned if the sender's stream had not passed it when the waits were released.
+  /// That is final: a dying sender's work may still run, but a reader has not waited for it.
+  [[nodiscard]] Progress progress_of(const Signal& signal) const;
+  /// Ends every wait of every receiver, now and later. For when the sender is dying.
   void release_all();
 
  private:
   Address address_of(Port& port, const Signal& signal);
 
   std::span<Counter> counters_;
+  /// Each counter as it was released, or 0. No stream writes here.
+  std::span<Counter> at_release_;
   std::mutex mutex_;
   std::map<Port*, Address> reached_;
   std::vector<std::uint64_t> expected_;  ///< The last value that each slot was given to write.

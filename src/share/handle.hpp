@@ -13,10 +13,10 @@ using Secret = std::array<std::uint64_t, 2>;
 Secret make_secret();
 
 /// What a receiver needs to ask a sender for an array. The first 8 bytes keep their meaning in
-/// every version; the version also stands for the messages of share/wire.hpp.
+/// every version; the version also stands for share/wire.hpp's messages and the counters' layout.
 struct Handle {
   static constexpr std::uint32_t kMagic = 0x646e706d;  // "mpnd"
-  static constexpr std::uint32_t kVersion = 1;
+  static constexpr std::uint32_t kVersion = 2;
 
   /// Throws, naming the fault, unless these are the bytes of a sealed handle.
   static Handle parse(const void* bytes, std::size_t size);

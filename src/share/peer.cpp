@@ -67,10 +67,15 @@ class Peer::Received final : public Loan {
   }
 
   bool has_arrived() override {
-    const bool is_gone = peer_.link_.is_gone();
-    const auto is_passed = [&](const Signal& write) { return counters().is_passed(write); };
-    if (std::ranges::all_of(writes_, is_passed)) return true;
-    if (is_gone) fail_for_sender("died before it had finished writing it");
+    bool is_pending = false;
+    for (const Signal& write : writes_) {
+      const Counters::Progress progress = counters().progress_of(write);
+      if (progress == Counters::kAbandoned) {
+        fail_for_sender("died before it had finished writing it");
+      }
+      is_pending = is_pending || progress == Counters::kPending;
+    }
+    if (!is_pending) return true;
     if (generation_ != fork_generation()) {
       fail(MILLPOND_FORKED,
            "the array was opened before this process forked, and is not yet written");

@@ -9,8 +9,10 @@ namespace millpond::core {
 namespace {
 
 /// A dying process may close its socket before the driver has stopped its kernels. Its arrays are
-/// held until it has exited, or for this long where that cannot be seen.
-constexpr std::chrono::seconds kTimeToDie{2};
+/// held until it has exited. That wait has an end, since an exec closes the socket too.
+constexpr std::chrono::seconds kLongestDeath{30};
+/// For where its exit cannot be seen, as in another PID namespace.
+constexpr std::chrono::seconds kUsualDeath{2};
 
 struct Started {
   std::mutex mutex;
@@ -128,7 +130,7 @@ void Sender::dismiss(Receiver& receiver) {
   const auto is_on_gpu = [](const auto& loan) { return loan.second->device != MILLPOND_HOST; };
   if (std::ranges::none_of(receiver.loans, is_on_gpu)) return;
   std::thread([process = std::move(receiver.process), loans = std::move(receiver.loans)] {
-    wait_for_events(process.get(), POLLIN, kTimeToDie);
+    wait_for_events(process.get(), POLLIN, process ? kLongestDeath : kUsualDeath);
   }).detach();
 }
 

@@ -1,15 +1,17 @@
-"""Either side is killed at a random point of a steady exchange: 8 seeds x 25 kills."""
+"""Either side dies in the middle of an exchange."""
 
 import contextlib
 import multiprocessing
 import os
 import random
 import threading
+import time
 from pathlib import Path
 
 import pytest
 
-from support.peers import Peer, eventually
+import millpond
+from support.peers import Peer, eventually, read, shared_bytes
 
 SEND = """
     def send(pipe):
@@ -35,6 +37,18 @@ SURVIVE = """
         except (EOFError, OSError, millpond.PeerGoneError): pass
         pipe.close()
         millpond.cancel_shares()
+"""
+# The first step of a death: a process's sockets may close long before its GPU work stops.
+HANG_UP = """
+    import contextlib, socket, struct
+    PEER = socket.SOL_SOCKET, socket.SO_PEERCRED
+    def hang_up(pid):
+        for number in map(int, os.listdir("/proc/self/fd")):
+            with contextlib.suppress(OSError), socket.fromfd(number, socket.AF_UNIX, 0) as link:
+                other, *_ = struct.unpack("3i", link.getsockopt(*PEER, 12))
+                if other == pid and "millpond-" in f"{link.getsockname()}{link.getpeername()}":
+                    link.shutdown(socket.SHUT_RDWR)
+    None
 """
 
 
@@ -67,3 +81,39 @@ def test_no_kill_hangs_or_leaks(device, seed):
                 killer.join()
         eventually(lambda: survivor("shared_bytes(d), millpond.stats(d).live_bytes") == (0, 0))
         eventually(lambda: sockets_of(survivor.process) == before)
+
+
+@pytest.mark.parametrize("another_notices_first", [False, True])
+def test_a_write_that_lands_after_the_waits_ended_does_not_count(device, another_notices_first):
+    source = """
+        import threading
+        stream, gate = millpond.new_stream(d), threading.Event()
+        early = millpond.share(written_late([7], stream))
+        stream.synchronize()
+        late = millpond.empty(1, stream=stream)
+        stream.enqueue(gate.wait)
+        early, millpond.share(late, opens=2)
+    """
+    with Peer() as sender, Peer() as other:
+        sender(HANG_UP)
+        handles, waiting = sender(source, d=device), millpond.new_stream(device)
+        early, late = (handle.open(waiting) for handle in handles)
+        other("kept = handle.open()\nNone", handle=handles[1])
+        sender("hang_up(pid)", pid=other.process.pid if another_notices_first else os.getpid())
+        waiting.synchronize()
+        for step in ("None", "gate.set(), stream.synchronize()"):
+            sender(step)
+            with pytest.raises(millpond.PeerGoneError, match="before it had finished"):
+                read(late)
+            assert read(early).tolist() == [7]
+
+
+@pytest.mark.gpu
+def test_a_receiver_that_is_slow_to_die_keeps_its_arrays():
+    with Peer() as receiver:
+        receiver(HANG_UP)
+        handle = millpond.share(millpond.empty(1000, "uint8", device="cuda:0"))
+        receiver("kept = handle.open()\nhang_up(pid)", handle=handle, pid=os.getpid())
+        time.sleep(3)
+        assert shared_bytes("cuda:0") == 1000
+    eventually(lambda: shared_bytes("cuda:0") == 0)
