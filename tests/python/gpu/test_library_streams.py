@@ -72,6 +72,7 @@ def test_record_stream_covers_work_queued_after_it(make, count):
     first, second = torch.cuda.Stream(), make()
     with torch.cuda.stream(first):
         x = torch.rand(count, device="cuda")
+    first.synchronize()  # Under compute-sanitizer, a later wait for its kernel outlasts the sleep.
     address = x.data_ptr()
     millpond.record_stream(x[count // 2 :], second)
     millpond.sleep(0.5, second)
