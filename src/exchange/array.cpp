@@ -103,7 +103,7 @@ void Array::lend(std::optional<StreamHandle> consumer) {
 }
 
 void Array::record_stream(int device, StreamHandle stream) {
-  if (loan_) loan_->has_arrived();
+  check_sender();
   if (layout_.bytes() == 0) return;
   if (record_across(layout_.data(), device, stream)) return;
   if (device != layout_.device()) {

@@ -42,6 +42,10 @@ class Array {
   [[nodiscard]] const Layout& layout() const { return layout_; }
 
   void lend(std::optional<StreamHandle> consumer);
+  /// Throws if this is another process's array, and waits for it ended only because that died.
+  void check_sender() {
+    if (loan_) loan_->has_arrived();
+  }
   void record_stream(int device, StreamHandle stream);
   std::vector<StreamHandle> safe_streams();
   /// As Handover::after_writers.

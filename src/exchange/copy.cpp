@@ -20,9 +20,7 @@ void transfer(int device, StreamHandle stream, const Array& target, const Array&
                                               source.layout().elements());
 }
 
-}  // namespace
-
-Array::Ref copy_of(Array& source, int device, StreamHandle stream) {
+Array::Ref unchecked_copy_of(Array& source, int device, StreamHandle stream) {
   constexpr StreamHandle kLegacy = StreamHandle::kLegacy;
   const Layout& layout = source.layout();
   if (!layout.device()) {
@@ -31,7 +29,7 @@ Array::Ref copy_of(Array& source, int device, StreamHandle stream) {
   }
   const int from = *layout.device();
   if (from != device && layout.bytes() > 0 && layout.elements().rank > 0) {
-    return copy_of(*copy_of(source, from, kLegacy), device, stream);
+    return unchecked_copy_of(*unchecked_copy_of(source, from, kLegacy), device, stream);
   }
   Array::Ref copy = empty_like(layout, device, stream);
   if (layout.bytes() == 0) return copy;
@@ -44,7 +42,6 @@ Array::Ref copy_of(Array& source, int device, StreamHandle stream) {
     process.pool(device).handover().synchronize(stream);
     transfer(from, kLegacy, *copy, source);
     process.pool(from).handover().synchronize(kLegacy);
-    source.lend({});  // Throws if the wait ended only because the source's sender died.
   } else if (from == MILLPOND_HOST) {
     transfer(device, stream, *copy, source);
     process.pool(device).handover().synchronize(stream);
@@ -53,6 +50,14 @@ Array::Ref copy_of(Array& source, int device, StreamHandle stream) {
     transfer(device, stream, *copy, source);
     wait_across(from, kLegacy, device, stream);  // The source must outlast the copy.
   }
+  return copy;
+}
+
+}  // namespace
+
+Array::Ref copy_of(Array& source, int device, StreamHandle stream) {
+  Array::Ref copy = unchecked_copy_of(source, device, stream);
+  source.check_sender();
   return copy;
 }
 

@@ -108,6 +108,24 @@ def test_a_write_that_lands_after_the_waits_ended_does_not_count(device, another
             assert read(early).tolist() == [7]
 
 
+@pytest.mark.parametrize("step", [1, 2])
+def test_a_copy_fails_if_the_sender_dies_while_it_waits(device, step):
+    source = """
+        import threading
+        stream = millpond.new_stream(d)
+        whole = millpond.convert(millpond.empty(8, stream=stream), library)
+        view = millpond.asarray(whole[::step], stream)
+        stream.enqueue(threading.Event().wait)
+        millpond.share(view)
+    """
+    with Peer() as sender, Peer() as receiver:
+        handle = sender(source, d=device, step=step, library="numpy" if device == "cpu" else "cupy")
+        receiver("array = handle.open()\nNone", handle=handle)
+        threading.Timer(0.5, sender.process.kill).start()
+        with pytest.raises(millpond.PeerGoneError, match="before it had finished"):
+            receiver("read(array)")
+
+
 @pytest.mark.gpu
 def test_a_receiver_that_is_slow_to_die_keeps_its_arrays():
     with Peer() as receiver:
