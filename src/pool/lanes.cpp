@@ -1,5 +1,6 @@
 #include "pool/lanes.hpp"
 
+#include <cstring>
 #include <utility>
 
 namespace millpond::core {
@@ -13,6 +14,13 @@ ShardIndex this_threads_shard() {
 }
 
 }  // namespace
+
+bool Lanes::Order::operator()(const LaneKey& left, const LaneKey& right) const {
+  if (left.first != right.first || left.second == right.second) return left.first < right.first;
+  const int by_name =
+      std::strcmp(surroundings->name_of(left.second), surroundings->name_of(right.second));
+  return by_name != 0 ? by_name < 0 : left.second < right.second;
+}
 
 Lane& Lanes::get(const StreamRef& stream, Library library) {
   auto found = lanes_.find(key_of(stream, library));
@@ -63,7 +71,7 @@ void Lanes::retire(Lane& lane) {
 }
 
 void Lanes::retire_all(const Stream& stream) {
-  auto entry = lanes_.lower_bound({stream.serial, 0});
+  auto entry = lanes_.lower_bound(stream.serial);
   while (entry != lanes_.end() && entry->first.first == stream.serial) {
     entry = orphan(entry);
   }

@@ -4,13 +4,15 @@
 
 #include "base/recycler.hpp"
 #include "pool/block.hpp"
+#include "pool/surroundings.hpp"
 
 namespace millpond::core {
 
 /// The lanes of the shared pool, and the holes that are nobody's but still in their grace period.
 class Lanes {
  public:
-  explicit Lanes(Extents& extents) : extents_(extents) {}
+  Lanes(Extents& extents, const Surroundings& surroundings)
+      : extents_(extents), lanes_(Order{&surroundings}) {}
 
   /// The last lane that `get` returned for a stream with this handle, or null. A borrowed stream
   /// may have died since, and left its handle to another.
@@ -47,7 +49,15 @@ class Lanes {
   }
 
  private:
-  using Map = std::map<LaneKey, Lane*>;
+  /// By stream, then by the library's name. The order breaks ties between holes, and a library's
+  /// number depends on the order of imports, which a replay cannot know.
+  struct Order {
+    using is_transparent = void;
+    bool operator()(const LaneKey& left, const LaneKey& right) const;
+    bool operator()(const LaneKey& key, std::uint64_t serial) const { return key.first < serial; }
+    const Surroundings* surroundings;
+  };
+  using Map = std::map<LaneKey, Lane*, Order>;
   static constexpr int kBucketBits = 12;
 
   static std::size_t bucket_of(StreamHandle handle) {

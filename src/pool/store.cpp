@@ -14,7 +14,7 @@ Store::Store(Device& device, const Settings& settings, Surroundings surroundings
       surroundings(std::move(surroundings)),
       streams(device),
       grace(device, streams, settings.grace_periods),
-      lanes(extents),
+      lanes(extents, this->surroundings),
       parking(streams, grace),
       budget(device.traits().capacity) {
   for (const SizeClass arena : kSizeClasses) {

@@ -2,18 +2,17 @@
 
 import csv
 import json
-import random
 import signal
 
 import pytest
 
 import millpond
-from millpond import _native
 from support import MIB, command, program
 
 pytestmark = pytest.mark.usefixtures("fresh_pool")
 
 JOB = "import millpond; a = millpond.empty(3 << 20, 'uint8', 'cpu'); del a"
+QUOTED = 'a "quoted", name'
 
 
 def rows_of(path):
@@ -78,20 +77,27 @@ def test_a_recording_has_streams_times_stacks_and_what_was_live_before(device, t
     assert int(free["time"]) > int(allocation["time"]) > 0
 
 
-def test_a_replay_predicts_what_two_libraries_held(tmp_path):
-    chooser, blocks = random.Random(1), []
-    with millpond.record(tmp_path / "r.csv"):
-        for step in range(20000):
-            library = "torch" if step % 3 else 'a "quoted", name'
-            blocks.append(_native.allocate(-1, int(2 ** chooser.uniform(8, 26)), 1, library))
-            if len(blocks) > 300:
-                _native.free(blocks.pop(chooser.randrange(300)))
-        for block in blocks:
-            _native.free(block)
-    assert 'a "quoted", name' in {row["library"] for row in rows_of(tmp_path / "r.csv")}
-    stats, result = millpond.stats("cpu"), replayed(tmp_path / "r.csv", "--device", "cpu")
-    assert result["peak_live_bytes"] == stats.peak_live_bytes
-    assert result["peak_held_bytes"] == pytest.approx(stats.peak_held_bytes, rel=0.02)
+@pytest.mark.parametrize("registered_first", ["torch", QUOTED])
+def test_a_replay_predicts_what_two_libraries_held(tmp_path, registered_first):
+    path = tmp_path / "r.csv"
+    source = f"""
+        import millpond, random
+        from millpond import _native
+        _native.free(_native.allocate(-1, 1, 1, {registered_first!r}))
+        millpond.trim()
+        chooser, blocks = random.Random(1), []
+        with millpond.record({str(path)!r}):
+            for step in range(20000):
+                library = "torch" if step % 3 else {QUOTED!r}
+                blocks.append(_native.allocate(-1, int(2 ** chooser.uniform(8, 26)), 1, library))
+                if len(blocks) > 300:
+                    _native.free(blocks.pop(chooser.randrange(300)))
+        print(millpond.stats("cpu").peak_live_bytes, millpond.stats("cpu").peak_held_bytes)
+    """
+    live, held = map(int, program(source).stdout.split())
+    assert {row["library"] for row in rows_of(path) if row["op"] == "alloc"} == {"torch", QUOTED}
+    result = replayed(path, "--device", "cpu")
+    assert (result["peak_live_bytes"], result["peak_held_bytes"]) == (live, held)
 
 
 def test_a_killed_process_leaves_all_that_it_did(tmp_path):
