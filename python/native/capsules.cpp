@@ -15,6 +15,7 @@ constexpr const char* kVersionedName = "dltensor_versioned";
 template <class Managed>
 void run_deleter(void* pointer) {
   auto* managed = static_cast<Managed*>(pointer);
+  const DelaysExit scope;
   if (managed->deleter != nullptr && !is_exiting())
     despite_exit([&] { managed->deleter(managed); });
 }

@@ -1,11 +1,25 @@
 #include "interpreter.hpp"
 
 #include <atomic>
+#include <chrono>
+#include <thread>
 
 namespace millpond::python {
 namespace {
 
+/// A host function may never return.
+constexpr std::chrono::seconds kLongestExitDelay{2};
+
 std::atomic<bool> exiting = false;
+
+void begin_exit() {
+  exiting = true;
+  const auto deadline = std::chrono::steady_clock::now() + kLongestExitDelay;
+  while (DelaysExit::count > 0 && std::chrono::steady_clock::now() < deadline) {
+    const nb::gil_scoped_release others_may_finish;
+    std::this_thread::sleep_for(std::chrono::milliseconds(1));
+  }
+}
 
 PyGILState_STATE take_gil() {
   PyGILState_STATE state{};
@@ -72,6 +86,7 @@ Interruptible::Interruptible() : outer_(millpond_set_interrupt_check(run_signal_
 Gil::Gil() : state_(take_gil()) {}
 
 void release_object(void* object) {
+  const DelaysExit scope;
   if (is_exiting()) return;
   const Gil gil;
   despite_exit([&] { Py_DECREF(static_cast<PyObject*>(object)); });
@@ -85,7 +100,7 @@ void set_error(const Error& error) {
 void bind_interpreter(nb::module_& module) {
   nb::register_exception_translator(translate);
   millpond_set_blocking_hooks(release_gil, restore_gil);
-  nb::module_::import_("atexit").attr("register")(nb::cpp_function([] { exiting = true; }));
+  nb::module_::import_("atexit").attr("register")(nb::cpp_function(begin_exit));
   module.def("set_type_attribute", set_type_attribute);
 }
 

@@ -2,12 +2,26 @@
 
 #include <unistd.h>
 
+#include <atomic>
+
 #include "bindings.hpp"
 
 namespace millpond::python {
 
 /// From the interpreter's exit handlers on, Python objects are leaked rather than released.
 bool is_exiting();
+
+/// Makes the interpreter's exit wait a moment for a scope. Check `is_exiting` inside it. For calls
+/// into other libraries, whose `noexcept` frames abort before `despite_exit` can stop the thread.
+class DelaysExit {
+ public:
+  DelaysExit() { ++count; }
+  ~DelaysExit() { --count; }
+  DelaysExit(const DelaysExit&) = delete;
+  DelaysExit& operator=(const DelaysExit&) = delete;
+
+  static inline std::atomic<int> count = 0;
+};
 
 /// Runs C code that may take the GIL. Python unwinds a thread that does so during finalisation,
 /// and unwinding through a deleter aborts the process. Such a thread stops here instead.

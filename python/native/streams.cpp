@@ -29,6 +29,7 @@ void check_handle(int device, Handle handle) {
 /// Calls a Python function, then `has_returned`, and then drops the function.
 template <class Notify>
 void run_function(void* argument, const Notify& has_returned) {
+  const DelaysExit scope;
   if (is_exiting()) return has_returned();
   const Gil gil;
   auto* function = static_cast<PyObject*>(argument);

@@ -1,5 +1,6 @@
 """Exits and forks."""
 
+import textwrap
 from concurrent.futures import ThreadPoolExecutor
 
 import pytest
@@ -28,6 +29,35 @@ with torch.cuda.graph(graph):
     output = torch.ones(1 << 20, device="cuda") * 2
 graph.replay()
 """
+# Each leaves one of the pool's threads in PyTorch, which aborts if Python ends a thread inside it.
+BUSY_IN_TORCH = {
+    "deleter": """
+        for _ in range(1000):
+            bytes(millpond.share(torch.from_dlpack(millpond.empty(8, device="cpu"))))
+        millpond.cancel_shares()
+    """,
+    "owner": """
+        class Owner(ctypes.c_uint8 * 8):
+            def __del__(self):
+                work()
+        bytes(millpond.share(Owner.from_buffer(millpond.empty(8, device="cpu")), copy=False))
+        millpond.cancel_shares()
+        has_begun.wait()
+    """,
+    "host function": """
+        millpond.new_stream("cpu").enqueue(work)
+        has_begun.wait()
+    """,
+}
+TORCH_WORK = """
+import ctypes, threading, time, millpond, torch
+has_begun = threading.Event()
+def work():
+    has_begun.set()
+    end = time.monotonic() + 0.1
+    while time.monotonic() < end:
+        torch.ones(1000).sum()
+"""
 LOADER = """
 import millpond, torch
 from torch.utils.data import DataLoader
@@ -46,6 +76,23 @@ def test_a_hundred_exits_with_live_arrays_and_busy_threads_are_silent(device):
     with ThreadPoolExecutor(2 if device == "cpu" else 10) as starters:
         results = starters.map(program, [source] * 100)
         assert [result.stdout + result.stderr for result in results] == [""] * 100
+
+
+@pytest.mark.parametrize("ending", BUSY_IN_TORCH.values(), ids=BUSY_IN_TORCH)
+def test_exit_lets_the_pools_threads_leave_another_library(ending):
+    pytest.importorskip("torch")
+    result = program(TORCH_WORK + textwrap.dedent(ending))
+    assert result.stdout + result.stderr == ""
+
+
+def test_a_host_function_that_never_returns_does_not_prevent_exit():
+    result = program("""
+        import threading, millpond
+        has_begun = threading.Event()
+        millpond.new_stream("cpu").enqueue(lambda: (has_begun.set(), threading.Event().wait()))
+        has_begun.wait()
+    """)
+    assert result.stdout + result.stderr == ""
 
 
 def test_forked_data_loader_workers_run(device):
