@@ -37,6 +37,8 @@ def microseconds_per_tensor(is_ours: bool, route: str) -> float:
         times.append((time.perf_counter() - start) / count * 1e6)
     done.set()
     producer.join()
+    if is_ours and producer.exitcode != 0:
+        raise SystemExit(f"the sender exited with {producer.exitcode}")
     if total.item() != sum(range(WARM + ROUNDS * TIMED)):
         raise SystemExit("a tensor arrived with the wrong values")
     return sorted(times[1:])[ROUNDS // 2]

@@ -79,7 +79,7 @@ class Peer:
 
     def exit(self):
         self.pipe.close()
-        self.process.join()
+        self.process.join(60)
         assert self.process.exitcode == 0
 
     def kill(self):
