@@ -8,6 +8,7 @@
 #include <utility>
 
 #include "interpreter.hpp"
+#include "millpond/share.h"
 
 namespace millpond::python {
 namespace {
@@ -30,7 +31,11 @@ void check_handle(int device, Handle handle) {
 template <class Notify>
 void run_function(void* argument, const Notify& has_returned) {
   const DelaysExit scope;
-  if (is_exiting()) return has_returned();
+  if (is_exiting()) {
+    // The stream must go on, or whatever waits for it during the exit would hang.
+    millpond_abandon_writes();
+    return has_returned();
+  }
   const Gil gil;
   auto* function = static_cast<PyObject*>(argument);
   despite_exit([&] {

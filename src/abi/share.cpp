@@ -75,5 +75,7 @@ millpond_status millpond_cancel_shares() {
   });
 }
 
+millpond_status millpond_abandon_writes() { return guarded(Sender::abandon_writes); }
+
 }  // extern "C"
 }  // namespace millpond::abi

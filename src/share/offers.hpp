@@ -32,6 +32,7 @@ class Offers {
   OfferRef open(const Handle& handle);
   void cancel(const Handle& handle);
   void cancel_all();
+  void abandon_writes() { counters_.release_all(); }
 
   /// Runs `task` on the thread that lets go of arrays, which may block or take an interpreter's
   /// lock.

@@ -17,6 +17,7 @@ constexpr std::chrono::seconds kUsualDeath{2};
 struct Started {
   std::mutex mutex;
   std::atomic<Sender*> sender = nullptr;
+  bool has_abandoned_writes = false;
 };
 
 Ticket ticket_for(const Offer& offer, std::uint64_t index) {
@@ -34,6 +35,7 @@ Sender& Sender::get() {
   const std::lock_guard guard(started.mutex);
   if (started.sender == nullptr) {
     auto* sender = new Sender;
+    if (started.has_abandoned_writes) sender->offers().abandon_writes();
     std::thread([sender] { sender->serve(); }).detach();
     started.sender = sender;
     Process::get().set_shared_bytes_source(shared_bytes);
@@ -46,6 +48,13 @@ Sender* Sender::existing() { return of_this_process<Started>().sender; }
 Bytes Sender::shared_bytes(int device) {
   Sender* sender = existing();
   return sender != nullptr ? sender->offers().bytes(device) : 0;
+}
+
+void Sender::abandon_writes() {
+  auto& started = of_this_process<Started>();
+  const std::lock_guard guard(started.mutex);
+  if (std::exchange(started.has_abandoned_writes, true)) return;
+  if (Sender* sender = started.sender) sender->offers().abandon_writes();
 }
 
 void Sender::serve() {

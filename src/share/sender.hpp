@@ -16,6 +16,8 @@ class Sender {
   static Sender* existing();
   /// What is held on a device for other processes.
   static Bytes shared_bytes(int device);
+  /// From now on, no write of this process counts as finished for a receiver.
+  static void abandon_writes();
 
   Handle share(Array& array, std::uint32_t opens) { return offers_.add(array, opens, name_); }
   [[nodiscard]] bool made(const Handle& handle) const { return handle.sender == name_; }

@@ -1,6 +1,8 @@
 import os
 import pickle
 import signal
+import subprocess
+import sys
 import time
 
 import numpy as np
@@ -257,6 +259,40 @@ def test_what_a_senders_death_leaves(device, peer, end):
     with pytest.raises(millpond.PeerGoneError, match="has exited"):
         unopened.open()
     unopened.cancel()
+
+
+@pytest.mark.parametrize("when", ["before", "during"])
+def test_a_write_that_the_senders_exit_skips_does_not_count_as_done(when):
+    source = """if True:
+        import atexit, sys, threading
+
+        def share():
+            print(bytes(millpond.share(array)).hex(), flush=True)
+
+        @atexit.register  # Before the import, so it runs after millpond's own handler.
+        def linger():
+            gate.set()
+            stream.synchronize()
+            if sys.argv[1] == "during":
+                share()
+            print(flush=True)
+            sys.stdin.read()
+
+        import millpond
+        stream, gate = millpond.new_stream("cpu"), threading.Event()
+        array = millpond.empty(8, "uint8", stream=stream)
+        stream.enqueue(gate.wait)
+        stream.enqueue(lambda: print("the write ran", flush=True))
+        if sys.argv[1] == "before":
+            share()
+    """
+    pipes = {"stdin": subprocess.PIPE, "stdout": subprocess.PIPE, "text": True}
+    with subprocess.Popen([sys.executable, "-c", source, when], **pipes) as sender:
+        handle = millpond.Handle(bytes.fromhex(sender.stdout.readline()))
+        assert sender.stdout.readline() == "\n"
+        with pytest.raises(millpond.PeerGoneError, match="before it had finished"):
+            read(handle.open())
+    assert sender.returncode == 0
 
 
 def test_a_senders_forked_child_does_not_hide_its_death(peer):
