@@ -39,8 +39,9 @@ MILLPOND_API millpond_status millpond_handle_cancel(const void* handle, size_t s
 /* The same for every handle that this process has made. */
 MILLPOND_API millpond_status millpond_cancel_shares(void);
 
-/* Call before an ending process skips work that it has queued, or receivers take that work for done.
- * They get MILLPOND_PEER_GONE for every write that is unfinished, and for every later share. */
+/* Call before an ending process skips work that it has queued, or receivers take that work for
+ * done. They get MILLPOND_PEER_GONE for every write that is unfinished, and for every later share.
+ */
 MILLPOND_API millpond_status millpond_abandon_writes(void);
 
 #ifdef __cplusplus
