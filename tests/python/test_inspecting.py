@@ -26,7 +26,7 @@ def replayed(path, *options):
 
 
 def test_the_report_and_the_error_say_the_same(device, capsys):
-    millpond.set_limit("256MiB")
+    millpond.set_limit(millpond.stats(device).held_bytes + 256 * MIB, device)
     array = millpond.empty(100 * MIB, "uint8", device)
     handle = millpond.share(array)
     report = millpond.report(device)
