@@ -243,7 +243,8 @@ def test_what_a_senders_death_leaves(device, peer, end):
         handles = [millpond.share(finished), millpond.share(finished)]
         fast.synchronize()
         unfinished = millpond.empty(1000, stream=slow)
-        import threading; slow.enqueue(threading.Event().wait)
+        # It keeps its stream: under compute-sanitizer, destroying a blocked one never returns.
+        import threading; slow.enqueue(lambda kept=slow: threading.Event().wait())
         [*handles, millpond.share(unfinished)]
     """
     first, unopened, last = peer(source, d=device)
