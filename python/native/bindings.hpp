@@ -18,6 +18,10 @@ inline void* pointer_at(std::intptr_t number) { return reinterpret_cast<void*>(n
 inline std::intptr_t number_of(const void* pointer) {
   return reinterpret_cast<std::intptr_t>(pointer);
 }
+template <class Function>
+std::intptr_t address_of(Function* function) {
+  return reinterpret_cast<std::intptr_t>(function);
+}
 
 inline bool is_gpu(millpond_dl_device device) {
   return device.type == MILLPOND_DL_CUDA || device.type == MILLPOND_DL_CUDA_MANAGED;
@@ -40,5 +44,6 @@ void bind_sharing(nb::module_& module);
 void bind_xla(nb::module_& module);
 void bind_inspecting(nb::module_& module);
 void bind_hooks(nb::module_& module);
+void bind_torch_hooks(nb::module_& module);
 
 }  // namespace millpond::python

@@ -1,4 +1,4 @@
-// The C functions that libraries call to allocate: CuPy's, and PyTorch's pluggable allocator's.
+// The C functions that CuPy calls to allocate.
 #include <algorithm>
 #include <string>
 
@@ -6,11 +6,6 @@
 
 namespace millpond::python {
 namespace {
-
-template <class Function>
-std::intptr_t address_of(Function* function) {
-  return reinterpret_cast<std::intptr_t>(function);
-}
 
 /// Never destroyed, since blocks outlive CuPy's allocator object.
 struct Cupy {
@@ -58,33 +53,8 @@ nb::tuple cupy_hooks(nb::handle get_stream_ptr, nb::object enter_device, nb::obj
   return nb::make_tuple(number_of(cupy), address_of(allocate), address_of(Cupy::free));
 }
 
-void* allocate_for_torch(std::size_t size, int device, millpond_stream stream) {
-  static const millpond_library library = library_named("torch");
-  void* block = nullptr;
-  const millpond_status status = millpond_allocate(device, size, stream, library, &block);
-  if (status == MILLPOND_OK) return block;
-  const std::string lead = status == MILLPOND_OUT_OF_MEMORY ? "CUDA out of memory. " : "millpond: ";
-  throw std::runtime_error(lead + millpond_last_error());
-}
-
-void free_for_torch(void* block, std::size_t /*size*/, int /*device*/, millpond_stream /*stream*/) {
-  millpond_free(block);
-}
-
-/// Memory that is not the pool's is ignored, as PyTorch ignores it.
-void record_for_torch(void* block, millpond_stream stream) {
-  const millpond_status status = millpond_record_stream(block, stream);
-  if (status != MILLPOND_UNKNOWN_POINTER) check(status);
-}
-
 }  // namespace
 
-void bind_hooks(nb::module_& module) {
-  module.def("cupy_hooks", cupy_hooks);
-  module.def("torch_hooks", [] {
-    return nb::make_tuple(address_of(allocate_for_torch), address_of(free_for_torch),
-                          address_of(record_for_torch));
-  });
-}
+void bind_hooks(nb::module_& module) { module.def("cupy_hooks", cupy_hooks); }
 
 }  // namespace millpond::python

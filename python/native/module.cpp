@@ -13,4 +13,5 @@ NB_MODULE(_native, module) {
   bind_xla(module);
   bind_inspecting(module);
   bind_hooks(module);
+  bind_torch_hooks(module);
 }
