@@ -38,7 +38,16 @@ using Counter = std::atomic<std::uint64_t>;
 /// What a device offers between processes. The contracts of Device hold here too.
 class Port {
  public:
+  using PageEndHook = void (*)(Port& port, PageHandle page) noexcept;
+
   virtual ~Port() = default;
+
+  void set_page_end_hook(PageEndHook hook) { page_end_hook_ = hook; }
+  /// The device calls this before it destroys a page or a segment, with no lock held. If other
+  /// processes have mapped that, it waits a moment for them to unmap it.
+  void before_page_end(PageHandle page) noexcept {
+    if (const PageEndHook hook = page_end_hook_) hook(*this, page);
+  }
 
   /// A page whose ticket gives access to nothing else. Empty when the device is full.
   virtual std::optional<PageHandle> create_lone_page(Bytes size) = 0;
@@ -59,6 +68,9 @@ class Port {
   virtual void signal(StreamHandle stream, Address counter, std::uint64_t value) = 0;
   /// The stream's later work waits until the counter is at least `value`.
   virtual void await(StreamHandle stream, Address counter, std::uint64_t value) = 0;
+
+ private:
+  std::atomic<PageEndHook> page_end_hook_ = nullptr;
 };
 
 }  // namespace millpond::core

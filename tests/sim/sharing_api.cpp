@@ -4,6 +4,7 @@
 #include <unistd.h>
 
 #include <atomic>
+#include <cstring>
 
 #include "machine.hpp"
 
@@ -53,6 +54,13 @@ SIM_API cuStreamWriteValue64_v2(cu::Stream stream, cu::Pointer counter, std::uin
 SIM_API cuStreamWaitValue64_v2(cu::Stream stream, cu::Pointer /*counter*/, std::uint64_t /*value*/,
                                unsigned /*flags*/) {
   return call(__func__, kMayFail, [&](Machine& sim) { sim.enter(stream); });
+}
+
+SIM_API cuIpcGetEventHandle(cu::IpcHandle* handle, cu::Event event) {
+  return call(__func__, kMayFail, [&](Machine& sim) {
+    sim.event_of(event);
+    std::memcpy(handle->bytes.data(), static_cast<const void*>(&event), sizeof(std::uintptr_t));
+  });
 }
 
 // Segments are not shared in the simulation.

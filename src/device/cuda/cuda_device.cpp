@@ -81,6 +81,7 @@ class CudaDevice final : public Device {
     return PageHandle{page};
   }
   void destroy_page(PageHandle page, Bytes /*size*/) noexcept override {
+    port_->before_page_end(page);
     const Relaxed scope(driver_, context_);
     driver_.cuMemRelease(static_cast<cu::Allocation>(page));
   }
@@ -129,6 +130,7 @@ class CudaDevice final : public Device {
     return address;
   }
   void free_segment(Range segment) noexcept override {
+    port_->before_page_end(PageHandle{segment.begin});
     const Relaxed scope(driver_, context_);
     driver_.cuMemFree_v2(segment.begin);
   }

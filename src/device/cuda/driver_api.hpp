@@ -18,6 +18,7 @@ enum Result : int {
   kInvalidHandle = 400,
   kNotReady = 600,
   kAlreadyRegistered = 712,
+  kNotSupported = 801,
   kCaptureUnsupported = 900,
   kCaptureInvalidated = 901,
   kCaptureIsolation = 905,
@@ -40,6 +41,7 @@ constexpr unsigned kNoDestructorSync = 1;
 constexpr unsigned kMoveUserObject = 1;
 constexpr unsigned kPortableAndMapped = 3;
 constexpr unsigned kLazyPeerAccess = 1;
+constexpr unsigned kEventInterprocess = 4;
 constexpr unsigned kAtLeast = 0;
 constexpr int kPinnedAllocation = 1;
 constexpr int kDescriptorHandle = 1;
@@ -144,6 +146,7 @@ struct Access {
   X(cuMemImportFromShareableHandle, Allocation*, void*, int)             \
   X(cuIpcGetMemHandle, IpcHandle*, Pointer)                              \
   X(cuIpcOpenMemHandle_v2, Pointer*, IpcHandle, unsigned)                \
+  X(cuIpcGetEventHandle, IpcHandle*, Event)                              \
   X(cuIpcCloseMemHandle, Pointer)                                        \
   X(cuMemHostRegister_v2, void*, std::size_t, unsigned)                  \
   X(cuMemHostUnregister, void*)                                          \

@@ -70,7 +70,10 @@ class HostDevice final : public Device {
   void unreserve(Range range) noexcept override { unmap_addresses(range); }
 
   std::optional<PageHandle> create_page(Bytes size) override { return pages_.create(size, false); }
-  void destroy_page(PageHandle page, Bytes size) noexcept override { pages_.destroy(page, size); }
+  void destroy_page(PageHandle page, Bytes size) noexcept override {
+    port_.before_page_end(page);
+    pages_.destroy(page, size);
+  }
   void map(Address at, std::span<const PageHandle> pages, Bytes page_size) override {
     Address end = at;
     try {
