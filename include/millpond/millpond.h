@@ -69,6 +69,9 @@ MILLPOND_API millpond_status millpond_cuda_device_count(int* count);
 MILLPOND_API millpond_status millpond_get_device_info(int device, millpond_device_info* info);
 /* The devices that have a pool so far, the dry one aside. Writes at most `capacity`. */
 MILLPOND_API size_t millpond_devices_in_use(int* devices, size_t capacity);
+/* Makes the GPU's primary context current on this thread, as a first cudaMalloc would. A context of
+ * that GPU which is current already, such as a green one, stays. */
+MILLPOND_API millpond_status millpond_enter_device(int device);
 /* Lets GPU `peer` use the memory of `device`. Peer access between contexts does not. */
 MILLPOND_API millpond_status millpond_allow_peer(int device, int peer);
 /* Forgets the dry pool and its blocks. No other thread may be in a millpond call. */
@@ -170,6 +173,11 @@ MILLPOND_API millpond_status millpond_set_every_limit(uint64_t bytes);
 /* A further limit on the whole pool, in the name of a library. The lowest holds. */
 MILLPOND_API millpond_status millpond_set_limit_as(int device, millpond_library library,
                                                    uint64_t bytes);
+/* The most bytes that one library's live blocks may have. Other libraries are not affected. */
+MILLPOND_API millpond_status millpond_set_library_limit(int device, millpond_library library,
+                                                        uint64_t bytes);
+MILLPOND_API millpond_status millpond_get_library_limit(int device, millpond_library library,
+                                                        uint64_t* bytes);
 /* Waits for the work on freed blocks, then gives back every page that no live block touches. */
 MILLPOND_API millpond_status millpond_trim(int device);
 /* The same, but only while the pool holds more than `bytes`. */

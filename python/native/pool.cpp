@@ -85,6 +85,7 @@ void bind_pool(nb::module_& module) {
   module.def("device_of", [](std::intptr_t address) {
     return result_of<int>(millpond_device_of, pointer_at(address));
   });
+  module.def("enter_device", [](int device) { check(millpond_enter_device(device)); });
   module.def("reset_dry", millpond_reset_dry);
 
   module.def("allocate", allocate);
@@ -136,6 +137,12 @@ void bind_pool(nb::module_& module) {
   module.def("trim", trim, nb::call_guard<Interruptible>());
   module.def("trim_to", [](int device, uint64_t kept) { check(millpond_trim_to(device, kept)); });
   module.def("set_limit", set_limit);
+  module.def("set_library_limit", [](int device, const char* library, uint64_t bytes) {
+    check(millpond_set_library_limit(device, library_named(library), bytes));
+  });
+  module.def("get_library_limit", [](int device, const char* library) {
+    return result_of<uint64_t>(millpond_get_library_limit, device, library_named(library));
+  });
   module.def("set_every_limit", [](uint64_t bytes) { check(millpond_set_every_limit(bytes)); });
 }
 

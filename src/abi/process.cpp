@@ -96,6 +96,10 @@ size_t millpond_devices_in_use(int* devices, size_t capacity) {
   return count;
 }
 
+millpond_status millpond_enter_device(int device) {
+  return guarded([&] { pool_of(device).device().enter(); });
+}
+
 millpond_status millpond_allow_peer(int device, int peer) {
   return guarded([&] {
     if (peer < 0) fail(MILLPOND_NO_DEVICE, "the peer must be a GPU, not device ", peer);

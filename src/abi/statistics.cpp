@@ -29,6 +29,15 @@ millpond_status millpond_set_limit_as(int device, millpond_library library, uint
   return guarded([&] { pool_of(device).set_limit(checked(library), limit_of(bytes)); });
 }
 
+millpond_status millpond_set_library_limit(int device, millpond_library library, uint64_t bytes) {
+  return with_ledger(device, [&](Ledger& ledger) { ledger.set_limit(checked(library), bytes); });
+}
+
+millpond_status millpond_get_library_limit(int device, millpond_library library, uint64_t* bytes) {
+  return with_ledger(
+      device, [&](Ledger& ledger) { required(bytes, "bytes") = ledger.limit(checked(library)); });
+}
+
 millpond_status millpond_trim(int device) { return millpond_trim_to(device, 0); }
 
 millpond_status millpond_trim_to(int device, uint64_t bytes) {

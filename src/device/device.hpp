@@ -68,6 +68,8 @@ class Device {
   [[nodiscard]] virtual const DeviceTraits& traits() const = 0;
   virtual Bytes free_memory() = 0;
   virtual Port& port() = 0;
+  /// Leaves this thread with a context of the device current, and keeps one that it has.
+  virtual void enter() {}
   /// Takes back what the driver's own pool caches for other libraries. May synchronise the device.
   virtual void trim_drivers_pool() noexcept {}
 

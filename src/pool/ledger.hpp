@@ -43,6 +43,18 @@ class Ledger {
   void on_allocate(const Block& block) {
     if (!try_to_count(*block.lane, block.size, block.requested)) make_room_and_count(block);
   }
+  /// A limit on one library's live bytes.
+  void set_limit(Library library, Bytes bytes) { limits_[library] = ~bytes; }
+  [[nodiscard]] Bytes limit(Library library) const { return ~limits_[library]; }
+  /// If so, a block that makes no new peak is within the limit too.
+  [[nodiscard]] bool is_peak_within_limit(Library library) const {
+    return libraries_[library].all.bytes.peak <= limit(library);
+  }
+  [[nodiscard]] bool is_within_limit(Library library, Bytes more) const {
+    return limit(library) == MILLPOND_NO_LIMIT ||
+           of(library).all.bytes.current + more <= limit(library);
+  }
+
   void on_grow(SizeClass arena, Bytes bytes);
   void on_shrink(SizeClass arena, Bytes bytes);
   void on_failure(Library library) { ++libraries_[library].failures; }
@@ -110,7 +122,8 @@ class Ledger {
   void for_each_held_gauge(SizeClass arena, const Visit& visit);
 
   std::array<Tally, kShards> tallies_{};
-  std::vector<Tally*> counting_;  ///< Those that have ever asked for room.
+  std::vector<Tally*> counting_;                        ///< Those that have ever asked for room.
+  std::array<Bytes, MILLPOND_MAX_LIBRARIES> limits_{};  ///< Inverted, so that 0 is none.
   std::uint64_t live_peak_ = 0;
   millpond_gauge held_{};
   /// Of the blocks' gauges, this has the peaks, and the totals as they were at their last reset.

@@ -38,6 +38,7 @@ template <class Allocate>
                                                 const Capture& capture, Library library) {
   const Bytes rounded = block_size(size);
   const std::lock_guard guard(store_.lock);
+  if (!store_.ledger.is_within_limit(library, rounded)) fail_for_memory(size, library);
   if (checker_ && capture.state == Capture::kNone) [[unlikely]] {
     const auto allocate = [&](Bytes padded) {
       return allocate_slowly(padded, stream, capture, library);
@@ -56,6 +57,7 @@ template <class Allocate>
   if (size == 0) return 0;
   const Bytes rounded = block_size(size);
   const std::lock_guard guard(store_.lock);
+  if (!store_.ledger.is_within_limit(library, rounded)) fail_for_memory(size, library);
   const auto allocate = [&](Bytes padded) { return take_for_any_stream(padded, library); };
   Block* block =
       checker_ ? allocate_checked(store_.identify(StreamHandle::kLegacy), library, size, allocate)
@@ -83,6 +85,7 @@ Address Pool::allocate_privately(PrivateId id, Bytes size, StreamHandle stream, 
   if (size == 0) return 0;
   const Capture capture = store_.capture_of(stream);
   const std::lock_guard guard(store_.lock);
+  if (!store_.ledger.is_within_limit(library, block_size(size))) fail_for_memory(size, library);
   const StreamRef user = store_.visit(stream, capture);
   store_.unpark();
   return admit(private_pools_.allocate(id, user, library, block_size(size), may_grow), size,

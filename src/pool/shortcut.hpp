@@ -27,6 +27,7 @@ class Shortcut {
     if (store_.notes_sites || !store_.parking.is_at_rest() || !store_.grace.is_caught_up(own)) {
       return 0;
     }
+    if (!store_.ledger.is_peak_within_limit(library)) return 0;
     if (own.kind != Stream::kKept && (own.timeline.owes() || !is_still(own))) return 0;
     const SizeClass arena = size_class_of(size);
     Extent* hole = store_.best_hole(*lane, arena, size);

@@ -64,6 +64,23 @@ TEST_F(Abi, ARankMakesNoContextOnAnotherRanksGpu) {
   EXPECT_FALSE(sim::census(0).has_context);
 }
 
+TEST_F(Abi, ALibrarysLimitCapsThatLibraryAlone) {
+  const millpond_library capped = library_named("capped");
+  void* block = nullptr;
+  check(millpond_allocate(0, 256 * kMiB, nullptr, capped, &block));
+  check(millpond_free(block));
+  check(millpond_set_library_limit(0, capped, 64 * kMiB));
+  const Buffer others(512 * kMiB, StreamView(0));
+  check(millpond_allocate(0, 64 * kMiB, nullptr, capped, &block));
+  EXPECT_EQ(millpond_allocate(0, 1, nullptr, capped, &block), MILLPOND_OUT_OF_MEMORY);
+  EXPECT_EQ(stats(0).limit, MILLPOND_NO_LIMIT);
+  std::uint64_t limit = 0;
+  check(millpond_get_library_limit(0, capped, &limit));
+  EXPECT_EQ(limit, 64 * kMiB);
+  check(millpond_set_library_limit(0, capped, MILLPOND_NO_LIMIT));
+  EXPECT_EQ(millpond_allocate(0, 1, nullptr, capped, &block), MILLPOND_OK);
+}
+
 TEST_F(Abi, AnArrayNamesItsOwnGpu) {
   const std::int64_t extent = 4;
   millpond_array* array = nullptr;

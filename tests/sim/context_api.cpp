@@ -60,6 +60,16 @@ SIM_API cuCtxGetCurrent(cu::Context* context) {
   return cu::kSuccess;
 }
 
+SIM_API cuCtxSetCurrent(cu::Context context) {
+  if (!context_stack().empty()) context_stack().pop_back();
+  if (context != nullptr) context_stack().push_back(context);
+  return cu::kSuccess;
+}
+
+SIM_API cuCtxGetDevice(int* device) {
+  return call(__func__, kMayFail, [&](Machine& sim) { *device = sim.current_device(); });
+}
+
 SIM_API cuCtxPushCurrent_v2(cu::Context context) {
   if (context == nullptr) return cu::kInvalidValue;
   context_stack().push_back(context);

@@ -31,6 +31,10 @@ void touch(cu::Stream stream, Range range, std::uint64_t owner) {
   });
 }
 
+cu::Context green_context(int device) {
+  return reinterpret_cast<cu::Context>(static_cast<std::uintptr_t>(device) + kDevices + 1);
+}
+
 std::uint64_t new_owner() {
   return locked([](Machine& sim) { return ++sim.last_owner; });
 }

@@ -34,7 +34,8 @@ Machine::Machine(const Options& options) : options(options), random(options.seed
 
 int Machine::current_device() {
   if (context_stack().empty()) reject(cu::kInvalidContext, "no context is current");
-  return static_cast<int>(reinterpret_cast<std::uintptr_t>(context_stack().back())) - 1;
+  const auto context = reinterpret_cast<std::uintptr_t>(context_stack().back());
+  return static_cast<int>((context - 1) % kDevices);
 }
 
 Stream& Machine::stream_of(cu::Stream handle) {

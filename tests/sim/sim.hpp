@@ -33,6 +33,8 @@ void reset(const Options& options = {});
 /// Queues a kernel that uses `range` for `owner`. A block's owner must be numbered higher than
 /// those before it, and its kernels must come after theirs.
 void touch(cu::Stream stream, core::Range range, std::uint64_t owner);
+/// A context of the device that is not its primary one.
+cu::Context green_context(int device);
 /// A number higher than any owner's so far.
 std::uint64_t new_owner();
 /// cuStreamWaitEvent for the program under test. It is never dropped.

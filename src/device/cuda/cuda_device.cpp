@@ -40,6 +40,13 @@ class CudaDevice final : public Device {
 
   [[nodiscard]] const DeviceTraits& traits() const override { return traits_; }
   Port& port() override { return *port_; }
+  void enter() override {
+    cu::Context current = nullptr;
+    int device = -1;
+    CHECKED(cuCtxGetCurrent, &current);
+    if (current != nullptr) CHECKED(cuCtxGetDevice, &device);
+    if (device != device_) CHECKED(cuCtxSetCurrent, context());
+  }
   Bytes free_memory() override {
     const Relaxed scope(driver_, context());
     std::size_t free = 0;

@@ -101,6 +101,8 @@ struct Access {
   X(cuDeviceTotalMem_v2, std::size_t*, int)                                                  \
   X(cuDevicePrimaryCtxRetain, Context*, int)                                                 \
   X(cuCtxGetCurrent, Context*)                                                               \
+  X(cuCtxSetCurrent, Context)                                                                \
+  X(cuCtxGetDevice, int*)                                                                    \
   X(cuCtxPushCurrent_v2, Context)                                                            \
   X(cuCtxPopCurrent_v2, Context*)                                                            \
   X(cuCtxSynchronize, void)                                                                  \
