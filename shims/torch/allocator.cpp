@@ -1,15 +1,18 @@
 #include <c10/cuda/CUDAGuard.h>
+#include <dlfcn.h>
 
 #include "checkpoints.hpp"
+#include "cudnn_search.hpp"
+#include "settings.hpp"
 #include "snapshot.hpp"
 
 namespace millpond::shim {
 namespace {
 
-/// What the pool held when this thread's cuDNN search began, until the emptyCache that ends it.
-thread_local std::optional<std::pair<DeviceIndex, uint64_t>> held_before_search;
-
-void free_uncached(void* pointer) { C10_CUDA_CHECK_WARN(cudaFree(pointer)); }
+bool is_in_python_bindings(const void* code) {
+  Dl_info found{};
+  return dladdr(code, &found) != 0 && std::strstr(found.dli_fname, "libtorch_python") != nullptr;
+}
 
 void run_free_memory_callbacks(int /*device*/, void* /*argument*/) {
   for (const std::string& name : c10::FreeCudaMemoryCallbacksRegistry()->Keys()) {
@@ -21,7 +24,7 @@ class Allocator final : public cca::CUDAAllocator {
  public:
   explicit Allocator(cca::CUDAAllocator& stock) : stock_(stock) {}
 
-  std::string name() override { return "millpond"; }
+  std::string name() override { return backend_name(); }
   bool initialized() override { return device_count_ > 0; }
   void init(int device_count) override {
     if (device_count_.exchange(device_count) > 0) return;
@@ -34,27 +37,27 @@ class Allocator final : public cca::CUDAAllocator {
   c10::DataPtr allocate(size_t size) override {
     const DeviceIndex device = current_device_with_context();
     const c10::Device place(c10::kCUDA, device);
-    if (!isEnabled()) {
-      void* pointer = allocate_uncached(size);
-      return {pointer, pointer, &free_uncached, place};
+    if (!caches()) {
+      void* pointer = Blocks::allocate_uncached(size);
+      return {pointer, pointer, &Blocks::free_uncached, place};
     }
     cudaStream_t stream = Blocks::announce(c10::cuda::getCurrentCUDAStream(device));
     void* block = blocks_.allocate(device, size, stream);
     return {block, block, &Blocks::deleter, place};
   }
   [[nodiscard]] c10::DeleterFnPtr raw_deleter() const override {
-    return isEnabled() ? &Blocks::deleter : &free_uncached;
+    return caches() ? &Blocks::deleter : &Blocks::free_uncached;
   }
   void* raw_alloc(size_t size) override { return allocate(size).release_context(); }
   void* raw_alloc_with_stream(size_t size, cudaStream_t stream) override {
     const DeviceIndex device = current_device_with_context();
     Blocks::announce(c10::cuda::getCurrentCUDAStream(device));
-    return isEnabled() ? blocks_.allocate(device, size, stream) : allocate_uncached(size);
+    return caches() ? blocks_.allocate(device, size, stream) : Blocks::allocate_uncached(size);
   }
   void raw_delete(void* pointer) override {
     const millpond_status status = blocks_.free(pointer);
-    if (status == MILLPOND_UNKNOWN_POINTER && !isEnabled()) {
-      C10_CUDA_CHECK(cudaFree(pointer));
+    if (status == MILLPOND_UNKNOWN_POINTER && !caches()) {
+      Blocks::free_uncached(pointer);
     } else {
       TORCH_CHECK(status == MILLPOND_OK, "invalid device pointer: ", millpond_last_error());
     }
@@ -82,15 +85,16 @@ class Allocator final : public cca::CUDAAllocator {
     uint64_t available = 0;
     require(millpond_available(device, &available));
     *largest = std::max<size_t>(*largest, available);
-    if (!held_before_search) held_before_search = {device, stats(device).held_bytes};
+    CudnnSearch::begin(device);
   }
   void emptyCache(MempoolId_t pool) override {
     blocks_.pools.end_failed_captures();
+    for (const DeviceIndex device : gpus_in_use()) blocks_.statistics.note_peaks(device);
     if (pool != kNoPool) {
       for (const DeviceIndex device : gpus_in_use()) millpond_private_collect(device);
-    } else if (const auto search = std::exchange(held_before_search, {})) {
+    } else if (const auto search = CudnnSearch::end()) {
       // Its workspace goes. The rest is every library's working set, and would be mapped again.
-      require(millpond_trim_to(search->first, search->second));
+      require(millpond_trim_to(search->device, search->held_before));
     } else {
       for (const DeviceIndex device : gpus_in_use()) require(millpond_trim(device));
     }
@@ -104,18 +108,21 @@ class Allocator final : public cca::CUDAAllocator {
     TORCH_CHECK(fraction >= 0 && fraction <= 1, "invalid fraction: ", fraction,
                 ". Please set within [0, 1].");
     const auto bytes = static_cast<uint64_t>(fraction * static_cast<double>(capacity_of(device)));
-    require(millpond_set_limit_as(device, library(), fraction < 1 ? bytes : MILLPOND_NO_LIMIT));
+    require(
+        millpond_set_library_limit(device, library(), fraction < 1 ? bytes : MILLPOND_NO_LIMIT));
     const std::lock_guard guard(mutex_);
     fractions_[device] = fraction;
   }
 
   cca::DeviceStats getDeviceStats(DeviceIndex device) override {
     blocks_.pools.end_failed_captures();
-    return blocks_.stats(checked(device));
+    return blocks_.statistics.of(checked(device));
   }
-  void resetAccumulatedStats(DeviceIndex device) override { blocks_.reset_totals(checked(device)); }
+  void resetAccumulatedStats(DeviceIndex device) override {
+    blocks_.statistics.reset_totals(checked(device));
+  }
   void resetPeakStats(DeviceIndex device) override {
-    require(millpond_reset_library_peaks(checked(device), library()));
+    blocks_.statistics.reset_peaks(checked(device));
   }
   std::vector<cca::StreamSegmentSize> getExpandableSegmentSizes(DeviceIndex /*device*/) override {
     return {};
@@ -132,6 +139,7 @@ class Allocator final : public cca::CUDAAllocator {
     blocks_.pools.acquire(device, pool, std::move(source));
   }
   void releasePool(DeviceIndex device, MempoolId_t pool) override {
+    if (blocks_.pools.has_one_user(device, pool)) blocks_.statistics.note_peaks(device);
     blocks_.pools.release(device, pool);
   }
   int getPoolUseCount(DeviceIndex device, MempoolId_t pool) override {
@@ -157,12 +165,25 @@ class Allocator final : public cca::CUDAAllocator {
     return restore_checkpoint(device, *state);
   }
 
-  cca::SnapshotInfo snapshot(MempoolId_t pool, bool include_traces) override {
+  /// Native code with a trace tracker, as NCCL's, registers the segments of a snapshot until it
+  /// hears of their end. Outside private pools, pages move without a word, so it is not shown
+  /// those.
+  [[gnu::noinline]] cca::SnapshotInfo snapshot(MempoolId_t pool, bool include_traces) override {
+    const bool will_register =
+        blocks_.history.has_trackers() && !is_in_python_bindings(__builtin_return_address(0));
+    if (will_register && pool != kNoPool) blocks_.pools.follow(pool);
+    if (will_register && pool == kNoPool) {
+      TORCH_WARN_ONCE(
+          "millpond moves the pages of ordinary tensors, so these are not registered with NCCL "
+          "(TORCH_NCCL_USE_TENSOR_REGISTER_ALLOCATOR_HOOK). Allocate communication buffers in a "
+          "MemPool, and call register_mem_pool");
+    }
     cca::SnapshotInfo snapshot;
     for (const DeviceIndex device : gpus_in_use()) {
       size_t active = 0;
-      for (cca::SegmentInfo& segment : segments_of(device, blocks_.pools, blocks_.history)) {
+      for (cca::SegmentInfo& segment : segments_of(device, blocks_)) {
         if (pool != kNoPool && segment.owner_private_pool_id != pool) continue;
+        if (will_register && !blocks_.segments.number_of(device, segment.address)) continue;
         active += segment.active_size;
         snapshot.segments.push_back(std::move(segment));
       }
@@ -204,6 +225,24 @@ class Allocator final : public cca::CUDAAllocator {
 #endif
 #if MILLPOND_TORCH_MINOR >= 14
   bool supportsUserMetadata() override { return true; }
+  void annotateMemory(const void* pointer, const std::string& metadata) override {
+    if (pointer == nullptr || !blocks_.history.is_listening()) return;
+    const millpond_block block = block_at(pointer);
+    TORCH_CHECK(block.base == pointer, "invalid device pointer: ", pointer);
+    const auto device = static_cast<DeviceIndex>(block.device);
+    blocks_.history.note(Action::ANNOTATE, {device, pointer, block.requested, shown(block.stream),
+                                            kNoPool, &metadata});
+  }
+#endif
+#if MILLPOND_TORCH_MINOR >= 13
+  c10::DataPtr allocateWithAddress(size_t size, void* address) override {
+    if (size == 0) return allocate(size);
+    TORCH_CHECK(caches(), "an address cannot be chosen while caching is off");
+    const DeviceIndex device = current_device_with_context();
+    blocks_.allocate_at(device, size, Blocks::announce(c10::cuda::getCurrentCUDAStream(device)),
+                        address);
+    return {address, address, &Blocks::deleter, c10::Device(c10::kCUDA, device)};
+  }
 #endif
 
   void copy_data(void* to, const void* from, size_t size) const override {
@@ -238,22 +277,19 @@ class Allocator final : public cca::CUDAAllocator {
 
  private:
   /// Programs count on a first allocation to make the device's context current, as cudaMalloc does.
+  /// One of that device that is current already, such as a green context, stays.
   [[nodiscard]] DeviceIndex current_device_with_context() const {
     thread_local DeviceIndex entered = -1;
     // Asking the runtime is slow, and with one GPU there is only one answer.
     const DeviceIndex device = device_count_ == 1 ? DeviceIndex{0} : c10::cuda::current_device();
     if (device != entered) {
-      C10_CUDA_CHECK(c10::cuda::SetDevice(device, true));
+      require(millpond_enter_device(device));
       entered = device;
     }
     return device;
   }
 
-  static void* allocate_uncached(size_t size) {
-    void* pointer = nullptr;
-    if (size > 0) C10_CUDA_CHECK(cudaMalloc(&pointer, size));
-    return pointer;
-  }
+  [[nodiscard]] bool caches() const { return isEnabled() && !is_caching_forbidden(); }
 
   [[nodiscard]] DeviceIndex checked(DeviceIndex device) const {
     TORCH_CHECK(device >= 0 && device < device_count_, "Invalid device argument ", +device,
@@ -277,6 +313,7 @@ extern "C" MILLPOND_API int millpond_torch_install() {
   static auto* const allocator = new Allocator(*cca::get());
   cca::allocator.store(allocator);
   c10::SetAllocator(c10::kCUDA, allocator);
+  follow_settings();
   millpond_add_release_hook(run_free_memory_callbacks, nullptr);
   return 1;
 }

@@ -1,30 +1,22 @@
 #include "blocks.hpp"
 
+#include "cudnn_search.hpp"
+
 namespace millpond::shim {
 namespace {
 
 constexpr size_t kExbibyte = size_t{1} << 60;
 
-/// `unit` turns bytes into pages.
-void copy_gauges(c10::CachingAllocator::StatArray& to, const millpond_library_stats& from,
-                 millpond_gauge millpond_usage::*gauge, uint64_t unit = 1) {
-  const std::array usages{&from.all, &from.small, &from.large};
-  for (size_t type = 0; type < usages.size(); ++type) {
-    const auto& [current, peak, added, removed] = usages.at(type)->*gauge;
-    to.at(type).current = static_cast<int64_t>(current / unit);
-    to.at(type).peak = static_cast<int64_t>(peak / unit);
-    to.at(type).allocated = static_cast<int64_t>(added / unit);
-    to.at(type).freed = static_cast<int64_t>(removed / unit);
+/// PyTorch's stream sanitizer forgets the accesses to an address when it hears of these.
+void tell_sanitizer(void* pointer, bool is_freed) {
+  const c10::impl::PyInterpreter* interpreter = c10::impl::GPUTrace::get_trace();
+  if (interpreter == nullptr || pointer == nullptr) return;
+  const auto address = reinterpret_cast<uintptr_t>(pointer);
+  if (is_freed) {
+    (*interpreter)->trace_gpu_memory_deallocation(c10::kCUDA, address);
+  } else {
+    (*interpreter)->trace_gpu_memory_allocation(c10::kCUDA, address);
   }
-}
-
-void tell_profiler(const millpond_block& block, bool is_freed) {
-  if (!c10::memoryProfilingEnabled()) return;
-  const millpond_usage usage = stats(block.device, library()).all;
-  const auto size = static_cast<int64_t>(block.size);
-  c10::reportMemoryUsageToProfiler(
-      block.base, is_freed ? -size : size, usage.bytes.current - (is_freed ? block.size : 0),
-      usage.held_bytes.current, c10::Device(c10::kCUDA, static_cast<DeviceIndex>(block.device)));
 }
 
 History::Event event_of(const millpond_block& block, MempoolId_t pool) {
@@ -69,6 +61,17 @@ void* Blocks::recover(millpond_status status, DeviceIndex device, size_t size, c
   fail_for_memory(device, size, stream, reason);
 }
 
+void Blocks::allocate_at(DeviceIndex device, size_t size, cudaStream_t stream, void* address) {
+  const Pools::Target target = pools.route(device, stream);
+  if (target.pool != 0) return revive(device, target.name, address, size);
+  void* block = allocate(device, size, stream);
+  if (block == address) return;
+  free(block);
+  TORCH_CHECK(false, "millpond: the address ", address,
+              " cannot be had again. Only the addresses of a MemPool or a graph stay put: allocate "
+              "under torch.cuda.use_mem_pool");
+}
+
 void Blocks::revive(DeviceIndex device, MempoolId_t pool, void* block, size_t size) {
   require(millpond_private_revive(device, pools.find(device, pool), block, size));
   report_allocation(block, pool);
@@ -81,11 +84,29 @@ void Blocks::deleter(void* block) {
   }
 }
 
+void* Blocks::allocate_uncached(size_t size) {
+  TORCH_CHECK_WITH(OutOfMemoryError, size < kExbibyte,
+                   "CUDA out of memory. Tried to allocate more than 1EB memory.");
+  void* pointer = nullptr;
+  if (size > 0) C10_CUDA_CHECK(cudaMalloc(&pointer, size));
+  tell_sanitizer(pointer, false);
+  return pointer;
+}
+
+void Blocks::free_uncached(void* pointer) {
+  tell_sanitizer(pointer, true);
+  C10_CUDA_CHECK_WARN(cudaFree(pointer));
+}
+
 void Blocks::report_allocation(void* pointer, MempoolId_t pool) {
   if (pointer == nullptr || !is_watched()) return;
   const millpond_block block = block_at(pointer);
-  if (history.is_listening()) history.on_allocate(event_of(block, pool));
+  if (history.is_listening()) {
+    if (pool != kNoPool) segments.note_block(static_cast<DeviceIndex>(block.device), pool, pointer);
+    history.on_allocate(event_of(block, pool));
+  }
   tell_profiler(block, false);
+  tell_sanitizer(pointer, false);
 }
 
 void Blocks::report_free(void* pointer) {
@@ -93,23 +114,37 @@ void Blocks::report_free(void* pointer) {
   if (pointer == nullptr || block.base != pointer) return;
   if (history.is_listening()) history.on_free(event_of(block, kNoPool));
   tell_profiler(block, true);
+  tell_sanitizer(pointer, true);
+}
+
+void Blocks::tell_profiler(const millpond_block& block, bool is_freed) {
+  if (!c10::memoryProfilingEnabled()) return;
+  const auto device = static_cast<DeviceIndex>(block.device);
+  const millpond_usage usage = statistics.usage(device);
+  const auto size = static_cast<int64_t>(block.size);
+  c10::reportMemoryUsageToProfiler(block.base, is_freed ? -size : size,
+                                   usage.bytes.current - (is_freed ? block.size : 0),
+                                   usage.held_bytes.current, c10::Device(c10::kCUDA, device));
 }
 
 void Blocks::fail_for_memory(DeviceIndex device, size_t size, cudaStream_t stream,
                              const std::string& reason) {
+  CudnnSearch::end();  // It may throw this error on, and never empty the cache.
+  statistics.count_failure(device);
   std::unique_lock guard(mutex_);
-  ++failures_[device];
   const auto observers = observers_;
   guard.unlock();
 
   size_t free = 0;
   size_t total = 0;
   C10_CUDA_CHECK(cudaMemGetInfo(&free, &total));
-  const millpond_usage usage = millpond::stats(device, library_).all;
+  const millpond_usage usage = statistics.usage(device);
   history.note(Action::OOM, {device, reinterpret_cast<void*>(free), size, stream});
   c10::reportOutOfMemoryToProfiler(static_cast<int64_t>(size), usage.bytes.current,
                                    usage.held_bytes.current, c10::Device(c10::kCUDA, device));
-  const size_t allowed = std::min<size_t>(total, millpond::stats(device).limit);
+  uint64_t own_limit = 0;
+  require(millpond_get_library_limit(device, library_, &own_limit));
+  const auto allowed = std::min<uint64_t>({total, own_limit, stats(device).limit});
   for (const auto& observer : observers) observer(device, size, allowed, free);
   // It begins as PyTorch's own message does, since programs read sizes from that. That takes
   // the place of the report's first line.
@@ -123,31 +158,6 @@ void Blocks::fail_for_memory(DeviceIndex device, size_t size, cudaStream_t strea
 void Blocks::attach(cca::OutOfMemoryObserver observer) {
   const std::lock_guard guard(mutex_);
   observers_.push_back(std::move(observer));
-}
-
-cca::DeviceStats Blocks::stats(DeviceIndex device) {
-  constexpr uint64_t kGranule = uint64_t{2} << 20;  // The pool has no segments; it counts these.
-  const millpond_library_stats usage = millpond::stats(device, library_);
-  cca::DeviceStats stats;
-  copy_gauges(stats.allocation, usage, &millpond_usage::blocks);
-  copy_gauges(stats.allocated_bytes, usage, &millpond_usage::bytes);
-  copy_gauges(stats.requested_bytes, usage, &millpond_usage::requested_bytes);
-  copy_gauges(stats.reserved_bytes, usage, &millpond_usage::held_bytes);
-  copy_gauges(stats.segment, usage, &millpond_usage::held_bytes, kGranule);
-  stats.active = stats.allocation;
-  stats.active_bytes = stats.allocated_bytes;
-  stats.num_device_alloc = stats.segment[0].allocated;
-  stats.num_device_free = stats.segment[0].freed;
-  stats.max_split_size = -1;
-  const std::lock_guard guard(mutex_);
-  stats.num_ooms = failures_[device];
-  return stats;
-}
-
-void Blocks::reset_totals(DeviceIndex device) {
-  require(millpond_reset_library_totals(device, library_));
-  const std::lock_guard guard(mutex_);
-  failures_.erase(device);
 }
 
 }  // namespace millpond::shim

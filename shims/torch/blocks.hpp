@@ -1,8 +1,9 @@
 #pragma once
 
 #include <c10/core/Allocator.h>
+#include <c10/core/impl/GPUTrace.h>
 
-#include "pools.hpp"
+#include "statistics.hpp"
 
 namespace millpond::shim {
 
@@ -31,6 +32,8 @@ class Blocks {
     if (is_watched()) report_allocation(block, target.name);
     return block;
   }
+  /// The same at a given address, which is certain to succeed only in a private pool.
+  void allocate_at(DeviceIndex device, size_t size, cudaStream_t stream, void* address);
   /// Makes a freed block of a private pool live again.
   void revive(DeviceIndex device, MempoolId_t pool, void* block, size_t size);
   millpond_status free(void* block) {
@@ -39,30 +42,35 @@ class Blocks {
   }
   static void deleter(void* block);
 
+  /// Straight from cudaMalloc, for when caching is off.
+  static void* allocate_uncached(size_t size);
+  static void free_uncached(void* pointer);
+
   void attach(cca::OutOfMemoryObserver observer);
-  cca::DeviceStats stats(DeviceIndex device);
-  void reset_totals(DeviceIndex device);
 
   History history;
-  Pools pools{history};
+  Segments segments{history};
+  Pools pools{segments};
+  Statistics statistics{pools};
 
  private:
   static cudaStream_t announce_side_stream(c10::cuda::CUDAStream stream);
   [[nodiscard]] bool is_watched() const {
-    return history.is_listening() || c10::memoryProfilingEnabled();
+    return history.is_listening() || c10::impl::GPUTrace::haveState ||
+           c10::memoryProfilingEnabled();
   }
   /// After a failed request: a block from a pool that lends, if `may_borrow`, or else an error.
   void* recover(millpond_status status, DeviceIndex device, size_t size, cudaStream_t stream,
                 bool may_borrow);
   void report_allocation(void* pointer, MempoolId_t pool);
   void report_free(void* pointer);
+  void tell_profiler(const millpond_block& block, bool is_freed);
   [[noreturn]] void fail_for_memory(DeviceIndex device, size_t size, cudaStream_t stream,
                                     const std::string& reason);
 
   const millpond_library library_ = library();
   std::mutex mutex_;
   std::vector<cca::OutOfMemoryObserver> observers_;
-  std::map<DeviceIndex, int64_t> failures_;
 };
 
 }  // namespace millpond::shim

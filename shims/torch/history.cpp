@@ -43,6 +43,11 @@ void History::attach(cca::AllocatorTraceTracker tracker) {
   is_listening_ = true;
 }
 
+bool History::has_trackers() {
+  const std::lock_guard guard(mutex_);
+  return !trackers_.empty();
+}
+
 Context History::gather(cca::RecordContext level) {
   const cca::CreateContextFn function = gather_;
   return function != nullptr && when_.load() >= level ? function() : nullptr;
@@ -78,7 +83,8 @@ void History::append(Action action, const Event& event, const Context& context) 
   cca::TraceEntry entry(action, event.device, reinterpret_cast<size_t>(event.address), event.size,
                         event.stream, event.pool, c10::getApproximateTime(),
                         when_.load() >= cca::RecordContext::ALLOC ? context : nullptr,
-                        compiling.empty() ? "N/A" : compiling.back(), user_metadata());
+                        compiling.empty() ? "N/A" : compiling.back(),
+                        event.metadata != nullptr ? *event.metadata : user_metadata());
   for (const auto& tracker : trackers_) tracker(entry);
   if (!is_enabled_ || skipped_.count(action) != 0) return;
   std::deque<cca::TraceEntry>& trace = traces_[event.device];

@@ -22,11 +22,13 @@ class History {
     size_t size;
     void* stream;
     MempoolId_t pool = kNoPool;
+    const std::string* metadata = nullptr;  ///< In place of the thread's.
   };
 
   /// Whether anything wants to hear of events.
   [[nodiscard]] bool is_listening() const { return is_listening_.load(std::memory_order_relaxed); }
   [[nodiscard]] bool is_enabled() const { return is_enabled_; }
+  [[nodiscard]] bool has_trackers();
 
   void configure(bool enabled, cca::CreateContextFn gather, size_t most_entries,
                  cca::RecordContext when, bool clear, const std::vector<std::string>& skipped);

@@ -8,7 +8,7 @@ namespace {
 /// A MemPool's own allocator as a source of segments. NCCL registers them by their trace events.
 struct Supplier {
   std::shared_ptr<cca::CUDAAllocator> allocator;
-  History& history;
+  Segments& segments;
   DeviceIndex device;
   MempoolId_t name;
 
@@ -17,19 +17,15 @@ struct Supplier {
     const c10::cuda::CUDAGuard on_device(self.device);
     const c10::cuda::CUDAStreamCaptureModeGuard relaxed(cudaStreamCaptureModeRelaxed);
     void* segment = self.allocator->raw_alloc(size);
-    if (segment != nullptr) self.note(Action::SEGMENT_ALLOC, segment, size);
+    if (segment != nullptr) self.segments.add(self.device, self.name, segment, size);
     return segment;
   }
-  static void free(void* argument, void* segment, size_t size) {
+  static void free(void* argument, void* segment, size_t /*size*/) {
     const auto& self = *static_cast<Supplier*>(argument);
-    self.note(Action::SEGMENT_FREE, segment, size);
+    self.segments.remove(self.device, segment);
     self.allocator->raw_delete(segment);
   }
   static void done(void* argument) { delete static_cast<Supplier*>(argument); }
-
-  void note(Action action, void* segment, size_t size) const {
-    history.note(action, {device, segment, size, nullptr, name});
-  }
 };
 
 bool is_capturing(cudaStream_t stream) {
@@ -49,7 +45,7 @@ millpond_private_pool Pools::open(Key key, std::shared_ptr<cca::CUDAAllocator> s
     require(millpond_private_open(key.first, nullptr, &pool));
     return pool;
   }
-  auto* supplier = new Supplier{std::move(source), history_, key.first, key.second};
+  auto* supplier = new Supplier{std::move(source), segments_, key.first, key.second};
   const millpond_segment_source segments{sizeof(millpond_segment_source), Supplier::allocate,
                                          Supplier::free, Supplier::done, supplier};
   require(millpond_private_open(key.first, &segments, &pool));
@@ -68,8 +64,9 @@ void Pools::acquire(DeviceIndex device, MempoolId_t name,
   const std::lock_guard guard(mutex_);
   if (pools_.count({device, name}) == 0) {
     if (names_.size() >= forget_at_) forget_empty_pools(device);
+    const bool has_source = source != nullptr;
     const millpond_private_pool pool = open({device, name}, std::move(source));
-    pools_[{device, name}].pool = pool;
+    pools_[{device, name}] = {pool, 0, false, has_source};
     names_[{device, pool}] = name;
   }
   ++pools_[{device, name}].users;
@@ -88,11 +85,19 @@ void Pools::forget_empty_pools(DeviceIndex device) {
 }
 
 void Pools::release(DeviceIndex device, MempoolId_t name) {
-  const std::lock_guard guard(mutex_);
+  std::unique_lock guard(mutex_);
   const auto found = pools_.find({device, name});
   if (found == pools_.end() || --found->second.users > 0) return;
-  millpond_private_close(device, found->second.pool);  // Destructors come here, so it cannot throw.
+  const millpond_private_pool pool = found->second.pool;
   pools_.erase(found);
+  guard.unlock();
+  segments_.stop_following(device, name);
+  millpond_private_close(device, pool);  // Destructors come here, so it cannot throw.
+}
+
+bool Pools::has_one_user(DeviceIndex device, MempoolId_t name) {
+  const std::lock_guard guard(mutex_);
+  return pools_.count({device, name}) != 0 && entry({device, name}).users == 1;
 }
 
 int Pools::use_count(DeviceIndex device, MempoolId_t name) {
@@ -113,6 +118,13 @@ std::vector<Pools::Target> Pools::lenders(DeviceIndex device) {
     if (key.first == device && pool.lends) targets.push_back({key.second, pool.pool});
   }
   return targets;
+}
+
+void Pools::follow(MempoolId_t name) {
+  const std::lock_guard guard(mutex_);
+  for (const auto& [key, pool] : pools_) {
+    if (key.second == name && !pool.has_source) segments_.follow(key.first, name, pool.pool);
+  }
 }
 
 void Pools::begin_route(DeviceIndex device, MempoolId_t name, Filter filter) {
@@ -139,6 +151,11 @@ void Pools::end_route(DeviceIndex device, MempoolId_t name) {
   const auto found = std::find_if(routes_.begin(), routes_.end(), [&](const Route& route) {
     return route.key == Key{device, name};
   });
+  if (found == routes_.end() && ended_early_.extract({device, name})) {
+    // A release follows, which must not take the count of another graph that shares the pool.
+    if (pools_.count({device, name}) != 0) ++entry({device, name}).users;
+    return;
+  }
   TORCH_CHECK(found != routes_.end(), "endAllocatePool: not currently recording to mempool_id");
   if (found->captured) millpond_end_capture(device);
   routes_.erase(found);
@@ -156,6 +173,7 @@ void Pools::end_failed_captures() {
       const auto [device, name] = route.key;
       end_route(device, name);
       release(device, name);
+      ended_early_.insert({device, name});
     }
   }
 }

@@ -4,7 +4,7 @@
 #include <mutex>
 #include <thread>
 
-#include "history.hpp"
+#include "segments.hpp"
 
 namespace millpond::shim {
 
@@ -17,15 +17,18 @@ class Pools {
     millpond_private_pool pool = 0;
   };
 
-  explicit Pools(History& history) : history_(history) {}
+  explicit Pools(Segments& segments) : segments_(segments) {}
 
   /// Makes the pool, or counts one more user of it. `source` supplies a new pool's segments.
   void acquire(DeviceIndex device, MempoolId_t name, std::shared_ptr<cca::CUDAAllocator> source);
   void release(DeviceIndex device, MempoolId_t name);
+  bool has_one_user(DeviceIndex device, MempoolId_t name);
   int use_count(DeviceIndex device, MempoolId_t name);
   void set_lends(DeviceIndex device, MempoolId_t name, bool lends);
   /// The pools whose idle memory may serve a request that would fail.
   std::vector<Target> lenders(DeviceIndex device);
+  /// Has trace trackers told of the pool's segments from now on, on every device.
+  void follow(MempoolId_t name);
 
   void begin_route(DeviceIndex device, MempoolId_t name, Filter filter);
   void end_route(DeviceIndex device, MempoolId_t name);
@@ -46,6 +49,7 @@ class Pools {
     millpond_private_pool pool = 0;
     int users = 0;
     bool lends = false;
+    bool has_source = false;
   };
   struct Route {
     Key key;
@@ -58,13 +62,14 @@ class Pools {
   Entry& entry(Key key);
   void forget_empty_pools(DeviceIndex device);
 
-  History& history_;
+  Segments& segments_;
   std::atomic<bool> has_routes_ = false;
   std::recursive_mutex mutex_;
   std::map<Key, Entry> pools_;
   std::map<std::pair<DeviceIndex, millpond_private_pool>, MempoolId_t> names_;
   size_t forget_at_ = 0;
   std::vector<Route> routes_;
+  std::multiset<Key> ended_early_;  ///< Failed captures, which a later PyTorch ends once more.
 };
 
 }  // namespace millpond::shim

@@ -38,18 +38,26 @@ void add_block(cca::SegmentInfo& segment, const millpond_span& span, History& hi
 
 }  // namespace
 
-std::vector<cca::SegmentInfo> segments_of(DeviceIndex device, Pools& pools, History& history) {
+std::vector<cca::SegmentInfo> segments_of(DeviceIndex device, Blocks& blocks) {
   std::vector<cca::SegmentInfo> segments;
   millpond_span previous{};
-  for (const millpond_span& span : spans_of(device)) {
+  for (millpond_span span : spans_of(device)) {
+    if (span.library != library()) {
+      if (span.state == MILLPOND_SPAN_LIVE) continue;
+      span.state = MILLPOND_SPAN_IDLE;
+      span.requested = 0;
+    }
     if (segments.empty() || !continues(segments.back(), span, previous)) {
       cca::SegmentInfo& segment = segments.emplace_back();
       segment.device = device;
       segment.address = span.address;
       segment.is_large = span.is_small == 0;
-      segment.owner_private_pool_id = pools.name_of(device, span.private_pool);
+      segment.owner_private_pool_id = blocks.pools.name_of(device, span.private_pool);
+      const auto place = static_cast<int32_t>(segments.size());
+      segment.registration_counter =
+          blocks.segments.number_of(device, span.address).value_or(place);
     }
-    add_block(segments.back(), span, history);
+    add_block(segments.back(), span, blocks.history);
     previous = span;
   }
   return segments;
@@ -82,18 +90,6 @@ std::vector<cca::TraceEntry> with_past_segments(const std::deque<cca::TraceEntry
     if (entry.action_ == Action::FREE_COMPLETED) add_segment_event(Action::SEGMENT_FREE);
   }
   return entries;
-}
-
-cca::AllocatorConfigInfo allocator_settings() {
-  using Config = c10::CachingAllocator::AcceleratorAllocatorConfig;
-  using CudaConfig = cca::CUDAAllocatorConfig;
-  cca::AllocatorConfigInfo settings{};
-  settings.max_split_size = Config::max_split_size();
-  settings.pinned_num_register_threads = CudaConfig::pinned_num_register_threads();
-  settings.pinned_use_host_register = CudaConfig::pinned_use_cuda_host_register();
-  settings.last_allocator_settings = Config::last_allocator_settings();
-  settings.roundup_power2_divisions = Config::roundup_power2_divisions();
-  return settings;
 }
 
 }  // namespace millpond::shim

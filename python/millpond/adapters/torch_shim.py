@@ -44,7 +44,7 @@ def build(project: Path, library_dir: Path, directory: Path) -> Path:
                 flush=True,
             )
             partial = shim.with_suffix(".partial")
-            libraries = [f"-L{torch_dir() / 'lib'}", "-lc10", "-lc10_cuda"]
+            libraries = [f"-L{torch_dir() / 'lib'}", "-lc10", "-lc10_cuda", "-ltorch_cpu"]
             pool = [f"-L{library_dir}", "-lmillpond"]
             compile_shim(project, ["-shared", "-o", str(partial), *libraries, *pool])
             partial.rename(shim)

@@ -1,0 +1,31 @@
+#pragma once
+
+#include "core.hpp"
+
+namespace at::native {
+// Its own header would double the time that the shim takes to build.
+C10_IMPORT bool _cudnn_get_conv_benchmark_empty_cache();  // NOLINT(bugprone-reserved-identifier)
+}  // namespace at::native
+
+namespace millpond::shim {
+
+/// This thread's search for cuDNN's fastest algorithm, which PyTorch ends by emptying the cache.
+struct CudnnSearch {
+  DeviceIndex device;
+  uint64_t held_before;
+
+  static void begin(DeviceIndex device) {
+    // That emptyCache can be turned off, and then the next one is the program's own.
+    if (running() || !at::native::_cudnn_get_conv_benchmark_empty_cache()) return;
+    running() = {device, stats(device).held_bytes};
+  }
+  static std::optional<CudnnSearch> end() { return std::exchange(running(), {}); }
+
+ private:
+  static std::optional<CudnnSearch>& running() {
+    thread_local std::optional<CudnnSearch> search;
+    return search;
+  }
+};
+
+}  // namespace millpond::shim

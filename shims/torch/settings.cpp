@@ -1,0 +1,56 @@
+#include "settings.hpp"
+
+namespace millpond::shim {
+namespace {
+
+using Config = c10::CachingAllocator::AcceleratorAllocatorConfig;
+using CudaConfig = cca::CUDAAllocatorConfig;
+
+std::atomic<const char*> named_backend = nullptr;
+
+void note_backend(std::string settings) {
+  const auto is_space = [](unsigned char letter) { return std::isspace(letter) != 0; };
+  settings.erase(std::remove_if(settings.begin(), settings.end(), is_space), settings.end());
+  for (const char* name : {"native", "cudaMallocAsync"}) {
+    if (settings.find(std::string("backend:") + name) != std::string::npos) named_backend = name;
+  }
+}
+
+}  // namespace
+
+std::string backend_name() {
+  if (named_backend == nullptr) {
+    // Read anew, since a program may set them at any time before PyTorch parses them.
+    auto settings = c10::utils::get_env("PYTORCH_CUDA_ALLOC_CONF");
+    if (!settings) settings = c10::utils::get_env("PYTORCH_ALLOC_CONF");
+    note_backend(settings.value_or(""));
+  }
+  const char* name = named_backend;
+  return name != nullptr ? name : "millpond";
+}
+
+void follow_settings() {
+  auto& hook = Config::getConfigParserHook();
+  if (!hook) return;
+  hook = [parse = hook](const std::string& settings) {
+    CudaConfig::instance();  // It parses the environment, whose backend may be another.
+    note_backend(settings);
+    parse(settings);
+  };
+}
+
+cca::AllocatorConfigInfo allocator_settings() {
+  cca::AllocatorConfigInfo settings{};
+  settings.garbage_collection_threshold = Config::garbage_collection_threshold();
+  settings.max_split_size = Config::max_split_size();
+  settings.pinned_num_register_threads = CudaConfig::pinned_num_register_threads();
+  settings.expandable_segments = Config::use_expandable_segments();
+  settings.release_lock_on_malloc = CudaConfig::release_lock_on_cudamalloc();
+  settings.pinned_use_host_register = CudaConfig::pinned_use_cuda_host_register();
+  settings.graph_capture_record_stream_reuse = CudaConfig::graph_capture_record_stream_reuse();
+  settings.last_allocator_settings = Config::last_allocator_settings();
+  settings.roundup_power2_divisions = Config::roundup_power2_divisions();
+  return settings;
+}
+
+}  // namespace millpond::shim

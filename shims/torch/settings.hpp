@@ -1,0 +1,23 @@
+#pragma once
+
+#include <c10/util/env.h>
+
+#include "core.hpp"
+
+namespace millpond::shim {
+
+/// "millpond", unless PyTorch's settings name a backend. PyTorch asserts, whenever it parses them,
+/// that the allocator has that name.
+std::string backend_name();
+/// Makes `backend_name` follow the settings that are given at run time too.
+void follow_settings();
+
+/// Whether the environment turns PyTorch's caching off. As in PyTorch, the first answer stays.
+inline bool is_caching_forbidden() {
+  static const bool is_forbidden = c10::utils::check_env("PYTORCH_NO_CUDA_MEMORY_CACHING") == true;
+  return is_forbidden;
+}
+
+cca::AllocatorConfigInfo allocator_settings();
+
+}  // namespace millpond::shim
