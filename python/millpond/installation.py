@@ -11,7 +11,7 @@ from typing import Any
 
 from . import _native, adapters, import_hook
 from .adapters.base import Adapter
-from .adapters.patching import Function, wraps
+from .adapters.patching import Function, Unsupported, all_or_nothing, wraps
 from .errors import InstallError
 from .pool import parse_limit
 
@@ -23,7 +23,8 @@ _last_limit: int | str | None = None
 def install(libraries: Iterable[str] | str | None = None, limit: int | str | None = None) -> None:
     """Put every supported library on the pool, whether it is imported now or later.
 
-    Call it before the GPU is used. If it raises, nothing has changed. MILLPOND=off disables it.
+    Call it before the GPU is used. If it raises, nothing has changed. A library that is too old is
+    left alone with a warning, unless `libraries` names it. MILLPOND=off disables all of this.
     """
     size = parse_limit(limit)
     names = _chosen(libraries)
@@ -31,22 +32,23 @@ def install(libraries: Iterable[str] | str | None = None, limit: int | str | Non
         for name in names:
             if not is_available(name):
                 raise InstallError(f"{name} was asked for by name, but cannot be imported")
-    _install(names, limit, size)
+    _install(names, limit, size, are_named=libraries is not None)
 
 
-def _install(names: list[str], limit: int | str | None, size: int) -> None:
+def _install(names: list[str], limit: int | str | None, size: int, are_named: bool = False) -> None:
     global _last_limit
     if not _native.is_enabled():
         return
     with _lock:
         names = [name for name in names if name not in _requested]
-        present = {name: prepared_adapter(name) for name in names if _is_imported(name)}
+        tolerated = () if are_named else (Unsupported,)
+        present = {name: _try_to_prepare(name, tolerated) for name in names if _is_imported(name)}
         if limit is not None:
             _native.set_every_limit(size)
             _last_limit = limit
         for name in names:
             if name in present:
-                adapters.install(present[name])
+                _install_or_leave_alone(name, present[name])
             else:
                 import_hook.after_import(
                     adapters.MODULES[name], functools.partial(_install_late, name)
@@ -70,22 +72,41 @@ def prepared_adapter(name: str) -> Adapter:
     try:
         adapter = adapters.imported(name)
         adapter.prepare()
-    except (ImportError, AttributeError) as error:
-        raise InstallError(
+    except (InstallError, Warning):
+        raise
+    except Exception as error:
+        raise Unsupported(
             f"this {name} lacks what millpond needs ({error}): upgrade it, or leave it out with "
             "millpond.install(libraries=[...])"
         ) from error
     return adapter
 
 
+def _try_to_prepare(name: str, tolerated: tuple[type[InstallError], ...]) -> Adapter | None:
+    try:
+        return prepared_adapter(name)
+    except tolerated as error:
+        _say_left_alone(name, error)
+        return None
+
+
+def _install_or_leave_alone(name: str, adapter: Adapter | None) -> None:
+    if adapter is None:
+        return
+    try:
+        with all_or_nothing():
+            adapters.install(adapter)
+    except Exception as error:
+        _say_left_alone(name, f"it is not as millpond expects ({type(error).__name__}: {error})")
+
+
+def _say_left_alone(name: str, reason: object) -> None:
+    warnings.warn(f"millpond leaves {name} alone: {reason}", RuntimeWarning, stacklevel=2)
+
+
 def _install_late(name: str) -> None:
     """An import must not fail for our sake."""
-    try:
-        adapter = prepared_adapter(name)
-    except InstallError as error:
-        warnings.warn(f"millpond leaves {name} alone: {error}", RuntimeWarning, stacklevel=2)
-    else:
-        adapters.install(adapter)
+    _install_or_leave_alone(name, _try_to_prepare(name, (InstallError,)))
 
 
 def _chosen(libraries: Iterable[str] | str | None) -> list[str]:

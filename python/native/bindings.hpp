@@ -35,6 +35,7 @@ template <class... Values>
 }
 
 void bind_interpreter(nb::module_& module);
+void bind_builtins(nb::module_& module);
 void bind_pool(nb::module_& module);
 void bind_streams(nb::module_& module);
 void bind_arrays(nb::module_& module);

@@ -4,6 +4,7 @@ NB_MODULE(_native, module) {
   using namespace millpond::python;  // NOLINT(google-build-using-namespace)
   nb::set_leak_warnings(false);      // Arrays may rightly be alive at exit.
   bind_interpreter(module);
+  bind_builtins(module);
   bind_pool(module);
   bind_streams(module);
   bind_arrays(module);

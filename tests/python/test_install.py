@@ -67,12 +67,50 @@ def test_the_other_libraries_are_covered_in_either_order(module, is_imported_fir
 
 
 @pytest.mark.parametrize("is_imported_first", [True, False])
-def test_a_library_that_is_too_old_is_named(tmp_path, is_imported_first):
+def test_a_library_that_is_too_old_is_left_alone(tmp_path, is_imported_first):
     (tmp_path / "triton.py").write_text("__version__ = '2.1.0'")
-    steps = ["import triton", "import millpond; millpond.install()"]
+    steps = ["import triton", "import millpond; millpond.install(); millpond.install()"]
     source = "; ".join(steps if is_imported_first else reversed(steps))
-    result = program(source, status=int(is_imported_first), cwd=tmp_path)
-    assert "triton 2.1.0 is too old: upgrade to 3.5" in result.stderr
+    said = program(source, cwd=tmp_path).stderr
+    assert said.count("leaves triton alone: triton 2.1.0 is too old: upgrade to 3.5") == 1
+
+
+def test_a_library_that_is_too_old_cannot_be_asked_for_by_name(tmp_path):
+    (tmp_path / "triton.py").write_text("__version__ = '2.1.0'")
+    source = "import triton, millpond; millpond.install('triton')"
+    assert "triton 2.1.0 is too old" in program(source, status=1, cwd=tmp_path).stderr
+
+
+@needs_cuda_torch
+@pytest.mark.parametrize(
+    ("change", "backend", "text"),
+    [
+        ("del torch._C._accelerator_setStream", "millpond", ""),
+        ("torch.__version__ = '2.6.0'", "native", "torch 2.6.0 is too old"),
+        ("del torch._C._CudaStreamBase", "native", "it is not as millpond expects"),
+    ],
+)
+def test_an_unexpected_pytorch_imports_and_is_never_half_installed(change, backend, text):
+    said = program(f"""
+        import sys, millpond
+        from millpond import import_hook
+        millpond.install()
+        install, before = import_hook._waiting["torch"], []
+        def state(torch):
+            interface = vars(torch.Tensor)["__cuda_array_interface__"]
+            return [torch.Tensor.__dlpack__, torch.to_dlpack, torch._C._from_dlpack, interface]
+        def change_and_install():
+            torch = sys.modules["torch"]
+            {change}
+            before.extend(state(torch))
+            install()
+        import_hook.after_import("torch", change_and_install)
+        import torch
+        assert torch.cuda.get_allocator_backend() == {backend!r}
+        assert (state(torch) == before) == {backend == "native"}
+        assert millpond.convert(torch.ones(3), "numpy").sum() == 3
+    """).stderr
+    assert f"leaves torch alone: {text}" in said if text else "leaves" not in said
 
 
 def test_unknown_names_are_refused():

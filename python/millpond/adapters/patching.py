@@ -1,9 +1,12 @@
 """What the adapters share when they wrap a library's functions."""
 
+import contextlib
 import functools
+import inspect
 import re
 import threading
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
+from contextvars import ContextVar
 from typing import Any
 
 from .. import _native
@@ -14,26 +17,68 @@ from .base import Adapter
 Function = Callable[..., Any]
 
 
+_undoing: ContextVar[contextlib.ExitStack] = ContextVar("undoing")
+
+
+class Unsupported(InstallError):
+    """The library cannot be put on the pool, whenever that is tried. It works on without it."""
+
+
+@contextlib.contextmanager
+def all_or_nothing() -> Iterator[None]:
+    """If the body raises, undo each `replace` and `wraps` in it."""
+    with contextlib.ExitStack() as undoing:
+        token = _undoing.set(undoing)
+        try:
+            yield
+        finally:
+            _undoing.reset(token)
+        undoing.pop_all()
+
+
+def to_undo(function: Callable[[], object]) -> None:
+    """Have `function` called if the surrounding `all_or_nothing` fails."""
+    if (undoing := _undoing.get(None)) is not None:
+        undoing.callback(function)
+
+
+def replace(owner: object, name: str, value: object) -> None:
+    """Set an attribute that exists, even on the type of an extension module."""
+    original = (
+        inspect.getattr_static(owner, name) if isinstance(owner, type) else getattr(owner, name)
+    )
+    _set(owner, name, value)
+    to_undo(functools.partial(_set, owner, name, original))
+
+
+def _set(owner: object, name: str, value: object) -> None:
+    try:
+        setattr(owner, name, value)
+    except TypeError:
+        if not isinstance(owner, type):
+            raise
+        _native.set_type_attribute(owner, name, value)
+
+
 def wraps(owner: object, name: str) -> Callable[[Callable[[Function], Function]], None]:
     """Replace an attribute by what the decorated function makes of it."""
 
-    def replace(make: Callable[[Function], Function]) -> None:
+    def wrap(make: Callable[[Function], Function]) -> None:
         original = getattr(owner, name)
         wrapper = functools.wraps(original)(make(original))
+        is_static = False
         if isinstance(owner, type):
-            try:
-                setattr(owner, name, wrapper)
-            except TypeError:
-                _native.set_type_attribute(owner, name, wrapper)
-        else:
-            setattr(owner, name, wrapper)
+            is_static = isinstance(inspect.getattr_static(owner, name), staticmethod)
+            if getattr(original, "__module__", None) is None:  # Pickle looks for it there.
+                wrapper.__module__ = owner.__module__
+        replace(owner, name, staticmethod(wrapper) if is_static else wrapper)
 
-    return replace
+    return wrap
 
 
 def require_version(package: str, version: str, oldest: tuple[int, int]) -> None:
     if tuple(map(int, re.findall(r"[0-9]+", version)[:2])) < oldest:
-        raise InstallError(
+        raise Unsupported(
             f"{package} {version} is too old: upgrade to {oldest[0]}.{oldest[1]} or later, or "
             "leave it out with millpond.install(libraries=[...])"
         )
@@ -62,7 +107,7 @@ def order_interface(kind: type, source: Adapter) -> None:
                 lend_to_others(source, device, address, writer)
         return interface
 
-    _native.set_type_attribute(kind, "__cuda_array_interface__", property(cuda_array_interface))
+    replace(kind, "__cuda_array_interface__", property(cuda_array_interface))
 
 
 class Bracket:

@@ -8,12 +8,15 @@ import torch
 from .. import _native
 from .._native import HOST, LEGACY
 from ..stream import OwnedHandle, Stream
-from . import torch_allocator, torch_patches, torch_sharing
+from . import torch_allocator, torch_patches, torch_sharing, torch_wrapping
 from .base import Adapter
+from .patching import require_version
 
+_OLDEST = 2, 7
 _PLAIN = (torch.Tensor, torch.nn.Parameter)
 _TABLE = getattr(torch.Tensor, "__dlpack_c_exchange_api__", None)
 _from_dlpack = torch._C._from_dlpack
+_READS_VERSIONED_CAPSULES = hasattr(torch._C, "_to_dlpack_versioned")  # From 2.9.
 
 
 class _Torch(Adapter):
@@ -22,15 +25,17 @@ class _Torch(Adapter):
     has_streams = torch.version.cuda is not None
 
     def prepare(self) -> None:
+        require_version("torch", torch.__version__, _OLDEST)
         if self.has_streams:
             self._install_allocator = torch_allocator.prepare()
 
     def install(self) -> None:
+        torch_wrapping.hide_package_from_dynamo()
+        torch_patches.order_exchanges(self)
         if self.has_streams:
-            self._install_allocator()
             torch_patches.watch_streams()
             torch_sharing.share_storages()
-        torch_patches.order_exchanges(self)
+            self._install_allocator()  # Last, since it cannot be undone.
 
     def export(self, array: Any) -> object | None:
         if array.requires_grad:
@@ -52,8 +57,10 @@ class _Torch(Adapter):
         if device is None:
             return torch.from_dlpack(array)
         if device == HOST:
-            return self.from_capsule(array.__dlpack__(max_version=(1, 0), dl_device=(1, 0)))
-        return self.from_capsule(array._capsule(True, False, self.current_handle(device)))
+            version = (1, 0) if _READS_VERSIONED_CAPSULES else None
+            return self.from_capsule(array.__dlpack__(max_version=version, dl_device=(1, 0)))
+        stream = self.current_handle(device)
+        return self.from_capsule(array._capsule(_READS_VERSIONED_CAPSULES, False, stream))
 
     def locate(self, array: Any) -> tuple[int, int | None]:
         device = array.get_device() if array.is_cuda else HOST if array.is_cpu else None

@@ -1,15 +1,20 @@
 """The wrappers through which the pool sees PyTorch's streams and exchanges."""
 
 import functools
+import inspect
+import os
 from typing import Any
 
 import torch
 
 from .. import _native
 from .base import Adapter
-from .patching import CurrentStreams, Function, lend_to_others, wraps
+from .patching import CurrentStreams, Function, lend_to_others, replace, to_undo
+from .torch_wrapping import builtin_like, uncompiled, wraps_if_present
 
 _CUDA = 1  # c10::DeviceType
+_NCCL_REGISTERS_PIECES_SINCE = 2, 29
+_is_overridden = torch.overrides.has_torch_function_unary
 _handles: dict[tuple[int, int], int] = {}
 
 
@@ -35,19 +40,20 @@ def keep_if_pooled(stream: Any) -> int:
 
 @functools.cache  # Once is enough.
 def watch_streams() -> None:
+    to_undo(watch_streams.cache_clear)
     current = CurrentStreams()
     new_base = torch._C._CudaStreamBase.__new__
-    new_stream = torch.cuda.Stream.__new__
 
-    @functools.wraps(new_stream)
-    def new(cls: type, *args: Any, **kwargs: Any) -> Any:
-        if not args and "stream_id" in kwargs and "device" not in kwargs:
-            return new_base(cls, **kwargs)  # Only another name for a stream, and a hot path.
-        stream = new_stream(cls, *args, **kwargs)
-        keep_if_pooled(stream)
-        return stream
+    @wraps_if_present(torch.cuda.Stream, "__new__")
+    def _(original: Function) -> Function:
+        def new(cls: type, *args: Any, **kwargs: Any) -> Any:
+            if not args and "stream_id" in kwargs and "device" not in kwargs:
+                return new_base(cls, **kwargs)  # Only another name for a stream, and a hot path.
+            stream = original(cls, *args, **kwargs)
+            keep_if_pooled(stream)
+            return stream
 
-    torch.cuda.Stream.__new__ = staticmethod(new)
+        return new
 
     def note_current(original: Function) -> Function:
         def set_stream(*args: Any, **kwargs: Any) -> Any:
@@ -62,28 +68,36 @@ def watch_streams() -> None:
 
         return set_stream
 
-    wraps(torch._C, "_cuda_setStream")(note_current)
-    wraps(torch._C, "_accelerator_setStream")(note_current)
-    wraps(torch.Stream, "__enter__")(note_current)
-    wraps(torch.Stream, "__exit__")(note_current)
+    wraps_if_present(torch._C, "_cuda_setStream")(note_current)
+    wraps_if_present(torch._C, "_accelerator_setStream")(note_current)
+    wraps_if_present(torch.Stream, "__enter__")(note_current)
+    wraps_if_present(torch.Stream, "__exit__")(note_current)
 
     if torch.distributed.is_available():
 
-        @wraps(torch.distributed.distributed_c10d, "_new_process_group_helper")
+        @wraps_if_present(torch.distributed.distributed_c10d, "_new_process_group_helper")
         def _(original: Function) -> Function:
             def new_process_group(*args: Any, **kwargs: Any) -> Any:
-                _native.all_streams_may_stall()  # A collective may run on any stream.
+                _prepare_for_collectives()
                 return original(*args, **kwargs)
 
             return new_process_group
 
 
+def _prepare_for_collectives() -> None:
+    _native.all_streams_may_stall()  # A collective may run on any stream.
+    has_nccl = torch.distributed.is_nccl_available()
+    if has_nccl and torch.cuda.nccl.version() < _NCCL_REGISTERS_PIECES_SINCE:
+        # It registers the buffers of captured collectives, and mishandles one on several pages.
+        os.environ.setdefault("NCCL_GRAPH_REGISTER", "0")
+
+
 def refuse_lazy_values(tensor: Any) -> None:
     """The stored bytes of such a tensor are not its values."""
     if tensor.is_conj():
-        raise BufferError("a tensor with the conjugate bit set needs tensor.resolve_conj() first")
+        raise BufferError("Can't export tensors with the conjugate bit set: use resolve_conj()")
     if tensor.is_neg():
-        raise BufferError("a tensor with the negative bit set needs tensor.resolve_neg() first")
+        raise BufferError("Can't export tensors with the negative bit set: use resolve_neg()")
 
 
 def refuse_negative_strides(capsule: object) -> None:
@@ -96,36 +110,46 @@ def order_exchanges(adapter: Adapter) -> None:
     pass_on, pass_to_stream = _native.pass_on, _native.pass_to_stream
     is_cuda_build = adapter.has_streams
 
-    @wraps(torch.Tensor, "__dlpack__")
+    @wraps_if_present(torch.Tensor, "__dlpack__")
     def _(original: Function) -> Function:
-        def export(self: Any, *, stream: Any = -1, **options: Any) -> object:
+        default_stream = inspect.signature(original).parameters["stream"].default
+
+        def export(self: Any, *args: Any, **options: Any) -> object:
+            if _is_overridden(self):  # The override comes back here.
+                return original(self, *args, **options)
             refuse_lazy_values(self)
             if not (is_cuda_build and self.is_cuda):
-                return original(self, stream=stream, **options)
+                return original(self, *args, **options)
+            stream = args[0] if args else options.get("stream", default_stream)
+            if args or not (stream is None or type(stream) is int):
+                return pass_to_stream(original(self, *args, **options), current_handle, stream)
             handle = _native.stream_of_number(2, self.get_device(), stream)
             # Only PyTorch's own wait draws the consumer into a capture. Ours is cheaper.
             joins = handle != _native.PER_THREAD and torch._C._cuda_isCurrentStreamCapturing()
-            capsule = original(self, stream=handle if joins else -1, **options)
-            return pass_to_stream(capsule, current_handle, stream)
+            options["stream"] = handle if joins else -1
+            return pass_to_stream(original(self, **options), current_handle, stream)
 
         return export
 
-    def order_capsule(original: Function) -> Function:
-        def to_dlpack(tensor: Any, *args: Any, **kwargs: Any) -> object:
-            if isinstance(tensor, torch.Tensor):
-                refuse_lazy_values(tensor)
-            return pass_on(original(tensor, *args, **kwargs), current_handle, None)
+    plain_to_dlpack = torch.utils.dlpack.to_dlpack
 
-        return to_dlpack
+    def to_dlpack(*args: Any, **kwargs: Any) -> object:
+        capsule = plain_to_dlpack(*args, **kwargs)
+        with torch._C.DisableTorchFunction():
+            refuse_lazy_values(args[0] if args else kwargs["data"])
+        return pass_on(capsule, current_handle, None)
 
-    wraps(torch, "to_dlpack")(order_capsule)
-    wraps(torch.utils.dlpack, "to_dlpack")(order_capsule)
+    ordered = builtin_like(plain_to_dlpack, to_dlpack, "torch.utils.dlpack", "to_dlpack")
+    replace(torch, "to_dlpack", ordered)
+    replace(torch.utils.dlpack, "to_dlpack", ordered)
 
-    @wraps(torch._C, "_from_dlpack")
+    @wraps_if_present(torch._C, "_from_dlpack")
     def _(original: Function) -> Function:
-        def from_capsule(capsule: object) -> Any:
-            refuse_negative_strides(capsule)
-            return original(pass_on(capsule, None, current_handle))
+        def from_capsule(*args: Any, **kwargs: Any) -> Any:
+            if len(args) != 1 or kwargs:
+                return original(*args, **kwargs)  # It says what is wrong.
+            refuse_negative_strides(args[0])
+            return original(pass_on(args[0], None, current_handle))
 
         return from_capsule
 
@@ -149,7 +173,10 @@ def order_exchanges(adapter: Adapter) -> None:
         return interface
 
     @functools.wraps(describe)
+    @uncompiled
     def cuda_array_interface(self: Any) -> Any:
+        if _is_overridden(self):  # The override comes back here.
+            return describe(self)
         interface = describe_quickly(self)
         refuse_lazy_values(self)
         if address := interface["data"][0]:
@@ -157,4 +184,4 @@ def order_exchanges(adapter: Adapter) -> None:
             lend_to_others(adapter, device, address, current_handle(device))
         return interface
 
-    torch.Tensor.__cuda_array_interface__ = property(cuda_array_interface)
+    replace(torch.Tensor, "__cuda_array_interface__", property(cuda_array_interface))

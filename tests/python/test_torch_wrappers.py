@@ -1,0 +1,49 @@
+"""What `install()` wraps in PyTorch behaves as the original, for programs and torch.compile."""
+
+import json
+
+import pytest
+
+from millpond.adapters import torch_shim
+from support import PROJECT, program, python
+from support.simulation import simulator
+
+
+@pytest.mark.skipif(not torch_shim.has_cuda(), reason="needs PyTorch for CUDA")
+@pytest.mark.parametrize("place", ["cpu", "simulated", pytest.param("cuda", marks=pytest.mark.gpu)])
+def test_a_program_sees_what_it_sees_on_stock(place):
+    script = PROJECT / "tests/python/support/torch_behaviour.py"
+    environment = {"LD_PRELOAD": simulator()} if place == "simulated" else {}
+    device = "cpu" if place == "cpu" else "cuda"
+    ours, stock = (
+        json.loads(python(script, device, MILLPOND=setting, **environment).stdout)
+        for setting in ("", "off")
+    )
+    assert ours == stock
+    assert not [name for name in stock if "compiled" in name and "Error" in stock[name]]
+
+
+@pytest.mark.parametrize("first", ["", "import torch._dynamo"])
+def test_dynamo_does_not_trace_into_the_package(first):
+    program(f"""
+        {first}
+        import millpond, torch, warnings
+        millpond.install()
+        @torch.compile(backend="eager")
+        def through_the_pool(x):
+            return millpond.convert(millpond.asarray(x + 1), "torch") * 2
+        warnings.simplefilter("error", UserWarning)
+        assert through_the_pool(torch.ones(2)).tolist() == [4, 4]
+    """)
+
+
+def test_a_pytorch_from_before_versioned_capsules_is_given_the_older_kind():
+    program("""
+        import numpy, torch
+        read, given = torch._C._from_dlpack, []
+        torch._C._from_dlpack = lambda capsule: given.append(repr(capsule)) or read(capsule)
+        del torch._C._to_dlpack_versioned
+        import millpond
+        assert millpond.convert(numpy.ones(2), "torch").tolist() == [1, 1]
+        assert len(given) == 1 and '"dltensor"' in given[0]
+    """)
