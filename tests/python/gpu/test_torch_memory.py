@@ -56,7 +56,7 @@ def test_a_fraction_limits_and_observers_hear_of_it():
         block(total // 64)
     finally:
         torch.cuda.set_per_process_memory_fraction(1.0)
-    assert [arguments[:2] for arguments in heard] == [(0, total // 16)]
+    assert [arguments[:3] for arguments in heard] == [(0, total // 16, int(0.05 * total))]
     assert torch.cuda.memory_stats()["num_ooms"] == failures + 1
 
 
