@@ -4,6 +4,7 @@
 #include "checkpoints.hpp"
 #include "cudnn_search.hpp"
 #include "settings.hpp"
+#include "sharing.hpp"
 #include "snapshot.hpp"
 
 namespace millpond::shim {
@@ -264,11 +265,7 @@ class Allocator final : public cca::CUDAAllocator {
                ? cudaMemcpyAsync(to, from, size, cudaMemcpyDeviceToDevice, stream)
                : cudaMemcpyPeerAsync(to, to_device, from, from_device, size, stream);
   }
-  /// The package sends storages in its own way, so only callers in C++ come here.
-  cca::ShareableHandle shareIpcHandle(void* /*pointer*/) override {
-    TORCH_CHECK(false,
-                "under millpond, share CUDA memory by torch.multiprocessing or millpond_share");
-  }
+  cca::ShareableHandle shareIpcHandle(void* pointer) override { return ipc_handle_of(pointer); }
   /// The handle is that of a sender on PyTorch's own allocator.
   std::shared_ptr<void> getIpcDevPtr(std::string handle) override {
     stock_.init(device_count_);

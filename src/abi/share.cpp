@@ -14,7 +14,7 @@ Handle parsed(const void* handle, std::size_t size) {
 /// The offers of this process, if it made the handle. The driver cannot open its own segments.
 Offers* own_offers(const Handle& handle) {
   Sender* sender = Sender::existing();
-  return sender != nullptr && sender->made(handle) ? &sender->offers() : nullptr;
+  return sender != nullptr && sender->name() == handle.sender ? &sender->offers() : nullptr;
 }
 
 }  // namespace
@@ -36,7 +36,8 @@ int millpond_array_can_be_shared(millpond_array* array) {
 millpond_status millpond_share(millpond_array* array, uint32_t opens, void* handle) {
   return guarded([&] {
     char& target = required(static_cast<char*>(handle), "handle");
-    const Handle made = Sender::get().share(array_of(array), opens);
+    Sender& sender = Sender::get();
+    const Handle made = sender.offers().add(array_of(array), opens, sender.name());
     std::memcpy(&target, &made, sizeof(made));
   });
 }
@@ -71,7 +72,10 @@ millpond_status millpond_handle_cancel(const void* handle, size_t size) {
 
 millpond_status millpond_cancel_shares() {
   return guarded([] {
-    if (Sender* sender = Sender::existing()) sender->offers().cancel_all();
+    if (Sender* sender = Sender::existing()) {
+      sender->offers().cancel_all();
+      sender->exports().decline_all();
+    }
   });
 }
 

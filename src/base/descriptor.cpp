@@ -45,6 +45,19 @@ Descriptor::Descriptor(const std::function<int()>& open) : generation_(fork_gene
   if (number_ >= 0) Registry::get().numbers.insert(number_);
 }
 
+std::vector<Descriptor> Descriptor::all(const std::function<std::vector<int>()>& open) {
+  std::vector<Descriptor> opened;
+  const std::lock_guard guard(Registry::get().mutex);
+  const std::vector<int> numbers = open();
+  opened.resize(numbers.size());
+  for (std::size_t index = 0; index < numbers.size(); ++index) {
+    Registry::get().numbers.insert(numbers[index]);
+    opened[index].number_ = numbers[index];
+    opened[index].generation_ = fork_generation();
+  }
+  return opened;
+}
+
 Descriptor::~Descriptor() {
   if (number_ < 0 || generation_ != fork_generation()) return;
   const std::lock_guard guard(Registry::get().mutex);

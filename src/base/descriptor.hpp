@@ -3,6 +3,7 @@
 #include <cstdint>
 #include <functional>
 #include <utility>
+#include <vector>
 
 namespace millpond::core {
 
@@ -17,6 +18,8 @@ class Descriptor {
   /// Takes what `open` returns, which is negative for none. Forks wait for `open`, so it must not
   /// block. errno is left as `open` set it.
   explicit Descriptor(const std::function<int()>& open);
+  /// The same for several at once.
+  static std::vector<Descriptor> all(const std::function<std::vector<int>()>& open);
   Descriptor(Descriptor&& other) noexcept { *this = std::move(other); }
   Descriptor& operator=(Descriptor&& other) noexcept {
     std::swap(number_, other.number_);

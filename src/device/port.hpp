@@ -1,6 +1,7 @@
 #pragma once
 
 #include <atomic>
+#include <memory>
 #include <vector>
 
 #include "base/descriptor.hpp"
@@ -28,12 +29,23 @@ struct Backing {
 
 /// What another process needs to map one page or segment.
 struct Ticket {
-  Descriptor descriptor;
+  std::shared_ptr<const Descriptor> descriptor;  ///< Null for a segment.
   std::array<std::uint64_t, 8> words{};
+};
+
+/// An event that other processes can open by `name`, and wait for while this process lives.
+struct SharedEvent {
+  EventHandle handle;
+  std::array<char, 64> name;
 };
 
 /// A counter in host memory that several processes have mapped.
 using Counter = std::atomic<std::uint64_t>;
+
+struct ReachedCounter {
+  Counter* on_host;
+  Address on_device;  ///< 0 if the device cannot see it.
+};
 
 /// What a device offers between processes. The contracts of Device hold here too.
 class Port {
@@ -53,21 +65,26 @@ class Port {
   virtual std::optional<PageHandle> create_lone_page(Bytes size) = 0;
 
   virtual Ticket export_page(PageHandle page) = 0;
-  /// Maps it at reserved addresses. It stays valid, whatever its exporter does, until `unmap`.
-  virtual void map_ticket(Range at, const Ticket& ticket) = 0;
+  /// Maps the pages one after another at reserved addresses, all or none. Each stays valid,
+  /// whatever its exporter does, until `Device::unmap`.
+  virtual void map_tickets(Address at, std::span<const Ticket> tickets, Bytes page_size) = 0;
 
   virtual Ticket export_segment(Address segment) = 0;
   virtual Address open_segment(const Ticket& ticket) = 0;
   virtual void close_segment(Address segment) noexcept = 0;
 
-  /// Lets streams use these counters. Returns the address that they know the first one by.
+  /// Empty if the device has no such events.
+  virtual std::optional<SharedEvent> create_shared_event() = 0;
+
+  /// Lets streams use these counters. Returns the address that they know the first one by, or 0.
   virtual Address reach(std::span<Counter> counters) = 0;
   /// Undoes `reach` on every device. May block until the device is idle.
   virtual void leave(std::span<Counter> counters) noexcept = 0;
   /// Stores `value`, after the stream's work so far and its writes.
-  virtual void signal(StreamHandle stream, Address counter, std::uint64_t value) = 0;
-  /// The stream's later work waits until the counter is at least `value`.
-  virtual void await(StreamHandle stream, Address counter, std::uint64_t value) = 0;
+  virtual void signal(StreamHandle stream, ReachedCounter counter, std::uint64_t value) = 0;
+  /// The stream's later work waits until the counter is at least `value`. On a GPU whose streams
+  /// cannot do that, the host waits.
+  virtual void await(StreamHandle stream, ReachedCounter counter, std::uint64_t value) = 0;
 
  private:
   std::atomic<PageEndHook> page_end_hook_ = nullptr;

@@ -29,9 +29,11 @@ void Counters::reach_from(Port& port) {
   reached_[&port] = address;
 }
 
-Address Counters::address_of(Port& port, const Signal& signal) {
+ReachedCounter Counters::counter_of(Port& port, const Signal& signal) {
   const std::lock_guard guard(mutex_);
-  return reached_.at(&port) + signal.slot % kSlots * sizeof(Counter);
+  const std::size_t slot = signal.slot % kSlots;
+  const Address first = reached_.at(&port);
+  return {&counters_[slot], first != 0 ? first + slot * sizeof(Counter) : 0};
 }
 
 Signal Counters::signal(Port& port, StreamHandle stream) {
@@ -46,7 +48,7 @@ Signal Counters::signal(Port& port, StreamHandle stream) {
   const Signal signal{next_slot_, ++expected_[next_slot_]};
   guard.unlock();
   try {
-    port.signal(stream, address_of(port, signal), signal.value);
+    port.signal(stream, counter_of(port, signal), signal.value);
   } catch (const Error&) {
     guard.lock();
     --expected_[signal.slot];  // Or the slot would be taken for good.
@@ -56,7 +58,7 @@ Signal Counters::signal(Port& port, StreamHandle stream) {
 }
 
 void Counters::await(Port& port, StreamHandle stream, const Signal& signal) {
-  port.await(stream, address_of(port, signal), signal.value);
+  port.await(stream, counter_of(port, signal), signal.value);
 }
 
 Counters::Progress Counters::progress_of(const Signal& signal) const {

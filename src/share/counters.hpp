@@ -40,7 +40,7 @@ class Counters {
   void release_all();
 
  private:
-  Address address_of(Port& port, const Signal& signal);
+  ReachedCounter counter_of(Port& port, const Signal& signal);
 
   std::span<Counter> counters_;
   /// Each counter as it was released, or 0. No stream writes here.

@@ -68,6 +68,12 @@ Handle Handle::parse(const void* bytes, std::size_t size) {
   return handle;
 }
 
+Handle Handle::make(const Secret& sender, int device) {
+  return {.sender = sender,
+          .token = make_secret(),
+          .uuid = device != MILLPOND_HOST ? Process::get().driver().uuid_of(device) : Uuid{}};
+}
+
 void Handle::seal() { checksum = checksum_of(*this); }
 
 int Handle::device() const {

@@ -16,10 +16,12 @@ Secret make_secret();
 /// every version; the version also stands for share/wire.hpp's messages and the counters' layout.
 struct Handle {
   static constexpr std::uint32_t kMagic = 0x646e706d;  // "mpnd"
-  static constexpr std::uint32_t kVersion = 2;
+  static constexpr std::uint32_t kVersion = 3;
 
   /// Throws, naming the fault, unless these are the bytes of a sealed handle.
   static Handle parse(const void* bytes, std::size_t size);
+  /// With a new token. It still needs its number and its seal.
+  static Handle make(const Secret& sender, int device);
   void seal();
   /// This process's number for the device. Throws if it cannot see it.
   [[nodiscard]] int device() const;

@@ -1,7 +1,6 @@
 #include "share/offers.hpp"
 
 #include "base/blocking.hpp"
-#include "device/host/host_pages.hpp"
 #include "share/lifecycle.hpp"
 
 namespace millpond::core {
@@ -20,9 +19,7 @@ std::optional<Backing> backing_of(const Array& array) {
   return pool != nullptr ? pool->backing_of(layout.span()) : std::nullopt;
 }
 
-Offers::Offers() : counters_file_(make_memory_file(Counters::kBytes)), counters_(counters_file_) {}
-
-Offer Offers::describe(Array& array) {
+Offer Offers::describe(Array& array, const Secret& sender) {
   const std::optional<Backing> backing = backing_of(array);
   if (!backing) fail(MILLPOND_UNREPRESENTABLE, "memory that is not the pool's cannot be shared");
   if (backing->pages.size() > kMostPages) {
@@ -30,17 +27,15 @@ Offer Offers::describe(Array& array) {
   }
   const Layout& layout = array.layout();
   const millpond_dl_tensor& tensor = layout.tensor();
-  Offer offer{.device = *layout.device(), .backing = *backing};
-  offer.parcel = {.header = {tensor.dtype, backing->is_segment, layout.flags(), backing->page_size,
-                             layout.data() - backing->begin},
+  Offer offer{.handle = Handle::make(sender, *layout.device()), .device = *layout.device()};
+  offer.parcel = {.header = {tensor.dtype, 0, layout.flags(), layout.data() - backing->begin},
                   .shape = {tensor.shape, tensor.shape + tensor.ndim},
-                  .strides = {tensor.strides, tensor.strides + tensor.ndim}};
-  for (const Backing::Page& page : backing->pages) offer.parcel.pages.push_back(page.serial);
-  if (offer.device != MILLPOND_HOST)
-    offer.handle.uuid = Process::get().driver().uuid_of(offer.device);
+                  .strides = {tensor.strides, tensor.strides + tensor.ndim},
+                  .pages = PageList::of(*backing)};
   if (layout.bytes() == 0) return offer;
 
   Port& port = Process::get().pool(offer.device).device().port();
+  offer.pages = pages_.pin(offer.device, *backing);
   const BlockingScope blocking;  // A stream whose queue is full blocks whoever adds to it.
   counters_.reach_from(port);
   array.after_writers(
@@ -50,10 +45,8 @@ Offer Offers::describe(Array& array) {
 
 Handle Offers::add(Array& array, std::uint32_t opens, const Secret& sender) {
   if (opens == 0) fail(MILLPOND_INVALID_ARGUMENT, "a handle must allow at least one open");
-  auto offer = std::make_unique<Offer>(describe(array));
+  auto offer = std::make_unique<Offer>(describe(array, sender));
   BeforeExit::arm(offer->device != MILLPOND_HOST);
-  offer->handle.sender = sender;
-  offer->handle.token = make_secret();
   array.retain();
   offer->array.reset(&array);
 
@@ -62,7 +55,7 @@ Handle Offers::add(Array& array, std::uint32_t opens, const Secret& sender) {
   offer->handle.seal();
   bytes_[offer->device] += array.layout().bytes();
   const OfferRef shared(offer.release(),
-                        [this](const Offer* last) { later([=, this] { retire(last); }); });
+                        [this](const Offer* last) { dropper_.push([=, this] { retire(last); }); });
   waiting_[last_number_] = {shared, opens};
   return shared->handle;
 }

@@ -1,6 +1,6 @@
 #include "share/peer.hpp"
 
-#include "base/blocking.hpp"
+#include "base/interruption.hpp"
 #include "share/lifecycle.hpp"
 
 namespace millpond::core {
@@ -8,8 +8,9 @@ namespace {
 
 using std::chrono::microseconds;
 
-/// An unused mapping keeps pages alive that the sender may have given back, so this is short.
-constexpr std::chrono::milliseconds kKeptUnused{1000};
+constexpr std::chrono::milliseconds kBetweenChecks{250};
+/// For events that were just recorded on idle streams.
+constexpr microseconds kLongestSpin{300};
 constexpr microseconds kShortestPause{200};
 constexpr microseconds kLongestBusyPause{2000};
 constexpr std::size_t kMostInOneRelease = 4096;
@@ -26,16 +27,12 @@ class Peer::Visit {
  public:
   explicit Visit(const Secret& name) {
     auto& peers = of_this_process<Peers>();
-    const std::lock_guard guard(peers.mutex);
+    std::unique_lock guard(peers.mutex);
     if (!peers.by_name.contains(name)) {
-      auto made = std::make_unique<Peer>(name);
-      Peer* peer = made.get();
-      std::thread([owned = std::move(made)]() mutable {
-        owned->tidy_until_unused();
-        const BeforeExit scope;
-        owned.reset();
-      }).detach();
-      peers.by_name[name] = peer;
+      guard.unlock();
+      auto made = std::make_unique<Peer>(name);  // Connecting may wait.
+      guard.lock();
+      if (peers.by_name.try_emplace(name, made.get()).second) start(peers, std::move(made));
     }
     peer_ = peers.by_name[name];
     ++peer_->users_;
@@ -44,26 +41,55 @@ class Peer::Visit {
   Visit(const Visit&) = delete;
   Visit& operator=(const Visit&) = delete;
 
+  Peer& operator*() const { return *peer_; }
   Peer* operator->() const { return peer_; }
 
  private:
+  static void start(Peers& peers, std::unique_ptr<Peer> peer) {
+    const Secret name = peer->name_;
+    try {
+      std::thread([owned = std::move(peer)]() mutable {
+        owned->tidy_until_unused();
+        const BeforeExit scope;
+        owned.reset();
+      }).detach();
+    } catch (const std::system_error&) {
+      peers.by_name.erase(name);
+      throw;
+    }
+  }
+
   Peer* peer_;
 };
 
 /// One open, from before it is asked for until it is given back.
 class Peer::Received final : public Loan {
  public:
-  Received(Peer& peer, std::uint64_t loan) : peer_(peer), returned_{.loan = loan} { ++peer.users_; }
+  explicit Received(Peer& peer) : peer_(peer) { ++peer.users_; }
   ~Received() override {
-    if (generation_ == fork_generation()) peer_.give_back(returned_);
+    if (generation_ != fork_generation()) return;
+    try {
+      if (current_ && (held_.claim == 0 || !peer_.link_.claims().is_dropped(held_.claim))) {
+        finish_work();
+      }
+    } catch (const Error&) {
+      // The stream is capturing, or the device has failed. The epoch still guards the memory.
+    }
+    peer_.give_back(held_);
   }
   Received(const Received&) = delete;
   Received& operator=(const Received&) = delete;
 
-  void fill(Pool& pool, Cached& pages, std::vector<Signal> writes) {
-    returned_.pool = &pool;
-    returned_.pages = &pages;
-    writes_ = std::move(writes);
+  Held& held() { return held_; }
+  void expect_writes(Pool& pool, std::span<const Signal> writes) {
+    held_.pool = &pool;
+    writes_.assign(writes.begin(), writes.end());
+  }
+  /// PyTorch's rule: the drop waits for the current stream, and programs rely on that when they
+  /// then let the sender write again. A sender that has let go cannot, so then it does not wait.
+  void wait_at_drop(int device, CurrentStream current) {
+    device_ = device;
+    current_ = std::move(current);
   }
 
   bool has_arrived() override {
@@ -85,30 +111,42 @@ class Peer::Received final : public Loan {
 
   void order(StreamHandle consumer) override {
     if (has_arrived()) return;
-    Pool& pool = *returned_.pool;
-    if (pool.device().capture_of(consumer).state != Capture::kNone) {
-      fail(MILLPOND_UNSUPPORTED, "a capture cannot wait for the writes of another process");
-    }
-    if (pool.is_kept(consumer)) pool.note_may_stall(consumer);
-    {
-      const BlockingScope blocking;
-      Port& port = pool.device().port();
-      counters().reach_from(port);
-      for (const Signal& write : writes_) counters().await(port, consumer, write);
-    }
+    order_after_writes(*held_.pool, counters(), writes_, consumer);
     has_arrived();
   }
 
-  void hold_until(Epoch epoch) override { returned_.epoch = epoch; }
+  void hold_until(Epoch epoch) override { held_.epoch = epoch; }
 
  private:
   Counters& counters() { return peer_.link_.counters(); }
 
+  /// Also returns the claim now if no other stream is busy, since the sender's next step may be to
+  /// free the memory and to ask for more.
+  void finish_work() {
+    Handover& handover = held_.pool->handover();
+    handover.synchronize(current_(device_));
+    if (held_.claim == 0) return;
+    const auto deadline = Clock::now() + (peer_.is_work_lagging_ ? microseconds{} : kLongestSpin);
+    bool is_done = handover.poll() >= held_.epoch;
+    while (!is_done && Clock::now() < deadline) is_done = handover.poll() >= held_.epoch;
+    peer_.is_work_lagging_ = !is_done;
+    if (is_done) peer_.return_claim(held_);
+  }
+
   Peer& peer_;
-  Returned returned_;
+  Held held_;
   std::vector<Signal> writes_;
+  int device_ = 0;
+  CurrentStream current_;
   const std::uint64_t generation_ = fork_generation();
 };
+
+Peer::Peer(const Secret& name)
+    : name_(name), link_(name, [this](Link::Recall recall) {
+        const std::lock_guard guard(mutex_);
+        recalls_.push_back(std::move(recall));
+        has_work_.notify_one();
+      }) {}
 
 Array::Ref Peer::open(const Handle& handle, StreamHandle stream) {
   const BlockingScope blocking;
@@ -118,14 +156,71 @@ Array::Ref Peer::open(const Handle& handle, StreamHandle stream) {
 void Peer::cancel(const Handle& handle) {
   const BlockingScope blocking;
   const Visit peer(handle.sender);
-  const std::lock_guard turn(peer->turn_mutex_);
+  const auto turn = peer->take_turn();
   peer->link_.ask(Request::kCancel, handle);
 }
 
+Array::Ref Peer::open(const SendNote& note, const PageList& pages, Range part,
+                      const CurrentStream& current) {
+  const BlockingScope blocking;
+  const Visit peer(note.handle.sender);
+  try {
+    return peer->receive(note, pages, part, current);
+  } catch (const Error& error) {
+    // After an interruption the program may try again.
+    if (error.status() != MILLPOND_INTERRUPTED) peer->decline(note);
+    throw;
+  }
+}
+
+void Peer::skip(const SendNote& note, const CurrentStream& current) {
+  const BlockingScope blocking;
+  std::optional<Visit> peer;
+  try {
+    peer.emplace(note.handle.sender);
+  } catch (const Error& error) {
+    if (error.status() == MILLPOND_PEER_GONE) return;  // As in PyTorch: it holds nothing now.
+    throw;
+  }
+  (*peer)->pass_over(note, current);
+}
+
+void Peer::pass_over(const SendNote& note, const CurrentStream& current) {
+  auto turn = take_turn();
+  const bool has_memory = link_.is_watching();
+  turn.unlock();
+  Received received(*this);
+  if (has_memory && link_.claim(note.number)) {
+    received.held().claim = note.number;
+    return_claim(received.held());
+  } else {
+    decline(note);
+  }
+  if (!has_memory) return;
+  const int device = note.handle.device();
+  received.expect_writes(Process::get().pool(device), note.writes);
+  received.order(current(device));
+}
+
+std::unique_lock<std::mutex> Peer::take_turn() {
+  std::unique_lock turn(turn_mutex_, std::try_to_lock);
+  // Another thread may be waiting for a stopped sender.
+  if (!turn) poll_until([&] { return turn.try_lock(); });
+  return turn;
+}
+
+Mappings::Use Peer::map(Pool& pool, const PageList& pages, const Permit& permit) {
+  pools_.insert(&pool);
+  return mappings_.acquire(pool, pages, [&](std::size_t first, std::size_t count) {
+    return link_.fetch(permit, pages, first, count);
+  });
+}
+
 Array::Ref Peer::receive(const Handle& handle, StreamHandle stream) {
-  std::unique_lock turn(turn_mutex_);
-  const std::uint64_t number = link_.next_sequence();
-  auto loan = std::make_unique<Received>(*this, number);
+  auto turn = take_turn();
+  const Permit permit{.loan = link_.next_sequence()};
+  auto received = std::make_unique<Received>(*this);
+  received->held().loan = permit.loan;
   Message reply = link_.ask(Request::kOpen, handle);
   const Parcel parcel = Parcel::take_from(reply);
   const int device = handle.device();
@@ -135,97 +230,138 @@ Array::Ref Peer::receive(const Handle& handle, StreamHandle stream) {
                  .shape = parcel.shape.data(),
                  .strides = parcel.strides.data()},
                 parcel.header.flags);
-  if (!parcel.pages.empty()) {
-    link_.watch(number);
+  if (!parcel.pages.serials.empty()) {
+    link_.watch(permit);
     Pool& pool = Process::get().pool(device);
-    Cached& pages = map(pool, parcel, number);
-    loan->fill(pool, pages, parcel.writes);
-    layout.place(pages.mapping->begin() + parcel.header.offset);
+    received->held().pages = map(pool, parcel.pages, permit);
+    received->expect_writes(pool, parcel.writes);
+    layout.place(received->held().pages.begin + parcel.header.offset);
   }
   turn.unlock();
   BeforeExit::arm(device != MILLPOND_HOST);
-  return Array::borrow(std::move(layout), std::move(loan), stream);
+  return Array::borrow(std::move(layout), std::move(received), stream);
 }
 
-Peer::Cached& Peer::map(Pool& pool, const Parcel& parcel, std::uint64_t loan) {
-  Cached& cached = cache_[parcel.pages];
-  pools_.insert(&pool);
-  if (!cached.mapping)
-    cached.mapping = std::make_unique<Mapping>(pool.device(), parcel, link_, loan);
-  ++cached.loans;
-  return cached;
+Array::Ref Peer::receive(const SendNote& note, const PageList& pages, Range part,
+                         const CurrentStream& current) {
+  const int device = note.handle.device();
+  Pool& pool = Process::get().pool(device);
+  auto received = std::make_unique<Received>(*this);
+  Held& held = received->held();
+  auto turn = take_turn();
+  const Permit permit{.handle = note.handle};
+  link_.watch(permit);
+  if (link_.is_gone()) fail_for_sender("has exited");
+  held.pages = map(pool, pages, permit);
+  if (link_.claim(note.number)) {
+    held.claim = note.number;
+  } else {
+    held.loan = link_.next_sequence();
+    link_.ask(Request::kBorrow, note.handle, note.number);
+  }
+  turn.unlock();
+  BeforeExit::arm(device != MILLPOND_HOST);
+
+  Layout layout = layout_of_bytes(device, {held.pages.begin + part.begin, part.size});
+  received->expect_writes(pool, note.writes);
+  Received& loan = *received;
+  Array::Ref array = Array::borrow(std::move(layout), std::move(received), current(device));
+  loan.wait_at_drop(device, current);
+  return array;
 }
 
-void Peer::give_back(const Returned& returned) {
+void Peer::decline(const SendNote& note) {
+  std::ignore = link_.tell(Request::kDecline, note.handle, note.number);
+}
+
+void Peer::return_claim(Held& held) {
+  if (held.claim == 0) return;
+  held.must_wake_sender = link_.claims().give_back(std::exchange(held.claim, 0));
+  held.epoch = 0;
+}
+
+void Peer::give_back(const Held& held) {
   const std::lock_guard guard(mutex_);
-  returned_.push_back(returned);
-  has_returns_.notify_one();
+  returned_.push_back(held);
+  has_work_.notify_one();
 }
 
 void Peer::tidy_until_unused() {
-  std::vector<Returned> pending;
+  std::vector<Held> pending;
   microseconds pause = kShortestPause;
-  for (auto sweep_at = Clock::now() + kKeptUnused / 4;;) {
-    {
-      std::unique_lock guard(mutex_);
-      if (pending.empty())
-        has_returns_.wait_until(guard, sweep_at, [&] { return !returned_.empty(); });
-      if (!returned_.empty()) pause = kShortestPause;
-      std::ranges::copy(std::exchange(returned_, {}), std::back_inserter(pending));
+  for (auto check_at = Clock::now() + kBetweenChecks;;) {
+    std::unique_lock guard(mutex_);
+    if (pending.empty()) {
+      has_work_.wait_until(guard, check_at,
+                           [&] { return !returned_.empty() || !recalls_.empty(); });
     }
+    if (!returned_.empty()) pause = kShortestPause;
+    std::ranges::copy(std::exchange(returned_, {}), std::back_inserter(pending));
+    const std::vector<Link::Recall> recalls = std::exchange(recalls_, {});
+    guard.unlock();
     {
       const BeforeExit scope;
       release_finished(pending);
-      if (Clock::now() >= sweep_at) {
-        if (unmap_unused() && try_to_retire()) return;
-        sweep_at = Clock::now() + kKeptUnused / 4;
+      const bool is_check_due = Clock::now() >= check_at;
+      if (is_check_due || !recalls.empty()) unmap_recalled(recalls);
+      if (is_check_due) {
+        if (try_to_retire()) return;
+        check_at = Clock::now() + kBetweenChecks;
       }
     }
-    std::this_thread::sleep_for(
-        pause);  // It also lets a stream of arrays share events and messages.
+    // It also lets a stream of arrays share events and messages.
+    std::this_thread::sleep_for(pause);
     pause = std::min(2 * pause, kLongestBusyPause);
   }
 }
 
-void Peer::release_finished(std::vector<Returned>& pending) {
+void Peer::release_finished(std::vector<Held>& pending) {
   std::map<Pool*, Epoch> done;
-  const auto is_busy = [&](const Returned& returned) {
-    if (returned.epoch == 0) return false;
-    const auto [entry, is_new] = done.try_emplace(returned.pool);
+  const auto is_busy = [&](const Held& held) {
+    if (held.epoch == 0) return false;
+    const auto [entry, is_new] = done.try_emplace(held.pool);
     try {
-      if (is_new) entry->second = returned.pool->handover().poll();
+      if (is_new) entry->second = held.pool->handover().poll();
     } catch (const Error&) {
       // The device has failed. The sender gets the array back when this process ends.
     }
-    return returned.epoch > entry->second;
+    return held.epoch > entry->second;
   };
   const auto first = std::partition(pending.begin(), pending.end(), is_busy);
   const auto last = first + std::min<std::ptrdiff_t>(pending.end() - first, kMostInOneRelease);
+  const std::span finished(first, last);
+  if (finished.empty()) return;
   std::vector<std::uint64_t> loans;
-  std::transform(first, last, std::back_inserter(loans), std::mem_fn(&Returned::loan));
-  if (loans.empty() || !link_.release(loans)) return;
-  for (const Returned& returned : std::span(first, last)) {
-    if (returned.pages == nullptr) continue;
-    returned.pages->last_use = Clock::now();
-    --returned.pages->loans;
+  bool must_wake_sender = false;
+  for (Held& held : finished) {
+    return_claim(held);
+    must_wake_sender = must_wake_sender || held.must_wake_sender;
+    if (held.loan != 0) loans.push_back(held.loan);
   }
+  if ((must_wake_sender || !loans.empty()) && !link_.tell(Request::kRelease, loans)) return;
+  {
+    const std::lock_guard turn(turn_mutex_);
+    for (const Held& held : finished) mappings_.release(held.pages);
+    mappings_.unmap_recalled();
+  }
+  users_ -= finished.size();
   pending.erase(first, last);
-  users_ -= loans.size();
 }
 
-bool Peer::unmap_unused() {
+void Peer::unmap_recalled(const std::vector<Link::Recall>& recalls) {
   const std::lock_guard turn(turn_mutex_);
-  // Closing a segment and leaving the counters may synchronise the device, which ruins a capture.
-  if (!std::ranges::all_of(pools_, [](Pool* pool) { return pool->may_synchronize(); }))
-    return false;
-  const auto oldest_kept = link_.is_gone() ? Clock::time_point::max() : Clock::now() - kKeptUnused;
-  std::erase_if(cache_, [&](const auto& entry) {
-    return entry.second.loans == 0 && entry.second.last_use.load() < oldest_kept;
-  });
-  return cache_.empty();
+  for (const Link::Recall& recall : recalls) mappings_.recall(recall.serials);
+  if (link_.is_gone()) mappings_.recall_all();
+  mappings_.unmap_recalled();
+  if (!recalls.empty()) link_.confirm(recalls.back().number);
 }
 
 bool Peer::try_to_retire() {
+  const std::lock_guard turn(turn_mutex_);
+  // Leaving the counters may synchronise the device, which ruins a capture.
+  if (!mappings_.is_empty() || !std::ranges::all_of(pools_, std::mem_fn(&Pool::may_synchronize))) {
+    return false;
+  }
   auto& peers = of_this_process<Peers>();
   const std::lock_guard guard(peers.mutex);
   return users_ == 0 && peers.by_name.erase(name_) == 1;

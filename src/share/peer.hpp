@@ -3,59 +3,72 @@
 #include <condition_variable>
 #include <set>
 
-#include "exchange/array.hpp"
-#include "share/mapping.hpp"
+#include "share/link.hpp"
+#include "share/mappings.hpp"
+#include "share/receiving.hpp"
 
 namespace millpond::core {
 
 /// One sender, as a receiver sees it. A thread of its own gives arrays back when their work is
-/// done, and ends the connection once nothing has been used for a while. Thread-safe.
+/// done, unmaps what the sender recalls, and ends the connection once nothing is left. Thread-safe.
 class Peer {
  public:
   /// The array of a handle that another process made.
   static Array::Ref open(const Handle& handle, StreamHandle stream);
   static void cancel(const Handle& handle);
 
-  explicit Peer(const Secret& name) : name_(name), link_(name) {}
+  /// The bytes of an export. `part` counts from its first page.
+  static Array::Ref open(const SendNote& note, const PageList& pages, Range part,
+                         const CurrentStream& current);
+  /// Gives a send back unopened, and orders the current stream after its writes.
+  static void skip(const SendNote& note, const CurrentStream& current);
+
+  explicit Peer(const Secret& name);
 
  private:
   using Clock = std::chrono::steady_clock;
   class Visit;
   class Received;
 
-  /// Exporting and mapping take a millisecond, so a mapping outlives its arrays for a while.
-  struct Cached {
-    std::unique_ptr<Mapping> mapping;
-    std::atomic<std::size_t> loans = 0;
-    std::atomic<Clock::time_point> last_use;
+  /// What one open holds. Each part may be missing.
+  struct Held {
+    std::uint64_t loan = 0;
+    std::uint64_t claim = 0;
+    Mappings::Use pages;
+    Pool* pool = nullptr;
+    Epoch epoch = 0;
+    bool must_wake_sender = false;
   };
-  struct Returned {
-    std::uint64_t loan;
-    Cached* pages;  ///< Null if none were mapped.
-    Pool* pool;
-    Epoch epoch;
-  };
+
+  std::unique_lock<std::mutex> take_turn();
+  /// Needs the turn.
+  Mappings::Use map(Pool& pool, const PageList& pages, const Permit& permit);
 
   Array::Ref receive(const Handle& handle, StreamHandle stream);
-  Cached& map(Pool& pool, const Parcel& parcel, std::uint64_t loan);
-  void give_back(const Returned& returned);
+  Array::Ref receive(const SendNote& note, const PageList& pages, Range part,
+                     const CurrentStream& current);
+  void pass_over(const SendNote& note, const CurrentStream& current);
+  void decline(const SendNote& note);
+  void return_claim(Held& held);
+  void give_back(const Held& held);
 
   void tidy_until_unused();
-  void release_finished(std::vector<Returned>& pending);
-  /// Whether none is left.
-  bool unmap_unused();
+  void release_finished(std::vector<Held>& pending);
+  void unmap_recalled(const std::vector<Link::Recall>& recalls);
   bool try_to_retire();
 
   const Secret name_;
-  Link link_;
   std::mutex turn_mutex_;  ///< Guards requests, and the two below.
-  std::map<std::vector<std::uint64_t>, Cached> cache_;
+  Mappings mappings_;
   std::set<Pool*> pools_;
 
   std::mutex mutex_;
-  std::condition_variable has_returns_;
-  std::vector<Returned> returned_;
-  std::atomic<std::size_t> users_ = 0;  ///< Calls in progress, and loans not yet released.
+  std::condition_variable has_work_;
+  std::vector<Held> returned_;
+  std::vector<Link::Recall> recalls_;
+  std::atomic<std::size_t> users_ = 0;         ///< Calls in progress, and opens not yet given back.
+  std::atomic<bool> is_work_lagging_ = false;  ///< The last prompt return had to be put off.
+  Link link_;                                  ///< Last, since its thread uses the others.
 };
 
 }  // namespace millpond::core

@@ -1,8 +1,9 @@
 #include "share/sender.hpp"
 
-#include <fcntl.h>
 #include <poll.h>
 
+#include "base/blocking.hpp"
+#include "base/interruption.hpp"
 #include "share/lifecycle.hpp"
 
 namespace millpond::core {
@@ -13,20 +14,14 @@ namespace {
 constexpr std::chrono::seconds kLongestDeath{30};
 /// For where its exit cannot be seen, as in another PID namespace.
 constexpr std::chrono::seconds kUsualDeath{2};
+/// Letting go of memory may block, or may be what the collecting thread is doing.
+constexpr std::chrono::seconds kLongestCollection{1};
 
 struct Started {
   std::mutex mutex;
   std::atomic<Sender*> sender = nullptr;
   bool has_abandoned_writes = false;
 };
-
-Ticket ticket_for(const Offer& offer, std::uint64_t index) {
-  const BeforeExit scope;
-  Port& port = Process::get().pool(offer.device).device().port();
-  const PageHandle page = offer.backing.pages.at(index).handle;
-  return offer.backing.is_segment ? port.export_segment(static_cast<Address>(page))
-                                  : port.export_page(page);
-}
 
 }  // namespace
 
@@ -35,7 +30,7 @@ Sender& Sender::get() {
   const std::lock_guard guard(started.mutex);
   if (started.sender == nullptr) {
     auto* sender = new Sender;
-    if (started.has_abandoned_writes) sender->offers().abandon_writes();
+    if (started.has_abandoned_writes) sender->counters_.release_all();
     std::thread([sender] { sender->serve(); }).detach();
     started.sender = sender;
     Process::get().set_shared_bytes_source(shared_bytes);
@@ -47,14 +42,28 @@ Sender* Sender::existing() { return of_this_process<Started>().sender; }
 
 Bytes Sender::shared_bytes(int device) {
   Sender* sender = existing();
-  return sender != nullptr ? sender->offers().bytes(device) : 0;
+  return sender != nullptr ? sender->offers_.bytes(device) + sender->exports_.bytes(device) : 0;
 }
 
 void Sender::abandon_writes() {
   auto& started = of_this_process<Started>();
   const std::lock_guard guard(started.mutex);
   if (std::exchange(started.has_abandoned_writes, true)) return;
-  if (Sender* sender = started.sender) sender->offers().abandon_writes();
+  if (Sender* sender = started.sender) sender->counters_.release_all();
+}
+
+void Sender::collect() {
+  exports_.sweep();
+  const std::uint64_t tasks = dropper_->pushed();
+  if (dropper_->has_finished(tasks)) return;
+  const BlockingScope blocking;
+  const auto deadline = std::chrono::steady_clock::now() + kLongestCollection;
+  poll_until(
+      [&] { return dropper_->has_finished(tasks) || std::chrono::steady_clock::now() > deadline; });
+}
+
+void Sender::end_page(Port& port, PageHandle page) noexcept {
+  if (Sender* sender = existing()) sender->pages_.end_page(port, page);
 }
 
 void Sender::serve() {
@@ -77,14 +86,14 @@ void Sender::serve() {
 void Sender::admit() {
   if (std::optional<Socket> socket = listener_.accept()) {
     Descriptor process = socket->watch_process();
-    receivers_.push_back({*std::move(socket), std::move(process)});
+    receivers_.push_back({*std::move(socket), std::move(process), ++last_receiver_});
   } else {
     std::this_thread::sleep_for(std::chrono::milliseconds(1));  // There may be no descriptor left.
   }
 }
 
 bool Sender::answer(Receiver& receiver) {
-  std::optional<Message> request = receiver.socket.receive({});
+  std::optional<Message> request = receiver.socket.receive();
   if (!request) return false;
   std::uint64_t sequence = 0;
   Message reply;
@@ -95,51 +104,96 @@ bool Sender::answer(Receiver& receiver) {
   try {
     const auto kind = request->take<Request>();
     sequence = request->take<std::uint64_t>();
-    if (kind == Request::kRelease) {
-      for (const auto loan : request->take<std::vector<std::uint64_t>>())
-        receiver.loans.erase(loan);
+    if (!fill_reply(receiver, kind, sequence, *request, reply.put(sequence, MILLPOND_OK))) {
       return true;
     }
-    fill_reply(receiver, kind, sequence, *request, reply.put(sequence, MILLPOND_OK));
+    if (receiver.socket.send(reply)) return true;
+    fail_from_errno("the sender's reply");
   } catch (const Error& error) {
     refuse(error.status(), error.what());
   } catch (const std::exception& error) {
     refuse(MILLPOND_INTERNAL_ERROR, error.what());
   }
   // Hanging up would tell a live receiver that we are dead, and free what it still uses.
-  std::ignore = receiver.socket.send(reply, false);
+  std::ignore = receiver.socket.send(reply);
   return true;
 }
 
-void Sender::fill_reply(Receiver& receiver, Request kind, std::uint64_t sequence, Message& request,
+bool Sender::fill_reply(Receiver& receiver, Request kind, std::uint64_t sequence, Message& request,
                         Message& reply) {
-  if (kind == Request::kOpen) {
-    const OfferRef offer = offers_.open(request.take<Handle>());
-    receiver.loans.emplace(sequence, offer);
-    offer->parcel.put_into(reply);
-    return;
+  switch (kind) {
+    case Request::kOpen: {
+      const OfferRef offer = offers_.open(request.take<Handle>());
+      receiver.loans.emplace(sequence, Lent::of(offer));
+      offer->parcel.put_into(reply);
+      return true;
+    }
+    case Request::kCancel:
+      offers_.cancel(request.take<Handle>());
+      return true;
+    case Request::kWatch: {
+      lent_by(receiver, request.take<Permit>());
+      const auto [ours, theirs] = Socket::pair();
+      receiver.holder = pages_.add_holder(ours);
+      reply.put(receiver.number).descriptors = {file_, theirs.descriptor()};
+      return true;
+    }
+    case Request::kPages:
+      put_tickets(receiver, request, reply);
+      return true;
+    case Request::kRelease:
+      for (const auto loan : request.take<std::vector<std::uint64_t>>()) receiver.loans.erase(loan);
+      exports_.sweep();
+      return false;
+    case Request::kBorrow: {
+      const auto handle = request.take<Handle>();
+      receiver.loans.emplace(sequence,
+                             Lent::of(exports_.borrow(handle, request.take<std::uint64_t>())));
+      return true;
+    }
+    case Request::kDecline: {
+      const auto handle = request.take<Handle>();
+      exports_.decline(handle, request.take<std::uint64_t>());
+      return false;
+    }
   }
-  if (kind == Request::kCancel) {
-    offers_.cancel(request.take<Handle>());
-    return;
-  }
-  const auto loan = receiver.loans.find(request.take<std::uint64_t>());
+  fail(MILLPOND_INVALID_ARGUMENT, "an unknown request");
+}
+
+Sender::Lent Sender::lent_by(const Receiver& receiver, const Permit& permit) {
+  if (permit.loan == 0) return Lent::of(exports_.borrow(permit.handle));
+  const auto loan = receiver.loans.find(permit.loan);
   if (loan == receiver.loans.end()) fail(MILLPOND_INVALID_ARGUMENT, "no such array was opened");
-  if (kind == Request::kCounters) {
-    const int file = offers_.counters_file().get();
-    reply.descriptor = Descriptor([&] { return fcntl(file, F_DUPFD_CLOEXEC, 0); });
-    if (!reply.descriptor) fail_from_errno("the sender's dup");
-  } else {
-    Ticket ticket = ticket_for(*loan->second, request.take<std::uint64_t>());
-    reply.put(ticket.words).descriptor = std::move(ticket.descriptor);
+  return loan->second;
+}
+
+void Sender::put_tickets(Receiver& receiver, Message& request, Message& reply) {
+  const Lent lent = lent_by(receiver, request.take<Permit>());
+  const auto first = request.take<std::uint64_t>();
+  const auto serials = request.take<std::vector<std::uint64_t>>();
+  const auto all = lent.pages ? std::span(lent.pages->serials()) : std::span<const std::uint64_t>();
+  if (!receiver.holder || first > all.size() || serials.size() > all.size() - first ||
+      !std::ranges::equal(serials, all.subspan(first, serials.size()))) {
+    fail(MILLPOND_INVALID_ARGUMENT, "those are not the pages of the array");
   }
+  const BeforeExit scope;
+  std::vector<decltype(Ticket::words)> words;
+  for (Ticket& ticket : pages_.hand_out(serials, *receiver.holder)) {
+    words.push_back(ticket.words);
+    if (ticket.descriptor) reply.descriptors.push_back(std::move(ticket.descriptor));
+  }
+  reply.put(words);
 }
 
 void Sender::dismiss(Receiver& receiver) {
-  const auto is_on_gpu = [](const auto& loan) { return loan.second->device != MILLPOND_HOST; };
-  if (std::ranges::none_of(receiver.loans, is_on_gpu)) return;
-  std::thread([process = std::move(receiver.process), loans = std::move(receiver.loans)] {
+  const auto is_on_gpu = [](const auto& loan) { return loan.second.device != MILLPOND_HOST; };
+  if (std::ranges::none_of(receiver.loans, is_on_gpu) && !exports_.has_claims(receiver.number)) {
+    return;
+  }
+  std::thread([this, number = receiver.number, process = std::move(receiver.process),
+               loans = std::move(receiver.loans)] {
     wait_for_events(process.get(), POLLIN, process ? kLongestDeath : kUsualDeath);
+    exports_.sweep(number);
   }).detach();
 }
 

@@ -2,12 +2,12 @@
 
 #include <list>
 
+#include "share/exports.hpp"
 #include "share/offers.hpp"
-#include "share/socket.hpp"
 
 namespace millpond::core {
 
-/// This process as the source of shared arrays: a socket, and a thread that answers on it. It
+/// This process as the source of shared memory: a socket, and a thread that answers on it. It
 /// starts with the first share and lasts as long as the process.
 class Sender {
  public:
@@ -19,31 +19,58 @@ class Sender {
   /// From now on, no write of this process counts as finished for a receiver.
   static void abandon_writes();
 
-  Handle share(Array& array, std::uint32_t opens) { return offers_.add(array, opens, name_); }
-  [[nodiscard]] bool made(const Handle& handle) const { return handle.sender == name_; }
+  [[nodiscard]] const Secret& name() const { return name_; }
   Offers& offers() { return offers_; }
+  Exports& exports() { return exports_; }
+  Counters& counters() { return counters_; }
+  /// Frees what receivers have given back, and waits a moment for that.
+  void collect();
 
  private:
+  /// Keeps an offer or an export alive.
+  struct Lent {
+    template <class Shared>
+    static Lent of(const std::shared_ptr<const Shared>& shared) {
+      return {shared->device, {shared, shared->pages.get()}};
+    }
+
+    int device;
+    std::shared_ptr<const SharedPages::Pin> pages;  ///< It points to null if there are none.
+  };
   struct Receiver {
     Socket socket;
     Descriptor process;
-    std::unordered_map<std::uint64_t, OfferRef> loans;
+    Claims::Receiver number;
+    std::shared_ptr<SharedPages::Holder> holder;
+    std::unordered_map<std::uint64_t, Lent> loans;
   };
 
   Sender() = default;
+  static void end_page(Port& port, PageHandle page) noexcept;
 
   [[noreturn]] void serve();
   void admit();
   /// False if the receiver has gone.
   bool answer(Receiver& receiver);
-  void fill_reply(Receiver& receiver, Request kind, std::uint64_t sequence, Message& request,
+  /// False if the request has no reply.
+  bool fill_reply(Receiver& receiver, Request kind, std::uint64_t sequence, Message& request,
                   Message& reply);
+  Lent lent_by(const Receiver& receiver, const Permit& permit);
+  void put_tickets(Receiver& receiver, Message& request, Message& reply);
   void dismiss(Receiver& receiver);
 
   const Secret name_ = make_secret();
   const Socket listener_ = Socket::listen(name_);
-  Offers offers_;
-  std::list<Receiver> receivers_;  ///< Only the serving thread uses them.
+  const std::shared_ptr<const Descriptor> file_ =
+      std::make_shared<Descriptor>(make_memory_file(Claims::kFileBytes));
+  Counters counters_{*file_};
+  Claims claims_{*file_};
+  SharedPages pages_{end_page};
+  const std::shared_ptr<Worker> dropper_ = Worker::start();
+  Offers offers_{counters_, pages_, *dropper_};
+  Exports exports_{counters_, claims_, pages_, *dropper_};
+  std::list<Receiver> receivers_;  ///< Only the serving thread uses them, and the next.
+  Claims::Receiver last_receiver_ = 0;
 };
 
 }  // namespace millpond::core

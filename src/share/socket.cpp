@@ -6,6 +6,8 @@
 #include <sys/un.h>
 #include <unistd.h>
 
+#include "base/interruption.hpp"
+
 namespace millpond::core {
 namespace {
 
@@ -31,18 +33,18 @@ ucred peer_of(int socket) {
   return peer;
 }
 
-/// A message with room for one descriptor.
+/// A message with room for its descriptors.
 struct Envelope {
   Envelope(const void* data, std::size_t size) : part{const_cast<void*>(data), size} {}
   Envelope(const Envelope&) = delete;
   Envelope& operator=(const Envelope&) = delete;
 
   iovec part;
-  alignas(cmsghdr) std::array<char, CMSG_SPACE(sizeof(int))> control{};
+  alignas(cmsghdr) std::array<char, CMSG_SPACE(Message::kMostDescriptors * sizeof(int))> control{};
   msghdr header{.msg_iov = &part,
                 .msg_iovlen = 1,
                 .msg_control = control.data(),
-                .msg_controllen = CMSG_LEN(sizeof(int))};
+                .msg_controllen = control.size()};
 };
 
 }  // namespace
@@ -67,10 +69,13 @@ Socket Socket::listen(const Secret& name) {
 }
 
 std::optional<Socket> Socket::connect(const Secret& name) {
-  Descriptor made = make_socket(0);
-  const timeval patience{.tv_sec = kPatience.count()};
-  setsockopt(made.get(), SOL_SOCKET, SO_SNDTIMEO, &patience, sizeof(patience));
-  if (at_name(::connect, made.get(), name) != 0) return {};
+  Descriptor made = make_socket(SOCK_NONBLOCK);
+  int result = 0;
+  poll_until([&] {  // A stopped sender's queue may be full.
+    result = at_name(::connect, made.get(), name);
+    return result == 0 || errno != EAGAIN;
+  });
+  if (result != 0) return {};
   if (peer_of(made.get()).uid != geteuid()) {
     fail(MILLPOND_INVALID_ARGUMENT, "the handle's sender is a process of another user");
   }
@@ -83,44 +88,56 @@ std::optional<Socket> Socket::accept() const {
   return Socket(std::move(made));
 }
 
-bool Socket::send(const Message& message, bool may_block) const {
-  Envelope envelope(message.bytes.data(), message.bytes.size());
-  if (const int attached = message.descriptor.get(); attached >= 0) {
-    cmsghdr* rights = CMSG_FIRSTHDR(&envelope.header);
-    *rights = {
-        .cmsg_len = CMSG_LEN(sizeof(int)), .cmsg_level = SOL_SOCKET, .cmsg_type = SCM_RIGHTS};
-    std::memcpy(CMSG_DATA(rights), &attached, sizeof(attached));
-  } else {
-    envelope.header.msg_controllen = 0;
-  }
-  const int flags = MSG_NOSIGNAL | (may_block ? 0 : MSG_DONTWAIT);
-  return TEMP_FAILURE_RETRY(sendmsg(number(), &envelope.header, flags)) >= 0;
+std::pair<Socket, Socket> Socket::pair() {
+  std::vector<Descriptor> ends = Descriptor::all([] {
+    std::vector<int> numbers(2);
+    if (socketpair(AF_UNIX, SOCK_SEQPACKET | SOCK_CLOEXEC, 0, numbers.data()) != 0) {
+      fail_from_errno("socketpair");
+    }
+    return numbers;
+  });
+  return {Socket(std::move(ends[0])), Socket(std::move(ends[1]))};
 }
 
-std::optional<Message> Socket::receive(std::chrono::milliseconds patience) const {
-  if (patience.count() > 0 && !wait_for_events(number(), POLLIN, patience)) return {};
+bool Socket::send(const Message& message) const {
+  Envelope envelope(message.bytes.data(), message.bytes.size());
+  std::vector<int> numbers(std::min(message.descriptors.size(), Message::kMostDescriptors));
+  for (std::size_t index = 0; index < numbers.size(); ++index) {
+    numbers[index] = message.descriptors[index]->get();
+  }
+  const std::size_t size = numbers.size() * sizeof(int);
+  if (size > 0) {
+    cmsghdr* rights = CMSG_FIRSTHDR(&envelope.header);
+    *rights = {.cmsg_len = CMSG_LEN(size), .cmsg_level = SOL_SOCKET, .cmsg_type = SCM_RIGHTS};
+    std::memcpy(CMSG_DATA(rights), numbers.data(), size);
+  }
+  envelope.header.msg_controllen = size > 0 ? CMSG_SPACE(size) : 0;
+  return TEMP_FAILURE_RETRY(sendmsg(number(), &envelope.header, MSG_NOSIGNAL | MSG_DONTWAIT)) >= 0;
+}
+
+std::optional<Message> Socket::receive() const {
   thread_local std::vector<char> buffer(Message::kMostBytes);
   Envelope envelope(buffer.data(), buffer.size());
   ssize_t size = 0;
-  Message message;
-  message.descriptor = Descriptor([&] {
+  std::vector<Descriptor> attached = Descriptor::all([&] {
     size = recvmsg(number(), &envelope.header, MSG_DONTWAIT | MSG_CMSG_CLOEXEC);
-    int attached = -1;
     const cmsghdr* rights = size >= 0 ? CMSG_FIRSTHDR(&envelope.header) : nullptr;
-    if (rights != nullptr && rights->cmsg_type == SCM_RIGHTS &&
-        rights->cmsg_len == CMSG_LEN(sizeof(int))) {
-      std::memcpy(&attached, CMSG_DATA(rights), sizeof(attached));
-    }
-    return attached;
+    if (rights == nullptr || rights->cmsg_type != SCM_RIGHTS) return std::vector<int>();
+    std::vector<int> numbers((rights->cmsg_len - CMSG_LEN(0)) / sizeof(int));
+    std::copy_n(CMSG_DATA(rights), numbers.size() * sizeof(int),
+                reinterpret_cast<unsigned char*>(numbers.data()));
+    return numbers;
   });
   if (size <= 0) return {};
+  Message message;
   message.bytes.assign(buffer.data(), size);
+  for (Descriptor& descriptor : attached) {
+    message.descriptors.push_back(std::make_shared<Descriptor>(std::move(descriptor)));
+  }
   return message;
 }
 
-void Socket::wait_for_end() const {
-  wait_for_events(number(), POLLRDHUP, std::chrono::milliseconds(-1));
-}
+bool Socket::has_ended() const { return wait_for_events(number(), POLLRDHUP, {}); }
 
 void Socket::shut_down() const { shutdown(number(), SHUT_RDWR); }
 

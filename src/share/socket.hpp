@@ -8,9 +8,6 @@
 
 namespace millpond::core {
 
-/// A sender that is silent for this long counts as gone. A dead one is noticed at once.
-constexpr std::chrono::seconds kPatience{4};
-
 /// A Unix socket for whole messages between processes of one user. Its name is abstract, so it
 /// leaves no file.
 class Socket {
@@ -21,22 +18,29 @@ class Socket {
   /// Empty if nobody of this user could be let in. Never blocks.
   [[nodiscard]] std::optional<Socket> accept() const;
 
-  /// False if the other end has gone, or takes nothing: at once, or else within kPatience.
-  [[nodiscard]] bool send(const Message& message, bool may_block) const;
-  /// Empty if the other end has gone, or sends nothing in time.
-  [[nodiscard]] std::optional<Message> receive(std::chrono::milliseconds patience) const;
+  /// Two that are connected to each other.
+  static std::pair<Socket, Socket> pair();
+  explicit Socket(std::shared_ptr<const Descriptor> descriptor)
+      : descriptor_(std::move(descriptor)) {}
 
-  /// Blocks until either end closes or calls `shut_down`.
-  void wait_for_end() const;
+  /// False if the other end has gone, or takes nothing now.
+  [[nodiscard]] bool send(const Message& message) const;
+  /// Empty if the other end has gone, or has sent nothing. Descriptors for which this process has
+  /// no room are left out.
+  [[nodiscard]] std::optional<Message> receive() const;
+
+  [[nodiscard]] bool has_ended() const;
   void shut_down() const;
   /// Becomes readable once the process at the other end has wholly exited. It may be empty.
   [[nodiscard]] Descriptor watch_process() const;
-  [[nodiscard]] int number() const { return descriptor_.get(); }
+  [[nodiscard]] int number() const { return descriptor_->get(); }
+  [[nodiscard]] const std::shared_ptr<const Descriptor>& descriptor() const { return descriptor_; }
 
  private:
-  explicit Socket(Descriptor descriptor) : descriptor_(std::move(descriptor)) {}
+  explicit Socket(Descriptor descriptor)
+      : Socket(std::make_shared<Descriptor>(std::move(descriptor))) {}
 
-  Descriptor descriptor_;
+  std::shared_ptr<const Descriptor> descriptor_;
 };
 
 /// Whether `events`, or an end, came in time. A negative `patience` has no limit.

@@ -1,6 +1,7 @@
 #pragma once
 
 #include <cstring>
+#include <memory>
 #include <string>
 #include <vector>
 
@@ -11,19 +12,22 @@ namespace millpond::core {
 
 /// A request is its kind, a sequence number, and the fields named here. A reply is that number, a
 /// status, and either the fields after the arrow or the text of an error. The sequence number of an
-/// open names the loan that it makes.
+/// open names the loan that it makes. A Permit is a loan, or else 0 and the handle of an export.
 enum class Request : std::uint64_t {
-  kOpen,      ///< Handle -> Parcel
-  kCancel,    ///< Handle ->
-  kCounters,  ///< loan -> (a descriptor)
-  kPage,      ///< loan, index -> Ticket
-  kRelease,   ///< loans; it has no reply
+  kOpen,     ///< Handle -> Parcel
+  kCancel,   ///< Handle ->
+  kWatch,    ///< Permit -> the receiver's number, (the shared file, a socket for recalls)
+  kPages,    ///< Permit, first index, serials -> the words (and descriptors) of the first tickets
+  kRelease,  ///< loans; it has no reply
+  kBorrow,   ///< an export's Handle, a send's number ->
+  kDecline,  ///< The same; it has no reply
 };
 
-/// Values in this machine's own layout, and perhaps a descriptor.
+/// Values in this machine's own layout, and perhaps descriptors.
 class Message {
  public:
   static constexpr std::size_t kMostBytes = std::size_t{128} << 10;
+  static constexpr std::size_t kMostDescriptors = 64;
 
   template <class... Values>
   Message& put(const Values&... values) {
@@ -39,7 +43,7 @@ class Message {
   }
 
   std::string bytes;
-  Descriptor descriptor;
+  std::vector<std::shared_ptr<const Descriptor>> descriptors;
 
  private:
   template <class T>

@@ -1,8 +1,10 @@
 import os
 import pickle
+import random
 import signal
 import subprocess
 import sys
+import threading
 import time
 
 import numpy as np
@@ -12,7 +14,7 @@ import torch
 import millpond
 from support import MIB, PROJECT, program, python
 from support.gates import held
-from support.peers import Peer, eventually, read, shared_bytes, written_late
+from support.peers import Peer, ctrl_c_after, eventually, read, shared_bytes, written_late
 
 pytestmark = pytest.mark.usefixtures("fresh_pool")
 
@@ -313,15 +315,56 @@ def test_a_senders_forked_child_does_not_hide_its_death(peer):
         os.kill(child, signal.SIGKILL)
 
 
-def test_a_stopped_sender_counts_as_gone_and_may_come_back(peer):
+def test_a_stopped_sender_is_waited_for_until_ctrl_c(peer):
     first, second = peer("[millpond.share(np.full(1, n)) for n in (1, 2)]")
-    os.kill(peer.process.pid, signal.SIGSTOP)
-    time.sleep(0.1)
-    with pytest.raises(millpond.PeerGoneError, match="does not answer"):
+    peer.stop()
+    with pytest.raises(KeyboardInterrupt), ctrl_c_after(0.3):
         first.open()
-    os.kill(peer.process.pid, signal.SIGCONT)
+    with pytest.raises(KeyboardInterrupt), ctrl_c_after(0.1):
+        first.cancel()
+    threading.Timer(4.5, peer.resume).start()
     assert read(second.open()).tolist() == [2]
     eventually(lambda: peer("shared_bytes('cpu')") == 0)
+
+
+def test_a_receiver_keeps_pages_mapped_until_their_sender_trims(device, peer):
+    address = "a = h.open()\na.ptr"
+    array = millpond.empty(64 * MIB, "uint8", device=device)
+    whole = peer(address, h=millpond.share(array))
+    peer("del a\nNone")
+    time.sleep(1.5)
+    assert peer("is_mapped(p, d)", p=whole, d=device)
+    part = millpond.share(millpond.convert(array, "torch")[40 * MIB :])
+    assert peer(address, h=part) == whole + 40 * MIB
+    peer("del a\nNone")
+    del array
+    eventually(lambda: shared_bytes(device) == 0)
+    millpond.trim()
+    assert not peer("is_mapped(p + (32 << 20), d)")
+
+
+def test_a_stopped_receiver_does_not_hold_up_a_trim_for_good(peer):
+    address = peer("h.open().ptr", h=millpond.share(millpond.empty(64 * MIB, device="cpu")))
+    eventually(lambda: shared_bytes("cpu") == 0)
+    peer.stop()
+    millpond.trim()
+    peer.resume()
+    eventually(lambda: not peer("is_mapped(p + (32 << 20), 'cpu')", p=address))
+
+
+def test_arrays_on_ever_other_pages_and_addresses_arrive_right(device, peer):
+    rng, kept = random.Random(1), {}
+    peer("None", kept={})
+    for value in range(60):
+        size = rng.choice([1000, 3 * MIB, 16 * MIB, 40 * MIB])
+        array = kept[rng.randrange(6)] = millpond.empty(size, "uint8", device=device)
+        ends = millpond.convert(array, "torch")[:: size // 8].fill_(value)
+        source = "kept[slot] = h.open()\nset(read(kept[slot]).tolist())"
+        assert peer(source, h=millpond.share(ends), slot=rng.randrange(4)) == {value}
+        if value % 7 == 0:
+            millpond.trim()
+    peer("kept.clear()")
+    eventually(lambda: shared_bytes(device) == 0)
 
 
 def sealed(data):
@@ -402,26 +445,6 @@ def test_a_gpu_that_the_receiver_cannot_see_is_named():
         with pytest.raises(millpond.DeviceError, match=f"GPU-{uuid}.*cannot see"):
             blind("h.open()", h=millpond.share(millpond.empty(8)))
         eventually(lambda: shared_bytes(0) == 0)
-
-
-@pytest.mark.gpu
-def test_torch_multiprocessing_reaches_a_child_that_never_installed(peer):
-    side, tensor = torch.cuda.Stream(), torch.zeros(4, 1000, device="cuda")
-    assert peer("import torch\nt.sum().item(), torch.cuda.get_allocator_backend()", t=tensor) == (
-        0,
-        "native",
-    )
-    with torch.cuda.stream(side):
-        millpond.sleep(0.3)
-        tensor.fill_(1)
-        parts = {"row": tensor[1], "empty": tensor.new_empty(0), "p": torch.nn.Parameter(tensor)}
-        assert peer("row.sum().item(), empty.numel(), p.requires_grad", **parts) == (1000, 0, True)
-    assert peer("row.untyped_storage()._cdata == t.untyped_storage()._cdata")
-    peer("row.add_(1).sum().item()")
-    assert tensor.sum().item() == 5000
-    assert peer("mine = torch.ones(3, device='cuda')\nmine").tolist() == [1, 1, 1]
-    peer("del t, row, p\nNone")
-    eventually(lambda: shared_bytes(0) == 0)
 
 
 @pytest.mark.gpu

@@ -13,6 +13,7 @@ namespace millpond::sim {
 SIM_API cuMemExportToShareableHandle(void* descriptor, cu::Allocation page, int /*type*/,
                                      std::uint64_t /*flags*/) {
   return call(__func__, kMayFail, [&](Machine& sim) {
+    if (!sim.options.exports_pages) throw cu::Result{cu::kNotSupported};
     const auto found = sim.pages.find(page);
     if (found == sim.pages.end()) sim.reject(cu::kInvalidValue, "a dead page was exported");
     const int file = *static_cast<int*>(descriptor) = memfd_create("page", 0);
@@ -46,6 +47,7 @@ SIM_API cuMemHostGetDevicePointer_v2(cu::Pointer* pointer, void* memory, unsigne
 SIM_API cuStreamWriteValue64_v2(cu::Stream stream, cu::Pointer counter, std::uint64_t value,
                                 unsigned /*flags*/) {
   return call(__func__, kMayFail, [&](Machine& sim) {
+    if (!sim.options.has_stream_values) throw cu::Result{cu::kNotSupported};
     sim.launch(sim.enter(stream));
     *reinterpret_cast<std::atomic<std::uint64_t>*>(counter) = value;
   });
@@ -53,7 +55,10 @@ SIM_API cuStreamWriteValue64_v2(cu::Stream stream, cu::Pointer counter, std::uin
 
 SIM_API cuStreamWaitValue64_v2(cu::Stream stream, cu::Pointer /*counter*/, std::uint64_t /*value*/,
                                unsigned /*flags*/) {
-  return call(__func__, kMayFail, [&](Machine& sim) { sim.enter(stream); });
+  return call(__func__, kMayFail, [&](Machine& sim) {
+    if (!sim.options.has_stream_values) throw cu::Result{cu::kNotSupported};
+    sim.enter(stream);
+  });
 }
 
 SIM_API cuIpcGetEventHandle(cu::IpcHandle* handle, cu::Event event) {

@@ -25,6 +25,8 @@ struct Options {
   bool virtual_memory = true;
   int first_visible = 0;     ///< Which of the machine's GPUs this process knows as 0.
   bool drops_waits = false;  ///< cuStreamWaitEvent does nothing, to show that the checker notices.
+  bool exports_pages = true;
+  bool has_stream_values = true;  ///< 64-bit writes and waits.
 };
 
 /// Starts again with nothing made. No thread may be using the driver.

@@ -20,10 +20,12 @@ _TOO_LATE = (
 )
 
 is_installed = False
+shim: ctypes.CDLL | None = None
 
 
 def prepare() -> Callable[[], None]:
     """Return the function that installs the allocator."""
+    global shim
     if torch.cuda.is_initialized():
         raise InstallError(_TOO_LATE)
     if torch.cuda.get_allocator_backend() == "pluggable":

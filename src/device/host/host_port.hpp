@@ -24,26 +24,29 @@ class HostPort final : public Port {
     const HostPages::Place place = pages_.place_of(page);
     Descriptor copy([&] { return fcntl(place.file, F_DUPFD_CLOEXEC, 0); });
     if (!copy) fail_from_errno("dup");
-    return {std::move(copy), {place.offset}};
+    return {std::make_shared<Descriptor>(std::move(copy)), {place.offset}};
   }
-  void map_ticket(Range at, const Ticket& ticket) override {
-    map_file(at, ticket.descriptor.get(), ticket.words[0]);
+  void map_tickets(Address at, std::span<const Ticket> tickets, Bytes page_size) override {
+    // What a failure leaves mapped is replaced later, or goes with the reservation.
+    for (const Ticket& ticket : tickets) {
+      map_file({at, page_size}, ticket.descriptor->get(), ticket.words[0]);
+      at += page_size;
+    }
   }
 
   Ticket export_segment(Address /*segment*/) override { refuse_segments(); }
   Address open_segment(const Ticket& /*ticket*/) override { refuse_segments(); }
   void close_segment(Address /*segment*/) noexcept override {}
 
-  Address reach(std::span<Counter> counters) override {
-    return reinterpret_cast<Address>(counters.data());
-  }
+  std::optional<SharedEvent> create_shared_event() override { return {}; }
+
+  Address reach(std::span<Counter> /*counters*/) override { return 0; }
   void leave(std::span<Counter> /*counters*/) noexcept override {}
-  void signal(StreamHandle stream, Address counter, std::uint64_t value) override {
-    run_on_(stream, [=] { *reinterpret_cast<Counter*>(counter) = value; });
+  void signal(StreamHandle stream, ReachedCounter counter, std::uint64_t value) override {
+    run_on_(stream, [=] { *counter.on_host = value; });
   }
-  void await(StreamHandle stream, Address counter, std::uint64_t value) override {
-    run_on_(stream,
-            [=] { poll_until([=] { return *reinterpret_cast<Counter*>(counter) >= value; }); });
+  void await(StreamHandle stream, ReachedCounter counter, std::uint64_t value) override {
+    run_on_(stream, [=] { poll_until([=] { return *counter.on_host >= value; }); });
   }
 
   [[noreturn]] static void refuse_segments() {

@@ -1,11 +1,16 @@
 """Real processes that run what a test tells them to, and arrays that need no framework."""
 
+import contextlib
+import ctypes
 import inspect
 import multiprocessing
 import os
+import signal
 import textwrap
+import threading
 import time
 from multiprocessing import spawn
+from pathlib import Path
 from unittest import mock
 
 import numpy as np
@@ -36,6 +41,30 @@ def eventually(condition, seconds=10):
 
 def shared_bytes(device):
     return millpond.stats(device).shared_bytes
+
+
+def is_mapped(address, device):
+    if device != "cpu":
+        millpond._native.enter_device(0)
+        driver, handle = ctypes.CDLL("libcuda.so.1"), ctypes.c_uint64()
+        if driver.cuMemRetainAllocationHandle(ctypes.byref(handle), ctypes.c_size_t(address)) != 0:
+            return False
+        return driver.cuMemRelease(handle) == 0
+    for line in Path("/proc/self/maps").read_text().splitlines():
+        begin, end = (int(digits, 16) for digits in line.split()[0].split("-"))
+        if begin <= address < end:
+            return "memfd" in line
+    return False
+
+
+@contextlib.contextmanager
+def ctrl_c_after(seconds):
+    timer = threading.Timer(seconds, os.kill, (os.getpid(), signal.SIGINT))
+    timer.start()
+    try:
+        yield
+    finally:
+        timer.cancel()
 
 
 def _serve(pipe, environment):
@@ -81,6 +110,14 @@ class Peer:
         self.pipe.close()
         self.process.join(60)
         assert self.process.exitcode == 0
+
+    def stop(self):
+        os.kill(self.process.pid, signal.SIGSTOP)
+        threads = Path(f"/proc/{self.process.pid}/task")
+        eventually(lambda: all(") T " in stat.read_text() for stat in threads.glob("*/stat")))
+
+    def resume(self):
+        os.kill(self.process.pid, signal.SIGCONT)
 
     def kill(self):
         self.process.kill()

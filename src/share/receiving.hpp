@@ -1,0 +1,39 @@
+#pragma once
+
+#include "base/blocking.hpp"
+#include "exchange/array.hpp"
+#include "share/counters.hpp"
+
+/// What receiving needs, be the sender another process or this one.
+namespace millpond::core {
+
+/// Gives the stream that is current on this thread for a device.
+using CurrentStream = std::function<StreamHandle(int device)>;
+
+inline Layout layout_of_bytes(int device, Range range) {
+  const auto size = static_cast<std::int64_t>(range.size);
+  Layout layout({.device = dl_device_of(device),
+                 .ndim = 1,
+                 .dtype = {MILLPOND_DL_UINT, 8, 1},
+                 .shape = &size},
+                0);
+  layout.place(range.begin);
+  return layout;
+}
+
+inline void order_after_writes(Pool& pool, Counters& counters, std::span<const Signal> writes,
+                               StreamHandle consumer) {
+  for (const Signal& write : writes) {
+    if (counters.progress_of(write) != Counters::kPending) continue;
+    if (pool.device().capture_of(consumer).state != Capture::kNone) {
+      fail(MILLPOND_UNSUPPORTED, "a capture cannot wait for the writes of another process");
+    }
+    if (pool.is_kept(consumer)) pool.note_may_stall(consumer);
+    const BlockingScope blocking;
+    Port& port = pool.device().port();
+    counters.reach_from(port);
+    counters.await(port, consumer, write);
+  }
+}
+
+}  // namespace millpond::core
