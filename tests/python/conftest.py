@@ -6,6 +6,7 @@ import pytest
 import millpond
 from millpond import devices
 from millpond.cli import main
+from support.machines import Machine
 
 millpond.install()
 
@@ -20,6 +21,17 @@ def pytest_collection_modifyitems(items):
 @pytest.fixture(params=["cpu", pytest.param("cuda:0", marks=pytest.mark.gpu)])
 def device(request):
     return request.param
+
+
+@pytest.fixture
+def simulated():
+    """Runs programs on two simulated GPUs."""
+    return Machine(is_simulated=True)
+
+
+@pytest.fixture(params=["simulated", pytest.param("gpu", marks=pytest.mark.gpu)])
+def machine(request):
+    return Machine(is_simulated=request.param == "simulated")
 
 
 @pytest.fixture
