@@ -1,6 +1,6 @@
 """The C ABI in Python. Devices, streams and addresses are the integers of include/millpond/."""
 
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Sequence, Sized
 from typing import Any
 
 HOST: int
@@ -70,6 +70,13 @@ def record_stream(address: int, device: int, stream: int, /) -> bool:
 def lend(device: int, address: int, producer: int, consumer: int, /) -> None: ...
 def stats(device: int, /) -> dict[str, Any]: ...
 def reset_peaks(device: int, /) -> None: ...
+def library_bytes(device: int, library: str, /) -> tuple[int, int]:
+    """The size of its live blocks, after rounding, and the peak of that."""
+
+def reset_library_peaks(device: int, library: str, /) -> None: ...
+def allow_peer(device: int, peer: int, /) -> None:
+    """Let the GPU `peer` use the memory of `device`."""
+
 def trim(device: int, /) -> None: ...
 def trim_to(device: int, kept: int, /) -> None: ...
 def held(device: int, /) -> int: ...
@@ -116,6 +123,9 @@ def device_in(capsule: object, /) -> tuple[int, int]: ...
 def take_capsule(capsule: object, stream: int, is_read_only: bool, /) -> RawArray: ...
 def capsule_from_table(table: object, array: object, /) -> object: ...
 def has_negative_stride(capsule: object, /) -> bool: ...
+def is_aligned(capsule: object, /) -> bool:
+    """Whether the address is a multiple of an element's size."""
+
 def pass_on(
     capsule: object, producer: _CurrentHandle | None, consumer: _CurrentHandle | None, /
 ) -> object:
@@ -147,16 +157,15 @@ def open_send(
     """`current_stream` is the address of a millpond_current_stream."""
 
 def skip_send(counter: bytes, current_stream: int, /) -> None: ...
-def cupy_hooks(
-    get_stream_ptr: object,
-    enter_device: Callable[[int], None],
-    make_out_of_memory_error: Callable[[int, int, str], MemoryError],
-    /,
-) -> tuple[int, int, int]:
-    """The parameter, and the addresses of malloc and free, for a CFunctionAllocator."""
+def cupy_allocator(
+    glue: type, get_stream_ptr: object, /
+) -> tuple[Callable[..., Any], Callable[[object, int, int], None], Callable[[Sized], None]]:
+    """`malloc(pool, size)`, `free(memory, address, gpu)`, and a function that is given the memory
+    hooks of all threads whenever they change.
+    """
 
 def redirects_xla() -> bool: ...
-def redirect_xla(file_name: str, fraction: float, /) -> int:
+def redirect_xla(file_name: str, /) -> int:
     """Answer the driver look-ups of the loaded plug-in. Returns how many slots were changed."""
 
 def xla_compute_stream(device: int, /) -> int: ...

@@ -5,10 +5,13 @@ from typing import Any
 from cuda import core
 
 from . import _native
+from .adapters.patching import require_version
 from .errors import OutOfMemoryError
 from .ordering import device_index, stream_on
 
 __all__ = ["MemoryResource"]
+
+OLDEST_VERSION = (1, 2)  # The first whose `Buffer.from_handle` takes a stream.
 
 
 class MemoryResource(core.MemoryResource):  # type: ignore[misc]
@@ -16,6 +19,7 @@ class MemoryResource(core.MemoryResource):  # type: ignore[misc]
     is_host_accessible = False
 
     def __init__(self, device: object = "cuda") -> None:
+        require_version("cuda-core", core.__version__, OLDEST_VERSION)
         self._gpu = device_index(getattr(device, "device_id", device))
 
     @property
@@ -29,7 +33,11 @@ class MemoryResource(core.MemoryResource):  # type: ignore[misc]
             from cuda.core._utils.cuda_utils import CUDAError
 
             raise CUDAError(f"CUDA_ERROR_OUT_OF_MEMORY: {error}") from None
-        return core.Buffer.from_handle(address, size, mr=self, stream=stream)
+        try:
+            return core.Buffer.from_handle(address, size, mr=self, stream=stream)
+        except BaseException:
+            _native.free(address)
+            raise
 
     def deallocate(self, ptr: Any, size: int, stream: Any = None) -> None:
         _native.free_exported(self._gpu, int(ptr), self._handle(stream))
@@ -37,6 +45,5 @@ class MemoryResource(core.MemoryResource):  # type: ignore[misc]
     def _handle(self, stream: Any) -> int:
         if stream is None:
             return _native.LEGACY
-        return stream_on(
-            self._gpu, getattr(stream, "stream", stream)
-        ).handle  # A graph builder has one.
+        stream = getattr(stream, "stream", stream)  # A graph builder has one.
+        return stream_on(self._gpu, stream).handle

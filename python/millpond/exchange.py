@@ -109,7 +109,7 @@ def convert(array: Any, library: str, *, copy: bool = False) -> Any:
     source = adapters.for_type(type(array))
     if target.has_streams and source is not None and source.has_streams and not copy:
         capsule = source.export(array)
-        if capsule is not None:
+        if capsule is not None and _native.is_aligned(capsule):
             try:
                 return target.from_capsule(
                     _native.pass_on(capsule, source.current_handle, target.current_handle)
@@ -138,6 +138,11 @@ def _convert_by_array(array: Any, target: Adapter, copy: bool) -> Any:
         view = Array(view._copy(device, stream))
     elif device != home:
         raise BufferError(f"{target.name} cannot take {view!r} without a copy: pass copy=True")
+    if view.ptr % (alignment := target.alignment(view)) and 0 not in view.shape:
+        raise BufferError(
+            f"{target.name} cannot take {view!r}, whose address is not a multiple of {alignment}: "
+            "pass copy=True"
+        )
     try:
         return target.from_array(view)
     except (DeviceError, PeerGoneError):

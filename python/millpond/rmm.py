@@ -5,13 +5,17 @@ from typing import Any
 import rmm
 
 from . import _native
+from .adapters.patching import require_version
 from .ordering import device_index
 
 __all__ = ["memory_resource"]
 
+OLDEST_VERSION = (25, 12)  # Its streams are the first to have `__cuda_stream__`.
+
 
 def memory_resource(device: object = "cuda") -> Any:
     """A resource for `rmm.mr.set_per_device_resource`. It takes the GIL at each call."""
+    require_version("rmm", rmm.__version__, OLDEST_VERSION)
     gpu = device_index(device)
 
     def allocate(size: int, stream: Any) -> int:

@@ -129,6 +129,13 @@ bool has_negative_stride(nb::handle capsule) {
   return false;
 }
 
+bool is_aligned(nb::handle capsule) {
+  const millpond_dl_tensor& tensor = *Contents(capsule).tensor;
+  const unsigned bytes = tensor.dtype.bits / 8U;
+  return bytes <= 1 ||
+         (reinterpret_cast<std::uintptr_t>(tensor.data) + tensor.byte_offset) % bytes == 0;
+}
+
 }  // namespace
 
 nb::object capsule_of(millpond_dl_versioned* managed) { return make_capsule(managed, true); }
@@ -151,6 +158,7 @@ void bind_capsules(nb::module_& module) {
   module.def("pass_on", pass_on, any, any, any);
   module.def("pass_to_stream", pass_to_stream, any, any, any);
   module.def("has_negative_stride", has_negative_stride, any);
+  module.def("is_aligned", is_aligned, any);
 }
 
 }  // namespace millpond::python

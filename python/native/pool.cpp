@@ -86,6 +86,7 @@ void bind_pool(nb::module_& module) {
     return result_of<int>(millpond_device_of, pointer_at(address));
   });
   module.def("enter_device", [](int device) { check(millpond_enter_device(device)); });
+  module.def("allow_peer", [](int device, int peer) { check(millpond_allow_peer(device, peer)); });
   module.def("reset_dry", millpond_reset_dry);
 
   module.def("allocate", allocate);
@@ -133,6 +134,13 @@ void bind_pool(nb::module_& module) {
 
   module.def("stats", stats_of);
   module.def("reset_peaks", [](int device) { check(millpond_reset_peaks(device)); });
+  module.def("library_bytes", [](int device, const char* library) {
+    const millpond_gauge bytes = stats(device, library_named(library)).all.bytes;
+    return nb::make_tuple(bytes.current, bytes.peak);
+  });
+  module.def("reset_library_peaks", [](int device, const char* library) {
+    check(millpond_reset_library_peaks(device, library_named(library)));
+  });
   module.def("held", [](int device) { return stats(device).held_bytes; });
   module.def("trim", trim, nb::call_guard<Interruptible>());
   module.def("trim_to", [](int device, uint64_t kept) { check(millpond_trim_to(device, kept)); });

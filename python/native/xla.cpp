@@ -34,7 +34,6 @@ struct Xla {
 
   std::atomic<void*> driver = nullptr;
   millpond_library library = 0;
-  double fraction = 0;  ///< The user's own cap on JAX's share of a card; 0 for none.
   std::array<Gpu, 62> gpus;
   std::mutex mutex;
   std::set<std::pair<int, millpond_stream>> kept;
@@ -74,23 +73,12 @@ bool is_default_pool(int device, void* pool) {
   return known == pool;
 }
 
-bool is_over_cap(int device, std::size_t size) {
-  if (xla().fraction == 0) return false;
-  millpond_device_info info{.struct_size = sizeof(info)};
-  millpond_library_stats usage{.struct_size = sizeof(usage)};
-  millpond_get_device_info(device, &info);
-  millpond_get_library_stats(device, xla().library, &usage);
-  return static_cast<double>(usage.all.bytes.current + size) >
-         xla().fraction * static_cast<double>(info.capacity);
-}
-
 int allocate(void** block, std::size_t size, void* pool, millpond_stream stream) {
   static const auto real =
       from_driver<void**, std::size_t, void*, void*>("cuMemAllocFromPoolAsync");
   const int device = current_gpu();
   if (!is_default_pool(device, pool)) return real(block, size, pool, stream);
   if (xla().gpus.at(device).compute_stream.exchange(stream) != stream) keep(device, stream);
-  if (is_over_cap(device, size)) return kOutOfMemory;
   const GilStaysPut scope;  // XLA holds a mutex here that threads with the GIL also take.
   const millpond_status status = millpond_allocate(device, size, stream, xla().library, block);
   if (status == MILLPOND_OK) return kSuccess;
@@ -220,9 +208,8 @@ std::size_t redirect(const dl_phdr_info& library) {
   return count;
 }
 
-std::size_t redirect_xla(const char* file_name, double fraction) {
+std::size_t redirect_xla(const char* file_name) {
   xla().library = library_named("jax");
-  xla().fraction = fraction;
   std::pair<std::string_view, std::size_t> search{file_name, 0};
   const auto visit = [](dl_phdr_info* library, std::size_t /*size*/, void* argument) {
     auto& [name, count] = *static_cast<decltype(search)*>(argument);

@@ -147,3 +147,49 @@ def test_arrays_from_jax_are_read_only_and_go_back(device):
     assert (back.unsafe_buffer_pointer(), back.tolist()) == (array.ptr, source.tolist())
     with pytest.raises(BufferError, match="narrowed"):
         millpond.convert(millpond.empty(4, "float64", device=device), "jax")
+
+
+@pytest.mark.parametrize("offset", [1, 2, 3])
+def test_a_view_that_is_misaligned_for_jax_is_refused_at_once(device, offset):
+    pytest.importorskip("jax")
+    view = torch.arange(64.0, device=device)[offset:]
+    with pytest.raises(BufferError, match="copy=True"):
+        millpond.convert(view, "jax")
+    assert (millpond.convert(view, "jax", copy=True) + 1).tolist() == (view + 1).tolist()
+
+
+def test_jax_computes_on_a_transposed_view_and_refuses_gaps_at_once(device):
+    pytest.importorskip("jax")
+    whole = torch.arange(64.0, device=device).reshape(8, 8)
+    assert (millpond.convert(whole.t(), "jax") + 1).tolist() == (whole.t() + 1).tolist()
+    for view in (whole[:, ::2], whole[0].expand(2, 8)):
+        with pytest.raises(BufferError, match="jax cannot take"):
+            millpond.convert(view, "jax")
+
+
+@pytest.mark.parametrize("library", ["torch", "cupy", "jax", "numba"])
+def test_gpu_memory_that_a_kernel_could_not_read_is_refused(machine, library):
+    for name in (library, "cupy"):
+        pytest.importorskip(name)
+    machine.run(f"""
+        import cupy
+        whole = cupy.empty(64, "uint8")
+        view = cupy.ndarray((4,), "float32", whole.data + {4 if library == "jax" else 2})
+        with pytest.raises(BufferError, match="not a multiple of {16 if library == "jax" else 4}"):
+            millpond.convert(view, "{library}")
+    """)
+
+
+def test_numba_takes_complex_numbers_that_are_aligned_like_their_parts(machine):
+    pytest.importorskip("numba.cuda")
+    pytest.importorskip("cupy")
+    machine.run("""
+        import cupy
+        view = cupy.ndarray((4,), "complex64", cupy.empty(64, "uint8").data + 4)
+        assert millpond.convert(view, "numba").shape == (4,)
+    """)
+
+
+def test_a_host_array_need_not_be_aligned():
+    values = np.arange(17, dtype="uint8")[1:].view("int32")
+    assert millpond.convert(values, "torch").tolist() == values.tolist()

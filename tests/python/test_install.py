@@ -29,7 +29,7 @@ def test_libraries_are_covered_in_either_order(steps):
         import millpond
         {steps.format(libraries="import cupy, torch", install="millpond.install()")}
         assert torch.cuda.get_allocator_backend() == "millpond"
-        assert "CFunctionAllocator" in repr(cupy.cuda.get_allocator())
+        assert "nanobind" in repr(type(cupy.cuda.get_allocator().__func__))
         assert type(torch.__spec__.loader).__name__ == "SourceFileLoader"
         assert not hasattr(torch.Tensor.__dlpack__.__wrapped__, "__wrapped__")
         assert not millpond._native.has_started_driver() and not torch.cuda.is_initialized()

@@ -3,7 +3,7 @@
 from contextlib import AbstractContextManager
 from typing import Any
 
-from .._native import LEGACY
+from .._native import HOST, LEGACY
 from ..stream import Stream
 
 
@@ -23,6 +23,13 @@ class Adapter:
     def from_array(self, array: Any) -> Any:
         """The library's own view of a millpond Array."""
         raise NotImplementedError
+
+    def alignment(self, array: Any) -> int:
+        """What the address of a millpond Array must be a multiple of, for the library to use it.
+
+        A kernel that reads a misaligned element faults, and takes the context with it.
+        """
+        return 1 if array._pool_device == HOST else max(1, int(array._type[1]) // 8)
 
     def export(self, array: Any) -> object | None:
         """A DLPack capsule with nothing ordered, or None to go through `__dlpack__`."""

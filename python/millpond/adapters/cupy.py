@@ -29,6 +29,7 @@ class _CuPy(Adapter):
         if self.has_streams:
             self._install_allocator()
             cupy_patches.watch_streams()
+            cupy_patches.follow_peer_access()
             cupy_patches.order_exchanges(self)
 
     def export(self, array: Any) -> object | None:
@@ -72,7 +73,9 @@ class _CuPy(Adapter):
         own: Any = stream._owner
         if self.describe_stream(own) is None:
             own = cupy.cuda.Stream.from_external(stream)
-        with cupy.cuda.Device(stream._device), own:
+        # Leaving a Device sets the last one again, which would replace a green context.
+        is_current = cupy.cuda.runtime.getDevice() == stream._device
+        with contextlib.nullcontext() if is_current else cupy.cuda.Device(stream._device), own:
             yield
 
 

@@ -1,13 +1,15 @@
 """The wrappers through which the pool sees CuPy's streams and exchanges."""
 
+import contextlib
 import sys
 from typing import Any
 
 import cupy
 
 from .. import _native, descriptions, dtypes, import_hook
+from ..errors import DeviceError
 from .base import Adapter
-from .patching import CurrentStreams, Function, announced_capture, lend_to_others, wraps
+from .patching import CurrentStreams, Function, announced_capture, lend_to_others, replace, wraps
 
 _export = cupy.ndarray.__dlpack__
 _NCCL = "cupy_backends.cuda.libs.nccl"
@@ -90,6 +92,44 @@ def watch_streams() -> None:
         import_hook.after_import(_NCCL, _native.all_streams_may_stall)
 
 
+def follow_peer_access() -> None:
+    """CuPy enables it unseen, whenever a kernel's argument lies on another GPU.
+
+    The pool lets in the GPUs that have allocated. So here are those that are only made current.
+    """
+    runtime = cupy.cuda.runtime
+    gpus: set[int] = set()
+
+    def meet(gpu: int) -> None:
+        for other in {*gpus, *filter(_native.held, _native.devices_in_use())} - {gpu, _native.HOST}:
+            for owner, user in ((gpu, other), (other, gpu)):
+                if runtime.deviceCanAccessPeer(user, owner):
+                    with contextlib.suppress(DeviceError):  # The program may never need it.
+                        _native.allow_peer(owner, user)
+        gpus.add(gpu)
+
+    def then_meet(original: Function) -> Function:
+        def switch(*args: Any, **kwargs: Any) -> Any:
+            result = original(*args, **kwargs)
+            if (gpu := runtime.getDevice()) not in gpus:
+                meet(gpu)
+            return result
+
+        return switch
+
+    for name in ("__enter__", "__exit__", "use"):
+        wraps(cupy.cuda.Device, name)(then_meet)
+    wraps(runtime, "setDevice")(then_meet)
+
+    @wraps(runtime, "deviceEnablePeerAccess")
+    def _(original: Function) -> Function:
+        def enable(peerDevice: int) -> None:
+            original(peerDevice)
+            _native.allow_peer(peerDevice, runtime.getDevice())
+
+        return enable
+
+
 def _device_of(stream: Any) -> int:
     return int(stream.device_id if stream.device_id >= 0 else cupy.cuda.runtime.getDevice())
 
@@ -126,9 +166,10 @@ def order_exchanges(adapter: Adapter) -> None:
             copy: Any = None,
         ) -> object:
             # Only CuPy's own wait draws the consumer into a capture. Ours is cheaper.
-            own_wait = 0 if stream == 0 else -1  # It warns of 0.
-            if (current := get_current_stream()).ptr and current.is_capturing():
-                own_wait = _native.stream_of_number(2, self.data.device_id, stream)
+            stream = int(stream) if isinstance(stream, int) else stream
+            is_usual = stream is None or (type(stream) is int and (stream > 0 or stream == -1))
+            is_capturing = (current := get_current_stream()).ptr and current.is_capturing()
+            own_wait = -1 if is_usual and not is_capturing else stream  # It judges the unusual.
             capsule = original(
                 self, stream=own_wait, max_version=max_version, dl_device=dl_device, copy=copy
             )
@@ -151,15 +192,21 @@ def order_exchanges(adapter: Adapter) -> None:
         return to_dlpack
 
     def order_capsule(original: Function) -> Function:
-        def from_dlpack(array: Any, **options: Any) -> Any:
-            return original(pass_on(array, None, current_handle), **options)
+        def from_dlpack(*args: Any, **kwargs: Any) -> Any:
+            if args:
+                return original(pass_on(args[0], None, current_handle), *args[1:], **kwargs)
+            # The two functions name their argument differently.
+            return original(**{key: pass_on(kwargs[key], None, current_handle) for key in kwargs})
 
         return from_dlpack
 
-    wraps(cupy, "from_dlpack")(order_capsule)
-    wraps(cupy, "fromDlpack")(order_capsule)
+    for name in ("from_dlpack", "fromDlpack"):
+        wraps(cupy._core.dlpack, name)(order_capsule)
+        for alias in (cupy._core, cupy):
+            replace(alias, name, getattr(cupy._core.dlpack, name))
 
-    describe = cupy.ndarray.__cuda_array_interface__.__get__
+    stock = cupy.ndarray.__cuda_array_interface__
+    describe = stock.__get__
 
     def cuda_array_interface(self: Any) -> Any:
         interface = describe(self)
@@ -168,4 +215,5 @@ def order_exchanges(adapter: Adapter) -> None:
             lend_to_others(adapter, device, address, current_handle(device))
         return interface
 
-    cupy.ndarray.__cuda_array_interface__ = property(cuda_array_interface)
+    ordered = property(cuda_array_interface, doc=stock.__doc__)
+    replace(cupy.ndarray, "__cuda_array_interface__", ordered)

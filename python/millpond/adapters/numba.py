@@ -1,4 +1,4 @@
-"""Numba: its memory manager, its streams, and its exchanges."""
+"""Numba's streams and exchanges."""
 
 import importlib.metadata
 import weakref
@@ -8,52 +8,14 @@ from numba import cuda
 from numba.cuda.cudadrv import devicearray, driver
 
 from .. import _native
-from ..errors import InstallError, OutOfMemoryError
+from ..errors import InstallError
 from .base import Adapter
+from .cuda_bindings import follow_peer_access
 from .patching import Bracket, Function, order_interface, require_version, wraps
 
-
-class _MemoryManager(cuda.HostOnlyCUDAMemoryManager):  # type: ignore[misc]
-    """Numba names no stream when it allocates or frees."""
-
-    interface_version = 1
-    _is_initialized = False
-
-    def initialize(self) -> None:
-        if self._is_initialized:
-            return
-        gpu, self._is_initialized = _gpu_of(self.context), True
-        # Numba puts off freeing host memory, which synchronises, up to a share of this.
-        self.deallocations.memory_capacity = _native.device_info(gpu)[1]
-        if driver.config.CUDA_PER_THREAD_DEFAULT_STREAM:
-            _native.begin_unkept_use(gpu)
-
-    def memalloc(self, size: int) -> Any:
-        try:
-            address = _native.allocate(_gpu_of(self.context), size, _native.NO_STREAM, "numba")
-        except OutOfMemoryError as error:
-            code = driver.binding.CUresult.CUDA_ERROR_OUT_OF_MEMORY
-            raise driver.CudaAPIError(code, f"{code.name}: {error}") from None
-        pointer = driver.binding.CUdeviceptr(address)
-        return cuda.MemoryPointer(
-            weakref.proxy(self.context), pointer, size, finalizer=lambda: _native.free(address)
-        )
-
-    def get_memory_info(self) -> Any:
-        gpu = _gpu_of(self.context)
-        return cuda.MemoryInfo(free=_native.available(gpu), total=_native.device_info(gpu)[1])
-
-    def get_ipc_handle(self, memory: Any) -> Any:
-        if _native.device_info(_gpu_of(self.context))[2]:
-            raise NotImplementedError(
-                "Numba's IPC handles need MILLPOND=backing=malloc; or use millpond.share(array)"
-            )
-        return cuda.GetIpcHandleMixin.get_ipc_handle(self, memory)
-
-
-def _gpu_of(context: Any) -> int:
-    """A context that a third party attached has the driver's own device."""
-    return int(getattr(context.device, "id", context.device))
+_IS_SIMULATED = cuda.config.ENABLE_CUDASIM  # Then it uses no GPU, and has no memory manager.
+if not _IS_SIMULATED:
+    from . import numba_allocator
 
 
 def _meet_waits_on_first_use() -> None:
@@ -76,25 +38,31 @@ def _meet_waits_on_first_use() -> None:
 
     @wraps(driver.MemoryPointer, "memset")
     def _(original: Function) -> Function:
-        def memset(memory: Any, byte: int, count: int | None = None, stream: Any = 0) -> Any:
+        def memset(self: Any, byte: int, count: int | None = None, stream: Any = 0) -> Any:
             meet(stream)
-            return original(memory, byte, count, stream)
+            return original(self, byte, count, stream)
 
         return memset
 
 
 class _Numba(Adapter):
     name = "numba"
-    reads_interfaces = True
+    reads_interfaces = not _IS_SIMULATED
     takes_host_memory = False
 
     def __init__(self) -> None:
         self._outside_streams: set[tuple[int, int]] = set()
 
     def from_array(self, array: Any) -> Any:
+        if array._pool_device is None:
+            raise BufferError("it is not in CUDA memory")
         interface = array.__cuda_array_interface__
         array._lend(_native.LEGACY)  # Numba's own streams all follow that one.
         return cuda.from_cuda_array_interface({**interface, "stream": None}, owner=array)
+
+    def alignment(self, array: Any) -> int:
+        """To Numba, a complex number is two real ones."""
+        return super().alignment(array) // (2 if array.dtype.startswith("complex") else 1)
 
     def writers(self, device: int) -> list[int]:
         """Numba's own streams synchronise with the legacy one. Those it was given may not."""
@@ -102,6 +70,8 @@ class _Numba(Adapter):
         return [_native.LEGACY, *(handle for gpu, handle in self._outside_streams if gpu == device)]
 
     def prepare(self) -> None:
+        if _IS_SIMULATED:
+            return
         require_version("numba-cuda", importlib.metadata.version("numba-cuda"), (0, 30))
         if any(device.primary_context for device in driver.driver.devices.values()):
             raise InstallError(
@@ -110,29 +80,19 @@ class _Numba(Adapter):
             )
 
     def install(self) -> None:
-        if driver._memory_manager is None and driver.config.CUDA_MEMORY_MANAGER == "default":
-            cuda.set_memory_manager(_MemoryManager)
+        if _IS_SIMULATED:
+            return
+        numba_allocator.install()
         self._watch_streams()
         _meet_waits_on_first_use()
+        follow_peer_access()
         order_interface(devicearray.DeviceNDArray, self)
-
-        @wraps(driver, "device_memory_size")
-        def _(original: Function) -> Function:
-            """The driver would answer for the whole page, with other blocks on it."""
-
-            def size(memory: Any) -> Any:
-                known = getattr(memory, "_cuda_memsize_", None)
-                return (
-                    known or _native.size_of(driver.device_pointer(memory) or 0) or original(memory)
-                )
-
-            return size
 
     def _watch_streams(self) -> None:
         @wraps(driver.Context, "create_stream")
         def _(original: Function) -> Function:
             def create(context: Any) -> Any:
-                stream, gpu = original(context), _gpu_of(context)
+                stream, gpu = original(context), numba_allocator.gpu_of(context)
                 _native.keep(gpu, int(stream.handle))
                 # The newer finalizer runs first, so this comes before Numba destroys the stream.
                 weakref.finalize(stream, _native.let_go, gpu, int(stream.handle))
@@ -142,7 +102,7 @@ class _Numba(Adapter):
 
         def note_outside(original: Function) -> Function:
             def name_stream(context: Any, *args: Any, **kwargs: Any) -> Any:
-                stream, gpu = original(context, *args, **kwargs), _gpu_of(context)
+                stream, gpu = original(context, *args, **kwargs), numba_allocator.gpu_of(context)
                 if _native.is_kept(gpu, handle := int(stream.handle)):
                     self._outside_streams |= {(gpu, handle)} if handle > _native.LEGACY else set()
                 else:
@@ -160,7 +120,7 @@ class _Numba(Adapter):
         @wraps(driver.Stream, "add_callback")
         def _(original: Function) -> Function:
             def add_callback(stream: Any, *args: Any, **kwargs: Any) -> Any:
-                gpu = _gpu_of(cuda.current_context())
+                gpu = numba_allocator.gpu_of(cuda.current_context())
                 if _native.is_kept(gpu, int(stream.handle)):
                     _native.may_stall(gpu, int(stream.handle))
                 else:

@@ -97,7 +97,8 @@ def lend_to_others(source: Adapter, device: int, address: int, writer: int) -> N
 
 def order_interface(kind: type, source: Adapter) -> None:
     """Make reading the CUDA array interface of this type a hand-over."""
-    describe = getattr(kind, "__cuda_array_interface__").__get__  # noqa: B009
+    stock = inspect.getattr_static(kind, "__cuda_array_interface__")
+    describe = stock.__get__
 
     def cuda_array_interface(array: Any) -> Any:
         interface = describe(array)
@@ -107,7 +108,7 @@ def order_interface(kind: type, source: Adapter) -> None:
                 lend_to_others(source, device, address, writer)
         return interface
 
-    replace(kind, "__cuda_array_interface__", property(cuda_array_interface))
+    replace(kind, "__cuda_array_interface__", property(cuda_array_interface, doc=stock.__doc__))
 
 
 class Bracket:

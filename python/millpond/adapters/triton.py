@@ -7,7 +7,7 @@ import triton
 from .. import _native
 from ..ordering import current_gpu
 from .base import Adapter
-from .patching import require_version
+from .patching import replace, require_version
 
 _ALIGNMENT = 512
 
@@ -40,7 +40,7 @@ class _Triton(Adapter):
         allocation = triton.runtime._allocation
         # As the default, since a value that is set would not reach other threads.
         if isinstance(allocation._allocator.get(), allocation.NullAllocator):
-            allocation._allocator = ContextVar("_allocator", default=_Scratch)
+            replace(allocation, "_allocator", ContextVar("_allocator", default=_Scratch))
 
 
 ADAPTER = _Triton()
