@@ -44,6 +44,7 @@ test-python: dependencies
 	$(PYTHON) -m pytest -q
 
 test-installs: dependencies
+	$(MAKE) package
 	$(PYTHON) -m pytest -q tests/installs
 
 benchmark: dependencies
