@@ -78,6 +78,9 @@ int cudaStreamCreateWithPriority(void** stream, unsigned flags, int /*priority*/
 int cudaStreamIsCapturing(void* stream, int* status) {
   return stream == nullptr ? answer(status, 0) : cuStreamIsCapturing(stream, status);
 }
+int cudaStreamGetCaptureInfo(void* stream, int* status) {
+  return cudaStreamIsCapturing(stream, status);
+}
 
 }  // extern "C"
 #pragma GCC visibility pop
