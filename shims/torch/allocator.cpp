@@ -309,7 +309,12 @@ extern "C" MILLPOND_API int millpond_torch_install() {
   if (cca::get()->initialized()) return 0;
   static auto* const allocator = new Allocator(*cca::get());
   cca::allocator.store(allocator);
-  c10::SetAllocator(c10::kCUDA, allocator);
+  // For torch.accelerator. The priority to match depends on the version, and a higher one would
+  // keep a program from setting an allocator of its own.
+  for (int priority = 0; priority <= UINT8_MAX && c10::GetAllocator(c10::kCUDA) != allocator;
+       ++priority) {
+    c10::SetAllocator(c10::kCUDA, allocator, static_cast<uint8_t>(priority));
+  }
   follow_settings();
   millpond_add_release_hook(run_free_memory_callbacks, nullptr);
   return 1;

@@ -3,6 +3,7 @@
 
 #include <algorithm>
 #include <array>
+#include <atomic>
 #include <map>
 #include <mutex>
 
@@ -24,38 +25,53 @@ class Reserved {
   explicit Reserved(millpond_library library) : library_(library) {}
 
   millpond_library_stats read(int device) {
-    const std::lock_guard guard(mutex_);
-    millpond_library_stats own = stats(device, library_);
-    std::array<millpond_gauge, kSizeClasses.size()> others{};
-    for (millpond_library other = 0; millpond_library_name(other) != nullptr; ++other) {
-      if (other == library_) continue;
-      const millpond_library_stats theirs = stats(device, other);
+    for (;;) {
+      // The pool is asked with no lock held, since it may let go of the GIL.
+      const uint64_t version = version_;
+      millpond_library_stats own = stats(device, library_);
+      const Gauges others = bytes_of_others(device);
+      const std::lock_guard guard(mutex_);
+      if (version_ != version) continue;  // Readings must be taken in order.
+      ++version_;
       for (size_t kind = 0; kind < others.size(); ++kind) {
-        others[kind].current += (theirs.*kSizeClasses[kind]).bytes.current;
-        others[kind].peak += (theirs.*kSizeClasses[kind]).bytes.peak;
+        millpond_usage& usage = own.*kSizeClasses[kind];
+        usage.held_bytes = readings_[device][kind].advance(usage, others[kind]);
       }
+      return own;
     }
-    for (size_t kind = 0; kind < others.size(); ++kind) {
-      millpond_usage& usage = own.*kSizeClasses[kind];
-      usage.held_bytes = readings_[device][kind].advance(usage, others[kind]);
-    }
-    return own;
   }
 
   void reset_peaks(int device) {
-    const std::lock_guard guard(mutex_);
     check(millpond_reset_library_peaks(device, library_));
+    const std::lock_guard guard(mutex_);
+    ++version_;
     for (Reading& reading : readings_[device]) reading.reserved.peak = 0;
   }
 
   void reset_totals(int device) {
     read(device);
-    const std::lock_guard guard(mutex_);
     check(millpond_reset_library_totals(device, library_));
+    const std::lock_guard guard(mutex_);
+    ++version_;
     for (Reading& reading : readings_[device]) reading.forget_totals();
   }
 
  private:
+  using Gauges = std::array<millpond_gauge, kSizeClasses.size()>;
+
+  [[nodiscard]] Gauges bytes_of_others(int device) const {
+    Gauges sums{};
+    for (millpond_library other = 0; millpond_library_name(other) != nullptr; ++other) {
+      if (other == library_) continue;
+      const millpond_library_stats theirs = stats(device, other);
+      for (size_t kind = 0; kind < sums.size(); ++kind) {
+        sums[kind].current += (theirs.*kSizeClasses[kind]).bytes.current;
+        sums[kind].peak += (theirs.*kSizeClasses[kind]).bytes.peak;
+      }
+    }
+    return sums;
+  }
+
   static uint64_t excess(uint64_t amount, uint64_t over) { return amount - std::min(amount, over); }
 
   struct Reading {
@@ -81,6 +97,7 @@ class Reserved {
   };
 
   const millpond_library library_;
+  std::atomic<uint64_t> version_ = 0;
   std::mutex mutex_;
   std::map<int, std::array<Reading, kSizeClasses.size()>> readings_;
 };
