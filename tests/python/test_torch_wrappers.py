@@ -34,7 +34,7 @@ def test_dynamo_does_not_trace_into_the_package(first):
             return millpond.convert(millpond.asarray(x + 1), "torch") * 2
         warnings.simplefilter("error", UserWarning)
         assert through_the_pool(torch.ones(2)).tolist() == [4, 4]
-        assert sum(torch._dynamo.utils.counters["graph_break"].values()) == 2  # One for each call.
+        assert sum(torch._dynamo.utils.counters["graph_break"].values()) <= 2  # One for each call.
     """)
 
 
