@@ -171,14 +171,25 @@ void Exports::decline_all() {
 }
 
 void Exports::sweep(Claims::Receiver dead) {
-  Owners due;
   const std::lock_guard guard(mutex_);
+  let_go_later(end_settled(dead));
+}
+
+void Exports::collect() {
+  std::unique_lock guard(mutex_);
+  const Owners due = end_settled(0);
+  guard.unlock();
+  for (const Owner& owner : due) owner.let_go();
+}
+
+Exports::Owners Exports::end_settled(Claims::Receiver dead) {
+  Owners due;
   for (auto next = sends_.begin(); next != sends_.end();) {
     const auto send = next++;
     Entry& entry = *send->second.entry;
     if (settle(*send, dead)) end_hold(entry, remove(send), due);
   }
-  let_go_later(std::move(due));
+  return due;
 }
 
 bool Exports::has_claims(Claims::Receiver receiver) {

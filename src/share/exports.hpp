@@ -54,6 +54,8 @@ class Exports {
 
   /// Ends the sends that were given back, and those of a receiver that is dead.
   void sweep(Claims::Receiver dead = 0);
+  /// The same, but their owners let go on this thread.
+  void collect();
   [[nodiscard]] bool has_claims(Claims::Receiver receiver);
   /// What is held for sends and for borrowers.
   Bytes bytes(int device);
@@ -86,6 +88,7 @@ class Exports {
 
   // These need the mutex.
   Entry* find(const Handle& handle);
+  Owners end_settled(Claims::Receiver dead);
   /// Whether the send is over. If so, its claim is gone.
   bool settle(const Sends::value_type& send, Claims::Receiver dead);
   /// Empty if that is no unclaimed send of this export. Else its owner; the send has ended.

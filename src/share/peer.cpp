@@ -9,8 +9,10 @@ namespace {
 using std::chrono::microseconds;
 
 constexpr std::chrono::milliseconds kBetweenChecks{250};
-/// For events that were just recorded on idle streams.
+/// For events that were just recorded on idle streams. A drop that need not wait risks less time.
 constexpr microseconds kLongestSpin{300};
+constexpr microseconds kShortSpin{20};
+constexpr int kMostSkippedSpins = 64;
 constexpr microseconds kShortestPause{200};
 constexpr microseconds kLongestBusyPause{2000};
 constexpr std::size_t kMostInOneRelease = 4096;
@@ -69,9 +71,7 @@ class Peer::Received final : public Loan {
   ~Received() override {
     if (generation_ != fork_generation()) return;
     try {
-      if (current_ && (held_.claim == 0 || !peer_.link_.claims().is_dropped(held_.claim))) {
-        finish_work();
-      }
+      if (current_) finish_work();
     } catch (const Error&) {
       // The stream is capturing, or the device has failed. The epoch still guards the memory.
     }
@@ -120,17 +120,22 @@ class Peer::Received final : public Loan {
  private:
   Counters& counters() { return peer_.link_.counters(); }
 
-  /// Also returns the claim now if no other stream is busy, since the sender's next step may be to
-  /// free the memory and to ask for more.
+  /// Also returns the claim now if no stream is busy, since the sender's next step may be to ask
+  /// for more memory.
   void finish_work() {
     Handover& handover = held_.pool->handover();
-    handover.synchronize(current_(device_));
+    const bool must_wait = held_.claim == 0 || !peer_.link_.claims().is_dropped(held_.claim);
+    if (must_wait) handover.synchronize(current_(device_));
     if (held_.claim == 0) return;
-    const auto deadline = Clock::now() + (peer_.is_work_lagging_ ? microseconds{} : kLongestSpin);
-    bool is_done = handover.poll() >= held_.epoch;
-    while (!is_done && Clock::now() < deadline) is_done = handover.poll() >= held_.epoch;
-    peer_.is_work_lagging_ = !is_done;
-    if (is_done) peer_.return_claim(held_);
+    const auto is_done = [&] { return handover.poll() >= held_.epoch; };
+    if (!(must_wait && is_done()) &&
+        !peer_.spin_until(is_done, must_wait ? kLongestSpin : kShortSpin)) {
+      return;
+    }
+    peer_.return_claim(held_);
+    if (held_.must_wake_sender) {
+      held_.must_wake_sender = !peer_.link_.tell(Request::kRelease, std::vector<std::uint64_t>());
+    }
   }
 
   Peer& peer_;
@@ -272,6 +277,21 @@ Array::Ref Peer::receive(const SendNote& note, const PageList& pages, Range part
 
 void Peer::decline(const SendNote& note) {
   std::ignore = link_.tell(Request::kDecline, note.handle, note.number);
+}
+
+bool Peer::spin_until(const std::function<bool()>& is_done, microseconds patience) {
+  if (spins_to_skip_ > 0) {
+    --spins_to_skip_;
+    return false;
+  }
+  for (const auto deadline = Clock::now() + patience; !is_done();) {
+    if (Clock::now() < deadline) continue;
+    spins_to_skip_ =
+        skips_after_miss_.exchange(std::min(2 * skips_after_miss_ + 1, kMostSkippedSpins));
+    return false;
+  }
+  skips_after_miss_ = 0;
+  return true;
 }
 
 void Peer::return_claim(Held& held) {

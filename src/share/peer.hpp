@@ -49,6 +49,8 @@ class Peer {
                      const CurrentStream& current);
   void pass_over(const SendNote& note, const CurrentStream& current);
   void decline(const SendNote& note);
+  /// Tries ever less often while it keeps failing.
+  bool spin_until(const std::function<bool()>& is_done, std::chrono::microseconds patience);
   void return_claim(Held& held);
   void give_back(const Held& held);
 
@@ -66,9 +68,10 @@ class Peer {
   std::condition_variable has_work_;
   std::vector<Held> returned_;
   std::vector<Link::Recall> recalls_;
-  std::atomic<std::size_t> users_ = 0;         ///< Calls in progress, and opens not yet given back.
-  std::atomic<bool> is_work_lagging_ = false;  ///< The last prompt return had to be put off.
-  Link link_;                                  ///< Last, since its thread uses the others.
+  std::atomic<std::size_t> users_ = 0;  ///< Calls in progress, and opens not yet given back.
+  std::atomic<int> spins_to_skip_ = 0;
+  std::atomic<int> skips_after_miss_ = 0;
+  Link link_;  ///< Last, since its thread uses the others.
 };
 
 }  // namespace millpond::core

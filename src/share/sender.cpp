@@ -53,7 +53,7 @@ void Sender::abandon_writes() {
 }
 
 void Sender::collect() {
-  exports_.sweep();
+  exports_.collect();
   const std::uint64_t tasks = dropper_->pushed();
   if (dropper_->has_finished(tasks)) return;
   const BlockingScope blocking;

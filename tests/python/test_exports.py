@@ -109,6 +109,16 @@ def test_what_was_given_back_is_freed_by_the_drop_itself(peer):
         assert exported.is_freed()
 
 
+def test_an_idle_receivers_drop_gives_back_what_the_sender_has_dropped(peer):
+    for value in range(200):
+        exported = Exported(MIB, value)
+        fields = exported.send()
+        exported.drop()
+        peer("load(f).ptr", f=fields)
+        _native.collect_exports()
+        assert exported.is_freed()
+
+
 NO_DESCRIPTORS = """
     import resource, pytest
     millpond.empty(1, device="cpu")
