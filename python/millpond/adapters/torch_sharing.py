@@ -5,6 +5,7 @@ them too. A receiver that has millpond finds more in two of them, and takes a fa
 """
 
 import ctypes
+import functools
 from pathlib import Path
 from typing import Any
 
@@ -66,13 +67,16 @@ class _AttributeExports:
         return _native.send_export(known.export, size, stream, storage)
 
 
+@functools.cache
+def _stream_getter() -> int:
+    """A C function for the current stream, since a tensor may be dropped on any thread."""
+    library = ctypes.CDLL(str(Path(torch.__file__).parent / "lib/libtorch_cuda.so"))
+    return ctypes.cast(library.aoti_torch_get_current_cuda_stream, ctypes.c_void_p).value or 0
+
+
 def share_storages() -> None:
     shim = torch_allocator.shim
     exports = _AttributeExports() if shim is None else _ShimExports(shim)
-    # A tensor may be dropped on any thread, so the pool asks for the stream without Python.
-    library = ctypes.CDLL(str(Path(torch.__file__).parent / "lib/libtorch_cuda.so"))
-    current_stream = ctypes.cast(library.aoti_torch_get_current_cuda_stream, ctypes.c_void_p).value
-    assert current_stream is not None
 
     def share(storage: Any) -> tuple[Any, ...]:
         place = storage.device
@@ -94,13 +98,13 @@ def share_storages() -> None:
                 raise RuntimeError(_NEEDS_SHIM)
             return _Stock._new_shared_cuda(*fields)
         _, handle, size, offset, counter, *_ = fields
-        array = _native.open_send(handle, size, offset, counter, current_stream)
+        array = _native.open_send(handle, size, offset, counter, _stream_getter())
         return _from_dlpack(array._capsule(False, False, _native.NO_STREAM)).untyped_storage()
 
     def release_counter(*fields: Any) -> None:
         """The receiver has that storage already, but must still wait for the newer writes."""
         if len(fields) == 2 and is_ours(fields[0]):
-            _native.skip_send(fields[0], current_stream)
+            _native.skip_send(fields[0], _stream_getter())
         else:
             _Stock._release_ipc_counter_cuda(*fields)
 
