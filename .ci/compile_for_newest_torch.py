@@ -6,7 +6,7 @@ import tempfile
 import zipfile
 from pathlib import Path
 
-from millpond.adapters import torch_shim
+from millpond.libraries.torch import shim_build
 
 with tempfile.TemporaryDirectory() as folder:
     download = [sys.executable, "-m", "pip", "download", "-q", "--no-deps", "-d", folder, "torch"]
@@ -17,7 +17,7 @@ with tempfile.TemporaryDirectory() as folder:
         archive.extractall(folder, [name for name in archive.namelist() if name.startswith(wanted)])
     minor = int(wheel.name.split(".")[1])
     headers = Path(folder, "torch/include")
-    torch_shim.compile_shim(Path(__file__).parents[1], ["-fsyntax-only"], (headers, minor))
+    shim_build.compile_shim(Path(__file__).parents[1], ["-fsyntax-only"], (headers, minor))
     print(f"The shim compiles for PyTorch 2.{minor}.")
-    if minor not in torch_shim.KNOWN_MINORS:
+    if minor not in shim_build.KNOWN_MINORS:
         print("Users get the pluggable allocator with it until it is added to KNOWN_MINORS.")

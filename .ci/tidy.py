@@ -6,10 +6,10 @@ import sys
 from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
 
-from millpond.adapters import torch_shim
+from millpond.libraries.torch import shim_build
 
 PROJECT = Path(__file__).resolve().parents[1]
-TORCH = torch_shim.flags(PROJECT, torch_shim.torch_dir() / "include", torch_shim.known_minor())
+TORCH = shim_build.flags(PROJECT, shim_build.torch_dir() / "include", shim_build.known_minor())
 FLAGS = {
     "tests": ["-p", "build/address"],
     "src": ["-p", "build/address"],

@@ -15,7 +15,7 @@ import tables
 from workloads import WORKLOADS
 
 import millpond
-from millpond.adapters import torch_shim
+from millpond.libraries.torch import shim_build
 
 HERE = Path(__file__).parent
 PARTS = [*WORKLOADS, "latency", "borrowed", "scaling", "exchange", "sending", "jax"]
@@ -60,8 +60,8 @@ def ask(server: subprocess.Popen[str], part: str) -> Any:
 
 
 def build_library(output: Path) -> None:
-    package, torch = Path(millpond.cmake_prefix()), torch_shim.torch_dir()
-    flags = torch_shim.flags(package, torch / "include", torch_shim.known_minor())
+    package, torch = Path(millpond.cmake_prefix()), shim_build.torch_dir()
+    flags = shim_build.flags(package, torch / "include", shim_build.known_minor())
     libraries = [f"-L{torch / 'lib'}", f"-L{package / 'lib'}", "-lc10", "-lc10_cuda", "-lmillpond"]
     command = [os.environ.get("CXX", "c++"), *flags, "-std=c++20", "-O2", "-shared", "-fPIC"]
     sources = [HERE / name for name in ("latency.cpp", "borrowed.cpp", "scaling.cpp")]

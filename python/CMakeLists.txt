@@ -15,7 +15,7 @@ set(shim_dir ${CMAKE_CURRENT_BINARY_DIR}/shim)
 file(MAKE_DIRECTORY ${shim_dir})
 add_custom_target(torch_shim ALL
   COMMAND ${CMAKE_COMMAND} -E env CXX=${CMAKE_CXX_COMPILER} ${Python_EXECUTABLE}
-    ${CMAKE_CURRENT_SOURCE_DIR}/millpond/adapters/torch_shim.py ${PROJECT_SOURCE_DIR}
+    ${CMAKE_CURRENT_SOURCE_DIR}/millpond/libraries/torch/shim_build.py ${PROJECT_SOURCE_DIR}
     $<TARGET_FILE_DIR:millpond> ${shim_dir}
   DEPENDS millpond VERBATIM)
 install(DIRECTORY ${shim_dir}/ DESTINATION lib FILES_MATCHING PATTERN "*.so")

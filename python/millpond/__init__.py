@@ -8,12 +8,16 @@ from pathlib import Path
 from types import ModuleType
 
 from . import _native
-from .array import Array, empty
+from .arrays.array import Array, empty
+from .arrays.exchange import asarray, convert
+from .arrays.record_stream import record_stream
+from .base.stream import CPUStream, Stream
 from .errors import DeviceError, InstallError, OutOfMemoryError, PeerGoneError
-from .exchange import asarray, convert
-from .inspecting import record, report
-from .installation import install
-from .ordering import (
+from .memory.controls import Stats, reset_peaks, set_limit, stats, trim
+from .memory.reports import record, report
+from .sharing import Handle, cancel_shares, share
+from .startup.installation import install
+from .streams.current import (
     current_stream,
     default_stream,
     get_device,
@@ -23,10 +27,6 @@ from .ordering import (
     use_stream,
     wait_stream,
 )
-from .pool import Stats, reset_peaks, set_limit, stats, trim
-from .sharing import Handle, cancel_shares, share
-from .stream import CPUStream, Stream
-from .uses import record_stream
 
 __version__ = _native.version()
 

@@ -4,7 +4,7 @@ from collections.abc import Iterable
 
 from distributed import WorkerPlugin
 
-from .installation import deferred_install
+from .startup.installation import deferred_install
 
 __all__ = ["Plugin"]
 

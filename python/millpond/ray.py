@@ -2,7 +2,7 @@
 
 from collections.abc import Callable, Iterable
 
-from .installation import deferred_install
+from .startup.installation import deferred_install
 
 __all__ = ["setup_hook"]
 

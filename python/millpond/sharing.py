@@ -6,10 +6,10 @@ from multiprocessing.reduction import ForkingPickler
 from typing import Any
 
 from . import _native
-from .array import Array
+from .arrays.array import Array
+from .arrays.exchange import asarray
 from .errors import DeviceError
-from .exchange import asarray
-from .ordering import current_on, stream_on
+from .streams.current import current_on, stream_on
 
 # The ids of handles that no other process can have. Dropping one of those cancels it.
 _unsent: set[int] = set()

@@ -9,9 +9,9 @@ from typing import Any
 
 import torch
 
-from .ordering import as_stream, current_stream, use_stream, wait_stream
-from .stream import CPUStream, Stream
-from .uses import record_stream
+from .arrays.record_stream import record_stream
+from .base.stream import CPUStream, Stream
+from .streams.current import as_stream, current_stream, use_stream, wait_stream
 
 __all__ = ["Copy", "Wait"]
 

@@ -4,7 +4,7 @@ import json
 import pytest
 
 import millpond
-from millpond import devices
+from millpond.base import devices
 from millpond.cli import main
 from support.machines import Machine
 

@@ -7,8 +7,8 @@ from support import command
 
 EVERY_LIBRARY = ["cuda.core", "cupy", "jax", "numba", "rmm", "torch", "triton"]
 REPORT = """
-    import json, sys, millpond.installation
-    print(json.dumps([sorted(millpond.installation._requested), __name__, sys.argv[1:]]))
+    import json, sys, millpond.startup.installation
+    print(json.dumps([sorted(millpond.startup.installation._requested), __name__, sys.argv[1:]]))
 """
 
 

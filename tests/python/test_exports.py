@@ -12,8 +12,8 @@ import torch
 
 import millpond
 from millpond import _native
-from millpond.adapters import torch_allocator
-from millpond.adapters.torch_sharing import _AttributeExports, _ShimExports
+from millpond.libraries.torch import allocator
+from millpond.libraries.torch.sharing import _AttributeExports, _ShimExports
 from support import MIB
 from support.gates import held
 from support.peers import Peer, ctrl_c_after, eventually, read, shared_bytes
@@ -275,9 +275,9 @@ def test_damaged_fields_open_nothing(peer):
 
 @pytest.mark.parametrize("has_shim", [True, False])
 def test_a_storage_has_one_export_which_ends_with_it(peer, has_shim):
-    if has_shim and torch_allocator.shim is None:
+    if has_shim and allocator.shim is None:
         pytest.skip("needs a CUDA build of PyTorch")
-    exports = _ShimExports(torch_allocator.shim) if has_shim else _AttributeExports()
+    exports = _ShimExports(allocator.shim) if has_shim else _AttributeExports()
     before = millpond.stats("cpu").live_bytes
     tensor = millpond.convert(millpond.empty(MIB, "uint8", device="cpu"), "torch").fill_(5)
     first, second = (

@@ -4,10 +4,10 @@ import sys
 import pytest
 
 import millpond
-from millpond.adapters import torch_shim
+from millpond.libraries.torch import shim_build
 from support import program, python
 
-needs_cuda_torch = pytest.mark.skipif(not torch_shim.has_cuda(), reason="needs PyTorch for CUDA")
+needs_cuda_torch = pytest.mark.skipif(not shim_build.has_cuda(), reason="needs PyTorch for CUDA")
 needs_cupy = pytest.mark.skipif(not importlib.util.find_spec("cupy"), reason="needs CuPy")
 
 
@@ -93,7 +93,7 @@ def test_a_library_that_is_too_old_cannot_be_asked_for_by_name(tmp_path):
 def test_an_unexpected_pytorch_imports_and_is_never_half_installed(change, backend, text):
     said = program(f"""
         import sys, millpond
-        from millpond import import_hook
+        from millpond.base import import_hook
         millpond.install()
         install, before = import_hook._waiting["torch"], []
         def state(torch):
@@ -167,14 +167,14 @@ def test_a_late_install_changes_nothing(first, text):
 @pytest.mark.parametrize(
     ("cause", "text"),
     [
-        ("torch_shim.KNOWN_MINORS = ()", "does not know the allocator interface"),
-        ("torch_shim.find = lambda package: None", "no C++ compiler"),
+        ("shim_build.KNOWN_MINORS = ()", "does not know the allocator interface"),
+        ("shim_build.find = lambda package: None", "no C++ compiler"),
     ],
 )
 def test_without_a_shim_the_pluggable_allocator_serves_with_one_warning(cause, text, tmp_path):
     source = f"""
         import millpond, torch
-        from millpond.adapters import torch_shim
+        from millpond.libraries.torch import shim_build
         {cause}
         millpond.install(); millpond.install()
         assert torch.cuda.get_allocator_backend() == "pluggable"
@@ -193,7 +193,7 @@ def test_eight_ranks_build_the_shim_once(tmp_path):
         "output.write_text('half'); time.sleep(0.5); output.write_text('whole')\n"
     )
     rank = (
-        "from pathlib import Path; from millpond.adapters import torch_shim as shim;"
+        "from pathlib import Path; from millpond.libraries.torch import shim_build as shim;"
         f"package = Path({millpond.cmake_prefix()!r});"
         f"print(shim.build(package, package, Path({str(tmp_path)!r})).read_text())"
     )

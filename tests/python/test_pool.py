@@ -5,7 +5,8 @@ import numpy as np
 import pytest
 
 import millpond
-from millpond import _native, devices
+from millpond import _native
+from millpond.base import devices
 from support import GIB, MIB
 
 pytestmark = pytest.mark.usefixtures("fresh_pool")

@@ -2,20 +2,20 @@
 
 import pytest
 
-from millpond.adapters import torch_shim
+from millpond.libraries.torch import shim_build
 from support.simulation import simulated
 
-pytestmark = pytest.mark.skipif(not torch_shim.has_cuda(), reason="needs PyTorch for CUDA")
+pytestmark = pytest.mark.skipif(not shim_build.has_cuda(), reason="needs PyTorch for CUDA")
 
 SOURCE = """
     import ctypes, multiprocessing, os, pickle, millpond, torch
     from multiprocessing.reduction import ForkingPickler
-    from millpond.adapters import torch_shim
+    from millpond.libraries.torch import shim_build
     from support import MIB
     from support.peers import eventually
 
     def install(kind):
-        if kind == "fallback": torch_shim.KNOWN_MINORS = ()
+        if kind == "fallback": shim_build.KNOWN_MINORS = ()
         if kind != "stock": millpond.install()
 
     def describe(tensors):

@@ -5,11 +5,11 @@ from importlib.metadata import version
 
 import pytest
 
-from millpond.adapters import torch_shim
+from millpond.libraries.torch import shim_build
 from support import program, torch_probe
 from support.simulation import simulated
 
-pytestmark = pytest.mark.skipif(not torch_shim.has_cuda(), reason="needs PyTorch for CUDA")
+pytestmark = pytest.mark.skipif(not shim_build.has_cuda(), reason="needs PyTorch for CUDA")
 
 PRELUDE = """
 import ctypes, gc, os, warnings, millpond, pytest
@@ -21,7 +21,7 @@ def foreign(size): return millpond.empty((size,), "uint8", device="cuda:0")
 def is_on_the_pool(tensor): return millpond._native.pool_of(tensor.data_ptr()) is not None
 def spare(): return torch.cuda.memory_reserved() - torch.cuda.memory_allocated()
 """
-NO_SHIM = "from millpond.adapters import torch_shim; torch_shim.KNOWN_MINORS = ()"
+NO_SHIM = "from millpond.libraries.torch import shim_build; shim_build.KNOWN_MINORS = ()"
 
 
 @pytest.fixture(params=["simulated", pytest.param("real", marks=pytest.mark.gpu)])
@@ -296,7 +296,7 @@ def test_an_abandoned_capture_may_be_ended_again(run, probe):
 
 
 def since(minor):
-    is_known = torch_shim.has_cuda() and int(version("torch").split(".")[1]) >= minor
+    is_known = shim_build.has_cuda() and int(version("torch").split(".")[1]) >= minor
     return pytest.mark.skipif(not is_known, reason=f"needs PyTorch 2.{minor}")
 
 

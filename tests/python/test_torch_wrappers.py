@@ -4,12 +4,12 @@ import json
 
 import pytest
 
-from millpond.adapters import torch_shim
+from millpond.libraries.torch import shim_build
 from support import PROJECT, program, python
 from support.simulation import simulator
 
 
-@pytest.mark.skipif(not torch_shim.has_cuda(), reason="needs PyTorch for CUDA")
+@pytest.mark.skipif(not shim_build.has_cuda(), reason="needs PyTorch for CUDA")
 @pytest.mark.parametrize("place", ["cpu", "simulated", pytest.param("cuda", marks=pytest.mark.gpu)])
 def test_a_program_sees_what_it_sees_on_stock(place):
     script = PROJECT / "tests/python/support/torch_behaviour.py"

@@ -82,6 +82,6 @@ def test_the_ipython_extension_installs():
     program("""
         from IPython.core.interactiveshell import InteractiveShell
         InteractiveShell.instance().run_cell("%load_ext millpond").raise_error()
-        import millpond.installation
-        assert "torch" in millpond.installation._requested
+        import millpond.startup.installation
+        assert "torch" in millpond.startup.installation._requested
     """)

@@ -19,6 +19,6 @@ try:
     _run_the_hidden_sitecustomize()
 finally:
     if importlib.util.find_spec("millpond") is not None:  # A child may be another Python.
-        from millpond import launch
+        from millpond.startup import run_options
 
-        launch.start()
+        run_options.start()

@@ -9,12 +9,13 @@ from collections.abc import Iterator
 from pathlib import Path
 from typing import Any
 
-from .. import __version__, _native, adapters
-from ..adapters import torch_shim
-from ..devices import has_gpu
+from .. import __version__, _native
+from ..base.devices import has_gpu
+from ..base.sizes import in_units
 from ..errors import DeviceError, InstallError
-from ..installation import install, is_available, prepared_adapter
-from ..sizes import in_units
+from ..libraries import INSTALLABLE
+from ..libraries.torch import shim_build
+from ..startup.installation import install, is_available, prepared_adapter
 
 _CONTEXT_EVENTS_SINCE = 12050
 _JAX_MODES = {
@@ -34,7 +35,7 @@ def main(_options: argparse.Namespace) -> int:
     state = "" if _native.is_enabled() else " (install() and `millpond run` change nothing)"
     print(f"settings: {os.environ.get('MILLPOND') or 'the defaults'}{state}")
     print(*_devices(), f"torch: {_torch()}", sep="\n")
-    for name in adapters.INSTALLABLE[1:]:
+    for name in INSTALLABLE[1:]:
         print(f"{name}: {_other(name)}")
     return 0
 
@@ -61,11 +62,11 @@ def _torch() -> str:
     if importlib.util.find_spec("torch") is None:
         return "not found"
     version = importlib.metadata.version("torch")
-    if not torch_shim.has_cuda():
+    if not shim_build.has_cuda():
         return f"{version}, built without CUDA: only exchanges on the host will work"
     try:
-        torch_shim.find_or_build(Path(_native.__file__).parent)
-    except (torch_shim.ShimError, OSError) as error:
+        shim_build.find_or_build(Path(_native.__file__).parent)
+    except (shim_build.ShimError, OSError) as error:
         return f"{version}, through the pluggable allocator with fewer features, because {error}"
     return f"{version}, with the full allocator"
 

@@ -4,8 +4,9 @@ import argparse
 import json
 from typing import Any
 
-from .. import _native, devices
-from ..sizes import in_units
+from .. import _native
+from ..base import devices
+from ..base.sizes import in_units
 from ..traces.player import Player
 from ..traces.source import Trace
 from . import trace_options

@@ -7,8 +7,8 @@ from pathlib import Path
 from typing import Any, NoReturn
 
 from .. import _native
-from ..inspecting import record
-from ..launch import Launch
+from ..memory.reports import record
+from ..startup.run_options import Launch
 
 _WITH_VALUES = ("--limit", "--record")
 _SWITCHES = ("--stacks", "--report", "--check", "-h", "--help")

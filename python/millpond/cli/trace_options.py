@@ -3,7 +3,7 @@
 import argparse
 from pathlib import Path
 
-from .. import devices
+from ..base import devices
 from ..traces.source import Trace
 
 

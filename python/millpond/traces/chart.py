@@ -4,7 +4,7 @@ import math
 from collections.abc import Iterator
 from html import escape
 
-from ..sizes import in_units
+from ..base.sizes import in_units
 from .timeline import Timeline
 
 _COLOURS = ("#4477aa", "#ee7733", "#228833", "#aa3377", "#66ccee", "#ccbb44", "#ee6677", "#999999")

@@ -3,8 +3,8 @@
 from collections.abc import Iterable, Sequence
 from html import escape
 
-from ..devices import name_of
-from ..sizes import in_units
+from ..base.devices import name_of
+from ..base.sizes import in_units
 from . import chart
 from .events import Event
 from .source import Trace

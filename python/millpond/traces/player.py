@@ -2,8 +2,8 @@
 
 from .. import _native
 from .._native import DRY
+from ..base.sizes import in_units
 from ..errors import OutOfMemoryError
-from ..sizes import in_units
 from .events import Event, TraceError, shown
 
 _MOST_STREAMS = 4096

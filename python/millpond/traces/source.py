@@ -10,7 +10,7 @@ from collections.abc import Generator, Iterator
 from pathlib import Path
 from typing import Any
 
-from ..devices import name_of
+from ..base.devices import name_of
 from . import formats, progress, snapshots
 from .events import Event, TraceError, shown
 from .table import ARCHIVE_FAULTS

@@ -90,7 +90,7 @@ JAX_JOB = """
     import json, millpond
     millpond.install()
     import jax, jax.numpy as jnp
-    from millpond.adapters import jax as adapter
+    from millpond.libraries import jax as adapter
     {}
     gradient = jax.jit(jax.grad(lambda x: (x @ x).sum()))(jnp.ones((512, 512)))
     assert float(gradient[0, 0]) == 1024

@@ -28,8 +28,8 @@ INSTALL = {
     "millpond": "millpond.install()\nNone",
     "stock": "None",
     "fallback": """
-        from millpond.adapters import torch_shim
-        torch_shim.KNOWN_MINORS = ()
+        from millpond.libraries.torch import shim_build
+        shim_build.KNOWN_MINORS = ()
         millpond.install()
         None
     """,

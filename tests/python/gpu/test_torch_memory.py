@@ -179,8 +179,8 @@ def test_cudnn_benchmark_matches_stock_and_keeps_the_working_set():
 def test_the_pluggable_fallback_records_streams_and_captures():
     program("""
         import millpond, torch
-        from millpond.adapters import torch_shim
-        torch_shim.KNOWN_MINORS = ()
+        from millpond.libraries.torch import shim_build
+        shim_build.KNOWN_MINORS = ()
         millpond.install()
         x, side = torch.ones(1 << 22, device="cuda"), torch.cuda.Stream()
         assert millpond.stats().by_library["torch"] == 1 << 24

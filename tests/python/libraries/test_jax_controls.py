@@ -48,7 +48,7 @@ CLIENT = """
 """
 
 START = """
-    from millpond.adapters import jax as adapter
+    from millpond.libraries import jax as adapter
     adapter.PLUGIN, stalls = "library.so", []
     millpond._native.all_streams_may_stall = lambda: stalls.append(1)
     asked = xla_client.generate_pjrt_gpu_plugin_options()

@@ -2,7 +2,7 @@
 
 import subprocess
 
-from millpond.adapters import torch_shim
+from millpond.libraries.torch import shim_build
 
 from . import PROJECT
 
@@ -52,8 +52,8 @@ void begin_capture(int pool) {
 
 
 def build(folder):
-    library, home = str(folder / "probe.so"), torch_shim.torch_dir()
-    flags = torch_shim.flags(PROJECT, home / "include", torch_shim.known_minor())
+    library, home = str(folder / "probe.so"), shim_build.torch_dir()
+    flags = shim_build.flags(PROJECT, home / "include", shim_build.known_minor())
     command = ["c++", *flags, "-shared", "-fPIC", "-o", library, "-xc++", "-"]
     libraries = [f"-L{home / 'lib'}", "-lc10", "-lc10_cuda"]
     subprocess.run([*command, *libraries], input=SOURCE, text=True, check=True)

@@ -1,0 +1,1 @@
+"""The Array, and exchanging arrays between libraries."""

@@ -1,0 +1,1 @@
+"""Devices, data types, sizes and the Stream class, which all the rest uses."""

@@ -1,0 +1,79 @@
+"""What millpond needs to know about a library."""
+
+from contextlib import AbstractContextManager
+from typing import Any
+
+from .._native import HOST, LEGACY
+from ..base.stream import Stream
+
+
+class Adapter:
+    """The defaults suit a library that has only the standard protocols."""
+
+    name: str
+    array_types: tuple[type, ...] = ()
+    takes_host_memory = True
+    takes_gpu_memory = True
+    is_immutable = False
+    reads_interfaces = False
+    """Whether it takes arrays by the CUDA array interface, on the stream of `current_handle`."""
+    has_streams = False
+    """Whether it has a current CUDA stream. If so, it implements all that is below."""
+
+    def from_array(self, array: Any) -> Any:
+        """The library's own view of a millpond Array."""
+        raise NotImplementedError
+
+    def alignment(self, array: Any) -> int:
+        """What the address of a millpond Array must be a multiple of, for the library to use it.
+
+        A kernel that reads a misaligned element faults, and takes the context with it.
+        """
+        return 1 if array._pool_device == HOST else max(1, int(array._type[1]) // 8)
+
+    def export(self, array: Any) -> object | None:
+        """A DLPack capsule with nothing ordered, or None to go through `__dlpack__`."""
+        return None
+
+    def owner_of(self, array: Any) -> object:
+        """The object that lives as long as any view of the array's memory."""
+        return array
+
+    def record_itself(self, array: Any, stream: Stream) -> bool:
+        """Tell the library's own allocator of a use, and say whether that protects the array."""
+        return False
+
+    def current_handle(self, device: int) -> int:
+        return LEGACY
+
+    def writers(self, device: int) -> list[int]:
+        """The streams on which it may have written an array."""
+        return [self.current_handle(device)]
+
+    def prepare(self) -> None:
+        """Do all of installing that can fail, and change nothing."""
+
+    def install(self) -> None:
+        """Put the library on the pool, after `prepare`."""
+
+    def from_capsule(self, capsule: object) -> Any:
+        """The library's array over a capsule, with nothing ordered."""
+        raise NotImplementedError
+
+    def locate(self, array: Any) -> tuple[int, int | None]:
+        """An address in the array's memory, and its device."""
+        raise NotImplementedError
+
+    def current_gpu(self) -> int | None:
+        """None if asking would start the driver."""
+        raise NotImplementedError
+
+    def current_stream(self, device: int) -> object:
+        raise NotImplementedError
+
+    def describe_stream(self, stream: Any) -> tuple[int | None, int] | None:
+        """The GPU, if known, and the handle of one of the library's streams."""
+        raise NotImplementedError
+
+    def using(self, stream: Stream) -> AbstractContextManager[object]:
+        raise NotImplementedError

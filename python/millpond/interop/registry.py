@@ -1,0 +1,76 @@
+"""Finding a library's adapter, by its name or by an array's type."""
+
+import sys
+from collections.abc import Callable, Mapping
+
+from .adapter import Adapter
+
+partners: tuple[str, ...] = ()
+"""The libraries that `convert` can give an array to."""
+
+_load: Callable[[str], Adapter]
+_stream_libraries: tuple[str, ...] = ()
+_array_packages: dict[str, str] = {}
+_by_name: dict[str, Adapter] = {}
+_by_type: dict[type, Adapter | None] = {}
+_MOST_TYPES = 1024
+_not_yet_imported: set[str] = set()
+_with_streams: list[Adapter] = []
+_other_readers: list[Adapter] = []
+
+
+def declare(
+    load: Callable[[str], Adapter],
+    convertible: tuple[str, ...],
+    stream_libraries: tuple[str, ...],
+    array_packages: Mapping[str, str],
+) -> None:
+    """Say, once, which libraries there are. Each of `stream_libraries` is named as its module."""
+    global _load, partners, _stream_libraries
+    _load, partners, _stream_libraries = load, convertible, stream_libraries
+    _not_yet_imported.update(stream_libraries)
+    _array_packages.update(array_packages)
+
+
+def imported(name: str) -> Adapter:
+    """The library's adapter. Imports the library."""
+    adapter = _by_name.get(name)
+    if adapter is None:
+        adapter = _by_name[name] = _load(name)
+        loaded = (_by_name[known] for known in _stream_libraries if known in _by_name)
+        _with_streams[:] = [one for one in loaded if one.has_streams]
+        _not_yet_imported.discard(name)
+    return adapter
+
+
+def with_streams() -> list[Adapter]:
+    """The adapters of the libraries imported so far that have a current CUDA stream."""
+    for name in tuple(_not_yet_imported):
+        if sys.modules.get(name):
+            imported(name)
+    return _with_streams
+
+
+def install(adapter: Adapter) -> None:
+    adapter.install()
+    if adapter.reads_interfaces and not adapter.has_streams:
+        _other_readers.append(adapter)
+
+
+def readers() -> list[Adapter]:
+    """The libraries that may be the consumer of a CUDA array interface."""
+    return with_streams() + _other_readers if _other_readers else with_streams()
+
+
+def for_type(kind: type) -> Adapter | None:
+    """The adapter of the library whose arrays have this type."""
+    try:
+        return _by_type[kind]
+    except KeyError:
+        packages = (base.__module__.partition(".")[0] for base in kind.__mro__)
+        names = (_array_packages[package] for package in packages if package in _array_packages)
+        candidates = map(imported, names)
+        adapter = next((one for one in candidates if issubclass(kind, one.array_types)), None)
+        if len(_by_type) < _MOST_TYPES:
+            _by_type[kind] = adapter
+        return adapter

@@ -1,0 +1,1 @@
+"""cuda.core on the pool."""

@@ -1,0 +1,1 @@
+"""RMM on the pool."""

@@ -1,0 +1,187 @@
+"""The wrappers through which the pool sees PyTorch's streams and exchanges."""
+
+import functools
+import inspect
+import os
+from typing import Any
+
+import torch
+
+from ... import _native
+from ...interop.adapter import Adapter
+from ...interop.monkeypatch import CurrentStreams, Function, lend_to_others, replace, to_undo
+from .wrapping import builtin_like, uncompiled, wraps_if_present
+
+_CUDA = 1  # c10::DeviceType
+_NCCL_REGISTERS_PIECES_SINCE = 2, 29
+_is_overridden = torch.overrides.has_torch_function_unary
+_handles: dict[tuple[int, int], int] = {}
+
+
+def as_cuda_stream(stream: Any) -> Any:
+    if isinstance(stream, torch.cuda.Stream):
+        return stream
+    return torch.cuda.Stream(
+        stream_id=stream.stream_id, device_index=stream.device_index, device_type=_CUDA
+    )
+
+
+def keep_if_pooled(stream: Any) -> int:
+    """Return the handle. PyTorch never destroys its own streams, whose ids are odd."""
+    key = stream.device_index, stream.stream_id
+    handle = _handles.get(key)
+    if handle is None:
+        handle = as_cuda_stream(stream).cuda_stream
+        if stream.stream_id % 2 == 1:
+            _native.keep(stream.device_index, handle)
+            _handles[key] = handle
+    return handle
+
+
+@functools.cache  # Once is enough.
+def watch_streams() -> None:
+    to_undo(watch_streams.cache_clear)
+    current = CurrentStreams()
+    new_base = torch._C._CudaStreamBase.__new__
+
+    @wraps_if_present(torch.cuda.Stream, "__new__")
+    def _(original: Function) -> Function:
+        def new(cls: type, *args: Any, **kwargs: Any) -> Any:
+            if not args and "stream_id" in kwargs and "device" not in kwargs:
+                return new_base(cls, **kwargs)  # Only another name for a stream, and a hot path.
+            stream = original(cls, *args, **kwargs)
+            keep_if_pooled(stream)
+            return stream
+
+        return new
+
+    def note_current(original: Function) -> Function:
+        def set_stream(*args: Any, **kwargs: Any) -> Any:
+            result = original(*args, **kwargs)
+            if torch.cuda.is_initialized():
+                device = torch._C._cuda_getDevice()
+                handle = torch._C._cuda_getCurrentRawStream(device)
+                if not _native.is_kept(device, handle):
+                    keep_if_pooled(torch.cuda.current_stream(device))
+                current.note(device, handle)
+            return result
+
+        return set_stream
+
+    wraps_if_present(torch._C, "_cuda_setStream")(note_current)
+    wraps_if_present(torch._C, "_accelerator_setStream")(note_current)
+    wraps_if_present(torch.Stream, "__enter__")(note_current)
+    wraps_if_present(torch.Stream, "__exit__")(note_current)
+
+    if torch.distributed.is_available():
+
+        @wraps_if_present(torch.distributed.distributed_c10d, "_new_process_group_helper")
+        def _(original: Function) -> Function:
+            def new_process_group(*args: Any, **kwargs: Any) -> Any:
+                _prepare_for_collectives()
+                return original(*args, **kwargs)
+
+            return new_process_group
+
+
+def _prepare_for_collectives() -> None:
+    _native.all_streams_may_stall()  # A collective may run on any stream.
+    has_nccl = torch.distributed.is_nccl_available()
+    if has_nccl and torch.cuda.nccl.version() < _NCCL_REGISTERS_PIECES_SINCE:
+        # It registers the buffers of captured collectives, and mishandles one on several pages.
+        os.environ.setdefault("NCCL_GRAPH_REGISTER", "0")
+
+
+def refuse_lazy_values(tensor: Any) -> None:
+    """The stored bytes of such a tensor are not its values."""
+    if tensor.is_conj():
+        raise BufferError("Can't export tensors with the conjugate bit set: use resolve_conj()")
+    if tensor.is_neg():
+        raise BufferError("Can't export tensors with the negative bit set: use resolve_neg()")
+
+
+def refuse_negative_strides(capsule: object) -> None:
+    if _native.has_negative_stride(capsule):
+        raise BufferError("PyTorch has no negative strides: copy the array first")
+
+
+def order_exchanges(adapter: Adapter) -> None:
+    current_handle = adapter.current_handle
+    pass_on, pass_to_stream = _native.pass_on, _native.pass_to_stream
+    is_cuda_build = adapter.has_streams
+
+    @wraps_if_present(torch.Tensor, "__dlpack__")
+    def _(original: Function) -> Function:
+        default_stream = inspect.signature(original).parameters["stream"].default
+
+        def export(self: Any, *args: Any, **options: Any) -> object:
+            if _is_overridden(self):  # The override comes back here.
+                return original(self, *args, **options)
+            refuse_lazy_values(self)
+            if not (is_cuda_build and self.is_cuda):
+                return original(self, *args, **options)
+            stream = args[0] if args else options.get("stream", default_stream)
+            if args or not (stream is None or type(stream) is int):
+                return pass_to_stream(original(self, *args, **options), current_handle, stream)
+            handle = _native.stream_of_number(2, self.get_device(), stream)
+            # Only PyTorch's own wait draws the consumer into a capture. Ours is cheaper.
+            joins = handle != _native.PER_THREAD and torch._C._cuda_isCurrentStreamCapturing()
+            options["stream"] = handle if joins else -1
+            return pass_to_stream(original(self, **options), current_handle, stream)
+
+        return export
+
+    plain_to_dlpack = torch.utils.dlpack.to_dlpack
+
+    def to_dlpack(*args: Any, **kwargs: Any) -> object:
+        capsule = plain_to_dlpack(*args, **kwargs)
+        with torch._C.DisableTorchFunction():
+            refuse_lazy_values(args[0] if args else kwargs["data"])
+        return pass_on(capsule, current_handle, None)
+
+    ordered = builtin_like(plain_to_dlpack, to_dlpack, "torch.utils.dlpack", "to_dlpack")
+    replace(torch, "to_dlpack", ordered)
+    replace(torch.utils.dlpack, "to_dlpack", ordered)
+
+    @wraps_if_present(torch._C, "_from_dlpack")
+    def _(original: Function) -> Function:
+        def from_capsule(*args: Any, **kwargs: Any) -> Any:
+            if len(args) != 1 or kwargs:
+                return original(*args, **kwargs)  # It says what is wrong.
+            refuse_negative_strides(args[0])
+            return original(pass_on(args[0], None, current_handle))
+
+        return from_capsule
+
+    if not is_cuda_build:
+        return
+    describe = torch.Tensor.__cuda_array_interface__.fget
+
+    typestrs: dict[Any, str] = {}
+
+    def describe_quickly(tensor: Any) -> Any:
+        """Consumers ask twice, and PyTorch's own answer takes longer than all of our ordering."""
+        typestr = typestrs.get(tensor.dtype)
+        is_plain = type(tensor) is torch.Tensor and tensor.is_cuda and not tensor.requires_grad
+        if typestr and is_plain and tensor.layout is torch.strided and tensor.is_contiguous():
+            data = tensor.data_ptr() if tensor.numel() else 0, False
+            shape = tuple(tensor.shape)
+            return {"typestr": typestr, "shape": shape, "strides": None, "data": data, "version": 2}
+        interface = describe(tensor)
+        if is_plain and interface["version"] == 2:
+            typestrs[tensor.dtype] = interface["typestr"]
+        return interface
+
+    @functools.wraps(describe)
+    @uncompiled
+    def cuda_array_interface(self: Any) -> Any:
+        if _is_overridden(self):  # The override comes back here.
+            return describe(self)
+        interface = describe_quickly(self)
+        refuse_lazy_values(self)
+        if address := interface["data"][0]:
+            device = self.get_device()
+            lend_to_others(adapter, device, address, current_handle(device))
+        return interface
+
+    replace(torch.Tensor, "__cuda_array_interface__", property(cuda_array_interface))

@@ -1,0 +1,71 @@
+"""The pool's statistics and limits."""
+
+import dataclasses
+import operator
+
+from .. import _native
+from ..streams import keepalive
+from ..streams.current import device_index
+
+
+@dataclasses.dataclass(frozen=True)
+class Stats:
+    """One device's pool. Live bytes are as requested; held bytes are what the device has given."""
+
+    live_bytes: int
+    held_bytes: int
+    peak_live_bytes: int
+    peak_held_bytes: int
+    by_library: dict[str, int]
+    """Live bytes."""
+    limit: int | None
+    parked_bytes: int
+    """Freed, but a recorded stream may still use them."""
+    private_bytes: int
+    """Held by graphs and private pools."""
+    shared_bytes: int
+    """Held for other processes, counted once for each handle."""
+    pages_mapped: int
+    device_waits: int
+    host_waits: int
+
+
+def stats(device: object = None) -> Stats:
+    """By default, of the current GPU where there is one, else of the host."""
+    keepalive.collect()
+    return Stats(**_native.stats(device_index(device)))
+
+
+def reset_peaks(device: object = None) -> None:
+    """Set the peaks to the current values, by default on every device."""
+    for index in _chosen(device):
+        _native.reset_peaks(index)
+
+
+def trim(device: object = None) -> None:
+    """Wait for the work on freed memory and give back all idle pages, by default everywhere."""
+    keepalive.collect()
+    for index in _chosen(device):
+        _native.trim(index)
+
+
+def set_limit(limit: int | str | None, device: object = None) -> None:
+    """Cap what a pool holds, in bytes or as "20GiB". By default, every pool gets this cap."""
+    size = parse_limit(limit)
+    if device is None:
+        _native.set_every_limit(size)
+    else:
+        _native.set_limit(device_index(device), size)
+
+
+def parse_limit(limit: int | str | None) -> int:
+    if limit is None:
+        return _native.NO_LIMIT
+    size = _native.parse_size(limit) if isinstance(limit, str) else operator.index(limit)
+    if not 0 <= size < 2**63:
+        raise ValueError(f"a limit is from 0 to 2**63 - 1 bytes, not {size}")
+    return size
+
+
+def _chosen(device: object) -> list[int]:
+    return _native.devices_in_use() if device is None else [device_index(device)]

@@ -1,0 +1,1 @@
+"""Putting a process and its children on the pool."""

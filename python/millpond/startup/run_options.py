@@ -1,0 +1,59 @@
+"""What `millpond run` asks of the interpreters under it."""
+
+import atexit
+import dataclasses
+import json
+import os
+import sys
+from pathlib import Path
+
+from .. import _native
+from .installation import install
+
+_VARIABLE = "_MILLPOND_LAUNCH"
+
+
+@dataclasses.dataclass
+class Launch:
+    pid: int = 0
+    """Of the program itself."""
+    reports: bool = False
+    recording: str | None = None
+    stacks: bool = False
+
+    def as_environment(self) -> dict[str, str]:
+        return {_VARIABLE: json.dumps(dataclasses.asdict(self))}
+
+
+def start() -> None:
+    install()
+    launch = Launch(**json.loads(os.environ.get(_VARIABLE, "{}")))
+    if launch.recording is not None:
+        arguments = Path(launch.recording), launch
+        _record(*arguments)
+        os.register_at_fork(after_in_child=lambda: _record(*arguments))
+    if launch.reports:
+        atexit.register(_report, launch)
+
+
+def _record(path: Path, launch: Launch) -> None:
+    """A child gets a file of its own, if it uses the pool."""
+    is_child = os.getpid() != launch.pid
+    if is_child:
+        path = path.with_name(f"{path.stem}.{os.getpid()}{path.suffix}")
+    _native.start_recording(os.fsencode(path), launch.stacks, is_child)
+
+
+def _report(launch: Launch) -> None:
+    used = [
+        d
+        for d in sorted(_native.devices_in_use())
+        if _native.stats(d)["pages_mapped"] or _native.held(d)
+    ]
+    reports = [_native.report(device) for device in used]
+    if os.getpid() == launch.pid:
+        print(
+            *reports or ["millpond: this process did not use the pool"], sep="\n", file=sys.stderr
+        )
+    elif reports:
+        sys.stderr.write("\n".join([f"In process {os.getpid()}:", *reports, ""]))

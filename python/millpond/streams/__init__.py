@@ -1,0 +1,1 @@
+"""The current stream and GPU across libraries, and ordering work between streams."""
