@@ -7,7 +7,7 @@ import importlib
 from pathlib import Path
 from types import ModuleType
 
-from . import _native
+from . import _moved, _native
 from .arrays.array import Array, empty
 from .arrays.exchange import asarray, convert
 from .arrays.record_stream import record_stream
@@ -17,16 +17,8 @@ from .memory.controls import Stats, reset_peaks, set_limit, stats, trim
 from .memory.reports import record, report
 from .sharing import Handle, cancel_shares, share
 from .startup.installation import install
-from .streams.current import (
-    current_stream,
-    default_stream,
-    get_device,
-    is_cuda,
-    new_stream,
-    sleep,
-    use_stream,
-    wait_stream,
-)
+from .streams.current import current_stream, use_stream
+from .streams.operations import default_stream, get_device, is_cuda, new_stream, sleep, wait_stream
 
 __version__ = _native.version()
 
@@ -78,4 +70,4 @@ def load_ipython_extension(_shell: object) -> None:
 def __getattr__(name: str) -> ModuleType:
     if name in ("torch", "cuda_core", "rmm", "dask", "ray"):
         return importlib.import_module(f"millpond.{name}")
-    raise AttributeError(f"module 'millpond' has no attribute {name!r}")
+    return _moved.submodule(__name__, name)

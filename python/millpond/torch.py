@@ -11,7 +11,8 @@ import torch
 
 from .arrays.record_stream import record_stream
 from .base.stream import CPUStream, Stream
-from .streams.current import as_stream, current_stream, use_stream, wait_stream
+from .streams.current import as_stream, current_stream, use_stream
+from .streams.operations import wait_stream
 
 __all__ = ["Copy", "Wait"]
 

@@ -12,7 +12,9 @@ import numpy
 from .. import _native
 from ..errors import InstallError
 from ..interop.adapter import Adapter
-from ..interop.monkeypatch import Function, order_interface, require_version, wraps
+from ..interop.cuda_array_interface import order_interface
+from ..interop.monkeypatch import Function, wraps
+from ..interop.versions import require_version
 
 PLUGIN = "xla_cuda_plugin.so"
 _MOST_SIDE_STREAMS = 32

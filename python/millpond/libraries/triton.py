@@ -6,7 +6,8 @@ import triton
 
 from .. import _native
 from ..interop.adapter import Adapter
-from ..interop.monkeypatch import replace, require_version
+from ..interop.monkeypatch import replace
+from ..interop.versions import require_version
 from ..streams.current import current_gpu
 
 _ALIGNMENT = 512

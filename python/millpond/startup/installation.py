@@ -14,7 +14,8 @@ from ..base import import_hook
 from ..errors import InstallError
 from ..interop import registry
 from ..interop.adapter import Adapter
-from ..interop.monkeypatch import Function, Unsupported, all_or_nothing, wraps
+from ..interop.monkeypatch import Function, all_or_nothing, wraps
+from ..interop.versions import Unsupported
 from ..libraries import INSTALLABLE, MODULES
 from ..memory.controls import parse_limit
 

@@ -1,4 +1,4 @@
-"""Tools for ordering work between streams, whichever library they come from."""
+"""Which GPU and stream are current, and which ones an argument names, across libraries."""
 
 import contextlib
 import threading
@@ -8,9 +8,8 @@ from typing import Any
 from .. import _native
 from .._native import HOST, LEGACY, NO_STREAM
 from ..base import devices
-from ..base.stream import OwnedHandle, Stream
+from ..base.stream import Stream
 from ..interop import registry
-from . import keepalive
 
 
 class _InUse(threading.local):
@@ -36,15 +35,22 @@ def device_index(device: object) -> int:
     return current_gpu() if index is None else index
 
 
+def device_in_use() -> int:
+    """That of the innermost `use_stream`, else the default one."""
+    return _in_use.streams[-1]._device if _in_use.streams else device_index(None)
+
+
 def as_stream(stream: Any, likely_device: int | None = None) -> Stream:
     """A stream that does not name its GPU is taken to be on `likely_device`, or the current one."""
     if isinstance(stream, Stream):
         return stream
     device, number = _describe(stream)
     if device is None and isinstance(stream, int):
-        device = _keeper_of(number, _native.devices_in_use())
+        device = _device_of_registered(number, _native.devices_in_use())
     elif device is None:
-        device = _keeper_of(number, (gpu for gpu in _native.devices_in_use() if gpu != HOST))
+        device = _device_of_registered(
+            number, (gpu for gpu in _native.devices_in_use() if gpu != HOST)
+        )
     if device == HOST:
         return Stream(HOST, number)
     device = likely_device if device is None else device
@@ -56,7 +62,7 @@ def as_stream(stream: Any, likely_device: int | None = None) -> Stream:
     return Stream(device, handle, None if isinstance(stream, int) else stream)
 
 
-def _keeper_of(handle: int, candidates: Iterable[int]) -> int | None:
+def _device_of_registered(handle: int, candidates: Iterable[int]) -> int | None:
     if not LEGACY < handle < 2**63:
         return None
     return next((device for device in candidates if _native.is_kept(device, handle)), None)
@@ -100,29 +106,9 @@ def stream_on(device: int, stream: object) -> Stream:
     return chosen
 
 
-def new_stream(device: object = None) -> Stream:
-    """Make a stream that does not synchronise with the default one. On "cpu" it is a thread."""
-    index = device_index(device)
-    owner = OwnedHandle(index)
-    return Stream(index, owner.handle, owner)
-
-
-def default_stream(device: object = None) -> Stream:
-    """The legacy stream of a GPU, or `CPUStream`."""
-    return Stream(device_index(device), LEGACY)
-
-
 def current_stream(device: object = None) -> Stream:
     """The stream of `use_stream`, unless PyTorch or else CuPy has made another one current."""
     return current_on(device_index(device))
-
-
-def is_cuda(stream: object) -> bool:
-    return as_stream(stream)._device != HOST
-
-
-def get_device(stream: object) -> str:
-    return as_stream(stream).device
 
 
 @contextlib.contextmanager
@@ -136,20 +122,3 @@ def use_stream(stream: object) -> Iterator[Stream]:
         _in_use.streams.append(chosen)
         scopes.callback(_in_use.streams.pop)
         yield chosen
-
-
-def wait_stream(waiter: object, target: object) -> None:
-    """Order the waiter's later work after the target's work so far. Only `CPUStream` blocks."""
-    follower = as_stream(waiter, target._device if isinstance(target, Stream) else None)
-    leader = as_stream(target, follower._device)
-    _native.wait(follower._device, follower.handle, leader._device, leader.handle)
-    keepalive.collect()
-
-
-def sleep(seconds: float, stream: object = None) -> None:
-    """Keep a stream busy, as a slow kernel would: by default, the one in use or the current one."""
-    if stream is not None:
-        chosen = as_stream(stream)
-    else:
-        chosen = current_on(_in_use.streams[-1]._device if _in_use.streams else device_index(None))
-    _native.sleep(chosen._device, chosen.handle, seconds)

@@ -1,7 +1,7 @@
 """Keeps memory that is not the pool's alive while a recorded stream may use it.
 
-Its free cannot be seen, so a guard holds its Python object. Once the guard's reference is the
-last, the guard is dropped, and the pool lets the object go when the stream has passed that point.
+Its free cannot be seen, so its Python object is held here. Once no other reference is left, it is
+dropped, and the pool lets the object go when the stream has passed that point.
 """
 
 import gc
@@ -12,15 +12,15 @@ from ..base import devices, dtypes
 from ..base.stream import Stream
 
 _FEW = 64
-_guards: dict[int, tuple[object, dict[int, _native.RawArray]]] = {}
+_held: dict[int, tuple[object, dict[int, _native.RawArray]]] = {}
 _sweep_at = 0
 
 
 def hold(owner: object, stream: Stream) -> None:
-    if len(_guards) >= _sweep_at:
+    if len(_held) >= _sweep_at:
         _sweep()
     device = stream._device
-    _, by_device = _guards.setdefault(id(owner), (owner, {}))
+    _, by_device = _held.setdefault(id(owner), (owner, {}))
     if device not in by_device:
         byte = dtypes.parse("uint8")
         by_device[device] = _native.wrap(
@@ -31,18 +31,18 @@ def hold(owner: object, stream: Stream) -> None:
 
 def collect() -> None:
     """Let go of the outside memory that nothing uses any more."""
-    if _guards:
+    if _held:
         _sweep()
     _native.collect()
 
 
 def _sweep() -> None:
     global _sweep_at
-    for key, entry in _guards.copy().items():
+    for key, entry in _held.copy().items():
         ours = 2 + len(entry[1])  # The entry, the argument below, and one for each device.
         if sys.getrefcount(entry[0]) <= ours:
-            _guards.pop(key, None)
-    _sweep_at = 0 if len(_guards) < _FEW else 2 * len(_guards)
+            _held.pop(key, None)
+    _sweep_at = 0 if len(_held) < _FEW else 2 * len(_held)
 
 
 def _after_collection(phase: str, info: dict[str, int]) -> None:

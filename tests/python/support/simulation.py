@@ -1,8 +1,8 @@
 """Running PyTorch's CUDA build with no GPU, on the simulated driver and runtime."""
 
+import fcntl
 import functools
 import hashlib
-import os
 import subprocess
 
 from . import PROJECT, program
@@ -10,14 +10,17 @@ from . import PROJECT, program
 
 @functools.cache
 def simulator():
-    """The library, built once for each state of its sources."""
+    """The library, built once for each state of its sources, however many processes ask."""
     sim = PROJECT / "tests/sim"
     inputs = sorted([*sim.rglob("*.[ch]pp"), *(PROJECT / "src").glob("*/cuda/driver_api.hpp")])
     digest = hashlib.sha256(b"".join(file.read_bytes() for file in inputs)).hexdigest()
     library = PROJECT / f"build/simulator-{digest[:16]}.so"
-    if not library.exists():
-        library.parent.mkdir(exist_ok=True)
-        partial = library.with_suffix(f".{os.getpid()}")
+    library.parent.mkdir(exist_ok=True)
+    with open(library.parent / "simulator.lock", "w") as lock:
+        fcntl.flock(lock, fcntl.LOCK_EX)
+        if library.exists():
+            return str(library)
+        partial = library.with_suffix(".partial")
         folders = [f"-I{folder}" for folder in (sim, PROJECT / "src", PROJECT / "include")]
         sources = [file for file in inputs if file.suffix == ".cpp"]
         flags = ["-std=c++20", "-shared", "-fPIC", "-Wl,-soname,libcuda.so.1", "-o", partial]

@@ -8,7 +8,8 @@ from cuda import core
 
 from ... import _native
 from ...interop.adapter import Adapter
-from ...interop.monkeypatch import Function, replace, require_version, wraps
+from ...interop.monkeypatch import Function, replace, wraps
+from ...interop.versions import require_version
 from ..cuda_bindings import follow_peer_access
 from .resource import OLDEST_VERSION, MemoryResource
 

@@ -6,10 +6,8 @@ from cuda import core
 
 from ... import _native
 from ...errors import OutOfMemoryError
-from ...interop.monkeypatch import require_version
+from ...interop.versions import require_version
 from ...streams.current import device_index, stream_on
-
-__all__ = ["MemoryResource"]
 
 OLDEST_VERSION = (1, 2)  # The first whose `Buffer.from_handle` takes a stream.
 

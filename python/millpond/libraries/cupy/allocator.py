@@ -16,7 +16,8 @@ from cupy_backends.cuda import stream as stream_backend
 
 from ... import _native
 from ...errors import InstallError
-from ...interop.monkeypatch import Function, replace, require_version, to_undo, wraps
+from ...interop.monkeypatch import Function, replace, to_undo, wraps
+from ...interop.versions import require_version
 
 _POOL = cupy.get_default_memory_pool()
 _stock_malloc = vars(memory.MemoryPool)["malloc"]

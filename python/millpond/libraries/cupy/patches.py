@@ -11,14 +11,9 @@ from ...arrays import byte_layout
 from ...base import dtypes, import_hook
 from ...errors import DeviceError
 from ...interop.adapter import Adapter
-from ...interop.monkeypatch import (
-    CurrentStreams,
-    Function,
-    announced_capture,
-    lend_to_others,
-    replace,
-    wraps,
-)
+from ...interop.cuda_array_interface import lend_to_others
+from ...interop.monkeypatch import Function, replace, wraps
+from ...interop.stream_tracking import CurrentStreams, announced_capture
 
 _export = cupy.ndarray.__dlpack__
 _NCCL = "cupy_backends.cuda.libs.nccl"

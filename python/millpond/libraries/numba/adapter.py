@@ -10,7 +10,10 @@ from numba.cuda.cudadrv import devicearray, driver
 from ... import _native
 from ...errors import InstallError
 from ...interop.adapter import Adapter
-from ...interop.monkeypatch import Bracket, Function, order_interface, require_version, wraps
+from ...interop.cuda_array_interface import order_interface
+from ...interop.monkeypatch import Function, wraps
+from ...interop.stream_tracking import Bracket
+from ...interop.versions import require_version
 from ..cuda_bindings import follow_peer_access
 
 _IS_SIMULATED = cuda.config.ENABLE_CUDASIM  # Then it uses no GPU, and has no memory manager.

@@ -8,7 +8,9 @@ from rmm._cuda.gpu import getDevice
 from ... import _native
 from ...errors import InstallError
 from ...interop.adapter import Adapter
-from ...interop.monkeypatch import Function, order_interface, replace, require_version, wraps
+from ...interop.cuda_array_interface import order_interface
+from ...interop.monkeypatch import Function, replace, wraps
+from ...interop.versions import require_version
 from ..cuda_bindings import follow_peer_access
 from .resource import OLDEST_VERSION, memory_resource
 

@@ -5,10 +5,8 @@ from typing import Any
 import rmm
 
 from ... import _native
-from ...interop.monkeypatch import require_version
+from ...interop.versions import require_version
 from ...streams.current import device_index
-
-__all__ = ["memory_resource"]
 
 OLDEST_VERSION = (25, 12)  # Its streams are the first to have `__cuda_stream__`.
 

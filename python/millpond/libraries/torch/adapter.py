@@ -9,7 +9,7 @@ from ... import _native
 from ..._native import HOST, LEGACY
 from ...base.stream import OwnedHandle, Stream
 from ...interop.adapter import Adapter
-from ...interop.monkeypatch import require_version
+from ...interop.versions import require_version
 from . import allocator, patches, sharing, wrapping
 
 _OLDEST = 2, 7

@@ -10,7 +10,8 @@ import torch
 
 from ... import _native
 from ...errors import InstallError
-from ...interop.monkeypatch import Function, Unsupported
+from ...interop.monkeypatch import Function
+from ...interop.versions import Unsupported
 from . import pluggable, shim_build
 from .wrapping import wraps_if_present
 

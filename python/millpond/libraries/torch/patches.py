@@ -9,7 +9,9 @@ import torch
 
 from ... import _native
 from ...interop.adapter import Adapter
-from ...interop.monkeypatch import CurrentStreams, Function, lend_to_others, replace, to_undo
+from ...interop.cuda_array_interface import lend_to_others
+from ...interop.monkeypatch import Function, replace, to_undo
+from ...interop.stream_tracking import CurrentStreams
 from .wrapping import builtin_like, uncompiled, wraps_if_present
 
 _CUDA = 1  # c10::DeviceType

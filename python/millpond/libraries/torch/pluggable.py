@@ -13,7 +13,8 @@ from typing import Any
 import torch
 
 from ... import _native
-from ...interop.monkeypatch import Bracket, Function, announced_capture, replace, wraps
+from ...interop.monkeypatch import Function, replace, wraps
+from ...interop.stream_tracking import Bracket, announced_capture
 from .wrapping import wraps_if_present
 
 LOST = (
