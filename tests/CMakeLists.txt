@@ -21,3 +21,7 @@ find_path(CUDA_HEADERS cuda.h PATHS /usr/local/cuda/include ENV CUDA_HOME PATH_S
 if(CUDA_HEADERS)
   target_include_directories(core_tests SYSTEM PRIVATE ${CUDA_HEADERS})
 endif()
+
+# benchmarks/without_gpu.py builds and runs it.
+add_executable(ablation EXCLUDE_FROM_ALL policy/ablation.cpp)
+target_link_libraries(ablation PRIVATE millpond_core)

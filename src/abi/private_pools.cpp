@@ -1,41 +1,31 @@
 #include "abi/boundary.hpp"
 
 namespace millpond::abi {
-namespace {
-
-template <class Use>
-millpond_status with_private_pools(int device, const Use& use) {
-  return guarded([&] { pool_of(device).with_private_pools(use); });
-}
-
-}  // namespace
 
 extern "C" {
 
 millpond_status millpond_private_open(int device, const millpond_segment_source* source,
                                       millpond_private_pool* pool) {
-  return with_private_pools(device, [&](PrivatePools& pools) {
+  return guarded([&] {
     if (source != nullptr && (source->struct_size < sizeof(*source) || source->done == nullptr ||
                               source->allocate == nullptr || source->free == nullptr)) {
       fail(MILLPOND_INVALID_ARGUMENT, "a segment source needs its size and its three functions");
     }
     millpond_private_pool& result = required(pool, "pool");
-    result = pools.open(source);
+    result = pool_of(device).open_private(source);
   });
 }
 
 millpond_status millpond_private_set_flags(int device, millpond_private_pool pool, unsigned flags) {
-  return with_private_pools(device, [&](PrivatePools& pools) {
-    pools.at(pool).splits = (flags & MILLPOND_PRIVATE_NO_SPLIT) == 0;
-  });
+  return guarded([&] { pool_of(device).set_private_splits(pool, (flags & MILLPOND_PRIVATE_NO_SPLIT) == 0); });
 }
 
 millpond_status millpond_private_close(int device, millpond_private_pool pool) {
-  return with_private_pools(device, [&](PrivatePools& pools) { pools.close(pool); });
+  return guarded([&] { pool_of(device).close_private(pool); });
 }
 
 millpond_status millpond_private_collect(int device) {
-  return guarded([&] { pool_of(device).collect_private_pools(); });
+  return guarded([&] { pool_of(device).release_closed_pools(); });
 }
 
 millpond_status millpond_private_allocate(int device, millpond_private_pool pool, size_t size,

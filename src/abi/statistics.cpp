@@ -30,12 +30,11 @@ millpond_status millpond_set_limit_as(int device, millpond_library library, uint
 }
 
 millpond_status millpond_set_library_limit(int device, millpond_library library, uint64_t bytes) {
-  return with_ledger(device, [&](Ledger& ledger) { ledger.set_limit(checked(library), bytes); });
+  return guarded([&] { pool_of(device).set_library_limit(checked(library), bytes); });
 }
 
 millpond_status millpond_get_library_limit(int device, millpond_library library, uint64_t* bytes) {
-  return with_ledger(
-      device, [&](Ledger& ledger) { required(bytes, "bytes") = ledger.limit(checked(library)); });
+  return guarded([&] { required(bytes, "bytes") = pool_of(device).library_limit(checked(library)); });
 }
 
 millpond_status millpond_trim(int device) { return millpond_trim_to(device, 0); }

@@ -20,17 +20,17 @@ millpond_status undo(int device, const Undo& body) {
 extern "C" {
 
 millpond_status millpond_stream_keep(int device, millpond_stream stream) {
-  return guarded([&] { pool_of(device).keep(handle_of(stream)); });
+  return guarded([&] { pool_of(device).register_stream(handle_of(stream)); });
 }
 
 millpond_status millpond_stream_let_go(int device, millpond_stream stream) {
-  return undo(device, [&](Pool& pool) { pool.let_go(handle_of(stream)); });
+  return undo(device, [&](Pool& pool) { pool.unregister_stream(handle_of(stream)); });
 }
 
 int millpond_stream_is_kept(int device, millpond_stream stream) {
   if (stream == nullptr || stream == MILLPOND_STREAM_LEGACY) return 1;
   Pool* pool = Process::get().existing(device);
-  return pool != nullptr && pool->is_kept(StreamHandle{address_of(stream)});
+  return pool != nullptr && pool->is_registered(StreamHandle{address_of(stream)});
 }
 
 millpond_status millpond_stream_create(int device, millpond_stream* stream) {
@@ -39,7 +39,7 @@ millpond_status millpond_stream_create(int device, millpond_stream* stream) {
     Pool& pool = pool_of(device);
     const StreamHandle made = pool.device().create_stream();
     try {
-      pool.keep(made);
+      pool.register_stream(made);
     } catch (const Error&) {
       pool.device().destroy_stream(made);
       throw;
@@ -54,9 +54,9 @@ millpond_status millpond_stream_destroy(int device, millpond_stream stream) {
     if (handle == StreamHandle::kLegacy) {
       fail(MILLPOND_INVALID_ARGUMENT, "the legacy stream cannot be destroyed");
     }
-    pool.let_go(handle);
+    pool.unregister_stream(handle);
     // Whoever else keeps the handle was promised that it stays valid.
-    if (!pool.is_kept(handle)) pool.device().destroy_stream(handle);
+    if (!pool.is_registered(handle)) pool.device().destroy_stream(handle);
   });
 }
 
@@ -96,11 +96,11 @@ millpond_status millpond_stream_may_stall(int device, millpond_stream stream) {
 void millpond_all_streams_may_stall() { Process::get().note_all_streams_may_stall(); }
 
 millpond_status millpond_begin_unkept_use(int device) {
-  return guarded([&] { pool_of(device).count_unkept_user(true); });
+  return guarded([&] { pool_of(device).count_unregistered_user(true); });
 }
 
 millpond_status millpond_end_unkept_use(int device) {
-  return undo(device, [](Pool& pool) { pool.count_unkept_user(false); });
+  return undo(device, [](Pool& pool) { pool.count_unregistered_user(false); });
 }
 
 millpond_status millpond_begin_capture(int device) {

@@ -25,4 +25,9 @@ template <class... Parts>
   throw Error(status, concat(parts...));
 }
 
+/// For `check_invariants`.
+inline void ensure(bool holds, const char* invariant) {
+  if (!holds) fail(MILLPOND_INTERNAL_ERROR, "this does not hold: ", invariant);
+}
+
 }  // namespace millpond::core

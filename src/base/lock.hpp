@@ -53,62 +53,6 @@ class SpinLock {
   alignas(kCacheLine) std::atomic<bool> locked_ = false;
 };
 
-constexpr std::size_t kShards = 16;
-using ShardIndex = std::uint8_t;
-
-/// Locks a whole pool, or one shard of it. Holders of different shards run side by side: they may
-/// read what the whole guards, and change only what is their shard's.
-///
-/// Each side sets its own flag and then reads the other's, so these accesses must be sequentially
-/// consistent.
-class PoolLock {
- public:
-  void lock() {
-    whole_.lock();
-    for (const SpinLock& shard : shards_) {
-      if (shard.is_locked()) [[unlikely]]
-        shard.wait_until_unlocked();
-    }
-  }
-  void unlock() { whole_.unlock(); }
-
-  void lock(ShardIndex shard) {
-    shards_[shard].lock();
-    if (whole_.is_locked()) [[unlikely]]
-      step_aside(shards_[shard]);
-  }
-  void unlock(ShardIndex shard) { shards_[shard].unlock(); }
-
-  /// How often the whole has held up a shard.
-  [[nodiscard]] std::uint64_t stalls() const { return stalls_.load(std::memory_order_relaxed); }
-
- private:
-  [[gnu::noinline]] void step_aside(SpinLock& shard) {
-    do {
-      shard.unlock();
-      stalls_.fetch_add(1, std::memory_order_relaxed);
-      whole_.wait_until_unlocked();
-      shard.lock();
-    } while (whole_.is_locked());
-  }
-
-  SpinLock whole_;
-  std::array<SpinLock, kShards> shards_;
-  std::atomic<std::uint64_t> stalls_ = 0;
-};
-
-/// Lets go of a wholly held lock for a scope.
-class Unlocked {
- public:
-  explicit Unlocked(PoolLock& lock) : lock_(lock) { lock_.unlock(); }
-  ~Unlocked() { lock_.lock(); }
-  Unlocked(const Unlocked&) = delete;
-  Unlocked& operator=(const Unlocked&) = delete;
-
- private:
-  PoolLock& lock_;
-};
-
 /// A pointer that one shard may change while another reads it.
 template <class T>
 class Published {

@@ -34,7 +34,7 @@ void apply(Settings& settings, std::string_view item) {
   } else if (name == "fence") {
     settings.context_fences = is_second(name, value, "streams", "context");
   } else if (name == "waits") {
-    settings.soft_waits = is_second(name, value, "off", "on");
+    settings.waits = is_second(name, value, "off", "on");
   } else if (name == "jax") {
     settings.redirects_xla = is_second(name, value, "cooperate", "pool");
   } else if (name == "driver") {

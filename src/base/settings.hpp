@@ -15,11 +15,7 @@ struct Settings {
   bool checks = false;
   bool segments = false;
   bool context_fences = false;
-  bool soft_waits = false;
-  /// No setting turns this off. Tests do, to show that the order checker notices.
-  bool grace_periods = true;
-  /// Tests set this to reach, on one thread, what threads do when they keep stalling each other.
-  bool is_congested = false;
+  bool waits = false;
   bool redirects_xla = true;
   std::string driver = "libcuda.so.1";
 

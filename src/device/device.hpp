@@ -6,15 +6,10 @@
 #include <span>
 #include <string>
 
+#include "base/thread_safety.hpp"
 #include "base/units.hpp"
 
 namespace millpond::core {
-
-/// The driver's mapping granularity, and the page of blocks up to 1 MiB, so that a scalar pins
-/// little.
-constexpr Bytes kSmallPage = 2 * kMiB;
-/// Mapping costs the same whatever a page's size, so larger blocks get larger pages.
-constexpr Bytes kLargePage = 16 * kMiB;
 
 enum class PageHandle : std::uint64_t {};
 enum class EventHandle : std::uintptr_t {};
@@ -54,40 +49,20 @@ class Port;
 struct DeviceTraits {
   std::string name;
   Bytes capacity = 0;
-  bool can_map = true;          ///< Else only segments work.
-  bool legacy_is_host = false;  ///< The legacy stream cannot wait without blocking the host.
+  bool legacy_is_host = false;    ///< The legacy stream cannot wait without blocking the host.
+  bool has_context_event = true;  ///< Drivers before 12.5 have none.
+  bool knows_free_memory = true;  ///< An integrated GPU can get more than it says is free.
 };
 
-/// All that the pool asks of a device. Every method is thread-safe, works whichever context is
-/// current and leaves that one current, and throws Error on failure. Those that give something
-/// back never throw. Nothing here orders memory against work: the caller proves it idle.
-class Device {
+/// A device's streams and events. None of this waits for the device, so the pool's lock may be held.
+///
+/// Every method, here and in Device, is thread-safe, works whichever context is current and leaves
+/// that one current, and throws Error on failure. Those that give something back never throw.
+class StreamBackend {
  public:
-  virtual ~Device() = default;
+  virtual ~StreamBackend() = default;
 
   [[nodiscard]] virtual const DeviceTraits& traits() const = 0;
-  virtual Bytes free_memory() = 0;
-  virtual Port& port() = 0;
-  /// Leaves this thread with a context of the device current, and keeps one that it has.
-  virtual void enter() {}
-  /// Takes back what the driver's own pool caches for other libraries. May synchronise the device.
-  virtual void trim_drivers_pool() noexcept {}
-
-  virtual Address reserve(Bytes size, Bytes alignment) = 0;
-  virtual void unreserve(Range range) noexcept = 0;
-  /// Empty when the device is full.
-  virtual std::optional<PageHandle> create_page(Bytes size) = 0;
-  virtual void destroy_page(PageHandle page, Bytes size) noexcept = 0;
-  /// Maps the pages one after another, all or none. A page may be mapped in several places.
-  virtual void map(Address at, std::span<const PageHandle> pages, Bytes page_size) = 0;
-  virtual void unmap(Range page) noexcept = 0;
-  /// Lets the GPU with this ordinal use all present and future mappings.
-  virtual void allow_access_from(int peer) = 0;
-
-  /// Memory with addresses of its own. Empty when the device is full.
-  virtual std::optional<Address> allocate_segment(Bytes size) = 0;
-  /// May block until the device is idle.
-  virtual void free_segment(Range segment) noexcept = 0;
 
   /// The stream does not synchronise with the legacy one.
   virtual StreamHandle create_stream() = 0;
@@ -96,6 +71,56 @@ class Device {
   /// Never reused, unlike the handle. The stream must not be capturing.
   virtual std::uint64_t stream_id(StreamHandle stream) = 0;
   virtual Capture capture_of(StreamHandle stream) = 0;
+
+  virtual EventHandle create_event() = 0;
+  virtual void destroy_event(EventHandle event) noexcept = 0;
+  virtual void record(EventHandle event, StreamHandle stream) = 0;
+  /// Covers all work so far, that of unknown and destroyed streams too. Ruins any capture.
+  virtual void record_context(EventHandle event) = 0;
+  virtual bool is_done(EventHandle event) = 0;
+  virtual void wait(StreamHandle stream, EventHandle event) = 0;
+};
+
+/// All that the pool asks of a device. Nothing here orders memory against work: the caller proves
+/// it idle.
+class Device : public StreamBackend {
+ public:
+  virtual Port& port() = 0;
+  /// Leaves this thread with a context of the device current, and keeps one that it has.
+  virtual void enter() {}
+  /// The clock that the policy goes by.
+  virtual Time now() { return std::chrono::steady_clock::now().time_since_epoch(); }
+  virtual Bytes free_memory() WITHOUT_LOCK = 0;
+  /// Takes back what the driver's own pool caches for other libraries. May synchronise the device.
+  virtual void trim_drivers_pool() noexcept WITHOUT_LOCK {}
+
+  /// Tries one page, once, to find a way of making pages that works. False if the card is too full
+  /// to tell. It must succeed before the pool makes any.
+  virtual bool try_paging() WITHOUT_LOCK { return true; }
+  /// If not, only segments work. The trial may turn this off.
+  [[nodiscard]] virtual bool can_map() const { return true; }
+  /// What did not work, and what is done instead. Empty if all did.
+  [[nodiscard]] virtual std::string fallback() const { return {}; }
+
+  virtual Address reserve(Bytes size, Bytes alignment) WITHOUT_LOCK = 0;
+  virtual void unreserve(Range range) noexcept WITHOUT_LOCK = 0;
+  /// Empty when the device is full.
+  virtual std::optional<PageHandle> create_page(Bytes size) WITHOUT_LOCK = 0;
+  virtual void destroy_page(PageHandle page, Bytes size) noexcept WITHOUT_LOCK = 0;
+  /// Maps the pages one after another, all or none. A page may be mapped in several places.
+  virtual void map(Address at, std::span<const PageHandle> pages, Bytes page_size) WITHOUT_LOCK = 0;
+  /// One mapping, or several that lie side by side.
+  virtual void unmap(Range mappings) noexcept WITHOUT_LOCK = 0;
+  /// Lets the GPU with this ordinal use all present and future mappings.
+  virtual void allow_access_from(int peer) WITHOUT_LOCK = 0;
+  /// The same if the hardware can. Else nothing.
+  virtual void offer_access_to(int /*peer*/) noexcept WITHOUT_LOCK {}
+
+  /// Memory with addresses of its own. Empty when the device is full.
+  virtual std::optional<Address> allocate_segment(Bytes size) WITHOUT_LOCK = 0;
+  /// May block until the device is idle.
+  virtual void free_segment(Range segment) noexcept WITHOUT_LOCK = 0;
+
   /// Calls `function`, on any thread, once the graph being captured and its instances are gone.
   /// If this throws, `function` is never called.
   virtual void on_graph_death(StreamHandle capturing, HostFunction function, void* argument) = 0;
@@ -106,17 +131,10 @@ class Device {
   virtual void gather(StreamHandle stream, Address to, const Gather& elements) = 0;
   virtual void fill(StreamHandle stream, Range range, std::uint8_t byte) = 0;
   /// Copies idle memory to the host, through an idle stream, and waits for that.
-  virtual void read(StreamHandle stream, Address from, std::span<std::uint8_t> to) = 0;
-
-  virtual EventHandle create_event() = 0;
-  virtual void destroy_event(EventHandle event) noexcept = 0;
-  virtual void record(EventHandle event, StreamHandle stream) = 0;
-  /// Covers all work so far, that of unknown and destroyed streams too. Ruins any capture.
-  /// May block on a driver that has no such event.
-  virtual void record_context(EventHandle event) = 0;
-  virtual bool is_done(EventHandle event) = 0;
-  virtual void wait(StreamHandle stream, EventHandle event) = 0;
-  virtual void synchronize(EventHandle event) = 0;
+  virtual void read(StreamHandle stream, Address from, std::span<std::uint8_t> to) WITHOUT_LOCK = 0;
+  virtual void synchronize(EventHandle event) WITHOUT_LOCK = 0;
+  /// Waits for all work so far, where there is no context-wide event. Ruins any capture.
+  virtual void synchronize_context() WITHOUT_LOCK {}
 };
 
 }  // namespace millpond::core

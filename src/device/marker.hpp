@@ -7,7 +7,7 @@ namespace millpond::core {
 /// An event of its own after a stream's work so far.
 class Marker {
  public:
-  Marker(Device& device, StreamHandle stream) : device_(device), event_(device.create_event()) {
+  Marker(StreamBackend& device, StreamHandle stream) : device_(device), event_(device.create_event()) {
     try {
       device.record(event_, stream);
     } catch (...) {
@@ -20,10 +20,9 @@ class Marker {
   Marker& operator=(const Marker&) = delete;
 
   [[nodiscard]] EventHandle event() const { return event_; }
-  void synchronize() const { device_.synchronize(event_); }
 
  private:
-  Device& device_;
+  StreamBackend& device_;
   EventHandle event_;
 };
 

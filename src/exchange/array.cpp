@@ -14,14 +14,7 @@ Array::Array(Layout layout, StreamHandle stream) : layout_(std::move(layout)) {
 Array::Ref Array::empty(Layout layout, StreamHandle stream) {
   Pool& pool = Process::get().pool(*layout.device());
   Ref array(new Array(std::move(layout), stream));
-  array->is_pooled_ = true;
-  array->layout_.place(pool.allocate(array->layout_.bytes(), stream, 0));
-  array->ready_at_ = next_moment();
-  const auto free = [](void* self) {
-    const Layout& layout = static_cast<Array*>(self)->layout_;
-    if (Pool* pool = Process::get().existing(*layout.device())) pool->free(layout.data());
-  };
-  array->owner_ = {free, array.get()};
+  array->own_block(pool.allocate(array->layout_.bytes(), stream, 0));
   return array;
 }
 
@@ -29,21 +22,29 @@ Array::Ref Array::empty_on_own_pages(Layout layout, StreamHandle stream) {
   if (layout.bytes() == 0) return empty(std::move(layout), stream);
   Pool& pool = Process::get().pool(*layout.device());
   Ref array(new Array(std::move(layout), stream));
-  struct Pages {
-    Pool& pool;
-    int device;
-    Address address;
+  array->own_block(pool.allocate_on_own_pages(array->layout_.bytes()));
+  array->owner_.release = [](void* self) {
+    const Layout& layout = static_cast<Array*>(self)->layout_;
+    Pool* pool = Process::get().existing(*layout.device());
+    try {
+      if (pool != nullptr && pool->free(layout.data())) pool->collect();
+    } catch (const Error&) {
+      // The device has failed, and says so at its next call.
+    }
   };
-  array->layout_.place(pool.allocate_own_pages(array->layout_.bytes()));
-  array->was_lent_ = true;
-  array->ready_at_ = next_moment();
-  const auto free = [](void* argument) {
-    const std::unique_ptr<Pages> pages(static_cast<Pages*>(argument));
-    const bool is_inherited = Process::get().existing(pages->device) != &pages->pool;
-    if (!is_inherited) pages->pool.free_own_pages(pages->address);
-  };
-  array->owner_ = {free, new Pages{pool, *array->layout_.device(), array->layout_.data()}};
+  pool.record_stream(array->layout_.data(), stream);
   return array;
+}
+
+void Array::own_block(Address block) {
+  is_pooled_ = true;
+  layout_.place(block);
+  ready_at_ = next_moment();
+  const auto free = [](void* self) {
+    const Layout& layout = static_cast<Array*>(self)->layout_;
+    if (Pool* pool = Process::get().existing(*layout.device())) pool->free(layout.data());
+  };
+  owner_ = {free, this};
 }
 
 Array::Ref Array::borrow(Layout layout, std::unique_ptr<Loan> loan, StreamHandle stream) {
@@ -61,7 +62,7 @@ Array::Ref Array::wrap(Layout layout, Owner owner, StreamHandle stream) {
   }
   Ref array(new Array(std::move(layout), stream));
   if (Pool* pool = array->pool_for(stream)) {
-    array->is_pooled_ = pool->handover().lend(array->layout_.data(), stream, {});
+    array->is_pooled_ = pool->handover().lend_from(array->layout_.data(), {}, stream);
   }
   array->ready_at_ = next_moment();
   array->owner_ = owner;
@@ -174,7 +175,7 @@ void Array::release() noexcept {
 std::size_t collect_owners() {
   std::size_t left = 0;
   Process::get().any_pool([&](int /*device*/, Pool& pool) {
-    left += pool.handover().collect();
+    left += pool.collect();
     return false;
   });
   return left;

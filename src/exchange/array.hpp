@@ -55,6 +55,7 @@ class Array {
   Array(Layout layout, StreamHandle stream);
   ~Array() = default;
 
+  void own_block(Address block);
   /// The pool that must hear of work on `stream`. There is none while all is on the legacy stream
   /// of a device with no pool, so that passing an array on needs no driver.
   [[nodiscard]] Pool* pool_for(std::optional<StreamHandle> stream) const;

@@ -1,25 +1,22 @@
 #pragma once
 
-#include <span>
 #include <vector>
 
-#include "base/blocking.hpp"
-#include "base/interruption.hpp"
-#include "base/lock.hpp"
+#include "base/in_flight.hpp"
 #include "device/device.hpp"
 
 namespace millpond::core {
 
-/// Recycles a device's events. Guarded by the pool's lock.
+/// Recycles a device's events.
 class EventPool {
  public:
-  explicit EventPool(Device& device) : device_(device) {}
+  explicit EventPool(StreamBackend& device) : device_(device) {}
   ~EventPool() { shrink(0); }
   EventPool(const EventPool&) = delete;
   EventPool& operator=(const EventPool&) = delete;
 
   EventHandle take() {
-    if (spare_.empty() || host_waiters_ > 0) return device_.create_event();
+    if (spare_.empty() || !host_waits_.is_empty()) return device_.create_event();
     const EventHandle event = spare_.back();
     spare_.pop_back();
     return event;
@@ -27,25 +24,11 @@ class EventPool {
 
   void give_back(EventHandle event) {
     spare_.push_back(event);
-    if (host_waiters_ == 0) shrink(kMostSpare);
+    if (host_waits_.is_empty()) shrink(kMostSpare);
   }
 
-  /// Blocks, without `lock`. Events given back meanwhile are neither reused nor destroyed.
-  void synchronize(std::span<const EventHandle> events, PoolLock& lock) {
-    ++host_waiters_;
-    try {
-      const Unlocked unlocked(lock);
-      const BlockingScope blocking;
-      for (const EventHandle event : events) {
-        if (interrupt_check != nullptr) poll_until([&] { return device_.is_done(event); });
-        device_.synchronize(event);
-      }
-    } catch (...) {
-      --host_waiters_;
-      throw;
-    }
-    --host_waiters_;
-  }
+  /// While the ticket lasts, events that are given back are neither reused nor destroyed.
+  InFlight::Ticket begin_host_wait() { return host_waits_.begin(); }
 
  private:
   static constexpr std::size_t kMostSpare = 256;
@@ -54,9 +37,9 @@ class EventPool {
     for (; spare_.size() > count; spare_.pop_back()) device_.destroy_event(spare_.back());
   }
 
-  Device& device_;
+  StreamBackend& device_;
   std::vector<EventHandle> spare_;
-  int host_waiters_ = 0;
+  InFlight host_waits_;
 };
 
 }  // namespace millpond::core

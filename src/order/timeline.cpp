@@ -24,7 +24,7 @@ bool Timeline::append(const Record& record) {
     throw;
   }
   if (usable) {
-    marks_.push_back({++recorded_, event});
+    marks_.push_back({recorded_ = owes() ? asked_ : next_tick(), event});
   } else {
     device_.destroy_event(event);
   }
@@ -34,7 +34,7 @@ bool Timeline::append(const Record& record) {
 void Timeline::record(StreamHandle stream) {
   if (can_move_event()) {
     device_.record(marks_.back().event, stream);
-    marks_.back().tick = ++recorded_;
+    marks_.back().tick = recorded_ = next_tick();
     return;
   }
   append([&](EventHandle event) {
@@ -65,10 +65,16 @@ EventHandle Timeline::event_for(Tick tick) const {
 bool Timeline::poll(Tick tick) {
   const auto covering = std::ranges::lower_bound(marks_, tick, {}, &Mark::tick);
   if (!device_.is_done(covering->event)) return false;
-  reached_ = covering->tick;
-  for (auto mark = marks_.begin(); mark <= covering; ++mark) events_.give_back(mark->event);
-  marks_.erase(marks_.begin(), covering + 1);
+  note_reached(covering->tick);
   return true;
+}
+
+void Timeline::note_reached(Tick tick) {
+  reached_ = std::max(reached_, tick);
+  recorded_ = std::max(recorded_, tick);
+  const auto later = std::ranges::upper_bound(marks_, tick, {}, &Mark::tick);
+  for (auto mark = marks_.begin(); mark < later; ++mark) events_.give_back(mark->event);
+  marks_.erase(marks_.begin(), later);
 }
 
 }  // namespace millpond::core

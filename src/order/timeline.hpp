@@ -1,5 +1,6 @@
 #pragma once
 
+#include <algorithm>
 #include <vector>
 
 #include "order/event_pool.hpp"
@@ -13,13 +14,13 @@ using Tick = std::uint64_t;
 /// recorded: it is then owed, and stands for whatever is recorded next.
 class Timeline {
  public:
-  Timeline(Device& device, EventPool& events) : device_(device), events_(events) {}
+  Timeline(StreamBackend& device, EventPool& events) : device_(device), events_(events) {}
   ~Timeline();
   Timeline(const Timeline&) = delete;
   Timeline& operator=(const Timeline&) = delete;
 
   /// A tick after all of the stream's work so far.
-  Tick ask() { return asked_ = recorded_ + 1; }
+  Tick ask() { return asked_ = next_tick(); }
   /// The newest recorded tick, which from now on keeps its place.
   Tick pin_latest();
 
@@ -40,6 +41,8 @@ class Timeline {
   bool has_reached(Tick tick) { return tick <= reached_ || (is_recorded(tick) && poll(tick)); }
   /// Like has_reached, without asking the device.
   [[nodiscard]] bool was_seen_at(Tick tick) const { return tick <= reached_; }
+  /// The host has waited for the work before `tick` in some other way.
+  void note_reached(Tick tick);
   /// Whether all recorded work is complete.
   bool is_drained() { return has_reached(recorded_); }
 
@@ -52,11 +55,12 @@ class Timeline {
     EventHandle event;
   };
 
+  [[nodiscard]] Tick next_tick() const { return std::max(asked_, recorded_) + 1; }
   template <class Record>
   bool append(const Record& record);
   bool poll(Tick tick);
 
-  Device& device_;
+  StreamBackend& device_;
   EventPool& events_;
   std::vector<Mark> marks_;
   Tick asked_ = 0;

@@ -27,12 +27,17 @@ class AddressIndex {
     *ready_slot(*item) = item;
   }
 
-  /// Removes and returns the item that begins at `address`, or null.
-  T* extract(Address address) {
+  /// The item that begins at `address`, or null.
+  [[nodiscard]] T* find_start(Address address) const {
     Slot* slot = likely_slot(address);
     T* item = slot != nullptr ? *slot : static_cast<T*>(nullptr);
-    if (item == nullptr || item->begin != address) return nullptr;
-    *slot = nullptr;
+    return item != nullptr && item->begin == address ? item : nullptr;
+  }
+
+  /// The same, and removes it.
+  T* extract(Address address) {
+    T* item = find_start(address);
+    if (item != nullptr) *likely_slot(address) = nullptr;
     return item;
   }
 
@@ -70,17 +75,17 @@ class AddressIndex {
     return nullptr;
   }
 
+  /// Calls `visit` with each item that begins in `range`.
   template <class Visit>
-  void for_each(const Visit& visit) const {
-    for (const auto& region : regions_) {
-      if (!region) continue;
-      for (const Granule& granule : *region) {
-        if (granule.large != nullptr) visit(*granule.large);
-        if (granule.small == nullptr) continue;
-        for (const T* item : *granule.small) {
-          if (item != nullptr) visit(*item);
-        }
-      }
+  void for_each_in(Range range, const Visit& visit) const {
+    const auto offer = [&](const T* item) {
+      if (item != nullptr && range.contains(item->begin)) visit(*item);
+    };
+    for (Address at = round_down(range.begin, kGranule); at < range.end(); at += kGranule) {
+      const Granule* granule = granule_at(at);
+      if (granule == nullptr) continue;
+      if (granule->small != nullptr) std::ranges::for_each(*granule->small, offer);
+      offer(granule->large);
     }
   }
 

@@ -2,7 +2,7 @@
 
 namespace millpond::core {
 
-Extent* Extents::take(Extent* from, Range range) {
+Extent* Extents::take_inside(Extent* from, Range range) {
   Extent* hole = from;
   while (hole->end() <= range.begin) hole = hole->above;
   if (hole->begin < range.begin) {
@@ -13,23 +13,17 @@ Extent* Extents::take(Extent* from, Range range) {
     set.insert(upper);
     hole = upper;
   }
-  Extent* taken = take(hole, std::min(hole->size, range.size));
+  Extent* taken = take_front(hole, std::min(hole->size, range.size));
   while (taken->size < range.size) {
-    take(taken->above, std::min(taken->above->size, range.size - taken->size));
+    take_front(taken->above, std::min(taken->above->size, range.size - taken->size));
     absorb_above(taken);
   }
   return taken;
 }
 
 bool Extents::move(HoleSet& from, HoleSet& to, Epoch epoch) {
-  moving_.clear();
-  from.for_each(0, [&](Extent* hole) {
-    if (hole->freed <= epoch) moving_.push_back(hole);
-  });
-  for (Extent* hole : moving_) {
-    from.erase(hole);
-    release(hole, to, hole->freed);
-  }
+  from.extract_freed_by(epoch, moving_);
+  for (Extent* hole : moving_) release(hole, to, hole->freed);
   return !moving_.empty();
 }
 

@@ -21,17 +21,12 @@ class Extents {
   /// Ends a range that is one taken extent again.
   void close(Extent* extent) { nodes_.give_back(extent); }
 
-  /// Takes the first `size` bytes of a hole.
-  Extent* take(Extent* hole, Bytes size) {
-    HoleSet& set = *hole->set;
-    set.erase(hole);
-    if (size < hole->size) set.insert(split(hole, size));
-    return hole;
-  }
-
   /// Takes `range`, which is covered by holes of any sets at or above `from`. Extents that begin
   /// below the range keep their identity, so callers take several ranges from the top down.
-  Extent* take(Extent* from, Range range);
+  Extent* take(Extent* from, Range range) {
+    const bool is_front = from->begin == range.begin && from->size >= range.size;
+    return is_front ? take_front(from, range.size) : take_inside(from, range);
+  }
 
   /// Makes a taken extent a hole of `set`.
   void release(Extent* extent, HoleSet& set, Epoch freed) {
@@ -53,6 +48,14 @@ class Extents {
 
  private:
   explicit Extents(Recycler<Extent> nodes) : nodes_(std::move(nodes)) {}
+
+  Extent* take_front(Extent* hole, Bytes size) {
+    HoleSet& set = *hole->set;
+    set.erase(hole);
+    if (size < hole->size) set.insert(split(hole, size));
+    return hole;
+  }
+  [[gnu::noinline]] Extent* take_inside(Extent* from, Range range);
 
   /// A spare node is in no set.
   Extent* make(Range range, Extent* below, Extent* above, Epoch freed) {

@@ -4,7 +4,9 @@
 #include <array>
 #include <bit>
 #include <cstddef>
+#include <vector>
 
+#include "base/error.hpp"
 #include "base/lock.hpp"
 #include "base/units.hpp"
 
@@ -25,6 +27,8 @@ struct alignas(kCacheLine) Extent : Range {
   Epoch freed = 0;  ///< The latest epoch in which any byte of the hole was freed.
 };
 
+constexpr std::size_t kEveryHole = ~std::size_t{0};
+
 /// Holes by size, in 32 bins per doubling.
 class alignas(kCacheLine) HoleSet {
  public:
@@ -42,6 +46,7 @@ class alignas(kCacheLine) HoleSet {
     filled_[bin / kWordBits] |= bit(bin % kWordBits);
     filled_words_ |= bit(bin / kWordBits);
     bytes_ += hole->size;
+    oldest_ = std::min(oldest_, hole->freed);
   }
 
   void erase(Extent* hole) {
@@ -75,18 +80,49 @@ class alignas(kCacheLine) HoleSet {
     return larger < kBins ? heads_[larger] : nullptr;
   }
 
-  /// Calls `visit` with each hole of at least `size`. It must not change the set.
+  /// Calls `visit` with up to `most` holes of at least `size`, the largest first, to within 3%.
+  /// It must not change the set.
   template <class Visit>
-  void for_each(Bytes size, Visit&& visit) const {
-    for (std::size_t bin = first_filled(bin_for_request(size)); bin < kBins;
-         bin = first_filled(bin + 1)) {
+  void for_each(Bytes size, std::size_t most, const Visit& visit) const {
+    const std::size_t lowest = bin_for_request(size);
+    for (std::size_t bin = kBins; (bin = last_filled(bin)) < kBins && bin >= lowest;) {
       for (Extent* hole = heads_[bin]; hole != nullptr; hole = hole->next) {
+        if (most-- == 0) return;
         if (hole->size >= size) visit(hole);
       }
     }
   }
+  template <class Visit>
+  void for_each(const Visit& visit) const {
+    for_each(0, kEveryHole, visit);
+  }
+
+  /// Erases the holes freed up to `epoch`, and lists them. Looks at none unless there may be one.
+  void extract_freed_by(Epoch epoch, std::vector<Extent*>& holes) {
+    holes.clear();
+    if (oldest_ > epoch) return;
+    oldest_ = ~Epoch{0};
+    for_each([&](Extent* hole) {
+      if (hole->freed <= epoch) return holes.push_back(hole);
+      oldest_ = std::min(oldest_, hole->freed);
+    });
+    for (Extent* hole : holes) erase(hole);
+  }
 
   [[nodiscard]] Bytes bytes() const { return bytes_; }
+
+  void check_invariants() const {
+    Bytes total = 0;
+    for_each([&](const Extent* hole) {
+      total += hole->size;
+      ensure(hole->set == this && hole->freed >= oldest_, "a set knows its holes");
+      const Extent* above = hole->above;
+      ensure(above == nullptr || (above->below == hole && above->begin == hole->end()),
+             "neighbours touch");
+      ensure(above == nullptr || above->set != this, "neighbours in one set are merged");
+    });
+    ensure(total == bytes_, "a set counts its bytes");
+  }
 
  private:
   static constexpr int kBinBits = 5;
@@ -120,7 +156,20 @@ class alignas(kCacheLine) HoleSet {
     return word * kWordBits + std::countr_zero(filled_[word]);
   }
 
+  /// The last filled bin below `end`, or kBins.
+  [[nodiscard]] std::size_t last_filled(std::size_t end) const {
+    std::size_t word = end / kWordBits;
+    std::uint64_t bins = filled_[word] & (bit(end % kWordBits) - 1);
+    if (bins == 0) {
+      const std::uint64_t words = filled_words_ & (bit(word) - 1);
+      if (words == 0) return kBins;
+      bins = filled_[word = std::bit_width(words) - 1];
+    }
+    return word * kWordBits + std::bit_width(bins) - 1;
+  }
+
   Bytes bytes_ = 0;
+  Epoch oldest_ = ~Epoch{0};  ///< No hole was freed earlier.
   std::uint64_t filled_words_ = 0;
   std::array<std::uint64_t, kBins / kWordBits + 1> filled_{};
   std::array<Extent*, kBins> heads_{};

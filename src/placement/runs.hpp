@@ -11,27 +11,22 @@ namespace millpond::core {
 /// Free addresses that may span adjacent holes of different sets, starting at or above `from`.
 struct Run : Range {
   Extent* from = nullptr;
+  Extent* to = nullptr;  ///< The last hole, where that is known.
 };
 
-/// Lists the longest runs over the holes of `sets` that include a hole of at least `size`.
-inline void find_runs(std::span<const HoleSet* const> sets, Bytes size, std::vector<Run>& runs) {
-  const auto is_usable = [&](const Extent* extent) {
-    return extent != nullptr && extent->set != nullptr &&
-           std::ranges::find(sets, static_cast<HoleSet*>(extent->set)) != sets.end();
-  };
-  runs.clear();
-  for (const HoleSet* set : sets) {
-    set->for_each(size, [&](Extent* hole) {
-      Extent* first = hole;
-      while (is_usable(first->below)) {
-        first = first->below;
-        if (first->size >= size) return;  // That hole reports this run.
-      }
-      const Extent* last = hole;
-      while (is_usable(last->above)) last = last->above;
-      runs.push_back({{first->begin, last->end() - first->begin}, first});
-    });
-  }
+using HoleSetList = std::span<const HoleSet* const>;
+
+inline bool is_in(HoleSetList sets, const Extent* extent) {
+  return extent != nullptr && std::ranges::count(sets, static_cast<HoleSet*>(extent->set)) > 0;
+}
+
+/// The longest run over the holes of `sets` that includes `hole`.
+inline Run run_around(HoleSetList sets, Extent* hole) {
+  Extent* first = hole;
+  Extent* last = hole;
+  while (is_in(sets, first->below)) first = first->below;
+  while (is_in(sets, last->above)) last = last->above;
+  return {{first->begin, last->end() - first->begin}, first, last};
 }
 
 /// The shortest run of at least `size`, or null.

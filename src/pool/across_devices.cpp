@@ -9,15 +9,22 @@ bool is_calling_thread(int device, StreamHandle stream) {
   return device == MILLPOND_HOST && stream == StreamHandle::kLegacy;
 }
 
-/// A host function that blocks until a marker is passed, and deletes it.
-void await(void* argument) {
-  const std::unique_ptr<Marker> marker(static_cast<Marker*>(argument));
-  try {
-    marker->synchronize();
-  } catch (const Error&) {
-    // The other device has failed, and says so at its next call.
+/// A point in another device's work, for a host function that blocks until it is passed.
+struct Awaited {
+  Awaited(Device& device, StreamHandle stream) : device(device), marker(device, stream) {}
+
+  static void wait_and_delete(void* argument) {
+    const std::unique_ptr<Awaited> self(static_cast<Awaited*>(argument));
+    try {
+      self->device.synchronize(self->marker.event());
+    } catch (const Error&) {
+      // The other device has failed, and says so at its next call.
+    }
   }
-}
+
+  Device& device;
+  Marker marker;
+};
 
 }  // namespace
 
@@ -30,14 +37,14 @@ void wait_across(int waiter_device, StreamHandle waiter, int target_device, Stre
     leader.handover().wait(waiter, target);
   } else {
     Pool& follower = Process::get().pool(waiter_device);
-    auto marker = std::make_unique<Marker>(leader.device(), target);
+    auto awaited = std::make_unique<Awaited>(leader.device(), target);
     if (waiter_device >= 0 && target_device >= 0) {
-      follower.device().wait(waiter, marker->event());
+      follower.device().wait(waiter, awaited->marker.event());
       return;
     }
-    if (follower.is_kept(waiter)) follower.note_may_stall(waiter);
-    follower.device().enqueue(waiter, await, marker.get());
-    std::ignore = marker.release();
+    if (follower.is_registered(waiter)) follower.note_may_stall(waiter);
+    follower.device().enqueue(waiter, Awaited::wait_and_delete, awaited.get());
+    std::ignore = awaited.release();
   }
 }
 
@@ -50,7 +57,7 @@ bool record_across(Address address, int device, StreamHandle stream) {
       fail(MILLPOND_UNSUPPORTED,
            "host memory cannot be recorded on a GPU's stream, or the reverse");
     }
-    return pool.record_guest(address, Process::get().pool(device).handover().hold(stream));
+    return pool.record_peer_stream(address, Process::get().pool(device).handover().hold(stream));
   });
 }
 

@@ -1,242 +1,223 @@
 #include "pool/handover.hpp"
 
-#include <algorithm>
-#include <functional>
-#include <utility>
-
 namespace millpond::core {
 
 StreamHold::~StreamHold() {
-  if (handover_.store_.abandoned) {
+  if (handover_.is_abandoned_) {
     new StreamRef(std::move(stream_));  // Never destroyed: that would call the parent's driver.
     return;
   }
-  const std::lock_guard guard(handover_.store_.lock);
+  const Locked locked(handover_.lock_);
   stream_.reset();
 }
 
-void StreamHold::precede(Device& other, StreamHandle waiter) const {
-  const std::lock_guard guard(handover_.store_.lock);
-  if (const auto event = handover_.event_after(*stream_)) other.wait(waiter, *event);
-}
-
 Handover::~Handover() {
-  if (scratch_) store_.device.destroy_event(*scratch_);
-  if (proxy_) store_.device.destroy_stream(proxy_->handle);
+  if (proxy_) device_.destroy_stream(proxy_->handle());
 }
 
 HeldStream Handover::hold(StreamHandle stream) {
-  const std::lock_guard guard(store_.lock);
-  return std::make_shared<StreamHold>(*this, store_.identify(stream));
-}
-
-EventHandle Handover::scratch_event() {
-  if (!scratch_) scratch_ = store_.device.create_event();
-  return *scratch_;
+  const Locked locked(lock_);
+  return std::make_shared<StreamHold>(*this, order_.identify(stream));
 }
 
 void Handover::wait(StreamHandle waiter, StreamHandle target) {
   if (waiter == target) return;
-  if (waiter == StreamHandle::kLegacy && store_.device.traits().legacy_is_host) {
-    synchronize(target);
-    return;
-  }
-  const std::lock_guard guard(store_.lock);
-  wait_named(store_.identify(waiter), store_.identify(target));
-}
-
-void Handover::wait_named(const StreamRef& waiter, const StreamRef& target) {
-  store_.device.record(scratch_event(), target->handle);
-  store_.device.wait(waiter->handle, scratch_event());
-  if (store_.capture_of(waiter->handle).state == Capture::kNone) {
-    waiter->precedence.follow(target->serial, target->precedence);
-  }
+  if (waiter == StreamHandle::kLegacy && device_.traits().legacy_is_host) return synchronize(target);
+  const Locked locked(lock_);
+  order_.waits().order_named(*order_.identify(waiter), *order_.identify(target));
 }
 
 void Handover::synchronize(StreamHandle target) {
-  const std::lock_guard guard(store_.lock);
-  if (store_.capture_of(target).state != Capture::kNone) {
+  const Locked locked(lock_);
+  if (target != StreamHandle::kLegacy && !order_.gate().may_touch(target)) {
     fail(MILLPOND_INVALID_ARGUMENT, "the host cannot wait for a stream that is being captured");
   }
-  const StreamRef stream = store_.identify(target);
-  if (stream->kind == Stream::kBorrowed) store_.streams.mark_named(stream);
-  wait_on_host({&stream, 1});
-  store_.unpark();
+  const Point point = order_.streams().mark_now(order_.identify(target));
+  host_follows({&point, 1});
+  parking_.collect();
 }
 
-void Handover::wait_on_host(std::span<const StreamRef> targets) {
-  std::vector<Point> points;
-  Precedence passed;
-  for (const StreamRef& stream : targets) {
-    Timeline& timeline = stream->timeline;
-    if (stream->kind == Stream::kKept) timeline.record(stream->handle);
-    points.push_back({stream, timeline.pin_latest()});
-    passed.follow(stream->serial, stream->precedence);
-  }
-  store_.streams.synchronize(points, store_.lock);
-  for (const StreamRef& stream : targets) stream->timeline.is_drained();
-  host_.merge(passed);
+void Handover::host_follows(std::span<const Point> points) {
+  const Precedence passed = Waits::precedence_after(points);
+  wait_on_host(lock_, order_, device_, points);
+  for (const Point& point : points) order_.streams().has_reached(point);
+  order_.waits().note_host_follows(passed);
 }
 
 std::vector<StreamHandle> Handover::followers(const StreamHold& origin, Moment moment) {
-  const std::lock_guard guard(store_.lock);
-  const std::uint64_t serial = origin.stream_->serial;
-  const bool is_complete = origin.stream_->is_host || host_.follows(serial, moment);
+  const Locked locked(lock_);
   std::vector<StreamHandle> handles;
-  for (const auto& [handle, stream] : store_.streams.kept()) {
-    const bool follows = stream->serial == serial || stream->precedence.follows(serial, moment);
-    if (stream != proxy_ && (is_complete || follows)) handles.push_back(handle);
+  for (const auto& [handle, stream] : order_.streams().registered()) {
+    if (stream != proxy_ && order_.waits().follows(*stream, *origin.stream_, moment)) {
+      handles.push_back(handle);
+    }
   }
   return handles;
 }
 
-std::optional<EventHandle> Handover::event_after(Stream& stream) {
-  if (stream.kind == Stream::kKept && store_.streams.may_touch(stream)) {
-    store_.device.record(scratch_event(), stream.handle);
-    if (store_.streams.may_touch(stream)) return scratch_;
-  } else if (stream.kind == Stream::kBorrowed && store_.streams.no_capture_is_known()) {
-    store_.device.record_context(scratch_event());
-    return scratch_;
-  }
-  const Tick last = stream.timeline.pin_latest();
-  if (stream.timeline.has_reached(last)) return {};
-  return stream.timeline.event_for(last);
-}
-
-void Handover::order_after(Stream& consumer, std::span<const StreamRef> writers) {
-  if (consumer.is_host) {
-    wait_on_host(writers);
-    return;
-  }
-  // A capture cannot wait for work outside it. Whoever launches the graph orders that.
-  if (!store_.streams.may_touch(consumer)) return;
-  for (const StreamRef& writer : writers) {
-    if (const auto event = event_after(*writer)) store_.device.wait(consumer.handle, *event);
-    if (writer->kind == Stream::kKept && store_.streams.may_touch(*writer)) {
-      consumer.precedence.follow(writer->serial, writer->precedence);
-    }
-  }
-}
-
-Block* Handover::let_leave(Address address) {
-  Block* block = store_.live.find(address);
-  if (block != nullptr) block->left_its_library = true;
-  return block;
-}
-
-void Handover::admit(const StreamRef& consumer, Block* block, std::vector<StreamRef> writers,
-                     const StreamRef& followed) {
-  const auto is_pending = [&](const StreamRef& writer) {
-    return writer != consumer && writer != followed && !writer->is_host;
-  };
-  std::erase_if(writers, std::not_fn(is_pending));
+Handover::Streams Handover::writers_of(const Block* block, std::span<const HeldStream> writers) {
+  Streams streams;
+  for (const HeldStream& writer : writers) add_once(streams, writer->stream_);
   if (block != nullptr) {
-    if (is_pending(block->lane->stream)) add_once(writers, block->lane->stream);
-    for (const StreamRef& user : block->uses) {
-      if (is_pending(user)) add_once(writers, user);
-    }
+    add_once(streams, block->lane->stream());
+    for (const StreamRef& user : block->uses) add_once(streams, user);
+  }
+  return streams;
+}
+
+void Handover::note_left_library(Block& block) {
+  // Within a capture the graph fixes the order, and no fence could end a grace period.
+  const Stream& own = *block.lane->stream();
+  const bool is_captured =
+      block.lane->heap().kind() == Heap::kPrivate &&
+      (own.is_capture() || (own.is_registered() && !order_.gate().may_touch(own.handle())));
+  if (!is_captured) block.reuse = std::max(block.reuse, Block::kAfterOtherStreams);
+}
+
+void Handover::require_no_capture_on(const Streams& writers) {
+  for (const StreamRef& writer : writers) {
+    if (order_.waits().can_follow(*writer)) continue;
+    fail(MILLPOND_UNSUPPORTED,
+         "an array cannot be handed over during a capture, which would be ruined by a wait for "
+         "its stream. Hand it over before or after, or keep that stream");
+  }
+}
+
+/// On a driver with no context-wide event, only the host can wait for a borrowed stream.
+void Handover::drop_after_host_wait(Streams& writers) {
+  std::vector<Point> points;
+  for (const StreamRef& writer : writers) {
+    if (order_.waits().needs_host(*writer)) points.push_back(StreamRegistry::ask(writer));
+  }
+  if (!points.empty()) wait_on_host(lock_, order_, device_, points);
+  for (const Point& point : points) {
+    if (StreamRegistry::was_reached(point)) std::erase(writers, point.stream);
+  }
+}
+
+/// Unless it `must`, it waits for as much of the writers' work as a capture allows.
+void Handover::order_after(const StreamRef& consumer, Block* block, Streams writers, bool must) {
+  std::erase_if(writers, [&](const StreamRef& one) { return one == consumer || one->is_host(); });
+  // A capture cannot wait for work outside it. Whoever launches the graph orders that.
+  if (!writers.empty() && !order_.gate().may_touch(consumer->handle())) writers.clear();
+  if (must) require_no_capture_on(writers);
+  if (block != nullptr) {
+    note_left_library(*block);
     block->record(consumer);
   }
-  if (!writers.empty()) order_after(*consumer, writers);
+  if (consumer->is_host()) {
+    std::vector<Point> points;
+    for (const StreamRef& writer : writers) points.push_back(order_.streams().mark(writer));
+    return host_follows(points);
+  }
+  drop_after_host_wait(writers);
+  for (const StreamRef& writer : writers) order_.waits().order(*consumer, *writer);
 }
 
 bool Handover::lend(Address address, std::optional<StreamHandle> consumer,
                     std::span<const HeldStream> writers) {
-  const std::lock_guard guard(store_.lock);
-  Block* block = let_leave(address);
+  const Locked locked(lock_);
+  Block* block = heaps_.block_at(address);
   if (consumer) {
-    std::vector<StreamRef> streams;
-    for (const HeldStream& writer : writers) add_once(streams, writer->stream_);
-    admit(store_.identify(*consumer), block, std::move(streams), nullptr);
+    order_after(order_.identify(*consumer), block, writers_of(block, writers), true);
+  } else if (block != nullptr) {
+    note_left_library(*block);
   }
   return block != nullptr;
 }
 
 bool Handover::lend_from(Address address, std::optional<StreamHandle> producer,
                          std::optional<StreamHandle> consumer) {
-  const std::lock_guard guard(store_.lock);
-  Block* block = let_leave(address);
-  const StreamRef writer = producer ? store_.identify(*producer) : nullptr;
+  const Locked locked(lock_);
+  Block* block = heaps_.block_at(address);
+  const StreamRef writer = producer ? order_.identify(*producer) : nullptr;
   if (!consumer) {
+    if (block != nullptr) note_left_library(*block);
     if (block != nullptr && writer) block->record(writer);
     return block != nullptr;
   }
-  const StreamRef user = store_.identify(*consumer);
-  if (writer && user->is_host) {
-    admit(user, block, {writer}, nullptr);
-    return block != nullptr;
+  const StreamRef user = order_.identify(*consumer);
+  Streams others = writers_of(block, {});
+  // The libraries' own protocols order only the producer. So if that is named, or was at the export
+  // before this import, a capture must not turn the wait for the others into an error.
+  const bool must = !writer && (block == nullptr || std::ranges::count(block->uses, user) == 0);
+  if (writer && user->is_host()) {
+    add_once(others, writer);
+  } else if (writer) {
+    std::erase(others, writer);
+    // A wait into or out of a capture would ruin it, or pull the other stream in.
+    if (writer != user && device_.capture_of(writer->handle()) == device_.capture_of(user->handle())) {
+      order_.waits().order_named(*user, *writer);
+    }
   }
-  // A wait into or out of a capture would ruin it, or pull the other stream in.
-  if (writer && writer != user &&
-      store_.device.capture_of(writer->handle) == store_.device.capture_of(user->handle)) {
-    wait_named(user, writer);
-  }
-  admit(user, block, {}, writer);
+  order_after(user, block, std::move(others), must);
   return block != nullptr;
 }
 
 void Handover::after_writers(Address address, std::span<const HeldStream> writers,
                              const std::function<void(StreamHandle)>& mark) {
-  const std::lock_guard guard(store_.lock);
-  std::vector<StreamRef> streams;
-  for (const HeldStream& writer : writers) add_once(streams, writer->stream_);
-  if (const Block* block = let_leave(address)) {
-    add_once(streams, block->lane->stream);
-    for (const StreamRef& user : block->uses) add_once(streams, user);
-  }
+  const Locked locked(lock_);
+  Block* block = heaps_.block_at(address);
+  Streams streams = writers_of(block, writers);
+  if (block != nullptr) note_left_library(*block);
+  drop_after_host_wait(streams);
   for (const StreamRef& stream : streams) {
-    const bool is_kept = stream->kind == Stream::kKept;
-    if (is_kept ? !store_.streams.may_touch(*stream)
-                : stream->kind == Stream::kBorrowed && !store_.streams.no_capture_is_known()) {
+    if (stream->is_registered() ? !order_.gate().may_touch(stream->handle())
+                                : stream->is_borrowed() && !order_.gate().is_open()) {
       fail(MILLPOND_UNSUPPORTED, "an array cannot be shared while its stream may be capturing");
     }
+    if (stream->is_host()) continue;
     // On the writer itself where that can be, so that it waits for no other's work.
-    if (is_kept && !stream->is_host) {
-      mark(stream->handle);
-    } else if (const auto event = is_kept ? std::nullopt : event_after(*stream)) {
-      store_.device.wait(proxy()->handle, *event);
-      mark(proxy()->handle);
+    if (stream->is_registered()) {
+      mark(stream->handle());
+    } else if (const auto event = order_.waits().event_after(*stream)) {
+      device_.wait(proxy()->handle(), *event);
+      mark(proxy()->handle());
     }
   }
 }
 
 Epoch Handover::stamp_locked(std::span<const HeldStream> users) {
   for (const HeldStream& user : users) {
-    if (user->stream_->kind == Stream::kBorrowed) store_.streams.note_unkept_work();
+    if (user->stream_->is_borrowed()) order_.streams().note_unregistered_work();
   }
-  return store_.grace.stamp();
+  return order_.fences().stamp();
 }
 
 Epoch Handover::stamp(std::span<const HeldStream> users) {
-  const std::lock_guard guard(store_.lock);
+  const Locked locked(lock_);
   return stamp_locked(users);
 }
 
 Epoch Handover::poll() {
-  const std::lock_guard guard(store_.lock);
-  store_.grace.advance();
-  return store_.grace.done();
+  const Locked locked(lock_);
+  Fences& fences = order_.fences();
+  fences.advance();
+  if (!device_.traits().has_context_event) {
+    std::vector<Point> owed = fences.unreached();
+    std::erase_if(owed, [](const Point& point) { return !point.stream->is_borrowed(); });
+    wait_on_host(lock_, order_, device_, owed);
+    fences.poll();
+  }
+  return fences.done();
 }
 
 void Handover::defer(Owner owner, std::span<const HeldStream> users) {
-  const std::lock_guard guard(store_.lock);
-  deferred_.push_back({stamp_locked(users), owner});
-  has_deferred_ = true;
+  const Locked locked(lock_);
+  owners_.push(stamp_locked(users), owner);
+  has_owners_ = true;
 }
 
 std::size_t Handover::collect() {
-  if (!has_deferred_) return 0;
+  if (!has_owners_) return 0;
+  const Epoch done = poll();
   std::vector<Owner> due;
   std::size_t left = 0;
   {
-    const std::lock_guard guard(store_.lock);
-    store_.grace.advance();
-    while (!deferred_.empty() && deferred_.front().epoch <= store_.grace.done()) {
-      due.push_back(deferred_.front().owner);
-      deferred_.pop_front();
-    }
-    left = deferred_.size();
-    has_deferred_ = left > 0;
+    const Locked locked(lock_);
+    owners_.retire_up_to(done, [&](Owner owner) { due.push_back(owner); });
+    left = owners_.entries().size();
+    has_owners_ = left > 0;
   }
   for (const Owner& owner : due) owner.let_go();
   return left;
@@ -244,19 +225,45 @@ std::size_t Handover::collect() {
 
 const StreamRef& Handover::proxy() {
   if (!proxy_) {
-    proxy_ = store_.identify(store_.device.create_stream());
-    store_.streams.keep(proxy_);
-    proxy_->may_stall = true;
+    proxy_ = order_.identify(device_.create_stream());
+    order_.streams().add(proxy_);
+    order_.streams().note_may_stall(proxy_->handle());
   }
   return proxy_;
 }
 
-void Handover::adopt_guests(Block& block) {
-  block.record(proxy());
-  const StreamHandle waiter = proxy_->handle;
-  const Unlocked unlocked(store_.lock);
-  for (const HeldStream& guest : std::exchange(block.guests, {})) {
-    guest->precede(store_.device, waiter);
+/// Makes a stream of another GPU wait for this one's work so far.
+void Handover::precede(const StreamRef& stream, Device& other, StreamHandle waiter) {
+  const Locked locked(lock_);
+  Streams streams{stream};
+  drop_after_host_wait(streams);
+  require_no_capture_on(streams);
+  if (streams.empty()) return;
+  if (const auto event = order_.waits().event_after(*stream)) other.wait(waiter, *event);
+}
+
+void Handover::retire_after_peers(Block* block) {
+  bytes_awaiting_peers_ += block->size;
+  try {
+    block->record(proxy());
+    const StreamHandle waiter = proxy_->handle();
+    lock_.call_unlocked(Blocks::kNo, [&] {
+      for (auto& uses = block->peer_uses; !uses.empty(); uses.pop_back()) {
+        uses.back()->handover_.precede(uses.back()->stream_, device_, waiter);
+      }
+    });
+  } catch (const Error&) {
+    return awaiting_peers_.push_back(block);  // Freeing never fails.
+  }
+  bytes_awaiting_peers_ -= block->size;
+  parking_.retire(block);
+}
+
+void Handover::retry_peer_uses() {
+  const Locked locked(lock_);
+  for (Block* block : std::exchange(awaiting_peers_, {})) {
+    bytes_awaiting_peers_ -= block->size;
+    retire_after_peers(block);
   }
 }
 

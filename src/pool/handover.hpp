@@ -1,11 +1,7 @@
 #pragma once
 
-#include <deque>
-#include <functional>
-#include <optional>
-#include <span>
-
-#include "pool/store.hpp"
+#include "heap/heaps.hpp"
+#include "pool/parking.hpp"
 
 namespace millpond::core {
 
@@ -16,13 +12,10 @@ class StreamHold {
  public:
   StreamHold(Handover& handover, StreamRef stream)
       : handover_(handover), stream_(std::move(stream)) {}
-  /// Takes the pool's lock.
-  ~StreamHold();
+  ~StreamHold() WITHOUT_LOCK;
   StreamHold(const StreamHold&) = delete;
   StreamHold& operator=(const StreamHold&) = delete;
 
-  /// Makes a stream of another GPU wait for this one's work so far.
-  void precede(Device& other, StreamHandle waiter) const;
   [[nodiscard]] bool is_same_as(const StreamHold& other) const { return stream_ == other.stream_; }
 
  private:
@@ -45,71 +38,76 @@ struct Owner {
 /// Orders one device's streams when memory changes hands. Thread-safe.
 class Handover {
  public:
-  explicit Handover(Store& store) : store_(store) {}
+  Handover(PoolLock& lock, Device& device, Order& order, Heaps& heaps, Parking& parking)
+      : lock_(lock), device_(device), order_(order), heaps_(heaps), parking_(parking) {}
   ~Handover();
   Handover(const Handover&) = delete;
   Handover& operator=(const Handover&) = delete;
 
-  HeldStream hold(StreamHandle stream);
+  HeldStream hold(StreamHandle stream) WITHOUT_LOCK;
+  /// This is a forked child's copy, which nothing may touch.
+  void abandon() { is_abandoned_ = true; }
 
   /// Orders the waiter's later work after the target's work so far. Both are named in this call.
-  void wait(StreamHandle waiter, StreamHandle target);
-  void synchronize(StreamHandle target);
-  /// The kept streams that are ordered after what `origin` had queued at `moment`.
-  std::vector<StreamHandle> followers(const StreamHold& origin, Moment moment);
+  void wait(StreamHandle waiter, StreamHandle target) WITHOUT_LOCK;
+  void synchronize(StreamHandle target) WITHOUT_LOCK;
+  /// The registered streams that are ordered after what `origin` had queued at `moment`.
+  std::vector<StreamHandle> followers(const StreamHold& origin, Moment moment) WITHOUT_LOCK;
 
   /// Orders `consumer` after `writers`. If `address` is in a block, also after its own stream and
   /// its recorded ones; the block then counts as having left its library, and the result is true.
+  /// Throws if a capture stands in the way.
   bool lend(Address address, std::optional<StreamHandle> consumer,
-            std::span<const HeldStream> writers);
+            std::span<const HeldStream> writers) WITHOUT_LOCK;
   /// The same after a stream that this call names, which is recorded too if there is no consumer.
   bool lend_from(Address address, std::optional<StreamHandle> producer,
-                 std::optional<StreamHandle> consumer);
+                 std::optional<StreamHandle> consumer) WITHOUT_LOCK;
 
   /// Calls `mark`, under the lock, with streams whose work so far covers `writers` and those of the
   /// block at `address`, which then counts as having left its library.
   void after_writers(Address address, std::span<const HeldStream> writers,
-                     const std::function<void(StreamHandle)>& mark);
+                     const std::function<void(StreamHandle)>& mark) WITHOUT_LOCK;
 
   /// An epoch that is done once the work so far on all known streams, and on `users`, is complete.
-  Epoch stamp(std::span<const HeldStream> users);
+  Epoch stamp(std::span<const HeldStream> users) WITHOUT_LOCK;
   /// The last epoch that is done.
-  Epoch poll();
+  Epoch poll() WITHOUT_LOCK;
   /// Holds `owner` until such an epoch is done.
-  void defer(Owner owner, std::span<const HeldStream> users);
+  void defer(Owner owner, std::span<const HeldStream> users) WITHOUT_LOCK;
   /// Lets go of the owners that are due, and says how many are left.
-  std::size_t collect();
+  std::size_t collect() WITHOUT_LOCK;
 
-  /// Turns the uses of a freed block on other GPUs into one on this. Call with the lock held.
-  void adopt_guests(Block& block);
+  /// Retires a freed block once a stream of ours waits for its streams on other GPUs. While a
+  /// capture there stands in the way, the block waits for a retry.
+  void retire_after_peers(Block* block) NEEDS_LOCK;
+  void retry_peer_uses() WITHOUT_LOCK;
+  [[nodiscard]] Bytes bytes_awaiting_peers() const NEEDS_LOCK { return bytes_awaiting_peers_; }
 
  private:
   friend class StreamHold;
+  using Streams = std::vector<StreamRef>;
 
-  struct Deferred {
-    Epoch epoch;
-    Owner owner;
-  };
+  static Streams writers_of(const Block* block, std::span<const HeldStream> writers);
+  void order_after(const StreamRef& consumer, Block* block, Streams writers, bool must) NEEDS_LOCK;
+  void require_no_capture_on(const Streams& writers) NEEDS_LOCK;
+  void drop_after_host_wait(Streams& writers) NEEDS_LOCK;
+  void host_follows(std::span<const Point> points) NEEDS_LOCK;
+  void precede(const StreamRef& stream, Device& other, StreamHandle waiter) WITHOUT_LOCK;
+  void note_left_library(Block& block) NEEDS_LOCK;
+  const StreamRef& proxy() NEEDS_LOCK;
+  Epoch stamp_locked(std::span<const HeldStream> users) NEEDS_LOCK;
 
-  /// An event after the stream's work so far, as far as it can be had. Valid while locked.
-  std::optional<EventHandle> event_after(Stream& stream);
-  /// Orders `consumer` after the block's streams and `writers`, except one that it has `followed`.
-  void admit(const StreamRef& consumer, Block* block, std::vector<StreamRef> writers,
-             const StreamRef& followed);
-  void order_after(Stream& consumer, std::span<const StreamRef> writers);
-  void wait_named(const StreamRef& waiter, const StreamRef& target);
-  void wait_on_host(std::span<const StreamRef> targets);
-  Block* let_leave(Address address);
-  EventHandle scratch_event();
-  const StreamRef& proxy();
-  Epoch stamp_locked(std::span<const HeldStream> users);
-
-  Store& store_;
-  std::optional<EventHandle> scratch_;
-  Precedence host_;
-  StreamRef proxy_;  ///< Waits in place of streams of the user's.
-  std::deque<Deferred> deferred_;
-  std::atomic<bool> has_deferred_ = false;
+  PoolLock& lock_;
+  Device& device_;
+  Order& order_ GUARDED;
+  Heaps& heaps_ GUARDED;
+  Parking& parking_ GUARDED;
+  StreamRef proxy_ GUARDED;  ///< Waits in place of streams of the user's.
+  RetireQueue<Owner> owners_ GUARDED;
+  std::vector<Block*> awaiting_peers_ GUARDED;
+  Bytes bytes_awaiting_peers_ GUARDED = 0;
+  std::atomic<bool> has_owners_ = false;
+  bool is_abandoned_ = false;
 };
 
 }  // namespace millpond::core

@@ -1,52 +1,69 @@
 #include "pool/parking.hpp"
 
+#include <set>
+
 namespace millpond::core {
+
+void Parking::give_back(Block* block) {
+  // The host cannot wait behind a barrier.
+  if (block->may_be_busy && block->lane->stream()->is_host()) {
+    block->reuse = std::max(block->reuse, Block::kAfterOtherStreams);
+  }
+  if (block->is_guarded) [[unlikely]]
+    return checker_->hold(block);
+  if (block->view != nullptr) {
+    PageTable::remove_block(*block->view,
+                            block->may_be_busy ? order_.fences().stamp() : block->freed);
+  }
+  block->lane->heap().give_back(block);
+}
 
 void Parking::park(Block* block) {
   has_news_ = true;
-  batch_ = ++run_ > kBatch && block->size <= kTiny ? (batch_ + 1) % kBatch : 0;
+  const bool joins_batch = ++run_ > tuning_.parking_batch && block->size <= tuning_.tiny_block;
+  batch_ = joins_batch && batch_ + 1 < tuning_.parking_batch ? batch_ + 1 : 0;
   for (const StreamRef& stream : block->uses) {
-    const bool defers = batch_ > 0 && stream->kind == Stream::kKept;
-    queues_[stream].push_back(
-        {defers ? stream->timeline.ask() : streams_.mark(stream).tick, block});
+    const bool defers = batch_ > 0 && stream->is_registered();
+    queues_[stream].push((defers ? StreamRegistry::ask(stream) : order_.streams().mark(stream)).tick,
+                         block);
   }
-  block->debts = static_cast<int>(block->uses.size());
+  block->streams_left = static_cast<int>(block->uses.size());
   block->uses.clear();
-  bytes_[block->arena] += block->size;
+  bytes_[block->size_class] += block->size;
   ++blocks_;
 }
 
-std::span<Block* const> Parking::collect() {
+void Parking::collect() {
   constexpr std::size_t kEmptyQueuesKept = 4;  // Saves a busy stream a malloc for each block.
+  if (blocks_ == 0) return;
   skipped_ = batch_ = 0;
   for (auto entry = queues_.begin(); entry != queues_.end();) {
-    auto& [stream, queue] = *entry;
-    for (; !queue.empty() && settle(stream, queue.front()); queue.pop_front()) {
-      if (--queue.front().block->debts == 0) settled_.push_back(queue.front().block);
-    }
-    const bool drop = queue.empty() && queues_.size() > kEmptyQueuesKept;
-    entry = drop ? queues_.erase(entry) : std::next(entry);
+    Point point{entry->first};
+    const auto is_due = [&](const auto& parked) {
+      point.tick = parked.point;
+      return has_passed(point, *parked.item);
+    };
+    entry->second.retire_while(is_due, [&](Block* block) {
+      if (--block->streams_left > 0) return;
+      bytes_[block->size_class] -= block->size;
+      --blocks_;
+      give_back(block);
+    });
+    const bool drops = entry->second.entries().empty() && queues_.size() > kEmptyQueuesKept;
+    entry = drops ? queues_.erase(entry) : std::next(entry);
   }
-  collected_.swap(settled_);
-  settled_.clear();
-  for (const Block* block : collected_) bytes_[block->arena] -= block->size;
-  blocks_ -= collected_.size();
-  return collected_;
 }
 
-bool Parking::settle(const StreamRef& stream, const Waiter& waiter) {
-  Timeline& timeline = stream->timeline;
-  Block& block = *waiter.block;
-  if (!timeline.is_recorded(waiter.tick) && !streams_.try_to_record({stream, waiter.tick})) {
-    return false;
-  }
-  if (stream == block.lane->stream) {
+bool Parking::has_passed(const Point& point, Block& block) {
+  if (StreamRegistry::was_reached(point)) return true;
+  if (!order_.streams().try_to_record(point)) return false;
+  if (point.stream == block.lane->stream()) {
     // Its own borrowed stream may have it at once. For others, fences cover it from now on.
-    block.freed = grace_.stamp();
+    block.freed = order_.fences().stamp();
     return true;
   }
-  if (timeline.has_reached(waiter.tick)) return true;
-  if (waiter.tick > stream->ordered) return false;
+  if (order_.streams().has_reached(point)) return true;
+  if (!Fences::is_behind_barrier(point)) return false;
   block.may_be_busy = true;
   return true;
 }
@@ -55,31 +72,32 @@ std::optional<Point> Parking::oldest_fit(const Lane& lane, Bytes size) const {
   std::optional<Point> oldest;
   Epoch oldest_free = 0;
   for (const auto& [stream, queue] : queues_) {
-    const auto fit = std::ranges::find_if(queue, [&](const Waiter& waiter) {
-      return waiter.block->lane == &lane && waiter.block->size >= size && waiter.block->debts == 1;
+    const auto fit = std::ranges::find_if(queue.entries(), [&](const auto& parked) {
+      const Block& block = *parked.item;
+      return block.lane == &lane && block.size >= size && block.streams_left == 1;
     });
-    if (fit != queue.end() && (!oldest || fit->block->freed < oldest_free)) {
-      oldest = {stream, fit->tick};
-      oldest_free = fit->block->freed;
+    if (fit != queue.entries().end() && (!oldest || fit->item->freed < oldest_free)) {
+      oldest = {stream, fit->point};
+      oldest_free = fit->item->freed;
     }
   }
   return oldest;
 }
 
-std::set<const Block*> Parking::blocks() const {
-  std::set<const Block*> blocks(settled_.begin(), settled_.end());
-  for (const auto& [stream, queue] : queues_) {
-    for (const Waiter& waiter : queue) blocks.insert(waiter.block);
-  }
-  return blocks;
-}
-
 std::vector<Point> Parking::last_points() const {
   std::vector<Point> points;
   for (const auto& [stream, queue] : queues_) {
-    if (!queue.empty()) points.push_back({stream, queue.back().tick});
+    if (!queue.entries().empty()) points.push_back({stream, queue.entries().back().point});
   }
   return points;
+}
+
+std::vector<const Block*> Parking::blocks() const {
+  std::set<const Block*> blocks;
+  for (const auto& [stream, queue] : queues_) {
+    for (const auto& parked : queue.entries()) blocks.insert(parked.item);
+  }
+  return {blocks.begin(), blocks.end()};
 }
 
 }  // namespace millpond::core

@@ -1,115 +1,220 @@
 #pragma once
 
-#include <memory>
-#include <optional>
-
-#include "pool/checker.hpp"
+#include "base/settings.hpp"
+#include "millpond/private.h"
 #include "pool/handover.hpp"
-#include "pool/own_pages.hpp"
-#include "pool/private_pools.hpp"
-#include "pool/shortcut.hpp"
+#include "pool/slow_path.hpp"
 
 namespace millpond::core {
 
-/// The memory pool of one device. Thread-safe. include/millpond/millpond.h states the contracts.
+/// The memory pool of one device: a lock around the three owners, `order_`, `pages_` and `heaps_`.
+/// Thread-safe. include/millpond/millpond.h states the contracts.
 class Pool {
  public:
-  Pool(std::unique_ptr<Device> device, const Settings& settings, Surroundings surroundings = {});
+  Pool(std::unique_ptr<Device> device, const Settings& settings, Surroundings surroundings = {},
+       const Tuning& tuning = {});
+  /// No work may be left on its memory.
+  ~Pool();
+  Pool(const Pool&) = delete;
+  Pool& operator=(const Pool&) = delete;
 
   Device& device() { return *device_; }
   Handover& handover() { return handover_; }
-  [[nodiscard]] bool stitches() const { return store_.stitches; }
 
-  Address allocate(Bytes size, StreamHandle stream, Library library) {
-    if (size == 0) return 0;
-    const Bytes rounded = block_size(size);
-    const Capture capture = store_.capture_of(stream);
-    const Address address = capture.state == Capture::kNone
-                                ? Shortcut(store_).allocate(rounded, size, stream, library)
-                                : 0;
-    return address != 0 ? address : allocate_locked(size, stream, capture, library);
-  }
-  Address allocate_for_any_stream(Bytes size, Library library);
-  Address allocate_privately(PrivateId id, Bytes size, StreamHandle stream, Library library,
-                             bool may_grow);
-  void revive(PrivateId id, Address address, Bytes size);
-  /// These four return nothing, and change nothing, if the address is not this pool's.
-  bool free(Address address, std::optional<StreamHandle> stream = {}) {
-    const Shortcut::Outcome outcome = Shortcut(store_).free(address, stream);
-    return outcome == Shortcut::kDeclined ? free_locked(address, stream)
-                                          : outcome == Shortcut::kFreed;
-  }
-  bool record_stream(Address address, StreamHandle stream);
-  bool record_guest(Address address, const HeldStream& stream);
-  std::optional<millpond_block> find(Address address);
+  // ---- Blocks (below, and pool.cpp)
 
-  /// Memory that is no block: no work may be left on it when it is freed.
-  Address allocate_own_pages(Bytes size);
-  void free_own_pages(Address address);
-  /// What lies under a range, if it is within one of this pool's allocations.
-  std::optional<Backing> backing_of(Range range);
+  Address allocate(Bytes size, StreamHandle stream, Library library) WITHOUT_LOCK;
+  Address allocate_for_any_stream(Bytes size, Library library) WITHOUT_LOCK;
+  /// For any stream, on pages that hold nothing else and never will.
+  Address allocate_on_own_pages(Bytes size) WITHOUT_LOCK;
+  Address allocate_privately(Tag pool, Bytes size, StreamHandle stream, Library library,
+                             bool may_grow) WITHOUT_LOCK;
+  void revive(Tag pool, Address address, Bytes size) WITHOUT_LOCK;
+  /// These five return nothing, and change nothing, if the address is not this pool's.
+  bool free(Address address, std::optional<StreamHandle> stream = {}) WITHOUT_LOCK;
+  bool record_stream(Address address, StreamHandle stream) WITHOUT_LOCK;
+  bool record_peer_stream(Address address, const HeldStream& stream) WITHOUT_LOCK;
+  std::optional<millpond_block> find(Address address) WITHOUT_LOCK;
+  std::optional<Backing> backing_of(Range range) WITHOUT_LOCK;
+
+  // ---- Streams, private pools and limits (controls.cpp)
+
+  void register_stream(StreamHandle stream) WITHOUT_LOCK;
+  void unregister_stream(StreamHandle stream) WITHOUT_LOCK;
+  bool is_registered(StreamHandle stream) WITHOUT_LOCK;
+  void note_may_stall(StreamHandle stream) WITHOUT_LOCK;
+  void count_unregistered_user(bool arriving) WITHOUT_LOCK;
+  void announce_capture(bool beginning) WITHOUT_LOCK;
   /// False while a capture is known, or cannot be ruled out.
-  bool may_synchronize() noexcept;
+  bool may_synchronize() noexcept WITHOUT_LOCK;
 
-  void keep(StreamHandle stream);
-  void let_go(StreamHandle stream);
-  bool is_kept(StreamHandle stream);
-  void note_may_stall(StreamHandle stream);
-  void count_unkept_user(bool arriving);
-  void announce_capture(bool beginning);
+  Tag open_private(const millpond_segment_source* source) WITHOUT_LOCK;
+  void set_private_splits(Tag pool, bool splits) WITHOUT_LOCK;
+  void close_private(Tag pool) WITHOUT_LOCK;
+  void release_closed_pools() WITHOUT_LOCK;
 
-  /// The pool keeps to the lowest of the libraries' limits.
-  void set_limit(Library library, std::optional<Bytes> limit);
+  /// Caps the whole pool, in a library's name. The lowest of these holds.
+  void set_limit(Library setter, std::optional<Bytes> limit) WITHOUT_LOCK;
+  /// Caps that library's live blocks.
+  void set_library_limit(Library library, Bytes limit) WITHOUT_LOCK;
+  Bytes library_limit(Library library) WITHOUT_LOCK;
   /// Gives back idle memory until no more than `kept` bytes are held.
-  void trim(Bytes kept = 0);
-  Bytes available();
+  void trim(Bytes kept = 0) WITHOUT_LOCK;
+  /// Lets go of own pages and outside memory whose work is over. Says how many of the latter wait.
+  std::size_t collect() WITHOUT_LOCK;
 
-  millpond_stats stats();
-  /// Calls `use` with the ledger, locked.
-  template <class Use>
-  auto with_ledger(const Use& use) {
-    const std::lock_guard guard(store_.lock);
-    return use(store_.ledger);
-  }
-  /// Calls `use` with the private pools, locked.
-  template <class Use>
-  auto with_private_pools(const Use& use) {
-    const std::lock_guard guard(store_.lock);
-    return use(private_pools_);
-  }
-  void collect_private_pools();
-  std::vector<millpond_span> survey();
+  // ---- Looking (inspection.cpp)
 
-  std::string report();
+  [[nodiscard]] bool stitches() const { return source_->traits().is_paged; }
+  [[nodiscard]] std::string fallback() const NOT_ANALYSED { return slow_path_.fallback(); }
+  Bytes available() WITHOUT_LOCK;
+  millpond_stats stats() WITHOUT_LOCK;
+  template <class Use>
+  auto with_ledger(const Use& use) WITHOUT_LOCK {
+    const Locked locked(lock_);
+    return use(observer_.ledger());
+  }
+  std::vector<millpond_span> survey() WITHOUT_LOCK;
+  std::string report(const std::optional<Refusal>& refusal = {}) WITHOUT_LOCK;
   /// Null ends the recording. The last recorder is not used after this returns.
-  void set_recorder(Recorder* recorder);
-  void check_guards();
-
-  void abandon() { store_.abandoned = true; }
+  void set_recorder(Recorder* recorder) WITHOUT_LOCK;
+  void check_guards() WITHOUT_LOCK { inspect(Checker::kAll); }
+  /// Throws if an owner's invariants, or those between them, do not hold.
+  void check_invariants() WITHOUT_LOCK;
 
  private:
-  Address allocate_locked(Bytes size, StreamHandle stream, const Capture& capture, Library library);
-  bool free_locked(Address address, std::optional<StreamHandle> stream);
-  Address admit(Block* block, Bytes requested, Library library);
-  void note_site(Block& block);
-  template <class Allocate>
-  Block* allocate_checked(const StreamRef& stream, Library library, Bytes size,
-                          const Allocate& allocate);
-  Block* take_for_any_stream(Bytes size, Library library);
-  bool adopt_guests(Block& block);
-  Block* allocate_slowly(Bytes size, StreamHandle handle, const Capture& capture, Library library);
-  Block* take_at_hand(Lane& lane, Bytes size);
-  void order_free_on(Block& block, StreamHandle handle);
-  [[noreturn]] void fail_for_memory(Bytes size, Library library);
+  struct Allocation {
+    Bytes size;
+    Library library;
+    std::optional<StreamHandle> stream;  ///< Empty for any.
+    Capture capture;
+    Tag heap = Heaps::kMainTag;
+    bool may_grow = true;
+    Site site = nullptr;
+    bool is_guarded = false;
+  };
+  enum class Freed : std::uint8_t { kYes, kNotOurs, kDeclined };
 
-  std::unique_ptr<Device> device_;
-  Store store_;
-  Ladder ladder_;
-  PrivatePools private_pools_;
+  /// Nobody can capture the legacy stream.
+  Capture capture_of(StreamHandle stream) {
+    return stream == StreamHandle::kLegacy ? Capture{} : device_->capture_of(stream);
+  }
+  Address allocate_quickly(Bytes requested, StreamHandle stream, Library library) WITHOUT_LOCK;
+  Freed free_quickly(Address address, std::optional<StreamHandle> stream) WITHOUT_LOCK;
+
+  [[gnu::noinline]] Address allocate_slowly(Allocation allocation) WITHOUT_LOCK;
+  Address try_to_allocate(const Allocation& allocation) WITHOUT_LOCK;
+  [[gnu::noinline]] Address allocate_checked(Allocation allocation) WITHOUT_LOCK;
+  Lane& lane_for(const Allocation& allocation) NEEDS_LOCK;
+  bool is_within_limit(Library library, Bytes more) NEEDS_LOCK;
+  [[gnu::noinline]] void guard(Block* block, Bytes requested) NEEDS_LOCK;
+  Address make_live(Block* block, Bytes requested, Site site) NEEDS_LOCK;
+  [[noreturn]] void refuse(const Allocation& allocation) WITHOUT_LOCK;
+  [[gnu::noinline]] bool free_slowly(Address address, std::optional<StreamHandle> stream) WITHOUT_LOCK;
+  void order_free_on(Block& block, StreamHandle handle) NEEDS_LOCK;
+  void inspect(Checker::Scope scope) WITHOUT_LOCK;
+  millpond_stats locked_stats() NEEDS_LOCK;
+
+  PoolLock lock_;
+  const std::unique_ptr<Device> device_;
+  const Tuning tuning_;
+  Surroundings surroundings_;
+  const std::shared_ptr<PageSource> source_;
+  std::atomic<bool> notes_sites_;  ///< For the checker, or a recorder that wants stacks.
+  std::atomic<bool> has_own_pages_ = false;
+  std::mutex inspector_;
+
+  Order order_ GUARDED;
+  PageTable pages_ GUARDED;
+  Heaps heaps_ GUARDED;
+
+  Observer observer_ GUARDED;
+  const std::unique_ptr<Checker> checker_ MILLPOND_ANNOTATION(pt_guarded_by(pool_lock));
+  Parking parking_ GUARDED;
+  PrivatePools private_pools_ GUARDED;
+  SlowPath slow_path_ GUARDED;
   Handover handover_;
-  OwnPages own_pages_{store_};
-  std::unique_ptr<Checker> checker_;
-  std::map<Library, Bytes> limits_;
+  std::map<Library, Bytes> pool_limits_ GUARDED;
+  std::array<Bytes, MILLPOND_MAX_LIBRARIES> library_limits_ GUARDED;
 };
+
+// ---- The fast path: within one lane, under the lock of its shard alone. It makes the choices
+// that the whole lock would, and declines, with nothing changed, whatever touches more.
+
+inline Address Pool::allocate(Bytes size, StreamHandle stream, Library library) {
+  if (size == 0) return 0;
+  const Capture capture = capture_of(stream);
+  const Address address = capture.state == Capture::kNone ? allocate_quickly(size, stream, library) : 0;
+  return address != 0 ? address : allocate_slowly({size, library, stream, capture});
+}
+
+inline Address Pool::allocate_quickly(Bytes requested, StreamHandle stream, Library library) {
+  const Bytes size = block_size(requested);
+  ShardLocked locked(lock_);
+  Heap& heap = heaps_.main();
+  Lane* lane = nullptr;
+  do {
+    lane = heap.find_lane(stream, library);
+    if (lane == nullptr) return 0;
+  } while (!locked.switch_to(lane->shard()));
+  const Stream& own = *lane->stream();
+  Ledger& ledger = observer_.ledger();
+  // A block that makes no new peak is within the library's limit if the peak is.
+  if (notes_sites_.load(std::memory_order_relaxed) || !parking_.is_at_rest() ||
+      !order_.fences().is_caught_up(own) || ledger.peak_live(library) > library_limits_[library]) {
+    return 0;
+  }
+  if (slow_path_.is_decaying() && ledger.allocations(lane->shard()) % tuning_.calls_between_decays == 0) {
+    return 0;
+  }
+  if (!own.is_registered() && (StreamRegistry::owes_event(own) || !order_.streams().is_still_named(own))) {
+    return 0;
+  }
+  const SizeClass size_class = size_class_of(size);
+  Extent* hole = heap.best_hole(*lane, size_class, size, order_.fences().was_quiet() || !own.is_host());
+  if (hole == nullptr || heap.is_shared(*hole, size_class) || is_loose_fit(hole->size, size, tuning_)) {
+    return 0;
+  }
+  Published<Block>* slot = heaps_.live().ready_slot({hole->begin, size});
+  if (slot == nullptr || !ledger.try_to_count(*lane, size, requested)) return 0;
+  Block* block = heap.take_front(*lane, size_class, hole, size);
+  block->requested = requested;
+  *slot = block;
+  observer_.on_allocate(*block);
+  return block->begin;
+}
+
+inline bool Pool::free(Address address, std::optional<StreamHandle> stream) {
+  const Freed freed = free_quickly(address, stream);
+  return freed == Freed::kDeclined ? free_slowly(address, stream) : freed == Freed::kYes;
+}
+
+inline Pool::Freed Pool::free_quickly(Address address, std::optional<StreamHandle> stream) {
+  ShardLocked locked(lock_);
+  Published<Block>* slot = nullptr;
+  Block* block = nullptr;
+  do {
+    slot = heaps_.live().likely_slot(address);
+    block = slot != nullptr ? *slot : static_cast<Block*>(nullptr);
+    if (block == nullptr) return Freed::kNotOurs;
+  } while (!locked.switch_to(block->lane->shard()));
+  if (block->begin != address) return Freed::kNotOurs;
+  const Lane& lane = *block->lane;
+  const std::optional<Epoch> epoch = order_.fences().stamped_epoch();
+  const bool is_plain = block->view == nullptr && block->reuse == Block::kAtOnce &&
+                        !block->is_guarded && block->uses.empty() && block->peer_uses.empty();
+  if (!is_plain || !epoch || !lane.is_listed() || (stream && *stream != lane.handle())) {
+    return Freed::kDeclined;
+  }
+  if (Stream& own = *lane.stream(); !own.is_registered() &&
+      !(stream && order_.fences().is_caught_up(own) && order_.streams().try_to_cover(own))) {
+    return Freed::kDeclined;
+  }
+  *slot = nullptr;
+  observer_.on_free(*block);
+  block->freed = *epoch;
+  heaps_.main().give_back(block);
+  return Freed::kYes;
+}
 
 }  // namespace millpond::core

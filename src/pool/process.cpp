@@ -30,7 +30,7 @@ Process& Process::make() {
 void Process::forget_parents_pools() {
   for (auto& slot : pools_) {
     if (Pool* pool = slot.exchange(nullptr)) {
-      pool->abandon();
+      pool->handover().abandon();
       parents_objects_.push_back(pool);
       inherited_blocks_ = true;
     }
@@ -74,22 +74,38 @@ std::unique_ptr<Device> Process::make_device(int device) {
   return make_cuda_device(driver(), device);
 }
 
-Surroundings Process::surroundings_of(int device, const Settings& settings) {
+Surroundings Process::surroundings_of(int device) {
   return {.device = device,
-          .all_streams_may_stall =
-              [this, waits = settings.soft_waits] { return !waits || all_streams_may_stall_; },
+          .all_streams_may_stall = [this] { return all_streams_may_stall_.load(); },
           .name_of = [this](Library library) { return name_of(library); },
           .ask_for_memory = [this, device] { ask_for_memory(device); },
           .shared_bytes = [this, device] { return shared_bytes_ ? (*shared_bytes_)(device) : 0; },
           .current_site = [this] { return sites_->current(); },
-          .on_overrun = std::bind_front(&Process::note_overrun, this)};
+          .on_overrun = std::bind_front(&Process::note_overrun, this),
+          .on_start = [this, device] { connect_peers(device); },
+          .on_fallback = [device](const std::string& text) {
+            std::fprintf(stderr, "millpond: on %s, %s.\n", device_label(device).c_str(), text.c_str());
+          }};
+}
+
+/// Enabling peer access between contexts does not cover mapped pages, and most libraries do it where
+/// we cannot see. So the GPUs on which this process allocates get access to each other's pools.
+void Process::connect_peers(int device) {
+  if (device < 0) return;
+  const std::lock_guard guard(peers_mutex_);
+  for (const int peer : allocating_gpus_) {
+    if (peer == device) return;
+    pool(device).device().offer_access_to(peer);
+    pool(peer).device().offer_access_to(device);
+  }
+  allocating_gpus_.push_back(device);
 }
 
 Pool& Process::make_pool(int device) {
   Settings chosen = settings();
   if (device == MILLPOND_HOST) chosen.segments = false;
   if (device == MILLPOND_DRY) chosen.checks = false;
-  auto made = std::make_unique<Pool>(make_device(device), chosen, surroundings_of(device, chosen));
+  auto made = std::make_unique<Pool>(make_device(device), chosen, surroundings_of(device));
   const std::lock_guard guard(mutex_);
   if (Pool* rival = existing(device)) return *rival;
   if (device != MILLPOND_DRY) {
@@ -185,8 +201,8 @@ void Process::ask_for_memory(int device) {
   const auto hooks = release_hooks_;
   guard.unlock();
   is_asking = true;
+  const std::unique_ptr<bool, void (*)(bool*)> until_done(&is_asking, [](bool* flag) { *flag = false; });
   for (const auto& [hook, argument] : hooks) hook(device, argument);
-  is_asking = false;
 }
 
 }  // namespace millpond::core

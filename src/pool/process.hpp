@@ -8,6 +8,7 @@
 #include <vector>
 
 #include "device/cuda/driver.hpp"
+#include "inspect/sites.hpp"
 #include "pool/pool.hpp"
 
 namespace millpond::core {
@@ -76,7 +77,8 @@ class Process {
   [[gnu::cold, gnu::noinline]] Pool& make_pool(int device);
   std::unique_ptr<Device> make_device(int device);
   void ask_for_memory(int device);
-  Surroundings surroundings_of(int device, const Settings& settings);
+  Surroundings surroundings_of(int device);
+  void connect_peers(int device);
   void flush_recording();
   Recorder* exchange_recorder(Recorder* recorder);
   void note_overrun(const std::string& description);
@@ -92,6 +94,9 @@ class Process {
   std::atomic<std::uint64_t> overruns_ = 0;
   std::atomic<bool> is_recording_ = false;
   Sites* sites_ = new Sites;
+
+  std::mutex peers_mutex_;
+  std::vector<int> allocating_gpus_;
 
   std::mutex mutex_;
   std::optional<Settings> settings_;

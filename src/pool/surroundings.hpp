@@ -3,7 +3,7 @@
 #include <functional>
 #include <string>
 
-#include "pool/block.hpp"
+#include "heap/lanes.hpp"
 
 namespace millpond::core {
 
@@ -12,7 +12,7 @@ struct Surroundings {
   int device = 0;
   /// Whether any stream may be waiting for another process.
   std::function<bool()> all_streams_may_stall = [] { return false; };
-  std::function<const char*(Library)> name_of = [](Library) { return "a library"; };
+  NameOf name_of = [](Library) { return "a library"; };
 
   // These are called with the pool unlocked.
 
@@ -22,11 +22,10 @@ struct Surroundings {
   std::function<Bytes()> shared_bytes = [] { return 0; };
   std::function<Site()> current_site = [] { return nullptr; };
   std::function<void(const std::string& description)> on_overrun = [](const std::string&) {};
+  /// Before the pool's first memory. Threads that race there may each call it.
+  std::function<void()> on_start = [] {};
+  /// Once, if this machine cannot give the pool memory in the usual way.
+  std::function<void(const std::string& fallback)> on_fallback = [](const std::string&) {};
 };
-
-inline std::string device_label(int device) {
-  if (device == MILLPOND_HOST) return "cpu";
-  return device == MILLPOND_DRY ? "the replay" : "cuda:" + std::to_string(device);
-}
 
 }  // namespace millpond::core

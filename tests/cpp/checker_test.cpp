@@ -43,7 +43,7 @@ TEST_F(Checked, AWritePastEitherEndIsReportedOnceWithItsSite) {
 }
 
 TEST_F(Checked, AFreedBlockIsPoisonedAtItsOwnLibrarysNextAllocationOnItsStream) {
-  const StreamHandle side = kept_stream();
+  const StreamHandle side = registered_stream();
   written(1);
   const Owned block = written(4096);
   pool->free(block.begin);
@@ -55,7 +55,7 @@ TEST_F(Checked, AFreedBlockIsPoisonedAtItsOwnLibrarysNextAllocationOnItsStream) 
 }
 
 TEST_F(Checked, PoisonRacesWithAReadThatWasNotRecorded) {
-  const StreamHandle side = kept_stream();
+  const StreamHandle side = registered_stream();
   for (const bool is_recorded : {true, false}) {
     const Owned block = written(4096);
     order(side, kLegacy);

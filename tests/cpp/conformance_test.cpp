@@ -4,7 +4,7 @@
 #include <thread>
 
 #include "device/marker.hpp"
-#include "order/capture_probes.hpp"
+#include "order/capture_gate.hpp"
 #include "support/simulation.hpp"
 
 // NOLINTNEXTLINE(bugprone-reserved-identifier)
@@ -133,6 +133,31 @@ TEST_P(Conformance, PollingAndMappingSpareAGlobalCapture) {
   EXPECT_NE(cuda->end_capture(stream), nullptr);
 }
 
+TEST_P(Conformance, UnmappingSparesAGlobalCaptureAndWaitsForNoKernel) {
+  const StreamHandle blocking = cuda->stream(true);
+  keep_busy(other);
+  device->record(event, other);
+  cuda->begin_capture(blocking);
+  device->sleep(blocking, 0);
+  const std::array pages{device->create_page(kLargePage).value(),
+                         device->create_page(kLargePage).value()};
+  const Range range{device->reserve(2 * kLargePage, kLargePage), 2 * kLargePage};
+  device->map(range.begin, pages, kLargePage);
+  device->unmap(range);
+  device->map(range.begin, pages, kLargePage);
+  device->unmap(range);
+  for (const PageHandle page : pages) device->destroy_page(page, kLargePage);
+  device->unreserve(range);
+  EXPECT_NE(cuda->end_capture(blocking), nullptr);
+  EXPECT_FALSE(device->is_done(event));
+}
+
+TEST_P(Conformance, TheTrialKeepsEveryFlag) {
+  EXPECT_TRUE(device->try_paging());
+  EXPECT_TRUE(device->can_map());
+  EXPECT_EQ(device->fallback(), "");
+}
+
 TEST_P(Conformance, TheLegacyStreamIsForbiddenWhileABlockingStreamCaptures) {
   const StreamHandle blocking = cuda->stream(true);
   cuda->begin_capture(blocking);
@@ -141,14 +166,14 @@ TEST_P(Conformance, TheLegacyStreamIsForbiddenWhileABlockingStreamCaptures) {
 }
 
 TEST_P(Conformance, AProbeTellsWhenACaptureEnds) {
-  CaptureProbes probes(*device);
+  CaptureGate gate(*device);
   cuda->begin_capture(stream);
   device->sleep(stream, 0);
-  probes.watch(stream, device->capture_of(stream).id);
+  gate.watch_capture(stream, device->capture_of(stream).id);
   device->sleep(stream, 0);
-  EXPECT_TRUE(probes.any_is_capturing());
+  EXPECT_FALSE(gate.is_open());
   EXPECT_NE(cuda->end_capture(stream), nullptr);
-  EXPECT_FALSE(probes.any_is_capturing());
+  EXPECT_TRUE(gate.is_open());
 }
 
 TEST_P(Conformance, AGraphDiesWithItsLastInstance) {

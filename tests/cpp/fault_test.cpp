@@ -17,7 +17,7 @@ class Faults : public OnSimulatedGpu, public testing::WithParamInterface<Setting
       has_failed_ = false;
       job();
       errors += has_failed_ ? 1 : 0;
-      pool->free(written(100 * kMiB, kept_stream()).begin);
+      pool->free(written(100 * kMiB, registered_stream()).begin);
       pool->trim();
       ASSERT_EQ(pool->stats().live_bytes + held() + sim::census().bytes, 0);
       ASSERT_THAT(sim::take_violations(), testing::IsEmpty());
@@ -64,7 +64,7 @@ class Faults : public OnSimulatedGpu, public testing::WithParamInterface<Setting
 
 TEST_P(Faults, InAllocatingStitchingAndTrimming) {
   fail_each_call_of([&] {
-    const StreamHandle side = kept_stream();
+    const StreamHandle side = registered_stream();
     const std::array blocks{take(32 * kMiB, kLegacy), take(32 * kMiB, kLegacy),
                             take(32 * kMiB, kLegacy), take(100, side)};
     drop(blocks[0]);
@@ -79,7 +79,7 @@ TEST_P(Faults, InAllocatingStitchingAndTrimming) {
 TEST_P(Faults, InRecordingLendingAndFreeingOnOtherStreams) {
   fail_each_call_of([&] {
     pool->set_limit(0, 144 * kMiB);
-    const StreamHandle kept = kept_stream();
+    const StreamHandle kept = registered_stream();
     const StreamHandle borrowed = cuda.stream();
     for (const StreamHandle other : {kept, borrowed}) {
       const Owned recorded = take(64 * kMiB, kLegacy);
@@ -93,7 +93,7 @@ TEST_P(Faults, InRecordingLendingAndFreeingOnOtherStreams) {
       drop(lent);
       drop(take(64 * kMiB, other), other);
     }
-    EXPECT_TRUE(attempt([&] { pool->let_go(kept); }));
+    EXPECT_TRUE(attempt([&] { pool->unregister_stream(kept); }));
     cuda.destroy(kept);
     cuda.destroy(borrowed);
   });
@@ -119,8 +119,9 @@ TEST_P(Faults, InAllocatingOwnPages) {
   fail_each_call_of([&] {
     for (int round = 0; round < 12; ++round) {
       Address address = 0;
-      retrying([&] { address = pool->allocate_own_pages(kMiB); });
-      EXPECT_TRUE(attempt([&] { pool->free_own_pages(address); }));
+      retrying([&] { address = pool->allocate_on_own_pages(kMiB); });
+      drop({{address, kMiB}});
+      retrying([&] { pool->collect(); });
     }
   });
 }
@@ -130,7 +131,7 @@ TEST_P(Faults, AnotherProcessTakesTheFreeMemoryAndLaterGivesItBack) {
   const Owned kept = written(200 * kMiB);
   pool->free(written(400 * kMiB).begin);
   sim::set_foreign_bytes(4 * kGiB - held());
-  pool->free(written(300 * kMiB, kept_stream(), 1).begin);
+  pool->free(written(300 * kMiB, registered_stream(), 1).begin);
   expect_failure(MILLPOND_OUT_OF_MEMORY, "end other processes", [&] { written(kGiB); });
   kept.use_on(kLegacy);
   sim::set_foreign_bytes(0);

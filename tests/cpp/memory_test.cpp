@@ -1,4 +1,5 @@
 // How much the pool holds: stitching, limits and trimming.
+#include "device/dry/dry_device.hpp"
 #include "support/simulation.hpp"
 
 namespace millpond::test {
@@ -46,7 +47,7 @@ TEST_F(Memory, ViewsWhosePagesWereGivenBackDoNotPileUp) {
 }
 
 TEST_F(Memory, ALargeBlockTakesAnotherStreamsTightHoleOnceItsWorkIsOver) {
-  const StreamHandle other = kept_stream();
+  const StreamHandle other = registered_stream();
   const Owned tight = written(32 * kMiB, other);
   written(32 * kMiB);
   const Owned roomy = written(256 * kMiB);
@@ -61,7 +62,7 @@ TEST_F(Memory, ALargeBlockTakesAnotherStreamsTightHoleOnceItsWorkIsOver) {
 
 TEST_F(Memory, AnEmptyPoolServesItsWholeLimitAfterMixedSizesOnTwoStreams) {
   pool->set_limit(0, kGiB);
-  const std::array streams{kept_stream(), kept_stream()};
+  const std::array streams{registered_stream(), registered_stream()};
   std::vector<Address> blocks;
   for (Bytes size = 100; size < 200 * kMiB; size = size * 3 / 2) {
     blocks.push_back(written(size, streams.at(blocks.size() % 2)).begin);
@@ -71,9 +72,9 @@ TEST_F(Memory, AnEmptyPoolServesItsWholeLimitAfterMixedSizesOnTwoStreams) {
   EXPECT_EQ(pool->stats().peak_held_bytes, kGiB);
 }
 
-TEST_F(Memory, CongestedStreamsGrowByHalfAndThenTradeHoles) {
-  restart({}, {.is_congested = true});
-  const std::array streams{kept_stream(), kept_stream(), kept_stream()};
+TEST_F(Memory, ContendedStreamsGrowByHalfAndThenTradeHoles) {
+  restart({}, {.waits = true}, {}, kAlwaysContended);
+  const std::array streams{registered_stream(), registered_stream(), registered_stream()};
   for (int round = 0; round < 9; ++round) {
     const StreamHandle stream = streams.at(round % streams.size());
     std::array<Address, 16> blocks{};
@@ -103,7 +104,7 @@ TEST_F(Memory, AFullDeviceIsAnErrorOnlyIfTheRequestCannotFit) {
   sim::set_foreign_bytes(4 * kGiB - 512 * kMiB);
   make_holes(8);
   expect_failure(MILLPOND_OUT_OF_MEMORY, "Tried to allocate", [&] { written(257 * kMiB); });
-  written(256 * kMiB, kept_stream());
+  written(256 * kMiB, registered_stream());
   EXPECT_EQ(held(), 512 * kMiB);
 }
 
@@ -153,8 +154,63 @@ TEST_F(Memory, AGraphOwnsWhatItsStreamsAllocatedUntilItDies) {
   EXPECT_EQ(pool->stats().private_bytes, 0);
 }
 
+TEST_F(Memory, APrivatePoolGrowsInPlaceWhateverTheOrderOfItsRequests) {
+  const Tag id = pool->open_private(nullptr);
+  for (Bytes size = 30 * kMiB; size <= 600 * kMiB; size += 30 * kMiB) {
+    const std::array blocks{pool->allocate_privately(id, size, kLegacy, 0, true),
+                            pool->allocate_privately(id, size, kLegacy, 0, true)};
+    for (const Address block : blocks) pool->free(block);
+  }
+  EXPECT_EQ(held(), 1200 * kMiB);
+}
+
+TEST_F(Memory, ACaptureOnAFullCardGetsThePoolsIdleMemory) {
+  pool->set_limit(0, 256 * kMiB);
+  pool->free(written(256 * kMiB).begin);
+  const StreamHandle origin = registered_stream();
+  cuda.synchronize(kLegacy);
+  pool->announce_capture(true);
+  cuda.begin_capture(origin);
+  pool->free(written(256 * kMiB, origin).begin);
+  EXPECT_NE(cuda.end_capture(origin), nullptr);
+}
+
+TEST_F(Memory, ShortLivedPrivatePoolsDoNotPileUp) {
+  restart({.pace = sim::Pace::kEarly}, {}, {}, kNeverSaves);
+  for (int round = 0; round < 100; ++round) {
+    const Tag id = pool->open_private(nullptr);
+    pool->free(pool->allocate_privately(id, 64 * kMiB, kLegacy, 0, true));
+    pool->close_private(id);
+  }
+  EXPECT_EQ(pool->stats().peak_held_bytes, 64 * kMiB);
+  EXPECT_EQ(sim::census().reservations, 1);
+}
+
+TEST_F(Memory, ARefusalMakesNoPages) {
+  written(1);
+  sim::set_foreign_bytes(3 * kGiB);
+  const std::uint64_t made = sim::calls("cuMemCreate");
+  expect_failure(MILLPOND_OUT_OF_MEMORY, "Tried to allocate", [&] { written(1100 * kMiB); });
+  EXPECT_EQ(sim::calls("cuMemCreate"), made);
+}
+
+TEST(Allowance, SizesThatNeverRepeatGrowThePoolAndItShrinksOnceTheyHavePassed) {
+  Pool pool(make_dry_device(), {});
+  Address last = 0;
+  const auto replace = [&](Bytes size, std::uint64_t nanoseconds) {
+    pool.free(std::exchange(last, pool.allocate(size, kLegacy, 0)));
+    pool.device().sleep(kLegacy, nanoseconds);
+  };
+  for (Bytes size = 4 * kMiB; size <= 1600 * kMiB; size += 4 * kMiB) replace(size, 1'000'000);
+  const millpond_stats busy = pool.stats();
+  EXPECT_LT(busy.pages_mapped, 3000);
+  EXPECT_GT(busy.held_bytes, 1.1 * busy.peak_live_bytes);
+  for (int step = 0; step < 30'000; ++step) replace(1600 * kMiB, 1'000'000);
+  EXPECT_LE(pool.stats().held_bytes, 1.02 * busy.peak_live_bytes + 32 * kMiB);
+}
+
 TEST_F(Memory, APrivatePoolRevivesABlockAtItsAddress) {
-  const PrivateId id = pool->with_private_pools([](auto& pools) { return pools.open(nullptr); });
+  const Tag id = pool->open_private(nullptr);
   const Address first = pool->allocate_privately(id, 1000, kLegacy, 0, true);
   const Address second = pool->allocate_privately(id, 1000, kLegacy, 0, true);
   expect_failure(MILLPOND_INVALID_ARGUMENT, "not a free range",
@@ -162,7 +218,7 @@ TEST_F(Memory, APrivatePoolRevivesABlockAtItsAddress) {
   pool->free(first);
   pool->free(second);
   pool->revive(id, second, 1000);
-  pool->with_private_pools([&](auto& pools) { pools.close(id); });
+  pool->close_private(id);
   EXPECT_EQ(pool->stats().private_bytes, kSmallPage);
   pool->free(second);
   EXPECT_EQ(pool->stats().private_bytes, 0);

@@ -20,15 +20,19 @@ TEST(Placement, AHoleIsFoundByTheSizeThatLeftItAndAllHolesMergeAgain) {
   Extents extents;
   HoleSet holes;
   extents.release(extents.open(kRange), holes, 0);
+  const auto take = [&](Bytes size) {
+    Extent* hole = holes.best_fit(size);
+    return extents.take(hole, {hole->begin, size});
+  };
   std::vector<Extent*> taken;
   for (int count = 0; count < 1000; ++count) {
     const Bytes size = random_size(random);
-    taken.push_back(extents.take(holes.best_fit(size), size));
+    taken.push_back(take(size));
   }
   for (std::size_t index = 0; index + 1 < taken.size(); ++index) {
     const Range range = *taken[index];
     extents.release(taken[index], holes, 0);
-    taken[index] = extents.take(holes.best_fit(range.size), range.size);
+    taken[index] = take(range.size);
     ASSERT_EQ(taken[index]->begin, range.begin);
   }
   std::ranges::shuffle(taken, random);

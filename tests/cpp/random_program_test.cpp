@@ -29,8 +29,8 @@ TEST(RandomPrograms, PassTheOrderCheckerOnFourThreads) { expect_no_faults(4, 40)
 TEST(RandomPrograms, RaiseNoFalseAlarmWhenChecked) { expect_no_faults(1, 100, true); }
 TEST(RandomPrograms, RaiseNoFalseAlarmWhenCheckedOnFourThreads) { expect_no_faults(4, 15, true); }
 
-TEST(RandomPrograms, FailWithoutGracePeriods) {
-  EXPECT_GE(programs_with_races({.grace_periods = false}), 20);
+TEST(RandomPrograms, FailWhenGracePeriodsEndEarly) {
+  EXPECT_GE(programs_with_races({.events_lie = true}), 20);
 }
 
 TEST(RandomPrograms, FailWhenThePoolsWaitsAreDropped) {

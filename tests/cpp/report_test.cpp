@@ -17,7 +17,7 @@ class Report : public OnSimulatedGpu {
     return "";
   }
   void hold_privately(Bytes size) {
-    const PrivateId id = pool->with_private_pools([](auto& pools) { return pools.open(nullptr); });
+    const Tag id = pool->open_private(nullptr);
     pool->free(pool->allocate_privately(id, size, kLegacy, 0, true));
   }
 };
@@ -51,7 +51,7 @@ TEST_F(Report, ItFitsOneScreenWhateverThePoolHolds) {
   const std::string name(500, 'n');
   restart({}, {},
           {.name_of = [&](Library) { return name.c_str(); }, .shared_bytes = [] { return 1; }});
-  const StreamHandle side = kept_stream();
+  const StreamHandle side = registered_stream();
   for (Library library = 0; library < MILLPOND_MAX_LIBRARIES; ++library) {
     written(kMiB, kLegacy, library);
     hold_privately(kMiB);

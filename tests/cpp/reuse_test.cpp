@@ -4,7 +4,11 @@
 namespace millpond::test {
 namespace {
 
-using Reuse = OnSimulatedGpu;
+/// With waits on, memory changes hands as early as it ever does.
+class Reuse : public OnSimulatedGpu {
+ protected:
+  Reuse() { restart({}, {.waits = true}); }
+};
 
 TEST_F(Reuse, TheSameLaneGetsItsBlockBackWithNoDriverCall) {
   const Address first = written(40 * kMiB).begin;
@@ -15,20 +19,20 @@ TEST_F(Reuse, TheSameLaneGetsItsBlockBackWithNoDriverCall) {
 }
 
 TEST_F(Reuse, AnotherStreamFollowsAReadThatNobodyRecorded) {
-  const StreamHandle maker = kept_stream();
-  const StreamHandle reader = kept_stream();
+  const StreamHandle maker = registered_stream();
+  const StreamHandle reader = registered_stream();
   const Owned block = written(64 * kMiB, maker);
   order(reader, maker);
   block.use_on(reader);
   pool->free(block.begin);
   cuda.synchronize(maker);
-  written(64 * kMiB, kept_stream());
+  written(64 * kMiB, registered_stream());
   EXPECT_EQ(held(), 64 * kMiB);
   EXPECT_EQ(pool->stats().host_waits, 0);
 }
 
 TEST_F(Reuse, AnotherLibraryOnTheSameStreamFollowsSuchAReadToo) {
-  const StreamHandle reader = kept_stream();
+  const StreamHandle reader = registered_stream();
   const Owned block = written(64 * kMiB, kLegacy, 1);
   order(reader, kLegacy);
   block.use_on(reader);
@@ -39,14 +43,10 @@ TEST_F(Reuse, AnotherLibraryOnTheSameStreamFollowsSuchAReadToo) {
 
 TEST_F(Reuse, ABorrowedStreamFollowsTheWorkOnAHoleReclaimedForIt) {
   const StreamHandle borrowed = cuda.stream();
-  const Owned tight = written(32 * kMiB);
-  written(32 * kMiB);
-  const Owned roomy = written(128 * kMiB, borrowed);
-  pool->free(roomy.begin, borrowed);
-  cuda.synchronize(borrowed);
-  tight.use_on(kLegacy);
-  pool->free(tight.begin);
-  EXPECT_EQ(written(32 * kMiB, borrowed).begin, tight.begin);
+  const Owned block = written(32 * kMiB);
+  written(32 * kMiB, borrowed);
+  pool->free(block.begin);
+  EXPECT_EQ(written(32 * kMiB, borrowed).begin, block.begin);
 }
 
 TEST_F(Reuse, ABorrowedStreamReusesItsBlockAndAHeirToItsHandleFollowsItsLastUse) {
@@ -64,7 +64,7 @@ TEST_F(Reuse, ABorrowedStreamReusesItsBlockAndAHeirToItsHandleFollowsItsLastUse)
 }
 
 TEST_F(Reuse, AParkedBlockComesBackAtTheNextAllocation) {
-  const StreamHandle side = kept_stream();
+  const StreamHandle side = registered_stream();
   for (int round = 0; round < 100; ++round) {
     const Owned block = written(4 * kKiB);
     order(side, kLegacy);
@@ -79,7 +79,7 @@ TEST_F(Reuse, AParkedBlockComesBackAtTheNextAllocation) {
 
 TEST_F(Reuse, ARunOfTinyRecordedBlocksSharesEvents) {
   restart({.pace = sim::Pace::kEarly});
-  const StreamHandle side = kept_stream();
+  const StreamHandle side = registered_stream();
   for (int round = 0; round < 1600; ++round) {
     const Address block = pool->allocate(4 * kKiB, kLegacy, 0);
     pool->record_stream(block, side);
@@ -90,7 +90,7 @@ TEST_F(Reuse, ARunOfTinyRecordedBlocksSharesEvents) {
 }
 
 TEST_F(Reuse, ABatchStillWaitsForItsStream) {
-  const StreamHandle side = kept_stream();
+  const StreamHandle side = registered_stream();
   for (int round = 0; round < 200; ++round) {
     const Owned block = written(4 * kKiB);
     order(side, kLegacy);
@@ -104,7 +104,7 @@ TEST_F(Reuse, ABatchStillWaitsForItsStream) {
 
 TEST_F(Reuse, AHostFarAheadOfARecordedStreamStaysUnderTheLimit) {
   pool->set_limit(0, kGiB);
-  const StreamHandle side = kept_stream();
+  const StreamHandle side = registered_stream();
   for (int round = 0; round < 100; ++round) {
     const Owned block = written(256 * kMiB);
     order(side, kLegacy);
@@ -119,7 +119,7 @@ TEST_F(Reuse, AHostFarAheadOfARecordedStreamStaysUnderTheLimit) {
 TEST_F(Reuse, AHostWaitSurvivesItsEventsCompletingAsItBegins) {
   for (std::uint64_t seed = 1; seed <= 30; ++seed) {
     restart({.pace = sim::Pace::kRandom, .seed = seed});
-    const StreamHandle side = kept_stream();
+    const StreamHandle side = registered_stream();
     std::vector<Owned> blocks(400);  // More than the events that are kept as spares.
     std::ranges::generate(blocks, [&] { return written(2 * kMiB); });
     order(side, kLegacy);
@@ -137,11 +137,11 @@ TEST_F(Reuse, ABlockForAnyStreamIsSafeOnAllThatAreKnown) {
   for (const bool are_kept : {true, false}) {
     restart();
     pool->set_limit(0, 64 * kMiB);
-    if (!are_kept) pool->count_unkept_user(true);
+    if (!are_kept) pool->count_unregistered_user(true);
     const std::array streams{cuda.stream(), cuda.stream(), cuda.stream()};
     for (int round = 0; round < 9; ++round) {
       const Owned block{{pool->allocate_for_any_stream(64 * kMiB, 1), 64 * kMiB}, sim::new_owner()};
-      if (are_kept && round < 3) pool->keep(streams.at(round));
+      if (are_kept && round < 3) pool->register_stream(streams.at(round));
       block.use_on(streams.at(round % 3));
       pool->free(block.begin);
     }
@@ -150,11 +150,11 @@ TEST_F(Reuse, ABlockForAnyStreamIsSafeOnAllThatAreKnown) {
   }
 }
 
-class StreamLifetime : public OnSimulatedGpu, public testing::WithParamInterface<bool> {
+class StreamLifetime : public Reuse, public testing::WithParamInterface<bool> {
  protected:
-  StreamHandle open() { return GetParam() ? kept_stream() : cuda.stream(); }
+  StreamHandle open() { return GetParam() ? registered_stream() : cuda.stream(); }
   void close(StreamHandle stream) {
-    if (GetParam()) pool->let_go(stream);
+    if (GetParam()) pool->unregister_stream(stream);
     cuda.destroy(stream);
   }
 };
@@ -200,9 +200,9 @@ INSTANTIATE_TEST_SUITE_P(Streams, StreamLifetime, testing::Bool(),
 /// stream launches a second collective, ranks that allocate differently could wait for each other.
 TEST_F(Reuse, NoWaitIsAddedWhileACollectiveMayBeBlocked) {
   const auto waits_for_collective = [&](bool is_marked) {
-    restart({}, {}, {.all_streams_may_stall = [=] { return is_marked; }});
-    const StreamHandle first = kept_stream();
-    const StreamHandle second = kept_stream();
+    restart({}, {.waits = true}, {.all_streams_may_stall = [=] { return is_marked; }});
+    const StreamHandle first = registered_stream();
+    const StreamHandle second = registered_stream();
     pool->free(written(256 * kMiB, first).begin);
     written(256 * kMiB, second);
     return sim::is_ordered_after(raw(second), raw(first));
@@ -212,8 +212,8 @@ TEST_F(Reuse, NoWaitIsAddedWhileACollectiveMayBeBlocked) {
 }
 
 TEST_F(Reuse, OneBusyStreamThatMayStallRulesOutWaits) {
-  const StreamHandle first = kept_stream();
-  const StreamHandle second = kept_stream();
+  const StreamHandle first = registered_stream();
+  const StreamHandle second = registered_stream();
   pool->note_may_stall(first);
   pool->free(written(256 * kMiB, first).begin);
   written(256 * kMiB, second);
@@ -222,7 +222,7 @@ TEST_F(Reuse, OneBusyStreamThatMayStallRulesOutWaits) {
 
 TEST_F(Reuse, ContextFencesCoverAStreamThatIsNeverNamed) {
   const auto races = [&](bool context_fences) {
-    restart({}, {.context_fences = context_fences});
+    restart({}, {.context_fences = context_fences, .waits = true});
     const StreamHandle secret = cuda.stream();
     const Owned block = written(64 * kMiB, kLegacy, 1);
     order(secret, kLegacy);

@@ -23,7 +23,7 @@ class Threads : public testing::Test {
   /// Its lanes lie in the shard of a thread that has ended.
   StreamHandle stream_of_another_thread() {
     const StreamHandle stream = pool.device().create_stream();
-    pool.keep(stream);
+    pool.register_stream(stream);
     std::jthread([&] {
       for (const Library library : {0, 1}) pool.free(pool.allocate(1, stream, library));
     }).join();
@@ -117,7 +117,7 @@ TEST_F(Threads, NeighboursNeverOverlapWhileOthersFreeAndTrim) {
   });
   const auto work = [&](std::size_t thread) {
     const StreamHandle stream = pool.device().create_stream();
-    pool.keep(stream);
+    pool.register_stream(stream);
     std::mt19937_64 random(thread);
     for (int step = 1; step <= 20'000; ++step) {
       auto& owners = slots.at(random() % 16 == 0 ? random() % kThreads : thread);
@@ -127,7 +127,7 @@ TEST_F(Threads, NeighboursNeverOverlapWhileOthersFreeAndTrim) {
       if (random() % 8000 == 0) pool.trim();
       if (step % 2000 == 0) rounds.arrive_and_wait();
     }
-    pool.let_go(stream);
+    pool.unregister_stream(stream);
   };
   std::vector<std::jthread> threads;
   for (std::size_t thread = 0; thread < kThreads; ++thread) threads.emplace_back(work, thread);
@@ -149,7 +149,7 @@ TEST_F(Threads, ARecordingHasEveryRowOfEveryShard) {
     pool.set_recorder(&recorder);
     const auto work = [&] {
       const StreamHandle stream = pool.device().create_stream();
-      pool.keep(stream);
+      pool.register_stream(stream);
       for (int pair = 0; pair < kPairs; ++pair) pool.free(pool.allocate(1, stream, 0));
     };
     std::array threads{std::jthread(work), std::jthread(work)};
@@ -159,21 +159,6 @@ TEST_F(Threads, ARecordingHasEveryRowOfEveryShard) {
   std::ifstream file(path);
   std::filesystem::remove(path);
   EXPECT_EQ(std::count(std::istreambuf_iterator<char>(file), {}, '\n'), 2 + 4 * kPairs);
-}
-
-TEST(Congestion, OnlyStallsThatPersistLetThreadsSpreadAndOnlySoFar) {
-  Budget budget(100 * kGiB);
-  EXPECT_FALSE(budget.is_congested(500, 500));
-  EXPECT_FALSE(budget.is_congested(10'000, 1'000'000));
-  EXPECT_TRUE(budget.is_congested(20'000, 1'050'000));
-  EXPECT_FALSE(budget.is_congested(20'000, 1'100'000));
-
-  budget.note_live(2 * kGiB);
-  budget.charge(2 * kGiB);
-  EXPECT_TRUE(budget.may_spread(kGiB));
-  EXPECT_FALSE(budget.may_spread(kGiB + 1));
-  budget.set_limit(2 * kGiB);
-  EXPECT_FALSE(budget.may_spread(1));
 }
 
 }  // namespace

@@ -10,8 +10,7 @@ SIM_API cuInit(unsigned /*flags*/) {
 }
 
 SIM_API cuDriverGetVersion(int* version) {
-  *version = 13000;
-  return cu::kSuccess;
+  return call(__func__, kGivesBack, [&](Machine& sim) { *version = sim.options.driver_version; });
 }
 
 SIM_API cuGetErrorString(cu::Result /*result*/, const char** text) {
@@ -40,8 +39,12 @@ SIM_API cuDeviceGetUuid_v2(void* uuid, int device) {
   });
 }
 
-SIM_API cuDeviceGetAttribute(int* value, cu::Attribute /*attribute*/, int /*device*/) {
-  return call(__func__, kMayFail, [&](Machine& sim) { *value = sim.options.virtual_memory; });
+SIM_API cuDeviceGetAttribute(int* value, cu::Attribute attribute, int /*device*/) {
+  return call(__func__, kMayFail, [&](Machine& sim) { *value = attribute != cu::kIntegrated && sim.options.virtual_memory; });
+}
+
+SIM_API cuDeviceCanAccessPeer(int* is_possible, int device, int peer) {
+  return call(__func__, kGivesBack, [&](Machine& sim) { *is_possible = sim.options.are_peers && device != peer; });
 }
 
 SIM_API cuDeviceTotalMem_v2(std::size_t* bytes, int /*device*/) {

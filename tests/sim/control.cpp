@@ -59,8 +59,19 @@ std::uint64_t fail_call(std::uint64_t nth) {
   return locked([&](Machine& sim) { return std::exchange(sim.calls_to_failure, nth); });
 }
 
+void before_call(const std::string& name, std::function<void()> function) {
+  locked([&](Machine& sim) {
+    sim.hooks.erase(name);
+    if (function) sim.hooks[name] = std::move(function);
+  });
+}
+
 void lose_context() {
   locked([](Machine& sim) { sim.has_faulted = true; });
+}
+
+void leave_no_addresses() {
+  locked([](Machine& sim) { sim.options.addresses = sim.reserved; });
 }
 
 void set_foreign_bytes(Bytes bytes) {
@@ -73,6 +84,7 @@ Census census(int device) {
     return Census{.bytes = sim.contexts.at(device).bytes,
                   .mappings = sim.mappings.size(),
                   .reservations = sim.reservations.size(),
+                  .reserved = sim.reserved,
                   .streams = sim.streams.size(),
                   .events = sim.events.size(),
                   .exportable_pages =

@@ -54,6 +54,7 @@ struct Physical {
   int device = 0;
   Bytes size = 0;
   bool is_exportable = false;
+  bool is_broken = false;
   Shadow shadow;
 };
 
@@ -110,11 +111,13 @@ struct Machine {
   std::size_t last_stream_id = 0;
   std::uint64_t last_handle = 0;
   std::uint64_t last_owner = 0;
+  Bytes reserved = 0;
   Address next_address = Address{1} << 45;
   Bytes foreign_bytes = 0;
   std::uint64_t calls_to_failure = 0;
   bool has_faulted = false;
   std::map<std::string_view, std::uint64_t> calls;
+  std::map<std::string, std::function<void()>, std::less<>> hooks;
   std::vector<std::string> violations;
 };
 
@@ -128,7 +131,13 @@ enum Fallibility { kMayFail, kGivesBack };
 /// Runs the body of a driver function, which reports failure by throwing a cu::Result.
 template <class Body>
 cu::Result call(std::string_view name, Fallibility fallibility, const Body& body) {
-  const std::lock_guard guard(mutex());
+  std::unique_lock guard(mutex());
+  if (const auto hook = machine()->hooks.find(name); hook != machine()->hooks.end()) {
+    const std::function<void()> function = hook->second;
+    guard.unlock();
+    function();
+    guard.lock();
+  }
   Machine& sim = *machine();
   ++sim.calls[name];
   if (sim.has_faulted) return kIllegalAddress;

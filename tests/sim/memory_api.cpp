@@ -69,6 +69,8 @@ SIM_API cuMemAddressReserve(cu::Pointer* pointer, std::size_t size, std::size_t 
                             cu::Pointer /*hint*/, std::uint64_t /*flags*/) {
   return call(__func__, kMayFail, [&](Machine& sim) {
     if (size == 0 || size % kGranularity != 0) sim.reject(cu::kInvalidValue, "an odd reservation");
+    if (size > sim.options.addresses - sim.reserved) throw cu::Result{cu::kOutOfMemory};
+    sim.reserved += size;
     *pointer = take_addresses(sim, size, alignment);
     sim.reservations[*pointer] = size;
   });
@@ -80,6 +82,7 @@ SIM_API cuMemAddressFree(cu::Pointer pointer, std::size_t size) {
     if (!reservation || reservation.mapped() != size || is_mapped_within(sim, {pointer, size})) {
       sim.reject(cu::kInvalidValue, "addresses were freed in part, twice or while mapped");
     }
+    sim.reserved -= size;
   });
 }
 
@@ -90,6 +93,8 @@ SIM_API cuMemCreate(cu::Allocation* page, std::size_t size,
     auto memory = make_physical(sim, properties->location.id, size);
     memory->is_exportable =
         properties->handle_types == cu::kDescriptorHandle && properties->rdma_capable != 0;
+    memory->is_broken = sim.options.all_pages_fail ||
+                        (sim.options.rdma_pages_fail && properties->rdma_capable != 0);
     sim.pages[*page = ++sim.last_handle] = std::move(memory);
   });
 }
@@ -117,10 +122,18 @@ SIM_API cuMemMap(cu::Pointer pointer, std::size_t size, std::size_t offset, cu::
 
 SIM_API cuMemUnmap(cu::Pointer pointer, std::size_t size) {
   return call(__func__, kGivesBack, [&](Machine& sim) {
-    const auto mapping = sim.mappings.extract(pointer);
-    if (!mapping || mapping.mapped().size != size) sim.reject(cu::kInvalidValue, "a bad unmap");
-    if (!sim.seen.covers(mapping.mapped().kernels)) {
-      sim.violations.emplace_back("a page was unmapped while a kernel could still use it");
+    const auto reservation = sim.reservations.upper_bound(pointer);
+    if (reservation != sim.reservations.end() && reservation->first < pointer + size) {
+      throw cu::Result{cu::kInvalidValue};
+    }
+    for (const Address end = pointer + size; pointer != end;) {
+      const auto mapping = sim.mappings.extract(pointer);
+      if (!mapping || (pointer += mapping.mapped().size) > end) {
+        sim.reject(cu::kInvalidValue, "a bad unmap");
+      }
+      if (!sim.seen.covers(mapping.mapped().kernels)) {
+        sim.violations.emplace_back("a page was unmapped while a kernel could still use it");
+      }
     }
   });
 }
@@ -131,7 +144,11 @@ SIM_API cuMemSetAccess(cu::Pointer pointer, std::size_t size, const cu::Access* 
     for (Address at = pointer; at < pointer + size;) {
       const auto found = sim.mappings.find(at);
       if (found == sim.mappings.end()) sim.reject(cu::kInvalidValue, "access to no mapping");
+      if (found->second.memory->is_broken) throw cu::Result{cu::kUnknown};
       for (std::size_t index = 0; index < count; ++index) {
+        if (!sim.options.are_peers && access[index].location.id != found->second.memory->device) {
+          sim.reject(cu::kInvalidDevice, "access for a GPU that is no peer");
+        }
         found->second.access.at(access[index].location.id) = true;
       }
       at += found->second.size;

@@ -1,6 +1,7 @@
 #pragma once
 
 #include <cstdint>
+#include <functional>
 #include <string>
 #include <vector>
 
@@ -27,6 +28,14 @@ struct Options {
   bool drops_waits = false;  ///< cuStreamWaitEvent does nothing, to show that the checker notices.
   bool exports_pages = true;
   bool has_stream_values = true;  ///< 64-bit writes and waits.
+  bool events_lie = false;   ///< Every query succeeds though nothing completes, likewise.
+  int driver_version = 13000;
+  bool are_peers = true;  ///< Whether the two GPUs can reach each other's memory.
+
+  // Faults that users have reported.
+  bool rdma_pages_fail = false;  ///< WSL2: cuMemSetAccess gives 999 for pages with that flag.
+  bool all_pages_fail = false;   ///< The same for every page.
+  core::Bytes addresses = core::kUnlimited;  ///< Jetson, `ulimit -v`: the most that can be reserved.
 };
 
 /// Starts again with nothing made. No thread may be using the driver.
@@ -50,8 +59,12 @@ std::vector<std::string> take_violations();
 /// Makes the `nth` call from now fail, of those that do not give something back. 0 cancels.
 /// Returns how many calls were left until the failure that this replaces.
 std::uint64_t fail_call(std::uint64_t nth);
+/// Runs `function` on the calling thread before each call of that name. An empty one ends that.
+void before_call(const std::string& name, std::function<void()> function);
 /// From now on every call fails, as it does once a kernel has used an illegal address.
 void lose_context();
+/// From now on no more addresses can be reserved.
+void leave_no_addresses();
 /// Takes memory of device 0, as another process would.
 void set_foreign_bytes(core::Bytes bytes);
 
@@ -59,6 +72,7 @@ struct Census {
   core::Bytes bytes = 0;
   std::size_t mappings = 0;
   std::size_t reservations = 0;
+  core::Bytes reserved = 0;
   std::size_t streams = 0;
   std::size_t events = 0;
   std::size_t exportable_pages = 0;  ///< With the descriptor and RDMA flags.

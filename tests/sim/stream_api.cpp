@@ -105,6 +105,9 @@ SIM_API cuEventRecord(cu::Event handle, cu::Stream on) {
 SIM_API cuCtxRecordEvent(cu::Context /*context*/, cu::Event handle) {
   return call(__func__, kMayFail, [&](Machine& sim) {
     Event& event = sim.event_of(handle);
+    if (sim.options.driver_version < cu::kContextEventsSince) {
+      sim.reject(cu::kUnknown, "this driver has no cuCtxRecordEvent");
+    }
     sim.require_no_capture(event.device, "cuCtxRecordEvent");
     event = {event.device, sim.contexts.at(event.device).all_work};
   });
@@ -113,6 +116,7 @@ SIM_API cuCtxRecordEvent(cu::Context /*context*/, cu::Event handle) {
 SIM_API cuEventQuery(cu::Event handle) {
   return call(__func__, kMayFail, [&](Machine& sim) {
     const Event& event = event_for_host(sim, handle, "cuEventQuery");
+    if (sim.options.events_lie) return;
     const Pace pace = sim.options.pace;
     const bool is_lucky = pace == Pace::kEarly || (pace == Pace::kRandom && sim.random() % 4 == 0);
     if (!is_lucky && !sim.seen.covers(event.clock)) throw cu::Result{cu::kNotReady};

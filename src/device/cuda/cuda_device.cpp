@@ -10,6 +10,7 @@
 #include "base/error.hpp"
 #include "device/cuda/cuda_port.hpp"
 #include "device/cuda/kernels.hpp"
+#include "device/cuda/paging_trial.hpp"
 #include "device/cuda/scopes.hpp"
 
 namespace millpond::core {
@@ -35,7 +36,10 @@ class CudaDevice final : public Device {
     // NCCL and other processes can take only pages that were created with these.
     properties_.handle_types = has(cu::kDescriptorExport) ? cu::kDescriptorHandle : 0;
     properties_.rdma_capable = has(cu::kRdmaWithVirtualMemory) ? 1 : 0;
-    traits_.can_map = has(cu::kVirtualMemory) && kSmallPage % granularity() == 0;
+    traits_.has_context_event =
+        driver.cuCtxRecordEvent != nullptr && driver.version() >= cu::kContextEventsSince;
+    traits_.knows_free_memory = !has(cu::kIntegrated);
+    can_map_ = has(cu::kVirtualMemory) && kSmallPage % granularity() == 0;
   }
 
   [[nodiscard]] const DeviceTraits& traits() const override { return traits_; }
@@ -68,6 +72,19 @@ class CudaDevice final : public Device {
     driver_.cuCtxSynchronize();  // Frees that the host has not seen complete are not trimmed.
     driver_.cuMemPoolTrimTo(pool, 0);
   }
+
+  bool try_paging() override {
+    const std::lock_guard guard(trial_mutex_);
+    if (has_tried_paging_) return true;
+    context();
+    const Trial trial = find_way_to_page(*this, properties_);
+    if (!trial.is_conclusive) return false;
+    fallback_ = trial.fallback;
+    can_map_ = trial.can_map;
+    return has_tried_paging_ = true;
+  }
+  [[nodiscard]] bool can_map() const override { return can_map_; }
+  [[nodiscard]] std::string fallback() const override { return has_tried_paging_ ? fallback_ : ""; }
 
   Address reserve(Bytes size, Bytes alignment) override {
     const Relaxed scope(driver_, context());
@@ -106,17 +123,31 @@ class CudaDevice final : public Device {
       guard.unlock();
       CHECKED(cuMemSetAccess, at, end - at, access.data(), access.size());
     } catch (const Error&) {
-      for (; at < end; at += page_size) unmap({at, page_size});
+      if (end > at) unmap({at, end - at});
       throw;
     }
   }
-  void unmap(Range page) noexcept override {
+  void unmap(Range mappings) noexcept override {
     const Relaxed scope(driver_, context_);
-    {
-      const std::lock_guard guard(mappings_mutex_);
-      mappings_.erase(page.begin);
+    std::unique_lock guard(mappings_mutex_);
+    const std::map<Address, Bytes> each(mappings_.lower_bound(mappings.begin),
+                                        mappings_.lower_bound(mappings.end()));
+    for (const auto& [at, size] : each) mappings_.erase(at);
+    guard.unlock();
+    if (driver_.cuMemUnmap(mappings.begin, mappings.size) == cu::kSuccess) return;
+    // cuda.h does not say that one call may span two reservations.
+    for (const auto& [at, size] : each) driver_.cuMemUnmap(at, size);
+  }
+  void offer_access_to(int peer) noexcept override {
+    int peers_device = 0;
+    int is_possible = 0;
+    driver_.cuDeviceGet(&peers_device, peer);
+    driver_.cuDeviceCanAccessPeer(&is_possible, peers_device, device_);
+    try {
+      if (is_possible != 0) allow_access_from(peer);
+    } catch (const Error&) {
+      // Without a switch a GPU has at most eight peers. The program may never need this one.
     }
-    driver_.cuMemUnmap(page.begin, page.size);
   }
   void allow_access_from(int peer) override {
     const Relaxed scope(driver_, context());
@@ -228,12 +259,11 @@ class CudaDevice final : public Device {
   }
   void record_context(EventHandle event) override {
     const Relaxed scope(driver_, context());
-    if (driver_.cuCtxRecordEvent != nullptr) {
-      CHECKED(cuCtxRecordEvent, context(), raw(event));
-    } else {
-      // The event's last record is complete after this, and so is the work that it stands for.
-      driver_.check(driver_.cuCtxSynchronize(), "cuCtxSynchronize");
-    }
+    CHECKED(cuCtxRecordEvent, context(), raw(event));
+  }
+  void synchronize_context() override {
+    const Relaxed scope(driver_, context());
+    driver_.check(driver_.cuCtxSynchronize(), "cuCtxSynchronize");
   }
   bool is_done(EventHandle event) override {
     const Relaxed scope(driver_, context());
@@ -302,6 +332,10 @@ class CudaDevice final : public Device {
   std::atomic<cu::Context> context_ = nullptr;
   DeviceTraits traits_;
   cu::AllocationProperties properties_;
+  std::atomic<bool> can_map_ = true;
+  std::mutex trial_mutex_;
+  std::atomic<bool> has_tried_paging_ = false;
+  std::string fallback_;
   std::mutex mappings_mutex_;
   std::map<Address, Bytes> mappings_;
   std::vector<cu::Access> access_;

@@ -28,6 +28,7 @@ enum Result : int {
 };
 
 enum Attribute : int {
+  kIntegrated = 18,
   kVirtualMemory = 102,
   kDescriptorExport = 103,
   kRdmaWithVirtualMemory = 110
@@ -35,6 +36,7 @@ enum Attribute : int {
 enum CaptureStatus : int { kNotCapturing = 0, kCapturing = 1, kCaptureRuined = 2 };
 enum CaptureMode : int { kGlobalMode = 0, kRelaxedMode = 2 };
 
+constexpr int kContextEventsSince = 12050;
 constexpr unsigned kStreamNonBlocking = 1;
 constexpr unsigned kEventDisableTiming = 2;
 constexpr unsigned kNoDestructorSync = 1;
@@ -98,6 +100,7 @@ struct Access {
   X(cuDeviceGetName, char*, int, int)                                                        \
   X(cuDeviceGetUuid_v2, void*, int)                                                          \
   X(cuDeviceGetAttribute, int*, Attribute, int)                                              \
+  X(cuDeviceCanAccessPeer, int*, int, int)                                                   \
   X(cuDeviceTotalMem_v2, std::size_t*, int)                                                  \
   X(cuDevicePrimaryCtxRetain, Context*, int)                                                 \
   X(cuCtxGetCurrent, Context*)                                                               \

@@ -49,8 +49,11 @@ class Program {
 
   void run() {
     using Step = void (Program::*)();
-    static constexpr std::array<std::pair<int, Step>, 14> kSteps{{
-        {30, &Program::allocate},
+    static constexpr std::array<std::pair<int, Step>, 17> kSteps{{
+        {24, &Program::allocate},
+        {3, &Program::allocate_privately},
+        {1, &Program::close_private_pool},
+        {2, &Program::allocate_for_any_stream},
         {4, &Program::allocate_for_a_stream_ordered_earlier},
         {20, &Program::free},
         {5, &Program::free_elsewhere},
@@ -72,11 +75,13 @@ class Program {
       while ((ticket -= chosen->first) >= 0) ++chosen;
       try {
         (this->*chosen->second)();
+        pool_.check_invariants();
       } catch (const Error& error) {
         report(error.what());
       }
     }
     graphs_.clear();
+    close_private_pool();
     for (const Live& live : live_) pool_.free(live.block.begin);
     while (!actors_.empty()) end(take(actors_));
     cuda_.leave();
@@ -153,6 +158,41 @@ class Program {
     live_.push_back({*block, home, library, {cuda_.event_after(home->handle)}});
   }
 
+  void allocate_privately() {
+    const ActorRef home = pick(actors_);
+    if (!home->allocates) return;
+    if (private_pool_ == 0) private_pool_ = pool_.open_private(nullptr);
+    rejoin(*home, 0);
+    const Bytes size = random_size();
+    adopt(home, size, [&] { return pool_.allocate_privately(private_pool_, size, home->handle, 0, true); });
+  }
+  void close_private_pool() {
+    if (private_pool_ != 0) pool_.close_private(std::exchange(private_pool_, 0));
+  }
+
+  void allocate_for_any_stream() {
+    const ActorRef user = pick(actors_);
+    if (!is_covered(*user)) return;
+    const Bytes size = random_size();
+    adopt(user, size, [&] {
+      const Address block = chance(4) ? pool_.allocate_on_own_pages(size)
+                                      : pool_.allocate_for_any_stream(size, 0);
+      pool_.record_stream(block, user->handle);  // So that a later hand-over knows the writer.
+      return block;
+    });
+  }
+
+  template <class Allocate>
+  void adopt(const ActorRef& home, Bytes size, const Allocate& allocate) {
+    try {
+      const Owned block{{allocate(), size}, sim::new_owner()};
+      block.use_on(home->handle);
+      live_.push_back({block, home, 0, {cuda_.event_after(home->handle)}});
+    } catch (const Error& error) {
+      if (error.status() != MILLPOND_OUT_OF_MEMORY) throw;
+    }
+  }
+
   void free() {
     if (live_.empty()) return;
     const Live live = take(live_);
@@ -206,7 +246,12 @@ class Program {
     if (live_.empty()) return;
     Live& live = pick(live_);
     const StreamHandle consumer = pick(actors_)->handle;
-    pool_.handover().lend_from(live.block.begin, {}, consumer);
+    try {
+      pool_.handover().lend_from(live.block.begin, {}, consumer);
+    } catch (const Error& error) {
+      if (is_alone() || error.status() != MILLPOND_UNSUPPORTED) throw;
+      return;  // Another thread is capturing.
+    }
     const Actor& other = *pick(actors_);
     const StreamHandle reader = is_covered(other) ? other.handle : consumer;
     order(reader, consumer);
@@ -220,7 +265,7 @@ class Program {
     const bool is_kept = !chance(4);
     actors_.push_back(std::make_shared<Actor>(
         Actor{cuda_.stream(blocking), is_kept, !chance(4), !blocking || is_alone()}));
-    if (is_kept) pool_.keep(actors_.back()->handle);
+    if (is_kept) pool_.register_stream(actors_.back()->handle);
   }
 
   void end_stream() {
@@ -235,7 +280,7 @@ class Program {
   void end(const ActorRef& actor) {
     actor->is_alive = false;
     if (actor->handle <= StreamHandle::kPerThread) return;
-    if (actor->is_kept) pool_.let_go(actor->handle);
+    if (actor->is_kept) pool_.unregister_stream(actor->handle);
     cuda_.destroy(actor->handle);
   }
 
@@ -293,6 +338,7 @@ class Program {
   std::vector<ActorRef> actors_;
   std::vector<Live> live_;
   std::vector<Cuda::Graph> graphs_;
+  Tag private_pool_ = 0;
   bool is_capturing_ = false;
 };
 
@@ -300,20 +346,22 @@ class Program {
 
 std::vector<std::string> run_random_program(const Scenario& scenario) {
   std::mt19937_64 random(scenario.seed);
-  const Cuda& cuda = simulated();
   sim::reset({.pace = static_cast<sim::Pace>(random() % 3),
               .seed = scenario.seed,
-              .drops_waits = scenario.drops_waits});
+              .drops_waits = scenario.drops_waits,
+              .events_lie = scenario.events_lie,
+              .driver_version = random() % 8 == 0 ? 12040 : 13000});
+  const cu::Driver driver(MILLPOND_SIM_PATH);
   const Settings settings{.checks = scenario.checks,
                           .segments = random() % 8 == 0,
                           .context_fences = random() % 8 == 0,
-                          .grace_periods = scenario.grace_periods,
-                          .is_congested = random() % 4 == 0};
+                          .waits = random() % 2 == 0};
+  const Tuning tuning = std::array{kAlwaysSaves, kAlwaysSaves, kNeverSaves, kAlwaysContended}[random() % 4];
   const Bytes limit = (192 * kMiB << random() % 4) + random() % 8 * kSmallPage;
   std::atomic<bool> saw_overrun = false;
   auto pool = std::make_unique<Pool>(
-      make_cuda_device(cuda.driver, 0), settings,
-      Surroundings{.on_overrun = [&](const std::string&) { saw_overrun = true; }});
+      make_cuda_device(driver, 0), settings,
+      Surroundings{.on_overrun = [&](const std::string&) { saw_overrun = true; }}, tuning);
   pool->set_limit(0, limit);
 
   Shared shared{scenario, *pool, settings, limit};

@@ -8,7 +8,7 @@ struct Scenario {
   std::uint64_t seed = 0;
   int threads = 1;
   int steps = 400;
-  bool grace_periods = true;
+  bool events_lie = false;
   bool drops_waits = false;
   bool checks = false;
 };

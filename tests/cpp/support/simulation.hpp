@@ -36,24 +36,33 @@ void expect_failure(millpond_status status, const std::string& text, const Body&
   }
 }
 
+/// With these, no test depends on how fast it runs.
+constexpr Tuning kAlwaysSaves{.burst = std::chrono::hours(1)};
+constexpr Tuning kNeverSaves{.burst = -std::chrono::hours(1)};
+constexpr Tuning kAlwaysContended{.burst = std::chrono::hours(1), .stall_burst = -1};
+
 /// A pool on a fresh simulated GPU whose work completes only when it is waited for.
 class OnSimulatedGpu : public testing::Test {
  protected:
   OnSimulatedGpu() { restart(); }
-  void TearDown() override { EXPECT_THAT(sim::take_violations(), testing::IsEmpty()); }
+  void TearDown() override {
+    pool->check_invariants();
+    EXPECT_THAT(sim::take_violations(), testing::IsEmpty());
+  }
 
   void restart(const sim::Options& options = {}, const Settings& settings = {},
-               Surroundings surroundings = {}) {
+               Surroundings surroundings = {}, const Tuning& tuning = kAlwaysSaves) {
     pool.reset();
     sim::reset(options);
     cuda.enter();
-    pool =
-        std::make_unique<Pool>(make_cuda_device(cuda.driver, 0), settings, std::move(surroundings));
+    driver_.emplace(MILLPOND_SIM_PATH);  // It remembers the driver's version.
+    pool = std::make_unique<Pool>(make_cuda_device(*driver_, 0), settings, std::move(surroundings),
+                                  tuning);
   }
 
-  StreamHandle kept_stream() {
+  StreamHandle registered_stream() {
     const StreamHandle stream = cuda.stream();
-    pool->keep(stream);
+    pool->register_stream(stream);
     return stream;
   }
 
@@ -67,6 +76,11 @@ class OnSimulatedGpu : public testing::Test {
   Bytes held() { return pool->stats().held_bytes; }
 
   const Cuda& cuda = simulated();
+
+ private:
+  std::optional<cu::Driver> driver_;
+
+ protected:
   std::unique_ptr<Pool> pool;
 };
 

@@ -67,11 +67,6 @@ int cuGetErrorName(int /*result*/, const char** name) {
 /// Leaves the GPUs without virtual memory and memory pools.
 void simulate_old_gpus() { millpond::sim::reset({.virtual_memory = false}); }
 
-[[gnu::weak]] int cuDeviceCanAccessPeer(int* can, int device, int peer) {
-  *can = device != peer;
-  return 0;
-}
-
 int cuCtxEnablePeerAccess(Handle context, unsigned /*flags*/) {
   return context == 0 ? kInvalidValue : 0;
 }

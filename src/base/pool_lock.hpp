@@ -1,0 +1,130 @@
+#pragma once
+
+#include <exception>
+#include <optional>
+
+#include "base/blocking.hpp"
+#include "base/lock.hpp"
+#include "base/thread_safety.hpp"
+
+namespace millpond::core {
+
+constexpr std::size_t kShards = 16;
+using ShardIndex = std::uint8_t;
+
+/// Whether a call may wait for the device, so that an interpreter should unlock around it.
+enum class Blocks : bool { kNo, kYes };
+
+/// Locks a whole pool, or one shard of it. Holders of different shards run side by side: they may
+/// read what the whole guards, and change only what is their shard's.
+///
+/// Each side sets its own flag and then reads the other's, so these accesses must be sequentially
+/// consistent.
+class PoolLock {
+ public:
+  /// The only way to let go of the lock in the middle of an operation. Runs `call` without it, and
+  /// then `commit` with it, also if `call` throws. Whatever was looked up before is stale after.
+  ///
+  /// `commit` runs before an interpreter's lock is taken back, since the thread that has that one
+  /// may be waiting for the result.
+  template <class Call, class Commit = void (*)()>
+  void call_unlocked(
+      Blocks blocks, const Call& call, const Commit& commit = [] {}) NEEDS_LOCK {
+    std::exception_ptr error;
+    unlock();
+    {
+      std::optional<BlockingScope> blocking;
+      if (blocks == Blocks::kYes) blocking.emplace();
+      try {
+        call();
+      } catch (const std::exception&) {
+        error = std::current_exception();
+      }
+      lock();
+      commit();
+      unlock();
+    }
+    lock();
+    if (error) std::rethrow_exception(error);
+  }
+
+  /// How often the whole has held up a shard.
+  [[nodiscard]] std::uint64_t stalls() const { return stalls_.load(std::memory_order_relaxed); }
+
+ private:
+  friend class Locked;
+  friend class ShardLocked;
+
+  void lock() MILLPOND_ANNOTATION(acquire_capability(pool_lock)) NOT_ANALYSED {
+    whole_.lock();
+    for (const SpinLock& shard : shards_) {
+      if (shard.is_locked()) [[unlikely]]
+        shard.wait_until_unlocked();
+    }
+  }
+  void unlock() MILLPOND_ANNOTATION(release_capability(pool_lock)) NOT_ANALYSED { whole_.unlock(); }
+
+  void lock(ShardIndex shard) {
+    shards_[shard].lock();
+    if (whole_.is_locked()) [[unlikely]]
+      step_aside(shards_[shard]);
+  }
+  void unlock(ShardIndex shard) { shards_[shard].unlock(); }
+
+  [[gnu::noinline]] void step_aside(SpinLock& shard) {
+    do {
+      shard.unlock();
+      stalls_.fetch_add(1, std::memory_order_relaxed);
+      whole_.wait_until_unlocked();
+      shard.lock();
+    } while (whole_.is_locked());
+  }
+
+  SpinLock whole_;
+  std::array<SpinLock, kShards> shards_;
+  std::atomic<std::uint64_t> stalls_ = 0;
+};
+
+/// Holds the whole lock for a scope.
+class MILLPOND_ANNOTATION(scoped_lockable) Locked {
+ public:
+  explicit Locked(PoolLock& lock) MILLPOND_ANNOTATION(acquire_capability(pool_lock)) : lock_(lock) {
+    lock_.lock();
+  }
+  ~Locked() MILLPOND_ANNOTATION(release_capability()) { lock_.unlock(); }
+  Locked(const Locked&) = delete;
+  Locked& operator=(const Locked&) = delete;
+
+ private:
+  PoolLock& lock_;
+};
+
+/// Holds one shard for a scope. A call needs some lock to find out which shard it needs, so it
+/// begins with the one that its thread used last.
+class MILLPOND_ANNOTATION(scoped_lockable) ShardLocked {
+ public:
+  explicit ShardLocked(PoolLock& lock) MILLPOND_ANNOTATION(acquire_shared_capability(pool_lock))
+      : lock_(lock) {
+    lock_.lock(shard_);
+  }
+  ~ShardLocked() MILLPOND_ANNOTATION(release_capability()) { lock_.unlock(shard_); }
+  ShardLocked(const ShardLocked&) = delete;
+  ShardLocked& operator=(const ShardLocked&) = delete;
+
+  /// False if that took unlocking, so that what was looked up is stale.
+  bool switch_to(ShardIndex wanted) {
+    if (wanted == shard_) [[likely]]
+      return true;
+    lock_.unlock(shard_);
+    lock_.lock(last_shard = shard_ = wanted);
+    return false;
+  }
+
+ private:
+  static inline thread_local constinit ShardIndex last_shard = 0;
+
+  PoolLock& lock_;
+  ShardIndex shard_ = last_shard;
+};
+
+}  // namespace millpond::core

@@ -1,0 +1,94 @@
+#pragma once
+
+#include <memory>
+#include <string>
+#include <vector>
+
+#include "base/containers.hpp"
+#include "millpond/millpond.h"
+#include "order/stream.hpp"
+#include "pages/page.hpp"
+#include "placement/hole_set.hpp"
+
+namespace millpond::core {
+
+using Library = millpond_library;
+/// Where in the program a block was allocated, or null. Equal sites are one string, never freed.
+using Site = const std::string*;
+
+class Heap;
+class StreamHold;
+using HeldStream = std::shared_ptr<const StreamHold>;
+
+inline Bytes block_size(Bytes requested) {
+  if (static_cast<std::int64_t>(requested) < 0) {
+    fail(MILLPOND_INVALID_ARGUMENT, "cannot allocate ", requested,
+         " bytes: the size overflowed, or is ", static_cast<std::int64_t>(requested),
+         " taken as unsigned");
+  }
+  return round_up(requested, kAlignment);
+}
+
+/// One library on one stream, in one heap. What it frees, it may use again at once.
+class alignas(kCacheLine) Lane {
+ public:
+  /// Null for the lane that serves requests for any stream.
+  [[nodiscard]] const StreamRef& stream() const { return stream_; }
+  [[nodiscard]] StreamHandle handle() const { return handle_; }
+  [[nodiscard]] Library library() const { return library_; }
+  /// Its lock guards the lane's holes and live blocks.
+  [[nodiscard]] ShardIndex shard() const { return shard_; }
+  [[nodiscard]] Heap& heap() const { return *heap_; }
+  [[nodiscard]] bool is_retired() const { return !holes_; }
+  /// Whether Heap::find_lane finds it.
+  [[nodiscard]] bool is_listed() const { return is_listed_; }
+
+ private:
+  friend class Heap;
+  friend class Lanes;
+  using Holes = std::unique_ptr<PerClass<HoleSet>>;
+
+  StreamRef stream_;
+  StreamHandle handle_ = StreamHandle::kLegacy;
+  Library library_ = 0;
+  ShardIndex shard_ = 0;
+  bool is_listed_ = false;
+  Lane* next_listed_ = nullptr;
+  Holes holes_;             ///< Null once the lane is retired; its blocks are then freed to nobody.
+  std::size_t blocks_ = 0;  ///< Live and parked.
+  Heap* heap_ = nullptr;
+  Holes lent_;  ///< Freed by blocks that had left their library. Null until there is one.
+  int pins_ = 0;
+};
+
+/// An allocation, from the request until its memory is a hole again.
+struct alignas(kCacheLine) Block : Range {
+  /// When its own lane may have the memory again, once the recorded streams have passed the free.
+  enum Reuse : std::uint8_t {
+    kAtOnce,
+    kAfterOtherStreams,  ///< It has left its library, whose streams nobody records.
+    kAfterAllStreams,    ///< No sooner than any other lane.
+  };
+
+  /// The block is also used on `stream`. The host's own work is over by the time it frees.
+  void record(const StreamRef& stream) {
+    if (stream != lane->stream() && !stream->is_host()) add_once(uses, stream);
+  }
+
+  Bytes requested = 0;
+  Lane* lane = nullptr;
+  Extent* pieces = nullptr;  ///< Chained by `next`; several only in a view.
+  View* view = nullptr;
+  SizeClass size_class = kSmall;  ///< Of its pages. With no room, a large block may lie on small.
+  Reuse reuse = kAtOnce;
+  bool is_guarded = false;  ///< The range leaves out the checker's guard at each end.
+  Site site = nullptr;
+  std::vector<StreamRef> uses;
+  std::vector<HeldStream> peer_uses;  ///< Recorded streams of other GPUs.
+
+  Epoch freed = 0;
+  int streams_left = 0;      ///< Recorded streams that have not yet passed the free.
+  bool may_be_busy = false;  ///< One of them is only ordered before later work, and not complete.
+};
+
+}  // namespace millpond::core

@@ -1,0 +1,254 @@
+#include "heap/heap.hpp"
+
+namespace millpond::core {
+
+Heap::Heap(Tag tag, Kind kind, std::shared_ptr<PageSource> source, HeapStorage& storage,
+           const Tuning& tuning)
+    : storage_(storage),
+      splits_(kind != kOwnPages),
+      kind_(kind),
+      tag_(tag),
+      source_(std::move(source)),
+      tuning_(tuning),
+      lanes_(*this, storage.extents_, storage.lanes_, storage.name_of_, kind == kMain),
+      regions_(storage.extents_) {}
+
+Heap::Pin Heap::pin(Lane& lane) {
+  ++lane.pins_;
+  return {&lane, [](Lane* pinned) { --pinned->pins_; }};
+}
+
+void Heap::move_block(Block& block, Lane& to) {
+  ++to.blocks_;
+  lanes_.drop_block(*std::exchange(block.lane, &to));
+}
+
+Extent* Heap::whole_region_for(const Lane& lane, SizeClass size_class, Bytes size) const {
+  Extent* best = nullptr;
+  (*lane.holes_)[size_class].for_each(size, kEveryHole, [&](Extent* hole) {
+    const bool fits = is_whole(hole) && (kind_ != kOwnPages || hole->size == size);
+    if (fits && (best == nullptr || hole->size < best->size)) best = hole;
+  });
+  return best;
+}
+
+Block* Heap::take_at(Range range) {
+  const Regions::Region* region = regions_.at(range.begin);
+  if (region == nullptr || range.end() > region->end() || range.begin % kAlignment != 0) return nullptr;
+  Extent* from = region->first;
+  while (from->end() <= range.begin) from = from->above;
+  for (const Extent* part = from; part != nullptr && part->begin < range.end(); part = part->above) {
+    if (part->set == nullptr || part->set == &region->zone->gaps) return nullptr;
+  }
+  const Run piece{range, from};
+  return take(lane(region->zone->stream, region->zone->library), region->size_class, range,
+              {&piece, 1});
+}
+
+HoleSet& Heap::holes_in_grace(const Block& block) {
+  Lane& lane = *block.lane;
+  if (!lane.holes_ || block.reuse == Block::kAfterAllStreams) {
+    return lanes_.orphans(block.size_class);
+  }
+  if (!lane.lent_) lane.lent_ = std::make_unique<PerClass<HoleSet>>();
+  return (*lane.lent_)[block.size_class];
+}
+
+bool Heap::promote_safe_holes(SizeClass size_class, Epoch safe) {
+  bool any = false;
+  lanes_.for_each_set(size_class, [&](HoleSet& holes, const Lane* lane) {
+    const bool stays = lane != nullptr && (kind_ == kPrivate || (kind_ != kMain && lane->pins_ > 0));
+    if (!stays && storage_.extents_.move(holes, shared_[size_class], safe)) any = true;
+  });
+  return any;
+}
+
+void Heap::return_lent_holes(Lane& lane, SizeClass size_class, Epoch safe) {
+  storage_.extents_.move((*lane.lent_)[size_class], (*lane.holes_)[size_class], safe);
+}
+
+void Heap::adopt_largest_hole(Lane& lane, SizeClass size_class, Bytes size, Epoch safe) {
+  Extent* largest = nullptr;
+  const auto consider = [&](HoleSet& holes, const Lane* /*lane*/) {
+    holes.for_each(size, tuning_.holes_searched, [&](Extent* hole) {
+      if (hole->freed <= safe && (largest == nullptr || hole->size > largest->size)) largest = hole;
+    });
+  };
+  lanes_.for_each_set(size_class, consider);
+  if (largest == nullptr) return;
+  const Epoch freed = largest->freed;
+  storage_.extents_.release(storage_.extents_.take(largest, *largest), (*lane.holes_)[size_class],
+                            freed);
+}
+
+Bytes Heap::pending_bytes(const Lane& lane, SizeClass size_class, bool may_use_shared) {
+  if (kind_ != kMain) return lent_bytes(lane, size_class);
+  Bytes bytes = may_use_shared ? 0 : shared_[size_class].bytes();
+  lanes_.for_each_set(size_class, [&](const HoleSet& holes, const Lane* /*lane*/) {
+    if (&holes != &(*lane.holes_)[size_class]) bytes += holes.bytes();
+  });
+  return bytes;
+}
+
+Bytes Heap::idle_bytes(SizeClass size_class) {
+  Bytes bytes = shared_[size_class].bytes();
+  lanes_.for_each_set(size_class,
+                      [&](const HoleSet& holes, const Lane* /*lane*/) { bytes += holes.bytes(); });
+  for (const auto& [key, zone] : zones_) bytes += size_class == kLarge ? zone.fresh.bytes() : 0;
+  return bytes;
+}
+
+bool Heap::keeps_bands(SizeClass size_class) const {
+  return kind_ == kMain && size_class == kLarge && tuning_.separates_sizes &&
+         source_->traits().is_paged;
+}
+
+Zone& Heap::zone_for(const Lane& lane, const Need& need) {
+  Bytes band = need.size_class == kSmall ? kMiB : kUnlimited;
+  if (keeps_bands(need.size_class) && need.size <= kLargePage) {
+    band = need.size < tuning_.medium_block ? tuning_.medium_block : kLargePage;
+  }
+  if (kind_ != kPrivate) return zones_[{0, 0, band}];
+  Zone& zone = zones_[{lane.stream_->serial(), lane.library_, band}];
+  zone.stream = lane.stream_;
+  zone.library = lane.library_;
+  return zone;
+}
+
+Plan Heap::plan(Lane& lane, const Need& need) {
+  const Bytes page_size = page_size_of(need.size_class);
+  const bool is_paged = source_->traits().is_paged;
+  Zone& own = zone_for(lane, need);
+  std::vector<const HoleSet*> sets{&(*lane.holes_)[need.size_class]};
+  if (need.may_use_shared) sets.push_back(&shared_[need.size_class]);
+  for (const auto& [key, zone] : zones_) {
+    const bool may_use = &zone == &own || (need.is_over_budget && need.size_class == kLarge);
+    if (may_use && zone.fresh.bytes() > 0) sets.push_back(&zone.fresh);
+  }
+  Plan plan;
+  if (splits_) {
+    const bool may_stitch =
+        need.may_stitch && kind_ == kMain && is_paged && size_class_of(need.size) == kLarge;
+    const std::size_t most_holes = need.has_no_room && may_stitch ? kEveryHole
+                                   : may_stitch ? tuning_.holes_stitched + need.size / page_size
+                                                : tuning_.holes_searched;
+    plan = storage_.planner_.plan({need.size, page_size, sets, own.gaps, may_stitch, most_holes});
+  } else if (Extent* hole = whole_region_for(lane, need.size_class, need.size)) {
+    plan.place = {hole->begin, {{{hole->begin, need.size}, hole}}};
+  }
+  if (!splits_ || !is_paged) {
+    plan.extension = {
+        {0, is_paged ? round_up(need.size, page_size) : segment_for(need.size, need.size_class)}};
+  }
+  return plan;
+}
+
+Extension Heap::any_extension(Lane& lane, const Need& need, Bytes size) {
+  Extent* gap = zone_for(lane, need).gaps.best_fit(size);
+  return {{gap != nullptr ? gap->begin : 0, size}, gap};
+}
+
+Growth Heap::begin_growth(const Need& need, Extension& extension, Bytes capacity) {
+  if (extension.gap != nullptr) extension.gap = regions_.take_gap(extension.gap, extension.range);
+  // The main heap gets twice the card, so that trimmed gaps seldom force a block to be stitched.
+  const bool is_modest =
+      need.size_class == kSmall || (keeps_bands(kLarge) && need.size <= kLargePage);
+  const Bytes region = is_modest ? tuning_.region : kind_ == kMain ? 2 * capacity : capacity;
+  return {extension.range.size, need.size_class, extension.range.begin, splits_ ? region : 0};
+}
+
+void Heap::end_growth(Lane& lane, const Need& need, const Extension& extension,
+                      const Supply& supply) {
+  Extent* extent = extension.gap;
+  if (supply.handles.empty()) {
+    if (extent != nullptr) regions_.add_gap(extent);
+    return;
+  }
+  Zone& zone = zone_for(lane, need);
+  if (extent == nullptr) {
+    extent = regions_.take_gap(regions_.open(supply.region, zone, need.size_class),
+                               {supply.begin, extension.range.size});
+  }
+  HoleSet& holes = keeps_bands(need.size_class) ? zone.fresh : (*lane.holes_)[need.size_class];
+  storage_.extents_.release(extent, holes, 0);
+}
+
+Heap::Shrinking Heap::begin_shrinking(PageTable& pages, SizeClass size_class, Bytes wanted) {
+  for (auto& [key, zone] : zones_) {
+    if (size_class == kLarge) storage_.extents_.move(zone.fresh, shared_[kLarge], 0);
+  }
+  std::vector<std::pair<PageId, Extent*>> idle;
+  shared_[size_class].for_each(kSmallPage, kEveryHole, [&](Extent* hole) {
+    pages.for_each_under(*hole, [&](PageId id) {
+      const Range home = pages[id].home;
+      const bool is_inside = hole->begin <= home.begin && home.end() <= hole->end();
+      if (is_inside && pages[id].pins == 0) idle.emplace_back(id, hole);
+    });
+  });
+  std::ranges::sort(idle, std::greater{},
+                    [&](const auto& entry) { return pages[entry.first].home.begin; });
+  Shrinking shrinking;
+  for (const auto& [id, hole] : idle) {
+    if (wanted == 0) break;
+    wanted = excess(wanted, pages[id].home.size);
+    shrinking.extents.push_back(storage_.extents_.take(hole, pages[id].home));
+    pages.remove_page(id, shrinking.removal);
+  }
+  shrinking.regions = regions_.close_unused(shrinking.extents);
+  ++shrinkings_;
+  return shrinking;
+}
+
+void Heap::end_shrinking(const Shrinking& shrinking) {
+  for (Extent* extent : shrinking.extents) regions_.add_gap(extent);
+  --shrinkings_;
+}
+
+void Heap::for_each_hole(const std::function<void(const Extent&, SizeClass, const Lane*)>& visit) {
+  for (const SizeClass size_class : kSizeClasses) {
+    const auto visit_all = [&](const HoleSet& holes, const Lane* lane) {
+      holes.for_each([&](const Extent* hole) { visit(*hole, size_class, lane); });
+    };
+    visit_all(shared_[size_class], nullptr);
+    lanes_.for_each_set(size_class, visit_all);
+    for (const auto& [key, zone] : zones_) {
+      if (size_class == kLarge) visit_all(zone.fresh, nullptr);
+    }
+  }
+}
+
+Bytes Heap::check_invariants(const PageTable& pages) {
+  for (const SizeClass size_class : kSizeClasses) {
+    shared_[size_class].check_invariants();
+    lanes_.for_each_set(size_class, [](HoleSet& holes, const Lane*) { holes.check_invariants(); });
+  }
+  Bytes in_holes = 0;
+  for_each_hole([&](const Extent& hole, SizeClass size_class, const Lane* /*lane*/) {
+    Bytes backed = 0;
+    pages.for_each_under(hole, [&](PageId id) {
+      const Page& page = pages[id];
+      ensure(page.tag == tag_ && page.size_class == size_class, "a hole lies on its heap's pages");
+      backed += overlap(hole, page.home);
+    });
+    ensure(backed == hole.size, "every byte of a hole has a page under it");
+    in_holes += hole.size;
+  });
+  Bytes used = 0;
+  for (const auto& [end, region] : regions_.all()) {
+    Range covered{region.begin, 0};
+    Bytes in_gaps = 0;
+    for (const Extent* extent = region.first; extent != nullptr; extent = extent->above) {
+      ensure(extent->begin == covered.end(), "a region's extents follow each other");
+      covered.size += extent->size;
+      if (extent->set != &region.zone->gaps) continue;
+      in_gaps += extent->size;
+      pages.for_each_under(*extent, [](PageId) { ensure(false, "a gap has no page under it"); });
+    }
+    ensure(covered.size == region.size && region.used + in_gaps == region.size,
+           "extents cover their region");
+    used += region.used;
+  }
+  return used - in_holes;
+}
+
+}  // namespace millpond::core

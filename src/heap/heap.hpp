@@ -1,0 +1,205 @@
+#pragma once
+
+#include "heap/lanes.hpp"
+#include "heap/planner.hpp"
+#include "heap/regions.hpp"
+#include "pages/page_source.hpp"
+#include "policy/tuning.hpp"
+
+namespace millpond::core {
+
+/// What all heaps of a pool make their records from, so that a freed record stays readable.
+class HeapStorage {
+ public:
+  HeapStorage(const PageTable& pages, NameOf name_of) : name_of_(std::move(name_of)), planner_(pages) {
+    const Recycler<Block> blocks;
+    while (shards_.size() < kShards) shards_.push_back({extents_.sibling(), blocks.sibling()});
+  }
+
+ private:
+  friend class Heap;
+  struct alignas(kCacheLine) Shard {
+    Extents extents;
+    Recycler<Block> blocks;
+  };
+
+  std::vector<Shard> shards_;
+  Extents extents_;
+  Recycler<Lane> lanes_;
+  NameOf name_of_;
+  Planner planner_;
+};
+
+/// The owner of addresses: the blocks and holes on the pages of one source. It knows time only as
+/// epochs, and calls no driver. A hole moves one way, until a block takes it:
+///
+///     its lane's, or lent, or an orphan -> shared -> back to the source
+class Heap {
+ public:
+  enum Kind : std::uint8_t {
+    kMain,      ///< Lanes trade holes, and blocks may be stitched.
+    kPrivate,   ///< Each lane keeps its holes until the heap is closed.
+    kOwnPages,  ///< Each block has a region to itself, which is never used again.
+  };
+  struct Need {
+    Bytes size;
+    SizeClass size_class;
+    bool may_use_shared = true;
+    bool may_stitch = true;
+    bool is_over_budget = false;  ///< It may take the fresh memory of other bands.
+    bool has_no_room = false;     ///< It looks at every hole.
+  };
+  /// Pages on their way back to the source.
+  struct Shrinking {
+    Removal removal;
+    std::vector<Extent*> extents;
+    std::vector<Range> regions;
+  };
+  /// Keeps a lane and its heap as they are while a request has the pool unlocked.
+  using Pin = std::unique_ptr<Lane, void (*)(Lane*)>;
+
+  Heap(Tag tag, Kind kind, std::shared_ptr<PageSource> source, HeapStorage& storage,
+       const Tuning& tuning);
+
+  [[nodiscard]] Tag tag() const { return tag_; }
+  [[nodiscard]] Kind kind() const { return kind_; }
+  [[nodiscard]] const std::shared_ptr<PageSource>& source() const { return source_; }
+  /// From now on, a private heap gives each block a region of its own, or not.
+  void set_splits(bool splits) { splits_ = splits; }
+
+  // ---- Lanes
+
+  [[nodiscard]] Lane* find_lane(StreamHandle handle, Library library) const {
+    return lanes_.find(handle, library);
+  }
+  Lane& lane(const StreamRef& stream, Library library) { return lanes_.get(stream, library); }
+  [[nodiscard]] const Lanes& lanes() const { return lanes_; }
+  static Pin pin(Lane& lane);
+  void retire_lanes(const Stream& stream) { lanes_.retire(stream); }
+  /// Gives up every lane's holes, as if they were freed in `epoch`.
+  void retire_all_lanes(Epoch epoch) { lanes_.retire_all(epoch); }
+  void move_block(Block& block, Lane& to);
+
+  // ---- Blocks. For a lane's own holes, these need only the lock of its shard.
+
+  /// The tightest hole that `lane` may use at once, or null.
+  [[nodiscard]] Extent* best_hole(const Lane& lane, SizeClass size_class, Bytes size,
+                                  bool may_use_shared) const {
+    if (!splits_) [[unlikely]]
+      return whole_region_for(lane, size_class, size);
+    Extent* own = (*lane.holes_)[size_class].best_fit(size);
+    if (!may_use_shared || (own != nullptr && (size_class == kSmall || own->size == size))) {
+      return own;
+    }
+    Extent* other = shared_[size_class].best_fit(size);
+    return own == nullptr || (other != nullptr && other->size < own->size) ? other : own;
+  }
+  [[nodiscard]] bool is_shared(const Extent& hole, SizeClass size_class) const {
+    return hole.set == &shared_[size_class];
+  }
+
+  /// The one way to take holes. `pieces` go from the top down, and make up `range`.
+  Block* take(Lane& lane, SizeClass size_class, Range range, std::span<const Run> pieces) {
+    HeapStorage::Shard& shard = storage_.shards_[lane.shard_];
+    Block* block = shard.blocks.take();
+    static_cast<Range&>(*block) = range;
+    block->lane = &lane;
+    block->pieces = nullptr;
+    block->view = nullptr;
+    block->size_class = size_class;
+    block->reuse = Block::kAtOnce;
+    block->may_be_busy = false;
+    block->site = nullptr;
+    for (const Run& piece : pieces) {
+      Extent* taken = shard.extents.take(piece.from, piece);
+      taken->next = std::exchange(block->pieces, taken);
+    }
+    ++lane.blocks_;
+    return block;
+  }
+  Block* take_front(Lane& lane, SizeClass size_class, Extent* hole, Bytes size) {
+    const Run piece{{hole->begin, size}, hole};
+    return take(lane, size_class, piece, {&piece, 1});
+  }
+  /// A block over a freed range of a private heap, in the lane of its region. Null if not free.
+  Block* take_at(Range range);
+
+  /// The one way to return them. No recorded stream may still use the block.
+  void give_back(Block* block) {
+    Lane& lane = *block->lane;
+    HoleSet& holes = block->reuse == Block::kAtOnce && lane.holes_
+                         ? (*lane.holes_)[block->size_class]
+                         : holes_in_grace(*block);
+    HeapStorage::Shard& shard = storage_.shards_[lane.shard_];
+    for (Extent* piece = block->pieces; piece != nullptr;) {
+      shard.extents.release(std::exchange(piece, piece->next), holes, block->freed);
+    }
+    lanes_.drop_block(lane);
+    shard.blocks.give_back(block);
+  }
+
+  // ---- Holes that change hands
+
+  /// Makes the holes freed up to `safe` shared, and says whether there were any. Those of a private
+  /// heap's lanes stay theirs.
+  bool promote_safe_holes(SizeClass size_class, Epoch safe);
+  /// Gives a lane its lent holes that were freed up to `safe`.
+  void return_lent_holes(Lane& lane, SizeClass size_class, Epoch safe);
+  /// Makes the largest hole freed up to `safe` the lane's own, if it has `size` bytes.
+  void adopt_largest_hole(Lane& lane, SizeClass size_class, Bytes size, Epoch safe);
+
+  /// What `lane` could have once the streams have passed a fence.
+  Bytes pending_bytes(const Lane& lane, SizeClass size_class, bool may_use_shared);
+  [[nodiscard]] static Bytes lent_bytes(const Lane& lane, SizeClass size_class) {
+    return lane.lent_ ? (*lane.lent_)[size_class].bytes() : 0;
+  }
+  Bytes orphan_bytes() { return lanes_.orphans(kSmall).bytes() + lanes_.orphans(kLarge).bytes(); }
+  Bytes idle_bytes(SizeClass size_class);
+
+  // ---- Growing and shrinking, each in two halves around the source's call
+
+  Plan plan(Lane& lane, const Need& need);
+  /// Where `size` bytes of pages can go, if they need not lie beside any hole.
+  Extension any_extension(Lane& lane, const Need& need, Bytes size);
+  /// Gives the order for the source, and sets the addresses aside as `extension.gap`.
+  Growth begin_growth(const Need& need, Extension& extension, Bytes capacity);
+  void end_growth(Lane& lane, const Need& need, const Extension& extension, const Supply& supply);
+
+  /// Takes at least `wanted` bytes of wholly shared pages out of the table, if there are that many.
+  /// No work may be left on shared holes.
+  Shrinking begin_shrinking(PageTable& pages, SizeClass size_class, Bytes wanted);
+  void end_shrinking(const Shrinking& shrinking);
+  /// Whether it has no lane, no region and no call in progress.
+  [[nodiscard]] bool is_unused() const {
+    return lanes_.is_empty() && regions_.all().empty() && shrinkings_ == 0;
+  }
+
+  // ---- For observers
+
+  [[nodiscard]] const Regions& regions() const { return regions_; }
+  /// Calls `visit` with each hole, its class, and its lane or null.
+  void for_each_hole(const std::function<void(const Extent&, SizeClass, const Lane*)>& visit);
+  /// Returns the bytes that are no hole and no gap: blocks, and pages on their way in or out.
+  Bytes check_invariants(const PageTable& pages);
+
+ private:
+  [[nodiscard]] Extent* whole_region_for(const Lane& lane, SizeClass size_class, Bytes size) const;
+  [[gnu::noinline]] HoleSet& holes_in_grace(const Block& block);
+  [[nodiscard]] bool keeps_bands(SizeClass size_class) const;
+  Zone& zone_for(const Lane& lane, const Need& need);
+
+  HeapStorage& storage_;
+  bool splits_;
+  const Kind kind_;
+  const Tag tag_;
+  const std::shared_ptr<PageSource> source_;
+  const Tuning& tuning_;
+  Lanes lanes_;
+  Regions regions_;
+  /// By a private lane's stream and library, and by the most that the band's blocks have.
+  std::map<std::tuple<std::uint64_t, Library, Bytes>, Zone> zones_;
+  int shrinkings_ = 0;
+  PerClass<HoleSet> shared_;  ///< Past their grace period: any lane may have them.
+};
+
+}  // namespace millpond::core

@@ -1,0 +1,91 @@
+#pragma once
+
+#include "heap/heap.hpp"
+#include "placement/address_index.hpp"
+
+namespace millpond::core {
+
+/// A pool's heaps, and the index of their live blocks.
+class Heaps {
+ public:
+  static constexpr Tag kMainTag = 0;
+  static constexpr Tag kOwnPagesTag = ~Tag{0};
+
+  Heaps(const PageTable& pages, std::shared_ptr<PageSource> paged, std::shared_ptr<PageSource> lone,
+        NameOf name_of, const Tuning& tuning)
+      : pages_(pages),
+        tuning_(tuning),
+        storage_(pages, std::move(name_of)),
+        main_(kMainTag, Heap::kMain, std::move(paged), storage_, tuning),
+        own_pages_(kOwnPagesTag, Heap::kOwnPages, std::move(lone), storage_, tuning) {}
+
+  Heap& main() { return main_; }
+  Heap& own_pages() { return own_pages_; }
+  AddressIndex<Block>& live() { return live_; }
+  /// The live block that contains `address`, or null.
+  [[nodiscard]] Block* block_at(Address address) const {
+    // The index would scan back as far as the largest block ever made before it gave up.
+    Block* block = live_.find_start(address);
+    return block != nullptr || !pages_.contains(address) ? block : live_.find(address);
+  }
+  template <class Visit>
+  void for_each_block(const Visit& visit) const {
+    pages_.for_each_range([&](Range range) { live_.for_each_in(range, visit); });
+  }
+
+  /// With no source, a private heap gets its pages where the main one does.
+  Heap& open(std::shared_ptr<PageSource> source) {
+    ++last_tag_;
+    return private_
+        .try_emplace(last_tag_, last_tag_, Heap::kPrivate, source ? source : main_.source(),
+                     storage_, tuning_)
+        .first->second;
+  }
+  Heap& private_heap(Tag tag) {
+    const auto found = private_.find(tag);
+    if (found == private_.end()) fail(MILLPOND_INVALID_ARGUMENT, "there is no private pool ", tag);
+    return found->second;
+  }
+  std::map<Tag, Heap>& private_heaps() { return private_; }
+  /// Null once it has gone.
+  Heap* find(Tag tag) {
+    if (tag == kMainTag || tag == kOwnPagesTag) return tag == kMainTag ? &main_ : &own_pages_;
+    const auto found = private_.find(tag);
+    return found != private_.end() ? &found->second : nullptr;
+  }
+
+  void close(Heap& heap) { add_once(closed_, &heap); }
+  /// The closed heaps that still have memory, or a call in progress.
+  [[nodiscard]] const std::vector<Heap*>& closed() const { return closed_; }
+  /// Drops the others. Their sources are returned, to be dropped with no lock held.
+  std::vector<std::shared_ptr<PageSource>> drop_unused() {
+    std::vector<std::shared_ptr<PageSource>> sources;
+    std::erase_if(closed_, [&](const Heap* heap) {
+      if (!heap->is_unused()) return false;
+      if (heap->source() != main_.source()) sources.push_back(heap->source());
+      private_.erase(Tag{heap->tag()});
+      return true;
+    });
+    return sources;
+  }
+
+  template <class Visit>
+  void for_each(const Visit& visit) {
+    visit(main_);
+    visit(own_pages_);
+    for (auto& [tag, heap] : private_) visit(heap);
+  }
+
+ private:
+  const PageTable& pages_;
+  const Tuning& tuning_;
+  AddressIndex<Block> live_;
+  HeapStorage storage_;
+  Heap main_;
+  Heap own_pages_;
+  std::map<Tag, Heap> private_;
+  std::vector<Heap*> closed_;
+  Tag last_tag_ = 0;
+};
+
+}  // namespace millpond::core

@@ -1,0 +1,83 @@
+#include "heap/lanes.hpp"
+
+#include <cstring>
+
+namespace millpond::core {
+
+bool Lanes::Order::operator()(const Key& left, const Key& right) const {
+  if (left.first != right.first || left.second == right.second) return left.first < right.first;
+  const int by_name = std::strcmp((*name_of)(left.second), (*name_of)(right.second));
+  return by_name != 0 ? by_name < 0 : left.second < right.second;
+}
+
+Lane& Lanes::get(const StreamRef& stream, Library library) {
+  const Key key{stream ? stream->serial() : 0, library};
+  auto found = lanes_.find(key);
+  if (found == lanes_.end()) {
+    if (!listed_.empty() && lanes_.size() >= sweep_at_) retire_borrowed();
+    Lane* lane = storage_.take();
+    lane->stream_ = stream;
+    lane->handle_ = stream ? stream->handle() : StreamHandle::kLegacy;
+    lane->library_ = library;
+    lane->shard_ = stream ? stream->shard() : 0;
+    lane->holes_ = std::make_unique<PerClass<HoleSet>>();
+    lane->heap_ = &heap_;
+    found = lanes_.emplace(key, lane).first;
+  }
+  Lane& lane = *found->second;
+  if (stream && !listed_.empty() && !lane.is_listed_) list(lane);
+  return lane;
+}
+
+/// Nothing tells us when a borrowed stream dies, so their lanes go whenever they pile up.
+void Lanes::retire_borrowed() {
+  for (auto entry = lanes_.begin(); entry != lanes_.end();) {
+    const StreamRef& stream = entry->second->stream_;
+    entry = !stream || stream->is_registered() ? std::next(entry) : retire(entry, 0);
+  }
+  sweep_at_ = 2 * lanes_.size() + 64;
+}
+
+void Lanes::retire(const Stream& stream) {
+  auto entry = lanes_.lower_bound(stream.serial());
+  while (entry != lanes_.end() && entry->first.first == stream.serial()) entry = retire(entry, 0);
+}
+
+void Lanes::retire_all(Epoch epoch) {
+  for (auto entry = lanes_.begin(); entry != lanes_.end();) entry = retire(entry, epoch);
+}
+
+Lanes::Map::iterator Lanes::retire(Map::iterator entry, Epoch epoch) {
+  Lane& lane = *entry->second;
+  unlist(lane);
+  if (lane.pins_ > 0) return std::next(entry);  // A later sweep gets it.
+  for (const Lane::Holes& sets : {std::move(lane.holes_), std::move(lane.lent_)}) {
+    for (const SizeClass size_class : kSizeClasses) {
+      if (!sets) break;
+      (*sets)[size_class].for_each([&](Extent* hole) { hole->freed = std::max(hole->freed, epoch); });
+      extents_.move((*sets)[size_class], orphans_[size_class], ~Epoch{0});
+    }
+  }
+  if (lane.blocks_ == 0) recycle(lane);
+  return lanes_.erase(entry);
+}
+
+void Lanes::list(Lane& lane) {
+  if (Lane* last = find(lane.handle_, lane.library_)) unlist(*last);
+  lane.is_listed_ = true;
+  lane.next_listed_ = std::exchange(listed_[bucket_of(lane.handle_)], &lane);
+}
+
+void Lanes::unlist(Lane& lane) {
+  if (!std::exchange(lane.is_listed_, false)) return;
+  Lane** link = &listed_[bucket_of(lane.handle_)];
+  while (*link != &lane) link = &(*link)->next_listed_;
+  *link = lane.next_listed_;
+}
+
+void Lanes::recycle(Lane& lane) {
+  lane.stream_.reset();
+  storage_.give_back(&lane);
+}
+
+}  // namespace millpond::core

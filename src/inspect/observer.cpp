@@ -1,0 +1,103 @@
+#include "inspect/observer.hpp"
+
+namespace millpond::core {
+namespace {
+
+Tag private_pool_of(const Heap& heap) { return heap.kind() == Heap::kPrivate ? heap.tag() : 0; }
+
+millpond_span describe(Range range, SizeClass size_class, const Heap& heap, const Lane* lane) {
+  millpond_span span{.address = range.begin,
+                     .size = range.size,
+                     .private_pool = private_pool_of(heap),
+                     .is_small = size_class == kSmall};
+  if (span.private_pool != 0) span.segment = heap.regions().at(range.begin)->begin;
+  if (lane != nullptr) {
+    span.library = lane->library();
+    span.stream = reinterpret_cast<void*>(lane->handle());
+  }
+  return span;
+}
+
+}  // namespace
+
+void Observer::set_recorder(Recorder* recorder) {
+  recorder_ = recorder;
+  if (recorder != nullptr) heaps_.for_each_block([&](const Block& block) { on_allocate(block); });
+}
+
+void Observer::record_allocation(const Block& block) const {
+  const Lane& lane = *block.lane;
+  record({"alloc", block.begin, block.requested, lane.handle(), name_of_(lane.library()),
+          private_pool_of(lane.heap()), block.site});
+}
+
+/// A closed pool keeps only the pages that its blocks touch. The rest are idle.
+std::vector<std::pair<Tag, Bytes>> Observer::private_pools() {
+  std::map<Tag, Bytes> idle;
+  for (Heap* heap : heaps_.closed()) {
+    std::map<PageId, Bytes> in_holes;
+    heap->for_each_hole([&](const Extent& hole, SizeClass /*size_class*/, const Lane* /*lane*/) {
+      pages_.for_each_under(hole, [&](PageId id) {
+        const Range home = pages_[id].home;
+        if ((in_holes[id] += overlap(home, hole)) == home.size) idle[heap->tag()] += home.size;
+      });
+    });
+  }
+  std::vector<std::pair<Tag, Bytes>> pools;
+  for (const auto& [tag, heap] : heaps_.private_heaps()) {
+    const Bytes bytes = pages_.held_by(tag) - (idle.contains(tag) ? idle[tag] : 0);
+    if (bytes > 0) pools.emplace_back(tag, bytes);
+  }
+  return pools;
+}
+
+millpond_stats Observer::stats() {
+  millpond_stats stats{.live_bytes = ledger_.live(),
+                       .held_bytes = pages_.held(),
+                       .peak_live_bytes = ledger_.peak_live(),
+                       .peak_held_bytes = ledger_.peak_held(),
+                       .pages_mapped = pages_.mappings_made(),
+                       .view_pages = pages_.alias_count(),
+                       .device_waits = device_waits_,
+                       .host_waits = host_waits_};
+  for (const auto& [tag, bytes] : private_pools()) stats.private_bytes += bytes;
+  return stats;
+}
+
+Inventory Observer::inventory() {
+  Inventory inventory{.device = device_, .private_pools = private_pools()};
+  for (Library library = 0; library < MILLPOND_MAX_LIBRARIES; ++library) {
+    const millpond_usage usage = ledger_.of(library).all;
+    if (usage.blocks.peak > 0) inventory.libraries.emplace_back(name_of_(library), usage);
+  }
+  auto& largest = inventory.largest_blocks;
+  heaps_.for_each_block([&](const Block& block) {
+    const auto place = std::ranges::upper_bound(largest, block.requested, std::greater{},
+                                                &Inventory::LargeBlock::requested);
+    if (place - largest.begin() == Inventory::kMostBlocks) return;
+    largest.insert(place, {block.requested, name_of_(block.lane->library()), block.site});
+    if (largest.size() > Inventory::kMostBlocks) largest.pop_back();
+  });
+  return inventory;
+}
+
+std::vector<millpond_span> Observer::survey(std::span<const Block* const> parked) {
+  std::vector<millpond_span> spans;
+  const auto add_block = [&](const Block& block, millpond_span_state state) {
+    spans.push_back(describe(block, block.size_class, block.lane->heap(), block.lane));
+    spans.back().state = state;
+    spans.back().requested = block.requested;
+  };
+  heaps_.for_each_block([&](const Block& block) { add_block(block, MILLPOND_SPAN_LIVE); });
+  for (const Block* block : parked) add_block(*block, MILLPOND_SPAN_PARKED);
+  heaps_.for_each([&](Heap& heap) {
+    heap.for_each_hole([&](const Extent& hole, SizeClass size_class, const Lane* lane) {
+      const bool is_private = heap.kind() == Heap::kPrivate;
+      spans.push_back(describe(hole, size_class, heap, is_private ? lane : nullptr));
+    });
+  });
+  std::ranges::sort(spans, {}, &millpond_span::address);
+  return spans;
+}
+
+}  // namespace millpond::core

@@ -1,0 +1,150 @@
+#include "inspect/report.hpp"
+
+#include <algorithm>
+#include <iomanip>
+
+namespace millpond::core {
+namespace {
+
+// With these, the report fits a screen of 24 lines.
+constexpr std::size_t kMostLibraries = 5;
+constexpr std::size_t kMostPools = 2;
+constexpr std::size_t kLongestName = 24;
+constexpr std::size_t kLongestSite = 64;
+
+struct Holder {
+  Bytes bytes = 0;
+  std::string name;
+  std::string detail;
+};
+using Holders = std::vector<Holder>;
+
+/// The start of a user's text, on one line and cut between characters.
+std::string brief(std::string_view text, std::size_t longest) {
+  text = text.substr(0, text.find('\n'));
+  if (text.size() <= longest) return std::string(text);
+  const auto continues_a_character = [](char byte) { return (byte & 0xc0) == 0x80; };
+  for (longest -= 3; longest > 0 && continues_a_character(text[longest]);) --longest;
+  return concat(text.substr(0, longest), "...");
+}
+
+/// The innermost frame outside installed packages, without its folders.
+std::string users_frame(const std::string& site) {
+  std::istringstream frames(site);
+  std::string frame;
+  while (std::getline(frames, frame) && frame.find("-packages/") != std::string::npos) {
+  }
+  if (!frames) frame = site.substr(0, site.find('\n'));
+  const auto [file, name] = std::pair(frame.find('('), frame.rfind('/'));
+  if (name != std::string::npos && file < name) frame.erase(file + 1, name - file);
+  return brief(frame, kLongestSite);
+}
+
+/// Sorts them, and sums up those past `most` in the last.
+void keep_largest(Holders& holders, std::size_t most, const char* kind) {
+  std::ranges::stable_sort(holders, std::greater{}, &Holder::bytes);
+  if (holders.size() <= most) return;
+  Holder rest{0, concat(holders.size() - most + 1, " more ", kind)};
+  for (; holders.size() >= most; holders.pop_back()) rest.bytes += holders.back().bytes;
+  holders.push_back(rest);
+}
+
+Holders libraries(const Inventory& pool) {
+  Holders holders;
+  for (const auto& [name, usage] : pool.libraries) {
+    holders.push_back({usage.requested_bytes.current, brief(name, kLongestName),
+                       concat("in ", usage.blocks.current, " block(s); peak ",
+                              format_size(usage.requested_bytes.peak))});
+  }
+  keep_largest(holders, kMostLibraries, "libraries");
+  return holders;
+}
+
+Holders graphs(const Inventory& pool) {
+  Holders holders;
+  for (const auto& [id, bytes] : pool.private_pools) {
+    holders.push_back({bytes, concat("graph or private pool ", id), "live or not"});
+  }
+  keep_largest(holders, kMostPools + 1, "graphs or pools");
+  return holders;
+}
+
+Holders largest_blocks(const Inventory& pool) {
+  Holders holders;
+  for (const auto& [bytes, library, site] : pool.largest_blocks) {
+    holders.push_back(
+        {bytes, brief(library, kLongestName), site != nullptr ? users_frame(*site) : ""});
+  }
+  return holders;
+}
+
+std::string table(const Holders& holders) {
+  std::ostringstream text;
+  for (const auto& [bytes, name, detail] : holders) {
+    text << '\n' << std::setw(13) << format_size(bytes) << "  " << name;
+    if (!detail.empty()) text << ", " << detail;
+  }
+  return text.str();
+}
+
+std::string advice(const Inventory& pool, const Refusal& refusal) {
+  const millpond_stats& stats = pool.stats;
+  if (refusal.library_limit) {
+    return concat("\nTry: raising ", brief(refusal.library, kLongestName), "'s own limit of ",
+                  format_size(*refusal.library_limit), ".");
+  }
+  if (refusal.size > pool.capacity) {
+    return "\nTry: check the shape; it is more than the whole device.";
+  }
+  const Bytes ceiling = std::min(stats.limit, pool.capacity);
+  const Bytes reachable = std::min(ceiling, stats.held_bytes + pool.free);
+  const Bytes needed = stats.live_bytes + refusal.size;
+  std::string text =
+      "\nTry: a smaller batch, or dropping arrays. `millpond run --record` shows whose.";
+  if (stats.limit != MILLPOND_NO_LIMIT && ceiling < stats.held_bytes + pool.free) {
+    text += concat("\n  Or raise the limit; this needs ", format_size(needed), " or more.");
+  } else if (needed <= ceiling && needed > reachable) {
+    text += "\n  Or end other processes on this device: it would fit without what is outside.";
+  }
+  if (stats.private_bytes + stats.shared_bytes > 0) {
+    text += "\n  Or drop graphs, private pools and shared arrays that are no longer needed.";
+  } else if (needed <= reachable) {
+    text += pool.has_few_addresses
+                ? "\n  Or raise `ulimit -v`: this process is short of addresses."
+                : "\n  Live blocks pin partly used pages: make long-lived arrays first.";
+  }
+  return text;
+}
+
+}  // namespace
+
+std::string report(const Inventory& pool, const std::optional<Refusal>& refusal) {
+  const millpond_stats& stats = pool.stats;
+  Holders holders = libraries(pool);
+  std::ranges::copy(graphs(pool), std::back_inserter(holders));
+  if (stats.parked_bytes > 0) {
+    holders.push_back({stats.parked_bytes, "freed", "but a recorded stream may still use it"});
+  }
+  if (stats.shared_bytes > 0) {
+    holders.push_back({stats.shared_bytes, "of the live, kept for other processes"});
+  }
+  if (pool.device >= 0) {
+    holders.push_back({excess(pool.capacity, pool.free + stats.held_bytes), "outside the pool",
+                       "other processes and CUDA contexts"});
+  }
+  const Holders blocks = largest_blocks(pool);
+  const bool has_limit = stats.limit != MILLPOND_NO_LIMIT;
+  return concat(refusal ? concat("Tried to allocate ", format_size(refusal->size), ".\n") : "",
+                "millpond on ", device_label(pool.device), " (",
+                brief(pool.device_name, 2 * kLongestName), "): ",
+                format_size(std::min(pool.free, excess(pool.capacity, stats.held_bytes))),
+                " free of ", format_size(pool.capacity), "\nThe pool holds ",
+                format_size(stats.held_bytes), ", of which ", format_size(stats.live_bytes),
+                " is live", has_limit ? concat(", under a limit of ", format_size(stats.limit)) : "",
+                "\nPeaks: ", format_size(stats.peak_held_bytes), " held, ",
+                format_size(stats.peak_live_bytes), " live", table(holders),
+                blocks.empty() ? "" : "\nThe largest live blocks:", table(blocks),
+                refusal ? advice(pool, *refusal) : "");
+}
+
+}  // namespace millpond::core

@@ -1,0 +1,45 @@
+#pragma once
+
+#include <optional>
+#include <string>
+#include <vector>
+
+#include "heap/block.hpp"
+
+namespace millpond::core {
+
+/// Who holds a device's memory, as plain values.
+struct Inventory {
+  static constexpr std::size_t kMostBlocks = 3;
+  struct LargeBlock {
+    Bytes requested;
+    const char* library;
+    Site site;
+  };
+
+  int device = 0;
+  std::string device_name;
+  Bytes capacity = 0;
+  Bytes free = 0;
+  bool has_few_addresses = false;
+  millpond_stats stats{};
+  std::vector<std::pair<const char*, millpond_usage>> libraries;
+  std::vector<std::pair<Tag, Bytes>> private_pools;
+  std::vector<LargeBlock> largest_blocks;
+};
+
+struct Refusal {
+  Bytes size;
+  const char* library;
+  std::optional<Bytes> library_limit;  ///< If that was the cause.
+};
+
+/// At most 24 lines. For a request that has failed, it also says what to try.
+std::string report(const Inventory& pool, const std::optional<Refusal>& refusal = {});
+
+inline std::string device_label(int device) {
+  if (device == MILLPOND_HOST) return "cpu";
+  return device == MILLPOND_DRY ? "the replay" : "cuda:" + std::to_string(device);
+}
+
+}  // namespace millpond::core

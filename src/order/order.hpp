@@ -1,0 +1,59 @@
+#pragma once
+
+#include "order/fences.hpp"
+#include "order/waits.hpp"
+
+namespace millpond::core {
+
+/// The owner of time: a device's streams, events and captures. Its parts see the device only as a
+/// StreamBackend, so none of them can block.
+class Order {
+ public:
+  explicit Order(StreamBackend& device) : device_(device) {}
+
+  CaptureGate& gate() { return gate_; }
+  StreamRegistry& streams() { return streams_; }
+  Fences& fences() { return fences_; }
+  Waits& waits() { return waits_; }
+  [[nodiscard]] const StreamRegistry& streams() const { return streams_; }
+  [[nodiscard]] const Fences& fences() const { return fences_; }
+
+  /// The stream that a call names, with the events that it owes recorded and its barriers met.
+  StreamRef visit(StreamHandle handle, const Capture& capture) {
+    StreamRef stream = streams_.resolve(handle, capture);
+    if (capture.state == Capture::kNone) {
+      fences_.catch_up(*stream);
+      if (StreamRegistry::owes_event(*stream)) streams_.cover(stream);
+    }
+    return stream;
+  }
+  /// The same, with no driver call for a registered stream.
+  StreamRef identify(StreamHandle handle) {
+    const StreamRef* registered = streams_.find(handle);
+    return registered != nullptr ? *registered : visit(handle, device_.capture_of(handle));
+  }
+
+  void check_invariants() const {
+    streams_.check_invariants();
+    fences_.check_invariants();
+  }
+
+ private:
+  StreamBackend& device_;
+  EventPool events_{device_};
+  CaptureGate gate_{device_};
+  StreamRegistry streams_{device_, events_, gate_};
+  Fences fences_{device_, streams_, gate_};
+  Waits waits_{device_, events_, streams_, gate_};
+};
+
+/// Blocks, without `lock`, until `points` are reached, as far as no capture stands in the way.
+inline void wait_on_host(PoolLock& lock, Order& order, Device& device,
+                         std::span<const Point> points) NEEDS_LOCK {
+  HostWait wait = order.waits().prepare(points);
+  if (wait.is_empty()) return;
+  lock.call_unlocked(
+      Blocks::kYes, [&] { wait.block(device); }, [&] { Waits::finish(wait); });
+}
+
+}  // namespace millpond::core

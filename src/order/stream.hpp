@@ -1,0 +1,68 @@
+#pragma once
+
+#include <memory>
+
+#include "base/pool_lock.hpp"
+#include "order/precedence.hpp"
+#include "order/timeline.hpp"
+
+namespace millpond::core {
+
+/// One stream's identity, which outlives its handle. Only this folder changes it.
+class Stream {
+ public:
+  Stream(StreamHandle handle, std::uint64_t serial, StreamBackend& device, EventPool& events)
+      : handle_(handle), serial_(serial), timeline_(device, events) {}
+
+  [[nodiscard]] StreamHandle handle() const { return handle_; }
+  /// From 1. Orders streams the same way in every run.
+  [[nodiscard]] std::uint64_t serial() const { return serial_; }
+  /// The handle is valid until we are told otherwise. The C ABI calls this keeping a stream.
+  [[nodiscard]] bool is_registered() const { return kind_ == kRegistered; }
+  /// The handle is valid only during a call that names it.
+  [[nodiscard]] bool is_borrowed() const { return kind_ == kBorrowed; }
+  /// It stands for a borrowed stream during one capture, so all its work is in a graph.
+  [[nodiscard]] bool is_capture() const { return is_capture_; }
+  /// It is the calling thread.
+  [[nodiscard]] bool is_host() const { return is_host_; }
+
+  /// Its work may wait for the host or for another process.
+  [[nodiscard]] bool may_stall() const { return may_stall_; }
+
+  /// That of the thread which asks first, so that a thread's streams share one.
+  ShardIndex shard() {
+    static std::atomic<std::size_t> threads = 0;
+    thread_local const auto own = static_cast<ShardIndex>(threads++ % kShards);
+    return *(shard_ = shard_.value_or(own));
+  }
+
+ private:
+  friend class StreamRegistry;
+  friend class Fences;
+  friend class Waits;
+  enum Kind : std::uint8_t { kRegistered, kBorrowed, kEnded };
+
+  StreamHandle handle_;
+  std::uint64_t serial_;
+  std::uint64_t barriers_met_ = 0;  ///< See Fences::catch_up.
+  Kind kind_ = kBorrowed;
+  bool is_host_ = false;
+  bool is_capture_ = false;
+  bool is_draining_ = false;
+  bool may_stall_ = false;
+  std::optional<ShardIndex> shard_;
+  int registrations_ = 0;
+  std::uint64_t driver_id_ = 0;
+  Timeline timeline_;
+  Tick ordered_ = 0;  ///< All streams' later work comes after this tick.
+  Precedence precedence_;
+};
+using StreamRef = std::shared_ptr<Stream>;
+
+/// A position in one stream's work.
+struct Point {
+  StreamRef stream;
+  Tick tick = 0;
+};
+
+}  // namespace millpond::core

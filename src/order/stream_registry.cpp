@@ -1,0 +1,194 @@
+#include "order/stream_registry.hpp"
+
+#include "base/error.hpp"
+
+namespace millpond::core {
+namespace {
+
+/// Sweeping a list whenever it has doubled costs constant time per entry.
+std::size_t next_sweep(std::size_t size) { return 2 * size + 32; }
+
+/// A capturing stream may not be asked for its id. Within one capture, its handle will do.
+std::uint64_t id_during(const Capture& capture, StreamHandle handle) {
+  constexpr std::uint64_t kOddMixer = 0x9e3779b97f4a7c15;
+  constexpr std::uint64_t kUnlikeDriverIds = std::uint64_t{1} << 63;
+  return (capture.id * kOddMixer + static_cast<std::uint64_t>(handle)) | kUnlikeDriverIds;
+}
+
+}  // namespace
+
+StreamRegistry::StreamRegistry(StreamBackend& device, EventPool& events, CaptureGate& gate)
+    : device_(device), events_(events), gate_(gate), context_(make(StreamHandle{})) {
+  const StreamRef legacy = make(StreamHandle::kLegacy);
+  legacy->is_host_ = device.traits().legacy_is_host;
+  add(legacy);
+  legacy->registrations_ = 0;
+}
+
+StreamRef StreamRegistry::make(StreamHandle handle) {
+  return std::make_shared<Stream>(handle, ++last_serial_, device_, events_);
+}
+
+void StreamRegistry::add(const StreamRef& stream) {
+  if (stream->handle_ == StreamHandle::kPerThread) {
+    fail(MILLPOND_INVALID_ARGUMENT, "the per-thread stream differs by thread, and cannot be kept");
+  }
+  stream->kind_ = Stream::kRegistered;
+  ++stream->registrations_;
+  if (registered_.emplace(stream->handle_, stream).second) gate_.watch_stream(stream->handle_);
+}
+
+StreamRef StreamRegistry::remove(StreamHandle handle) {
+  const auto found = registered_.find(handle);
+  if (found == registered_.end() || found->second->registrations_ == 0) {
+    fail(MILLPOND_INVALID_ARGUMENT, "stream ", format_address(static_cast<Address>(handle)),
+         " is not kept");
+  }
+  if (--found->second->registrations_ > 0 || handle == StreamHandle::kLegacy) return nullptr;
+  StreamRef stream = found->second;
+  const bool has_final_event = stream->timeline_.is_recorded(mark(stream).tick);
+  registered_.erase(found);
+  gate_.forget_stream(handle);
+  stream->kind_ = has_final_event ? Stream::kEnded : Stream::kBorrowed;
+  if (!has_final_event) note_unregistered_work();
+  start_draining(stream);
+  return stream;
+}
+
+const StreamRef* StreamRegistry::find(StreamHandle handle) const {
+  const auto found = registered_.find(handle);
+  return found != registered_.end() ? &found->second : nullptr;
+}
+
+StreamRef StreamRegistry::resolve(StreamHandle handle, const Capture& capture) {
+  if (const StreamRef* registered = find(handle)) return *registered;
+  if (borrowed_.size() >= sweep_borrowed_at_) {
+    std::erase_if(borrowed_, [](const auto& entry) { return entry.second.expired(); });
+    sweep_borrowed_at_ = next_sweep(borrowed_.size());
+  }
+  const bool is_capture = capture.state != Capture::kNone;
+  if (capture.state == Capture::kActive) gate_.watch_capture(handle, capture.id);
+  const std::uint64_t id = is_capture ? id_during(capture, handle) : device_.stream_id(handle);
+  auto& known = borrowed_[id];
+  StreamRef stream = known.lock();
+  if (!stream || stream->kind_ == Stream::kEnded) {
+    known = stream = make(handle);
+    stream->driver_id_ = id;
+    stream->is_capture_ = is_capture;
+    has_only_one_ = false;
+  }
+  return stream;
+}
+
+void StreamRegistry::note_may_stall(StreamHandle handle) {
+  const StreamRef* stream = find(handle);
+  if (stream == nullptr) fail(MILLPOND_INVALID_ARGUMENT, "only a kept stream can be marked");
+  (*stream)->may_stall_ = true;
+}
+
+Point StreamRegistry::mark(const StreamRef& stream) noexcept {
+  if (stream->kind_ == Stream::kEnded) return {stream, stream->timeline_.pin_latest()};
+  Point point = ask(stream);
+  try_to_record(point);
+  return point;
+}
+
+Point StreamRegistry::mark_now(const StreamRef& stream) {
+  if (stream->is_registered()) stream->timeline_.record(stream->handle_);
+  cover(stream);
+  return {stream, stream->timeline_.pin_latest()};
+}
+
+void StreamRegistry::cover(const StreamRef& stream) {
+  if (!stream->is_borrowed()) return;
+  stream->timeline_.record(stream->handle_);
+  start_draining(stream);
+}
+
+bool StreamRegistry::try_to_cover(Stream& stream) const noexcept {
+  if (!stream.is_draining_ || !stream.timeline_.can_move_event()) return false;
+  try {
+    if (!gate_.may_touch(stream.handle_) || !is_still_named(stream)) return false;
+    stream.timeline_.record(stream.handle_);
+    return true;
+  } catch (const Error&) {
+    return false;  // The caller's other way meets the same failure, and knows what to do.
+  }
+}
+
+bool StreamRegistry::try_to_record(const Point& point) noexcept {
+  Stream& stream = *point.stream;
+  if (stream.timeline_.is_recorded(point.tick)) return true;
+  if (!stream.is_registered()) return false;
+  if (stream.handle_ == StreamHandle::kLegacy && gate_.has_announced_capture()) return false;
+  try {
+    return stream.timeline_.record_unless_capturing(stream.handle_);
+  } catch (const Error&) {
+    return false;  // The tick stays owed, so whatever waits for it stays parked.
+  }
+}
+
+void StreamRegistry::record_by_context(std::span<const Point> points) {
+  CaptureGate::Pass pass;
+  for (const Point& point : points) {
+    if (try_to_record(point) || !device_.traits().has_context_event) continue;
+    if (!pass && !(pass = gate_.pass())) return;
+    point.stream->timeline_.record_context();
+    start_draining(point.stream);
+  }
+}
+
+std::vector<Point> StreamRegistry::mark_all() {
+  std::vector<Point> points;
+  if (has_unregistered_users() || owes_event(*context_)) {
+    points.push_back(ask(context_));
+    record_by_context(points);
+  }
+  for (const auto& [handle, stream] : registered_) points.push_back(mark(stream));
+  drop_drained();
+  for (const StreamRef& stream : draining_) {
+    points.push_back({stream, stream->timeline_.pin_latest()});
+  }
+  return points;
+}
+
+void StreamRegistry::count_unregistered_user(bool arriving) {
+  if (!arriving && unregistered_users_ == 0) {
+    fail(MILLPOND_INVALID_ARGUMENT, "no unkept use has begun");
+  }
+  unregistered_users_ += arriving ? 1 : -1;
+  has_only_one_ = false;
+  note_unregistered_work();
+}
+
+void StreamRegistry::start_draining(const StreamRef& stream) {
+  if (std::exchange(stream->is_draining_, true)) return;
+  draining_.push_back(stream);
+  if (draining_.size() >= sweep_draining_at_) drop_drained();
+}
+
+void StreamRegistry::drop_drained() {
+  for (const StreamRef& stream : draining_) {
+    try {
+      stream->is_draining_ = !stream->timeline_.is_drained();
+    } catch (const Error&) {
+      continue;  // Frees come this way and must not fail. The stream stays on the list.
+    }
+  }
+  std::erase_if(draining_, [](const StreamRef& stream) { return !stream->is_draining_; });
+  sweep_draining_at_ = next_sweep(draining_.size());
+}
+
+void StreamRegistry::check_invariants() const {
+  for (const auto& [handle, stream] : registered_) {
+    ensure(stream->is_registered() && stream->handle_ == handle, "a stream is under its handle");
+  }
+  for (const auto& [id, known] : borrowed_) {
+    const StreamRef stream = known.lock();
+    ensure(!stream || stream->is_registered() || stream->is_draining_ ||
+               !stream->timeline_.has_events(),
+           "fences cover every stream that has events in flight");
+  }
+}
+
+}  // namespace millpond::core

@@ -1,0 +1,87 @@
+#pragma once
+
+#include <map>
+#include <span>
+#include <unordered_map>
+
+#include "order/capture_gate.hpp"
+#include "order/stream.hpp"
+
+namespace millpond::core {
+
+/// The streams of one device, and the events that mark points in their work.
+class StreamRegistry {
+ public:
+  StreamRegistry(StreamBackend& device, EventPool& events, CaptureGate& gate);
+
+  /// Promises that the stream's handle stays valid until a matching `remove`. Calls nest.
+  void add(const StreamRef& stream);
+  /// Undoes one `add`. Returns the stream if it is no longer registered.
+  StreamRef remove(StreamHandle handle);
+  [[nodiscard]] const StreamRef* find(StreamHandle handle) const;
+  [[nodiscard]] const auto& registered() const { return registered_; }
+  /// The stream that `handle` names right now. `capture` is its capture state.
+  StreamRef resolve(StreamHandle handle, const Capture& capture);
+  /// Whether the device has only ever had its legacy stream.
+  [[nodiscard]] bool has_only_one() const { return has_only_one_; }
+  void note_may_stall(StreamHandle handle);
+
+  /// A point after the stream's work so far, with no event yet.
+  static Point ask(const StreamRef& stream) { return {stream, stream->timeline_.ask()}; }
+  /// The same, with an event if the stream may be touched.
+  Point mark(const StreamRef& stream) noexcept;
+  /// The same on a stream, not capturing, that is registered or that the current call names.
+  Point mark_now(const StreamRef& stream);
+  /// Lets fences cover the work so far on a borrowed stream, not capturing, that this call names.
+  void cover(const StreamRef& stream);
+  static bool owes_event(const Stream& stream) { return stream.timeline_.owes(); }
+  /// Records what a registered stream owes, if it can now, and says whether the point is recorded.
+  bool try_to_record(const Point& point) noexcept;
+  bool has_reached(const Point& point) {
+    return try_to_record(point) && point.stream->timeline_.has_reached(point.tick);
+  }
+  /// The same, without asking the device.
+  static bool was_reached(const Point& point) { return point.stream->timeline_.was_seen_at(point.tick); }
+  /// Lets a context-wide event stand in for the points that their own streams cannot record.
+  void record_by_context(std::span<const Point> points);
+  /// Points after all known work so far.
+  std::vector<Point> mark_all();
+
+  /// These two need only the stream's shard. Is a borrowed stream still what its handle names?
+  [[nodiscard]] bool is_still_named(const Stream& stream) const {
+    return device_.stream_id(stream.handle_) == stream.driver_id_;
+  }
+  /// Does what `cover` would, if that only takes recording the stream's last event again.
+  [[gnu::noinline]] bool try_to_cover(Stream& stream) const noexcept;
+
+  /// Stands for every stream at once, known or not.
+  [[nodiscard]] const StreamRef& context() const { return context_; }
+  /// Makes the next `mark_all` cover the whole context.
+  void note_unregistered_work() { ask(context_); }
+  /// While work may go to streams that cannot be registered, every `mark_all` does.
+  void count_unregistered_user(bool arriving);
+  [[nodiscard]] bool has_unregistered_users() const { return unregistered_users_ > 0; }
+
+  void check_invariants() const;
+
+ private:
+  StreamRef make(StreamHandle handle);
+  void start_draining(const StreamRef& stream);
+  void drop_drained();
+
+  StreamBackend& device_;
+  EventPool& events_;
+  CaptureGate& gate_;
+  std::uint64_t last_serial_ = 0;
+  std::map<StreamHandle, StreamRef> registered_;
+  std::unordered_map<std::uint64_t, std::weak_ptr<Stream>> borrowed_;
+  std::size_t sweep_borrowed_at_ = 0;
+  /// Streams that are not registered and may still have recorded work in flight.
+  std::vector<StreamRef> draining_;
+  std::size_t sweep_draining_at_ = 0;
+  StreamRef context_;
+  int unregistered_users_ = 0;
+  bool has_only_one_ = true;
+};
+
+}  // namespace millpond::core

@@ -1,0 +1,78 @@
+#pragma once
+
+#include <array>
+#include <limits>
+#include <vector>
+
+#include "device/device.hpp"
+
+namespace millpond::core {
+
+/// Blocks of up to 1 MiB lie on small pages, so that a scalar pins little.
+enum SizeClass : std::uint8_t { kSmall, kLarge };
+constexpr std::array kSizeClasses{kSmall, kLarge};
+constexpr SizeClass size_class_of(Bytes size) { return size <= kMiB ? kSmall : kLarge; }
+constexpr Bytes page_size_of(SizeClass pages) { return pages == kSmall ? kSmallPage : kLargePage; }
+template <class T>
+using PerClass = std::array<T, kSizeClasses.size()>;
+
+/// Names the heap that a page belongs to. A private pool's is its number in the C ABI.
+using Tag = std::uint64_t;
+using PageId = std::uint32_t;
+constexpr PageId kNoPage = std::numeric_limits<PageId>::max();
+
+enum class Residence : std::uint8_t {
+  kMapped,    ///< Device memory with a handle, which can be mapped at any addresses.
+  kSegment,   ///< Device memory that came with addresses of its own.
+  kSupplied,  ///< A segment from a private pool's own allocator.
+};
+
+struct View;
+
+/// One piece of physical memory: the unit of growing, shrinking and sharing.
+struct Page {
+  struct Alias {
+    View* view;
+    std::size_t slot;
+  };
+
+  Range home;
+  PageHandle handle{};  ///< Of a segment, its address.
+  std::uint64_t serial = 0;
+  Tag tag = 0;
+  SizeClass size_class = kSmall;
+  Residence residence = Residence::kMapped;
+  int pins = 0;  ///< Views over it that are being mapped. It cannot be removed meanwhile.
+  std::vector<Alias> aliases;
+};
+
+/// More addresses for pages that also stay mapped at home. A view owns no memory: whoever holds a
+/// page's bytes at home may use them through it. Views outlive their blocks, so a repeating job
+/// stops calling the driver.
+struct View {
+  Range addresses;
+  std::vector<PageId> pages;  ///< kNoPage where a page was given back.
+  int pins = 0;               ///< Its blocks, and removals that are unmapping part of it.
+  Epoch freed = 0;            ///< Of its last block.
+  std::uint64_t last_use = 0;
+};
+
+/// Memory that a source has made: pages of one size, one after another.
+struct Supply {
+  Range region;  ///< Newly reserved addresses that it begins in, if any.
+  Address begin = 0;
+  Bytes page_size = 0;
+  Residence residence = Residence::kMapped;
+  std::vector<PageHandle> handles;  ///< Empty if there was no room.
+  Bytes device_room = 0;            ///< In that case, the most that there is.
+};
+
+/// What has left the page table, and is still to be undone at the driver, in this order.
+struct Removal {
+  std::vector<Range> aliases;
+  std::vector<Range> views;
+  std::vector<Page> pages;
+  std::vector<View*> pinned;
+};
+
+}  // namespace millpond::core

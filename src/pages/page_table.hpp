@@ -1,0 +1,94 @@
+#pragma once
+
+#include <map>
+
+#include "device/port.hpp"
+#include "pages/page.hpp"
+
+namespace millpond::core {
+
+/// The owner of physical memory: every page of a pool, where else it is mapped, and the one count
+/// of held bytes. It keeps the books and never calls the device. Each change has two halves, one
+/// before the driver is called and one after.
+class PageTable {
+ public:
+  /// The bytes ever added and removed.
+  struct Totals {
+    [[nodiscard]] Bytes held() const { return added - removed; }
+    Bytes added = 0;
+    Bytes removed = 0;
+  };
+
+  [[nodiscard]] const PerClass<Totals>& totals() const { return totals_; }
+  [[nodiscard]] Bytes held() const { return totals_[kSmall].held() + totals_[kLarge].held(); }
+  [[nodiscard]] Bytes held_by(Tag tag) const;
+  /// With the growth that has begun, so that threads cannot pass a limit together.
+  [[nodiscard]] Bytes committed() const { return held() + growing_; }
+  /// The bytes that the driver is making or taking back.
+  [[nodiscard]] Bytes in_transit() const { return growing_ + leaving_; }
+  [[nodiscard]] std::size_t page_count() const { return homes_.size(); }
+  /// All mappings ever made, those of views included.
+  [[nodiscard]] std::uint64_t mappings_made() const { return mappings_made_; }
+  [[nodiscard]] std::size_t alias_count() const { return alias_count_; }
+  /// The views' addresses, in pages. A slot outlives a page that was given back.
+  [[nodiscard]] std::size_t view_slots() const { return view_slots_; }
+
+  [[nodiscard]] const Page& operator[](PageId page) const { return pages_[page]; }
+  /// Calls `visit` with the id of each page whose home overlaps `range`, in address order.
+  template <class Visit>
+  void for_each_under(Range range, const Visit& visit) const {
+    auto entry = homes_.upper_bound(range.begin);
+    for (; entry != homes_.end() && pages_[entry->second].home.begin < range.end(); ++entry) {
+      visit(entry->second);
+    }
+  }
+  /// Calls `visit` with the addresses of each home and each view.
+  template <class Visit>
+  void for_each_range(const Visit& visit) const {
+    for (const auto& [end, page] : homes_) visit(pages_[page].home);
+    for (const auto& [end, view] : views_) visit(view.addresses);
+  }
+  /// Whether the address is in a page's home or in a view.
+  [[nodiscard]] bool contains(Address address) const;
+  /// What lies under a range of a block. `view` is that block's, if it has one.
+  [[nodiscard]] std::optional<Backing> backing_of(Range range, const View* view) const;
+
+  void begin_growth(Bytes size) { growing_ += size; }
+  /// `supply` may be empty.
+  void end_growth(Bytes size, const Supply& supply, Tag tag, SizeClass size_class);
+
+  /// Pins the pages, and gives their handles.
+  std::vector<PageHandle> begin_view(std::span<const PageId> pages);
+  /// `addresses` is empty if they could not be mapped.
+  void end_view(std::span<const PageId> pages, Range addresses);
+  void add_block(View& view);
+  static void remove_block(View& view, Epoch freed);
+
+  /// Takes an idle, unpinned page out of the table and of every view. It still counts as held.
+  void remove_page(PageId page, Removal& removal);
+  /// Takes out views with no work left, least recently used first, until `slots` are left.
+  void remove_views(std::size_t slots, Epoch done, Removal& removal);
+  void end_removal(const Removal& removal);
+  /// For the end of a pool.
+  Removal remove_everything();
+
+  void check_invariants() const;
+
+ private:
+  void remove_alias(Page::Alias alias, Removal& removal);
+
+  std::vector<Page> pages_;
+  std::vector<PageId> unused_ids_;
+  std::map<Address, PageId> homes_;  ///< By where they end.
+  std::map<Address, View> views_;    ///< Likewise.
+  PerClass<Totals> totals_;
+  std::map<Tag, Bytes> by_tag_;
+  Bytes growing_ = 0;
+  Bytes leaving_ = 0;
+  std::uint64_t mappings_made_ = 0;
+  std::uint64_t view_uses_ = 0;
+  std::size_t alias_count_ = 0;
+  std::size_t view_slots_ = 0;
+};
+
+}  // namespace millpond::core

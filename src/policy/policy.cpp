@@ -1,0 +1,135 @@
+#include "policy/policy.hpp"
+
+#include <algorithm>
+
+namespace millpond::core {
+namespace {
+
+using Choice = std::optional<Decision>;
+
+/// One call of `next_step`. Each method is a stage, which may leave the choice to the next.
+struct Stages {
+  [[nodiscard]] Choice once(Step step, bool helps, Bytes bytes = 0) const {
+    return helps && !request.has_tried(step) ? Choice({step, bytes}) : std::nullopt;
+  }
+  [[nodiscard]] Bytes room() const {
+    if (!pool.has_started) return 0;  // The card had no room for one page.
+    return std::min(excess(pool.limit, pool.held), request.device_room());
+  }
+  [[nodiscard]] Bytes room_under(Bytes ceiling) const {
+    return std::min(excess(ceiling, pool.held), room());
+  }
+  /// The least growth that would do.
+  [[nodiscard]] Decision least_growth() const {
+    const bool stitches = pool.view_shortfall && *pool.view_shortfall < pool.extension;
+    return stitches ? Decision{Step::kGrowForView, *pool.view_shortfall}
+                    : Decision{Step::kExtend, pool.extension};
+  }
+  [[nodiscard]] bool is_useful(Bytes freed) const {
+    return freed >= std::min(request.size(), request.page_size());
+  }
+
+  /// Shared holes take the whole lock, so threads that allocate without a pause keep their own.
+  [[nodiscard]] Choice avoid_contention() const {
+    if (request.size() > kLargePage || !pool.was_contended) return {};
+    const Choice adopt = once(Step::kAdoptHole, true);
+    const bool may_grow = pool.extension <= room_under(pool.contended_budget);
+    return may_grow && (pool.is_contended || !adopt) ? Decision{Step::kExtend, pool.extension}
+                                                     : adopt;
+  }
+
+  [[nodiscard]] Choice wait_on_device() const {
+    if (!pool.can_wait_on_device) return {};
+    if (const Choice one = once(Step::kWaitForParked, pool.parked >= request.size())) return one;
+    return once(Step::kWaitOnDevice, is_useful(pool.pending));
+  }
+
+  [[nodiscard]] Choice reuse_freed_memory() const {
+    if (const Choice reclaim = once(Step::kReclaim, pool.pending > 0)) return reclaim;
+    if (const Choice release = once(Step::kReleaseExpired, pool.expired > 0)) return release;
+    if (pool.extension <= room_under(pool.budget) && !pool.waits_before_growing) return {};
+    if (const Choice fence = once(Step::kFenceContext, is_useful(pool.parked))) return fence;
+    if (pool.waits_before_growing) {
+      if (const Choice wait = wait_on_device()) return wait;
+    }
+    const bool is_far_ahead =
+        pool.is_for_any_stream && pool.pending > share_of(pool.capacity, tuning.any_stream_share);
+    return once(Step::kWaitOnHost,
+                is_far_ahead || (pool.only_host_can_fence && is_useful(pool.pending)));
+  }
+
+  /// Stitches or shrinks, where that makes the pool smaller than an extension would.
+  [[nodiscard]] Choice save_memory() const {
+    const Decision growth = least_growth();
+    if (growth.bytes == 0) {
+      return once(Step::kEvictViews, pool.has_too_many_views).value_or(Decision{Step::kStitch});
+    }
+    const Bytes over = excess(pool.held + growth.bytes, pool.budget);
+    const Bytes least = tuning.slack + share_of(pool.held, tuning.shrink_share);
+    if (const Choice shrink = once(Step::kShrink, std::min(over, pool.elsewhere) > least, over)) {
+      return shrink;
+    }
+    return growth.step == Step::kGrowForView && growth.bytes <= room() ? Choice(growth) : Choice();
+  }
+
+  [[nodiscard]] Choice grow() const {
+    if (pool.extension <= room_under(pool.budget)) return Decision{Step::kExtend, pool.extension};
+    const Choice saving = save_memory();
+    if (pool.extension > room() || (saving && pool.can_afford)) return saving;
+    return Decision{Step::kExtend, pool.extension, saving.has_value()};
+  }
+
+  [[nodiscard]] Decision make_room() const {
+    const Bytes lacking = least_growth().bytes - room();
+    // A wait that cannot make the request fit would only put order between streams.
+    const Choice wait = lacking <= round_up(pool.pending, request.page_size()) + pool.elsewhere
+                            ? wait_on_device()
+                            : Choice();
+    const bool may_retry = pool.others_are_active && request.rounds() < tuning.most_rounds;
+    const bool is_near = request.page_size() > kSmallPage && lacking < 2 * request.page_size();
+    for (const Choice& choice :
+         {wait, once(Step::kShrink, pool.elsewhere > 0, lacking), once(Step::kAskOthers, true),
+          once(Step::kWaitOnHost, true), once(Step::kStartOver, may_retry),
+          once(Step::kUseSmallPages, is_near)}) {
+      if (choice) return *choice;
+    }
+    return {Step::kRefuse};
+  }
+
+  const Snapshot& pool;
+  const BlockRequest& request;
+  const Tuning& tuning;
+};
+
+}  // namespace
+
+void BlockRequest::note_step(Step step) {
+  tried_.set(static_cast<std::size_t>(step));
+  const auto forget = [&](std::initializer_list<Step> steps) {
+    for (const Step again : steps) tried_.reset(static_cast<std::size_t>(again));
+    device_room_ = kUnlimited;
+  };
+  if (step == Step::kShrink || step == Step::kReleaseExpired) forget({});
+  if (step == Step::kAskOthers) {
+    forget({Step::kStartDevice, Step::kReclaim, Step::kFenceContext, Step::kWaitOnDevice, Step::kWaitOnHost});
+  }
+  if (step == Step::kWaitOnHost) forget({Step::kReclaim, Step::kReleaseExpired, Step::kShrink});
+  if (step == Step::kStartOver) {
+    forget({Step::kReclaim, Step::kShrink, Step::kWaitOnHost, Step::kStartOver});
+    ++rounds_;
+  }
+  if (step == Step::kUseSmallPages) *this = {size_, kSmallPage};
+}
+
+Decision next_step(const Snapshot& pool, const BlockRequest& request, const Tuning& tuning) {
+  if (pool.has_place) return {Step::kTake};
+  if (request.size() > pool.limit) return {Step::kRefuse};
+  const Stages stages{pool, request, tuning};
+  if (const Choice start = stages.once(Step::kStartDevice, !pool.has_started)) return *start;
+  for (const auto stage : {&Stages::avoid_contention, &Stages::reuse_freed_memory, &Stages::grow}) {
+    if (const Choice choice = (stages.*stage)()) return *choice;
+  }
+  return stages.make_room();
+}
+
+}  // namespace millpond::core

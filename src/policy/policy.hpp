@@ -1,0 +1,105 @@
+#pragma once
+
+#include <bitset>
+#include <optional>
+
+#include "policy/tuning.hpp"
+
+namespace millpond::core {
+
+/// What the pool can do for a request that fits no hole at hand.
+enum class Step : std::uint8_t {
+  kTake,            ///< Make the block. This and the next end the request.
+  kRefuse,          ///< Out of memory.
+  kStartDevice,     ///< Find out how this machine can make pages.
+  kReclaim,         ///< Fence the streams, and gather the holes whose work is over.
+  kAdoptHole,       ///< The same for one hole only, which becomes the lane's own.
+  kFenceContext,    ///< Record a context-wide event for blocks parked on borrowed streams.
+  kReleaseExpired,  ///< Give back the idle pages of closed private pools.
+  kExtend,          ///< Add `bytes` of pages, so that the block fits in one piece.
+  kGrowForView,     ///< Add the `bytes` of pages that a view lacks.
+  kStitch,          ///< Map idle pages as a view.
+  kEvictViews,      ///< Unmap the views that were used longest ago.
+  kShrink,          ///< Give back `bytes` of idle pages that the request cannot use.
+  kWaitForParked,   ///< Make the streams wait for one parked block.
+  kWaitOnDevice,    ///< Make the streams wait for all freed memory.
+  kAskOthers,       ///< Ask the driver's own pool and the libraries for memory.
+  kWaitOnHost,      ///< Block until the work on freed memory is over.
+  kStartOver,       ///< Wait for other threads' driver calls, and try everything again.
+  kUseSmallPages,   ///< Start over on 2 MiB pages.
+};
+
+struct Decision {
+  Step step;
+  Bytes bytes = 0;
+  bool widens_budget = false;  ///< It grows for want of allowance.
+
+  bool operator==(const Decision&) const = default;
+};
+
+/// A request, and what has been done for it so far.
+class BlockRequest {
+ public:
+  BlockRequest(Bytes size, Bytes page_size) : size_(size), page_size_(page_size) {}
+
+  [[nodiscard]] Bytes size() const { return size_; }
+  [[nodiscard]] Bytes page_size() const { return page_size_; }
+  [[nodiscard]] bool has_tried(Step step) const { return tried_[static_cast<std::size_t>(step)]; }
+  [[nodiscard]] int rounds() const { return rounds_; }
+  /// What the device had left when it last refused, unless it may have more by now.
+  [[nodiscard]] Bytes device_room() const { return device_room_; }
+
+  /// Notes a step as tried, and makes those that it may have helped worth trying again.
+  void note_step(Step step);
+  void note_refusal(Bytes device_room) { device_room_ = device_room; }
+
+ private:
+  Bytes size_;
+  Bytes page_size_;
+  Bytes device_room_ = kUnlimited;
+  std::bitset<static_cast<std::size_t>(Step::kUseSmallPages) + 1> tried_;
+  int rounds_ = 0;
+};
+
+/// The pool as one request sees it.
+struct Snapshot {
+  bool has_started = true;
+  bool has_place = false;  ///< Holes or a view can serve the request as they are.
+  Bytes extension = 0;     ///< The growth after which it would fit in one piece.
+  /// The growth after which it could be stitched. Empty if it cannot be.
+  std::optional<Bytes> view_shortfall;
+  bool has_too_many_views = false;
+
+  Bytes held = 0;
+  Bytes capacity = 0;
+  Bytes limit = kUnlimited;
+  Bytes budget = 0;
+  Bytes contended_budget = 0;
+  bool can_afford = true;  ///< There is allowance left for saving memory.
+
+  Bytes pending = 0;    ///< Freed on the request's page size, and not yet safe for it.
+  Bytes parked = 0;     ///< The part of that in parked blocks.
+  Bytes elsewhere = 0;  ///< Freed where the request cannot use it.
+  Bytes expired = 0;    ///< Newly freed in closed private pools.
+
+  bool is_for_any_stream = false;
+  bool can_wait_on_device = true;
+  /// The user asked for waits, or there is only one stream; and none that is busy may stall.
+  bool waits_before_growing = false;
+  bool only_host_can_fence = false;  ///< The driver lacks the context-wide event that is needed.
+  bool is_contended = false;
+  bool was_contended = false;
+  /// Other threads are calling the driver, or have freed or grown since the round began.
+  bool others_are_active = false;
+};
+
+/// With room, time comes first: no stream waits, and saving memory keeps within its allowance.
+/// With none, fitting comes first.
+Decision next_step(const Snapshot& pool, const BlockRequest& request, const Tuning& tuning);
+
+/// Whether a block should look for a tighter hole in other lanes before it takes this one.
+inline bool is_loose_fit(Bytes hole, Bytes size, const Tuning& tuning) {
+  return size > kLargePage && hole - size > tuning.loose_fit;
+}
+
+}  // namespace millpond::core

@@ -1,0 +1,112 @@
+// What a program tells the pool about its streams, private pools and limits.
+#include "pages/sources.hpp"
+#include "pool/pool.hpp"
+
+namespace millpond::core {
+
+void Pool::register_stream(StreamHandle stream) {
+  const Locked locked(lock_);
+  order_.streams().add(order_.identify(stream));
+}
+
+void Pool::unregister_stream(StreamHandle stream) {
+  const Locked locked(lock_);
+  if (const StreamRef ended = order_.streams().remove(stream)) heaps_.main().retire_lanes(*ended);
+}
+
+bool Pool::is_registered(StreamHandle stream) {
+  const Locked locked(lock_);
+  return order_.streams().find(stream) != nullptr;
+}
+
+void Pool::note_may_stall(StreamHandle stream) {
+  const Locked locked(lock_);
+  order_.streams().note_may_stall(stream);
+}
+
+void Pool::count_unregistered_user(bool arriving) {
+  const Locked locked(lock_);
+  order_.streams().count_unregistered_user(arriving);
+}
+
+void Pool::announce_capture(bool beginning) {
+  const Locked locked(lock_);
+  CaptureGate& gate = order_.gate();
+  if (!beginning) return gate.announce_end();
+  private_pools_.collect();
+  parking_.collect();
+  order_.fences().fence();  // The last chance to mark the work so far.
+  gate.announce_begin();
+  if (gate.has_passes_out()) lock_.call_unlocked(Blocks::kYes, [&] { gate.wait_for_passes(); });
+}
+
+bool Pool::may_synchronize() noexcept {
+  const Locked locked(lock_);
+  try {
+    return order_.gate().is_open();
+  } catch (const Error&) {
+    return false;
+  }
+}
+
+Tag Pool::open_private(const millpond_segment_source* source) {
+  std::shared_ptr<PageSource> pages = source != nullptr ? make_foreign_source(*source) : nullptr;
+  const Locked locked(lock_);
+  return heaps_.open(std::move(pages)).tag();
+}
+
+void Pool::set_private_splits(Tag pool, bool splits) {
+  const Locked locked(lock_);
+  heaps_.private_heap(pool).set_splits(splits);
+}
+
+void Pool::close_private(Tag pool) {
+  const Locked locked(lock_);
+  private_pools_.close(heaps_.private_heap(pool));
+  private_pools_.collect();
+}
+
+void Pool::release_closed_pools() {
+  const Locked locked(lock_);
+  slow_path_.release_closed();
+}
+
+void Pool::set_limit(Library setter, std::optional<Bytes> limit) {
+  Bytes lowest = kUnlimited;
+  {
+    const Locked locked(lock_);
+    pool_limits_[setter] = limit.value_or(kUnlimited);
+    for (const auto& [library, bytes] : pool_limits_) lowest = std::min(lowest, bytes);
+    slow_path_.set_limit(lowest);
+  }
+  trim(lowest);
+}
+
+void Pool::set_library_limit(Library library, Bytes limit) {
+  const Locked locked(lock_);
+  library_limits_[library] = limit;
+}
+
+Bytes Pool::library_limit(Library library) {
+  const Locked locked(lock_);
+  return library_limits_[library];
+}
+
+void Pool::trim(Bytes kept) {
+  if (const Locked locked(lock_); kept > 0 && pages_.committed() <= kept) return;
+  handover_.retry_peer_uses();
+  inspect(Checker::kFreed);
+  const Locked locked(lock_);
+  slow_path_.trim(kept);
+  observer_.on_trim(kept);
+}
+
+std::size_t Pool::collect() {
+  if (has_own_pages_) {
+    const Locked locked(lock_);
+    if (pages_.held_by(Heaps::kOwnPagesTag) > 0) slow_path_.release_own_pages();
+  }
+  return handover_.collect();
+}
+
+}  // namespace millpond::core

@@ -1,0 +1,201 @@
+// The loop that serves one request. steps.cpp has what it can do.
+#include "pool/slow_path.hpp"
+
+namespace millpond::core {
+
+Block* SlowPath::take_at_hand(Lane& lane, Bytes size, bool is_capturing) {
+  if (parts_.parking.is_due()) parts_.parking.collect();
+  Heap& heap = lane.heap();
+  const SizeClass size_class = size_class_of(size);
+  Extent* hole = heap.best_hole(lane, size_class, size, may_use_shared(lane));
+  const Tuning& tuning = parts_.tuning;
+  if (hole != nullptr && is_loose_fit(hole->size, size, tuning) && heap.kind() == Heap::kMain &&
+      parts_.order.streams().registered().size() * tuning.fence_cost <= size &&
+      heap.pending_bytes(lane, kLarge, true) > 0 && reclaim(lane, kLarge)) {
+    hole = heap.best_hole(lane, size_class, size, may_use_shared(lane));
+  }
+  if (hole == nullptr) return nullptr;
+  if (lane.stream() && !is_capturing) parts_.order.fences().catch_up(*lane.stream());
+  return heap.take_front(lane, size_class, hole, size);
+}
+
+Block* SlowPath::serve(Lane& lane, Bytes size, bool is_capturing) {
+  Heap& heap = lane.heap();
+  if (size > parts_.device.traits().capacity && !heap.source()->traits().is_foreign) return nullptr;
+  const Heap::Pin pin = Heap::pin(lane);
+  parts_.private_pools.collect();
+  const SizeClass size_class = heap.kind() == Heap::kOwnPages ? kSmall : size_class_of(size);
+  for (Attempt attempt{lane, {size, page_size_of(size_class)}};;) {
+    const Heap::Need need = need_of(attempt);
+    const Plan plan = heap.plan(lane, need);
+    const Snapshot pool = plan.place ? Snapshot{.has_place = true} : snapshot(attempt, need, plan);
+    const Decision decision = next_step(pool, attempt.request, parts_.tuning);
+    if (decision.step == Step::kRefuse) return nullptr;
+    if (decision.step == Step::kTake) {
+      if (lane.stream() && !is_capturing) parts_.order.fences().catch_up(*lane.stream());
+      Block* block =
+          heap.take(lane, need.size_class, {plan.place->address, size}, plan.place->pieces);
+      if ((block->view = plan.place->view) != nullptr) parts_.pages.add_block(*block->view);
+      return block;
+    }
+    attempt.request.note_step(decision.step);
+    carry_out(decision, attempt, need, plan);
+  }
+}
+
+Heap::Need SlowPath::need_of(const Attempt& attempt) {
+  const BlockRequest& request = attempt.request;
+  if (needs_idle_memory(attempt.lane)) parts_.order.fences().is_quiet();  // Polls.
+  const Bytes held = parts_.pages.committed();
+  const Bytes growth = round_up(request.size(), request.page_size());
+  const bool has_no_room = growth > std::min(excess(limit_, held), request.device_room());
+  const Bytes budget = budget_.ceiling(parts_.observer.ledger().live() + request.size());
+  return {.size = request.size(),
+          .size_class = request.page_size() == kSmallPage ? kSmall : kLarge,
+          .may_use_shared = may_use_shared(attempt.lane),
+          .may_stitch = attempt.may_stitch,
+          .is_over_budget = has_no_room || held + request.page_size() > budget,
+          .has_no_room = has_no_room};
+}
+
+Snapshot SlowPath::snapshot(const Attempt& attempt, const Heap::Need& need, const Plan& plan) {
+  const auto& [lock, device, order, pages, heaps, parking, private_pools, observer, surroundings,
+               tuning] = parts_;
+  const Lane& lane = attempt.lane;
+  const Ledger& ledger = observer.ledger();
+  Snapshot pool{.has_started = has_started_ || lane.heap().source()->traits().is_foreign,
+                .extension = plan.extension.range.size,
+                .view_shortfall = plan.view_shortfall,
+                .has_too_many_views = pages.view_slots() > most_view_slots(),
+                .held = pages.committed(),
+                .capacity = device.traits().capacity,
+                .limit = limit_,
+                .budget = budget_.ceiling(ledger.live() + need.size),
+                .contended_budget = budget_.contended_ceiling(),
+                .can_afford = may_save_memory() && budget_.can_afford(device.now()),
+                .parked = parking.bytes(need.size_class),
+                .is_for_any_stream = !lane.stream() && lane.heap().kind() == Heap::kMain,
+                .can_wait_on_device = !needs_idle_memory(lane)};
+  pool.pending = pool.parked + lane.heap().pending_bytes(lane, need.size_class, need.may_use_shared);
+
+  for (const SizeClass size_class : kSizeClasses) {
+    if (!is_out_of_reach(size_class, lane, need)) continue;
+    pool.elsewhere += heaps.main().idle_bytes(size_class) + parking.bytes(size_class);
+  }
+  const auto count_expired = [&](Heap& heap) {
+    if (!heap.source()->traits().synchronizes) pool.expired += heap.orphan_bytes();
+    if (need.has_no_room) pool.elsewhere += heap.idle_bytes(kSmall) + heap.idle_bytes(kLarge);
+  };
+  count_expired(heaps.own_pages());
+  for (Heap* heap : heaps.closed()) count_expired(*heap);
+
+  pool.waits_before_growing = wants_waits() && !order.fences().may_stall();
+  if (!device.traits().has_context_event) {
+    const auto needs_host = [](const Point& point) {
+      return point.stream->is_borrowed() && StreamRegistry::owes_event(*point.stream);
+    };
+    pool.only_host_can_fence = std::ranges::any_of(parking.last_points(), needs_host) ||
+                               std::ranges::any_of(order.fences().unreached(), needs_host);
+  }
+  if (lane.is_listed()) {
+    pool.is_contended = budget_.is_contended(static_cast<std::int64_t>(lock.stalls()),
+                                             static_cast<std::int64_t>(ledger.allocations()));
+    pool.was_contended = budget_.was_contended();
+  }
+  pool.others_are_active = !driver_calls_.is_empty() || changes() != attempt.changes_seen;
+  return pool;
+}
+
+void SlowPath::carry_out(const Decision& decision, Attempt& attempt, const Heap::Need& need,
+                         const Plan& plan) {
+  Lane& lane = attempt.lane;
+  switch (decision.step) {
+    case Step::kStartDevice:
+      return start_device();
+    case Step::kReclaim:
+      parts_.parking.collect();
+      if (wants_waits()) parts_.order.fences().stamp();  // To learn which streams are busy now.
+      reclaim(lane, need.size_class);
+      return;
+    case Step::kAdoptHole:
+      parts_.order.fences().advance();
+      if (!may_use_shared(lane)) return;
+      return lane.heap().adopt_largest_hole(lane, need.size_class, need.size,
+                                            parts_.order.fences().safe());
+    case Step::kFenceContext:
+      parts_.order.streams().record_by_context(parts_.parking.last_points());
+      parts_.parking.collect();
+      reclaim(lane, need.size_class);
+      return;
+    case Step::kReleaseExpired:
+      return release_expired(false);
+    case Step::kExtend:
+      if (decision.widens_budget && may_save_memory()) budget_.widen(decision.bytes);
+      return grow(attempt, need, plan.extension);
+    case Step::kGrowForView:
+      return grow(attempt, need, lane.heap().any_extension(lane, need, decision.bytes));
+    case Step::kStitch:
+      return stitch(attempt, plan.view_pages);
+    case Step::kEvictViews:
+      return evict_views(most_view_slots() - most_view_slots() / 4);
+    case Step::kShrink:
+      return shrink_for(lane, need, decision.bytes);
+    case Step::kWaitForParked:
+    case Step::kWaitOnDevice:
+      return wait_on_device(decision, lane, need);
+    case Step::kAskOthers:
+      return ask_others(attempt.device_has_refused || !has_started_);
+    case Step::kWaitOnHost:
+      attempt.changes_seen = changes();
+      wait_for_freed_memory();
+      reclaim(lane, need.size_class);
+      return;
+    case Step::kStartOver:
+      return wait_for_other_threads();
+    case Step::kUseSmallPages:
+    case Step::kTake:
+    case Step::kRefuse:
+      return;
+  }
+}
+
+/// Its memory is used outside the order of the streams that barriers reach.
+bool SlowPath::needs_idle_memory(const Lane& lane) const {
+  if (lane.stream()) return lane.stream()->is_host();
+  return parts_.device.traits().legacy_is_host || parts_.order.streams().has_unregistered_users();
+}
+
+/// A shared hole may still be in use behind a barrier.
+bool SlowPath::may_use_shared(const Lane& lane) const {
+  return lane.heap().kind() == Heap::kMain &&
+         (parts_.order.fences().was_quiet() || !needs_idle_memory(lane));
+}
+
+/// Whether the main heap's idle pages of this class help a request only by being given back.
+bool SlowPath::is_out_of_reach(SizeClass size_class, const Lane& lane, const Heap::Need& need) {
+  return size_class != need.size_class || lane.heap().kind() != Heap::kMain || !need.may_stitch ||
+         !lane.heap().source()->traits().is_paged;
+}
+
+/// With one stream, a barrier makes nothing wait.
+bool SlowPath::wants_waits() const {
+  return (waits_ || parts_.order.streams().has_only_one()) &&
+         !parts_.surroundings.all_streams_may_stall();
+}
+
+/// With room, it is not worth synchronising the device, or using addresses that are scarce.
+bool SlowPath::may_save_memory() const {
+  const PageSource::Traits traits = parts_.heaps.main().source()->traits();
+  return !traits.synchronizes && !traits.has_few_addresses;
+}
+
+std::size_t SlowPath::most_view_slots() const {
+  if (!may_save_memory()) return 0;
+  return parts_.tuning.views_per_page * parts_.pages.page_count() + parts_.tuning.spare_view_pages;
+}
+
+std::uint64_t SlowPath::changes() const {
+  return parts_.observer.ledger().frees() + shrinks_;
+}
+
+}  // namespace millpond::core

@@ -1,0 +1,108 @@
+#pragma once
+
+#include "policy/budget.hpp"
+#include "policy/policy.hpp"
+#include "pool/parking.hpp"
+#include "pool/private_pools.hpp"
+#include "pool/surroundings.hpp"
+
+namespace millpond::core {
+
+/// Finds memory for the requests that the fast path declines, and gives idle memory back. The
+/// policy decides, and this carries out each step: it reserves what the step needs, calls the
+/// driver with the pool unlocked, and commits the result.
+class SlowPath {
+ public:
+  /// The parts of the pool that it works on.
+  struct Parts {
+    PoolLock& lock;
+    Device& device;
+    Order& order;
+    PageTable& pages;
+    Heaps& heaps;
+    Parking& parking;
+    PrivatePools& private_pools;
+    Observer& observer;
+    const Surroundings& surroundings;
+    const Tuning& tuning;
+  };
+
+  /// With `waits`, streams wait for each other before the pool grows.
+  SlowPath(const Parts& parts, bool waits) : parts_(parts), waits_(waits), budget_(parts.tuning) {}
+
+  /// A block over a hole that `lane` has at hand, or null. It never unlocks.
+  Block* take_at_hand(Lane& lane, Bytes size, bool is_capturing) NEEDS_LOCK;
+  /// A block by any means, or null.
+  Block* serve(Lane& lane, Bytes size, bool is_capturing) NEEDS_LOCK;
+  void note_live(Bytes live) NEEDS_LOCK { budget_.note_live(live); }
+
+  /// Whether `decay` should be called now and then.
+  [[nodiscard]] bool is_decaying() const NEEDS_SHARD { return budget_.is_widened(); }
+  /// Gives back some of what the pool grew by for want of time, if that time has passed.
+  void decay() NEEDS_LOCK;
+  /// Blocks until the work on freed memory is complete.
+  void wait_for_freed_memory() NEEDS_LOCK;
+  /// Waits for that, and gives back idle memory until no more than `kept` bytes are held.
+  void trim(Bytes kept) NEEDS_LOCK;
+  /// Gives back the own pages whose work is over by now.
+  void release_own_pages() NEEDS_LOCK;
+  /// The same for all closed private pools. If a source of the program's has any, it waits first.
+  void release_closed() NEEDS_LOCK;
+
+  void set_limit(Bytes limit) NEEDS_LOCK { limit_ = limit; }
+  [[nodiscard]] Bytes limit() const NEEDS_LOCK { return limit_; }
+  /// How this machine keeps the pool from getting memory in the usual way. Empty if it does not.
+  [[nodiscard]] std::string fallback() const;
+
+ private:
+  struct Attempt {
+    Lane& lane;
+    BlockRequest request;
+    bool may_stitch = true;
+    bool device_has_refused = false;
+    std::uint64_t changes_seen = 0;
+  };
+
+  struct Released {
+    std::size_t pages = 0;
+    Bytes bytes = 0;
+  };
+
+  Heap::Need need_of(const Attempt& attempt) NEEDS_LOCK;
+  Snapshot snapshot(const Attempt& attempt, const Heap::Need& need, const Plan& plan) NEEDS_LOCK;
+  void carry_out(const Decision& decision, Attempt& attempt, const Heap::Need& need,
+                 const Plan& plan) NEEDS_LOCK;
+
+  void start_device() NEEDS_LOCK;
+  bool reclaim(Lane& lane, SizeClass size_class) NEEDS_LOCK;
+  void grow(Attempt& attempt, const Heap::Need& need, Extension extension) NEEDS_LOCK;
+  void stitch(Attempt& attempt, std::span<const PageId> pages) NEEDS_LOCK;
+  void evict_views(std::size_t slots) NEEDS_LOCK;
+  Released shrink(Heap& heap, SizeClass size_class, Bytes wanted) NEEDS_LOCK;
+  Bytes save_pages(SizeClass size_class, Bytes wanted) NEEDS_LOCK;
+  void shrink_for(const Lane& lane, const Heap::Need& need, Bytes wanted) NEEDS_LOCK;
+  void release_expired(bool may_synchronize) NEEDS_LOCK;
+  void wait_on_device(const Decision& decision, Lane& lane, const Heap::Need& need) NEEDS_LOCK;
+  void ask_others(bool is_device_full) NEEDS_LOCK;
+  void wait_for_other_threads() NEEDS_LOCK;
+
+  [[nodiscard]] bool needs_idle_memory(const Lane& lane) const NEEDS_LOCK;
+  [[nodiscard]] bool may_use_shared(const Lane& lane) const NEEDS_LOCK;
+  static bool is_out_of_reach(SizeClass size_class, const Lane& lane, const Heap::Need& need);
+  [[nodiscard]] bool wants_waits() const NEEDS_LOCK;
+  [[nodiscard]] bool may_save_memory() const NEEDS_LOCK;
+  [[nodiscard]] std::size_t most_view_slots() const NEEDS_LOCK;
+  /// Goes up whenever memory may have become free.
+  [[nodiscard]] std::uint64_t changes() const NEEDS_LOCK;
+
+  const Parts parts_;
+  const bool waits_;
+  Budget budget_;
+  Bytes limit_ = kUnlimited;
+  bool has_started_ = false;
+  std::atomic<bool> has_reported_fallback_ = false;
+  std::uint64_t shrinks_ = 0;
+  InFlight driver_calls_;
+};
+
+}  // namespace millpond::core

@@ -1,0 +1,244 @@
+// What the slow path can do: gather holes, grow, stitch, shrink and wait.
+#include "pages/sources.hpp"
+#include "pool/slow_path.hpp"
+
+namespace millpond::core {
+
+void SlowPath::start_device() {
+  const bool maps = parts_.heaps.main().source()->traits().is_paged;
+  bool has_started = false;
+  parts_.lock.call_unlocked(Blocks::kNo, [&] {
+    has_started = !maps || parts_.device.try_paging();
+    if (has_started) parts_.surroundings.on_start();
+  });
+  has_started_ = has_started_ || has_started;
+}
+
+std::string SlowPath::fallback() const {
+  std::string text = parts_.device.fallback();
+  if (parts_.heaps.main().source()->traits().has_few_addresses) {
+    text += concat(text.empty() ? "" : "; ", "addresses are scarce, as under `ulimit -v`, so it ",
+                   "reserves them as it grows, and stitches only when it must");
+  }
+  return text;
+}
+
+/// Says whether any hole changed hands.
+bool SlowPath::reclaim(Lane& lane, SizeClass size_class) {
+  Fences& fences = parts_.order.fences();
+  fences.advance();
+  Heap& heap = lane.heap();
+  const bool has_lent_holes =
+      Heap::lent_bytes(lane, size_class) > 0 && (!needs_idle_memory(lane) || fences.is_quiet());
+  if (has_lent_holes) {
+    heap.return_lent_holes(lane, size_class, fences.safe_for(*lane.stream()));
+    if (heap.pending_bytes(lane, size_class, true) == 0) return true;
+  }
+  return heap.promote_safe_holes(size_class, fences.safe()) || has_lent_holes;
+}
+
+void SlowPath::grow(Attempt& attempt, const Heap::Need& need, Extension extension) {
+  Heap& heap = attempt.lane.heap();
+  PageSource& source = *heap.source();
+  const Growth growth = heap.begin_growth(need, extension, parts_.device.traits().capacity);
+  parts_.pages.begin_growth(growth.size);
+  InFlight::Ticket ticket = source.traits().is_foreign ? nullptr : driver_calls_.begin();
+  Supply supply;
+  const auto call = [&] {
+    supply = source.supply(growth);
+    if (has_reported_fallback_) return;
+    const std::string text = fallback();
+    if (!text.empty() && !has_reported_fallback_.exchange(true)) parts_.surroundings.on_fallback(text);
+  };
+  parts_.lock.call_unlocked(Blocks::kNo, call, [&] {
+    parts_.pages.end_growth(growth.size, supply, heap.tag(), need.size_class);
+    heap.end_growth(attempt.lane, need, extension, supply);
+    parts_.observer.ledger().on_growth();
+    ticket.reset();
+  });
+  budget_.note_pages(parts_.pages.page_count());
+  if (!supply.handles.empty()) return;
+  attempt.request.note_refusal(supply.device_room);
+  attempt.device_has_refused = true;
+}
+
+void SlowPath::stitch(Attempt& attempt, std::span<const PageId> pages) {
+  budget_.spend(parts_.device.now(), pages.size());
+  const std::vector<PageHandle> handles = parts_.pages.begin_view(pages);
+  InFlight::Ticket ticket = driver_calls_.begin();
+  Range addresses;
+  parts_.lock.call_unlocked(
+      Blocks::kNo, [&] { addresses = map_view(parts_.device, handles, attempt.request.page_size()); },
+      [&] {
+        parts_.pages.end_view(pages, addresses);
+        ticket.reset();
+      });
+  attempt.may_stitch = addresses.size > 0;
+}
+
+void SlowPath::evict_views(std::size_t slots) {
+  if (parts_.pages.view_slots() <= slots) return;
+  parts_.order.fences().advance();
+  Removal removal;
+  parts_.pages.remove_views(slots, parts_.order.fences().done(), removal);
+  if (removal.views.empty()) return;
+  // A page must outlast its aliases, or giving it back would not free it.
+  InFlight::Ticket ticket = driver_calls_.begin();
+  parts_.lock.call_unlocked(
+      Blocks::kYes, [&] { unmap_views(parts_.device, removal); }, [&] { ticket.reset(); });
+}
+
+/// Returns the pages that it gave back. Unmapping is in no stream's order, so they must be idle.
+SlowPath::Released SlowPath::shrink(Heap& heap, SizeClass size_class, Bytes wanted) {
+  if (wanted == 0 || heap.is_unused() || !parts_.order.fences().is_quiet()) return {};
+  PageSource& source = *heap.source();
+  CaptureGate::Pass pass;
+  if (source.traits().synchronizes && !(pass = parts_.order.gate().pass())) return {};
+  heap.promote_safe_holes(size_class, parts_.order.fences().safe());
+  const Heap::Shrinking shrinking = heap.begin_shrinking(parts_.pages, size_class, wanted);
+  const std::vector<Page>& pages = shrinking.removal.pages;
+  if (pages.empty() && shrinking.regions.empty()) {
+    heap.end_shrinking(shrinking);
+    return {};
+  }
+  InFlight::Ticket ticket = source.traits().is_foreign ? nullptr : driver_calls_.begin();
+  const auto call = [&] {
+    unmap_views(parts_.device, shrinking.removal);
+    source.take_back(pages);
+    for (const Range& region : shrinking.regions) source.unreserve(region);
+    pass.reset();
+  };
+  parts_.lock.call_unlocked(Blocks::kYes, call, [&] {
+    parts_.pages.end_removal(shrinking.removal);
+    heap.end_shrinking(shrinking);
+    ++shrinks_;
+    ticket.reset();
+  });
+  Released given{pages.size()};
+  for (const Page& page : pages) given.bytes += page.home.size;
+  return given;
+}
+
+/// Shrinks the main heap at the allowance's cost, and says how much is still wanted.
+Bytes SlowPath::save_pages(SizeClass size_class, Bytes wanted) {
+  const Released given = shrink(parts_.heaps.main(), size_class, wanted);
+  budget_.spend(parts_.device.now(), given.pages);
+  return excess(wanted, given.bytes);
+}
+
+void SlowPath::shrink_for(const Lane& lane, const Heap::Need& need, Bytes wanted) {
+  parts_.order.fences().advance();
+  if (need.has_no_room) {
+    const Bytes before = parts_.pages.held();
+    release_expired(true);
+    wanted = excess(wanted, excess(before, parts_.pages.held()));
+  }
+  // An extension that the device refused may have lacked addresses, not memory.
+  if (!may_save_memory()) evict_views(0);
+  for (const SizeClass size_class : {kLarge, kSmall}) {
+    if (!is_out_of_reach(size_class, lane, need)) continue;
+    wanted = save_pages(size_class, wanted);
+  }
+}
+
+void SlowPath::release_expired(bool may_synchronize) {
+  std::vector<Tag> tags{Heaps::kOwnPagesTag};
+  for (const Heap* heap : parts_.heaps.closed()) tags.push_back(heap->tag());
+  parts_.order.fences().advance();
+  for (const Tag tag : tags) {
+    for (const SizeClass size_class : kSizeClasses) {
+      Heap* heap = parts_.heaps.find(tag);
+      if (heap != nullptr && (may_synchronize || !heap->source()->traits().synchronizes)) {
+        shrink(*heap, size_class, kUnlimited);
+      }
+    }
+  }
+  parts_.private_pools.collect();
+  if (!may_synchronize) return;
+  if (auto sources = parts_.private_pools.take_ended_sources(); !sources.empty()) {
+    parts_.lock.call_unlocked(Blocks::kNo, [&] { sources.clear(); });
+  }
+}
+
+void SlowPath::release_own_pages() {
+  parts_.parking.collect();
+  parts_.order.fences().advance();
+  shrink(parts_.heaps.own_pages(), kSmall, kUnlimited);
+}
+
+void SlowPath::release_closed() {
+  parts_.parking.collect();
+  parts_.private_pools.collect();
+  const auto is_foreign = [](const Heap* heap) { return heap->source()->traits().is_foreign; };
+  if (std::ranges::any_of(parts_.heaps.closed(), is_foreign) && parts_.order.gate().is_open()) {
+    wait_for_freed_memory();
+  }
+  release_expired(true);
+}
+
+void SlowPath::decay() {
+  const Bytes decayed = budget_.decay(parts_.device.now());
+  Bytes wanted = std::min(decayed, excess(parts_.pages.committed(), budget_.ceiling(0)));
+  if (wanted < kLargePage) return;
+  parts_.order.fences().advance();
+  for (const SizeClass size_class : {kLarge, kSmall}) {
+    wanted = save_pages(size_class, wanted);
+  }
+}
+
+void SlowPath::trim(Bytes kept) {
+  parts_.private_pools.collect();
+  if (parts_.pages.held() > 0) wait_for_freed_memory();
+  release_expired(true);
+  for (const SizeClass size_class : {kLarge, kSmall}) {
+    shrink(parts_.heaps.main(), size_class, excess(parts_.pages.committed(), kept));
+  }
+  if (kept == 0) evict_views(0);
+  wait_for_other_threads();
+  budget_.restart(parts_.observer.ledger().live(), kept);
+}
+
+void SlowPath::wait_on_device(const Decision& decision, Lane& lane, const Heap::Need& need) {
+  Fences& fences = parts_.order.fences();
+  bool has_waited = false;
+  if (decision.step == Step::kWaitOnDevice) {
+    fences.advance();
+    has_waited = fences.barrier_on_fence();
+  } else if (const auto point = parts_.parking.oldest_fit(lane, need.size)) {
+    has_waited = fences.barrier({&*point, 1});
+  }
+  if (has_waited && !parts_.order.streams().has_only_one()) parts_.observer.on_device_wait();
+  parts_.parking.collect();
+  if (decision.step == Step::kWaitOnDevice) reclaim(lane, need.size_class);
+}
+
+void SlowPath::wait_for_freed_memory() {
+  Fences& fences = parts_.order.fences();
+  parts_.observer.on_host_wait();
+  parts_.order.streams().record_by_context(parts_.parking.last_points());
+  parts_.parking.collect();
+  fences.advance();
+  std::vector<Point> points = fences.unreached();
+  std::ranges::copy(parts_.parking.last_points(), std::back_inserter(points));
+  wait_on_host(parts_.lock, parts_.order, parts_.device, points);
+  fences.poll();
+  parts_.parking.collect();
+}
+
+/// Under the pool's own limit, what others give back to the device is no help.
+void SlowPath::ask_others(bool is_device_full) {
+  if (CaptureGate::Pass pass = is_device_full ? parts_.order.gate().pass() : nullptr) {
+    parts_.lock.call_unlocked(Blocks::kYes, [&] {
+      parts_.device.trim_drivers_pool();
+      pass.reset();
+    });
+  }
+  parts_.lock.call_unlocked(Blocks::kNo, parts_.surroundings.ask_for_memory);
+}
+
+void SlowPath::wait_for_other_threads() {
+  if (driver_calls_.is_empty()) return;
+  parts_.lock.call_unlocked(Blocks::kYes, [&] { driver_calls_.wait(); });
+}
+
+}  // namespace millpond::core

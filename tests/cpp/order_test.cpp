@@ -1,0 +1,117 @@
+// The owner of time, without a pool.
+#include "order/order.hpp"
+
+#include "order/retire_queue.hpp"
+#include "support/simulation.hpp"
+
+namespace millpond::test {
+namespace {
+
+class OrderTest : public testing::Test {
+ protected:
+  static std::unique_ptr<Device> fresh_device() {
+    sim::reset();
+    simulated().enter();
+    return make_cuda_device(simulated().driver, 0);
+  }
+  void TearDown() override {
+    order.check_invariants();
+    EXPECT_THAT(sim::take_violations(), testing::IsEmpty());
+  }
+
+  StreamRef busy_stream() {
+    StreamRef stream = order.identify(cuda.stream());
+    order.streams().add(stream);
+    device->sleep(stream->handle(), 1);
+    return stream;
+  }
+
+  const Cuda& cuda = simulated();
+  const std::unique_ptr<Device> device = fresh_device();
+  Order order{*device};
+  Fences& fences = order.fences();
+};
+
+TEST_F(OrderTest, AnEpochIsDoneOnceEveryStreamHasPassedItsFence) {
+  const std::array streams{busy_stream(), busy_stream()};
+  const Epoch epoch = fences.stamp();
+  for (const StreamRef& stream : streams) {
+    fences.advance();
+    EXPECT_LT(fences.safe(), epoch);
+    cuda.synchronize(stream->handle());
+  }
+  fences.advance();
+  EXPECT_EQ(fences.done(), epoch);
+}
+
+TEST_F(OrderTest, AStreamNeedNotWaitForItself) {
+  const StreamRef own = busy_stream();
+  const StreamRef other = busy_stream();
+  const Epoch epoch = fences.stamp();
+  fences.advance();
+  EXPECT_LT(fences.safe_for(*own), epoch);
+  cuda.synchronize(other->handle());
+  EXPECT_EQ(fences.safe_for(*own), epoch);
+  EXPECT_LT(fences.safe_for(*other), epoch);
+}
+
+TEST_F(OrderTest, ABarrierMakesAnEpochSafeBeforeItIsDoneAndReachesLaterStreams) {
+  const StreamRef first = busy_stream();
+  const Epoch epoch = fences.stamp();
+  fences.advance();
+  ASSERT_TRUE(fences.barrier_on_fence());
+  EXPECT_EQ(fences.safe(), epoch);
+  EXPECT_LT(fences.done(), epoch);
+  EXPECT_FALSE(fences.is_quiet());
+  EXPECT_TRUE(sim::is_ordered_after(raw(busy_stream()->handle()), raw(first->handle())));
+}
+
+TEST_F(OrderTest, ATickOnACapturingStreamStaysOwedUntilTheCaptureEnds) {
+  const StreamRef stream = busy_stream();
+  cuda.begin_capture(stream->handle());
+  const Point point = order.streams().mark(stream);
+  EXPECT_FALSE(order.streams().try_to_record(point));
+  EXPECT_FALSE(order.gate().pass());
+  EXPECT_NE(cuda.end_capture(stream->handle()), nullptr);
+  EXPECT_TRUE(order.streams().try_to_record(point));
+  EXPECT_FALSE(order.streams().has_reached(point));
+  cuda.synchronize(stream->handle());
+  EXPECT_TRUE(order.streams().has_reached(point));
+}
+
+TEST_F(OrderTest, AnAnnouncedCaptureClosesTheGateAndSeesThePassesThatAreOut) {
+  CaptureGate& gate = order.gate();
+  CaptureGate::Pass pass = gate.pass();
+  gate.announce_begin();
+  EXPECT_TRUE(gate.has_passes_out());
+  EXPECT_FALSE(gate.pass());
+  pass.reset();
+  EXPECT_FALSE(gate.has_passes_out());
+  gate.announce_end();
+  EXPECT_TRUE(gate.pass());
+}
+
+TEST_F(OrderTest, FencesCoverAStreamThatHasEnded) {
+  const StreamHandle handle = busy_stream()->handle();
+  const Cuda::Event last = cuda.event_after(handle);
+  order.streams().remove(handle);
+  cuda.destroy(handle);
+  const Epoch epoch = fences.stamp();
+  fences.advance();
+  EXPECT_LT(fences.done(), epoch);
+  cuda.driver.cuEventSynchronize(last.get());
+  fences.poll();
+  EXPECT_EQ(fences.done(), epoch);
+}
+
+TEST(RetireQueue, ItemsComeDueInOrder) {
+  RetireQueue<char> queue;
+  for (const char item : {'a', 'b', 'c'}) queue.push(item - 'a' + 1, item);
+  std::string retired;
+  queue.retire_up_to(2, [&](char item) { retired += item; });
+  EXPECT_EQ(retired, "ab");
+  EXPECT_EQ(queue.entries().size(), 1);
+}
+
+}  // namespace
+}  // namespace millpond::test

@@ -1,0 +1,159 @@
+// The policy, on plain values.
+#include "policy/policy.hpp"
+
+#include <gmock/gmock.h>
+
+#include "policy/budget.hpp"
+
+namespace millpond::core {
+namespace {
+
+using std::chrono::milliseconds;
+using std::chrono::seconds;
+using testing::ElementsAre;
+using enum Step;
+
+constexpr Tuning kTuning;
+
+/// 1 GiB is held, which is the whole budget, and 256 MiB are wanted.
+constexpr Snapshot kAtBudget{
+    .extension = 256 * kMiB, .held = kGiB, .capacity = 80 * kGiB, .budget = kGiB};
+
+/// The steps up to the first that grows, stitches or ends the request, if none of them helps.
+std::vector<Step> steps(const Snapshot& pool, Bytes size = 256 * kMiB) {
+  std::vector<Step> taken;
+  for (BlockRequest request(size, kLargePage); taken.size() < 1000; request.note_step(taken.back())) {
+    taken.push_back(next_step(pool, request, kTuning).step);
+    if (std::ranges::count(std::array{kTake, kRefuse, kExtend, kGrowForView, kStitch}, taken.back()) > 0) {
+      break;
+    }
+  }
+  return taken;
+}
+
+Decision first_step(const Snapshot& pool) { return next_step(pool, {256 * kMiB, kLargePage}, kTuning); }
+
+TEST(Policy, WithRoomNoStreamWaits) {
+  Snapshot pool = kAtBudget;
+  pool.pending = pool.parked = kGiB;
+  EXPECT_THAT(steps(pool), ElementsAre(kReclaim, kFenceContext, kExtend));
+}
+
+TEST(Policy, WithWaitsOnItWaitsBeforeAnyGrowth) {
+  Snapshot pool = kAtBudget;
+  pool.budget = 2 * kGiB;
+  pool.pending = kGiB;
+  pool.waits_before_growing = true;
+  EXPECT_THAT(steps(pool), ElementsAre(kReclaim, kWaitOnDevice, kExtend));
+}
+
+TEST(Policy, WithinTheBudgetItGrowsAndPastItStitches) {
+  Snapshot pool = kAtBudget;
+  pool.view_shortfall = 0;
+  EXPECT_EQ(first_step(pool), Decision{kStitch});
+  pool.view_shortfall = 64 * kMiB;
+  EXPECT_EQ(first_step(pool), (Decision{kGrowForView, 64 * kMiB}));
+  pool.budget += 256 * kMiB;
+  EXPECT_EQ(first_step(pool), (Decision{kExtend, 256 * kMiB}));
+}
+
+TEST(Policy, WithNoAllowanceLeftItGrowsUnlessThereIsNoRoom) {
+  Snapshot pool = kAtBudget;
+  pool.view_shortfall = 0;
+  pool.can_afford = false;
+  EXPECT_EQ(first_step(pool), (Decision{kExtend, 256 * kMiB, true}));
+  pool.limit = kGiB;
+  EXPECT_EQ(first_step(pool), Decision{kStitch});
+}
+
+TEST(Policy, IdlePagesThatARequestCannotUseMakeRoomForIt) {
+  Snapshot pool = kAtBudget;
+  pool.elsewhere = 512 * kMiB;
+  EXPECT_EQ(first_step(pool), (Decision{kShrink, 256 * kMiB}));
+  pool.elsewhere = 8 * kMiB;
+  EXPECT_EQ(first_step(pool), (Decision{kExtend, 256 * kMiB}));
+}
+
+TEST(Policy, WithNoRoomEverythingIsTriedBeforeARefusal) {
+  Snapshot pool = kAtBudget;
+  pool.limit = kGiB;
+  pool.pending = pool.elsewhere = 256 * kMiB;
+  EXPECT_THAT(steps(pool), testing::IsSupersetOf({kWaitOnDevice, kShrink, kAskOthers, kWaitOnHost}));
+  EXPECT_EQ(steps(pool).back(), kRefuse);
+}
+
+TEST(Policy, AHopelessRequestOrdersNoStreams) {
+  Snapshot pool = kAtBudget;
+  pool.limit = kGiB;
+  pool.pending = 32 * kMiB;
+  EXPECT_THAT(steps(pool), testing::Not(testing::Contains(kWaitOnDevice)));
+  EXPECT_THAT(steps(pool, 2 * kGiB), ElementsAre(kRefuse));
+}
+
+TEST(Policy, BusyNeighboursPutOffARefusalOnlySoLong) {
+  Snapshot pool = kAtBudget;
+  pool.limit = kGiB;
+  pool.others_are_active = true;
+  EXPECT_EQ(std::ranges::count(steps(pool), kStartOver), kTuning.most_rounds);
+  EXPECT_EQ(steps(pool).back(), kRefuse);
+}
+
+TEST(Policy, TheLastFewMegabytesAreHadOnSmallPages) {
+  Snapshot pool = kAtBudget;
+  pool.limit = kGiB + 250 * kMiB;
+  EXPECT_EQ(std::ranges::count(steps(pool), kUseSmallPages), 1);
+}
+
+TEST(Policy, ADeviceThatRefusedIsAskedAgainOnlyAfterSomethingChanged) {
+  BlockRequest request(256 * kMiB, kLargePage);
+  request.note_refusal(100 * kMiB);
+  EXPECT_EQ(next_step(kAtBudget, request, kTuning).step, kAskOthers);
+  request.note_step(kAskOthers);
+  EXPECT_EQ(next_step(kAtBudget, request, kTuning).step, kExtend);
+}
+
+TEST(Policy, BlocksForAnyStreamDoNotFillTheCardWhileTheHostRunsAhead) {
+  Snapshot pool = kAtBudget;
+  pool.is_for_any_stream = true;
+  pool.pending = 15 * kGiB;
+  EXPECT_THAT(steps(pool), ElementsAre(kReclaim, kExtend));
+  pool.pending = 17 * kGiB;
+  EXPECT_THAT(steps(pool), ElementsAre(kReclaim, kWaitOnHost, kReclaim, kExtend));
+}
+
+TEST(Budget, SavingMemoryTakesItsShareOfTheTimeAndNoMore) {
+  Budget budget(kTuning);
+  Time worked{};
+  constexpr seconds kJob{1000};
+  for (Time now{}; now < kJob; now += milliseconds(10)) {
+    if (!budget.can_afford(now)) continue;
+    budget.spend(now, 100);
+    worked += 100 * kTuning.page_time;
+  }
+  EXPECT_GE(worked, kJob / 100);
+  EXPECT_LE(worked, kJob / 100 + 2 * kTuning.burst);
+}
+
+TEST(Budget, GrowthForWantOfTimeDecaysOnceThatIsPaidFor) {
+  Budget budget(kTuning);
+  const Bytes usual = budget.ceiling(kGiB);
+  budget.spend({}, 1000);
+  budget.widen(kGiB);
+  EXPECT_EQ(budget.decay(seconds(3)), 0);
+  EXPECT_EQ(budget.decay(seconds(5)), kGiB / 2);
+  for (seconds now{6}; now < seconds(20); ++now) budget.decay(now);
+  EXPECT_EQ(budget.ceiling(kGiB), usual);
+}
+
+TEST(Budget, OnlyStallsThatPersistAreContention) {
+  Budget budget(kTuning);
+  EXPECT_FALSE(budget.is_contended(500, 500));
+  EXPECT_FALSE(budget.is_contended(10'000, 1'000'000));
+  EXPECT_TRUE(budget.is_contended(20'000, 1'050'000));
+  EXPECT_FALSE(budget.is_contended(20'000, 1'100'000));
+  budget.note_live(2 * kGiB);
+  EXPECT_EQ(budget.contended_ceiling(), 3 * kGiB);
+}
+
+}  // namespace
+}  // namespace millpond::core
