@@ -10,6 +10,9 @@ extern "C" {
 
 /* Who holds a device's memory, as UTF-8 for people. It is cut to fit `capacity` with its NUL. */
 MILLPOND_API millpond_status millpond_report(int device, char* text, size_t capacity);
+/* Likewise, how this machine has kept the pool from getting memory in the usual way. Empty if it
+ * has not, or if nothing was allocated yet. */
+MILLPOND_API millpond_status millpond_describe_fallback(int device, char* text, size_t capacity);
 #define MILLPOND_REPORT_CAPACITY 4096 /* Always enough. */
 
 /* Returns the calling thread's stack, or NULL: UTF-8, innermost frame first, one line of

@@ -64,6 +64,9 @@ typedef struct millpond_device_info {
 
 /* Whether millpond has started the CUDA driver: in this process, or before it was forked. */
 MILLPOND_API int millpond_driver_was_started(void);
+/* The installed driver's version, as in millpond_device_info, or 0 if there is none. This loads the
+ * driver, but does not start it. millpond needs 12000 or more. */
+MILLPOND_API millpond_status millpond_cuda_driver_version(int* version);
 /* These two start the driver, but make no context. */
 MILLPOND_API millpond_status millpond_cuda_device_count(int* count);
 MILLPOND_API millpond_status millpond_get_device_info(int device, millpond_device_info* info);

@@ -40,9 +40,10 @@ const char* python_stack() {
   return text.c_str();
 }
 
-nb::str report(int device) {
+template <auto kDescribe>
+nb::str text_about(int device) {
   std::array<char, MILLPOND_REPORT_CAPACITY> text{};
-  check(millpond_report(device, text.data(), text.size()));
+  check(kDescribe(device, text.data(), text.size()));
   return nb::str(text.data());
 }
 
@@ -56,7 +57,8 @@ void start_recording(const nb::bytes& path, bool stacks, bool if_used) {
 
 void bind_inspecting(nb::module_& module) {
   millpond_set_site_hook(python_stack);
-  module.def("report", report);
+  module.def("report", text_about<millpond_report>);
+  module.def("describe_fallback", text_about<millpond_describe_fallback>);
   module.def("start_recording", start_recording);
   module.def("stop_recording", [] { check(millpond_stop_recording()); });
   // A context that was lost has been reported already, by whoever lost it.

@@ -79,6 +79,7 @@ void bind_pool(nb::module_& module) {
              [](const char* text) { return result_of<uint64_t>(millpond_parse_size, text); });
 
   module.def("has_started_driver", [] { return millpond_driver_was_started() != 0; });
+  module.def("driver_version", [] { return result_of<int>(millpond_cuda_driver_version); });
   module.def("gpu_count", [] { return result_of<int>(millpond_cuda_device_count); });
   module.def("device_info", device_info);
   module.def("devices_in_use", devices_in_use);

@@ -6,12 +6,22 @@ namespace millpond::abi {
 
 extern "C" {
 
+namespace {
+
+void write_text(const std::string& source, char* text, size_t capacity) {
+  if (capacity == 0) fail(MILLPOND_INVALID_ARGUMENT, "the capacity must not be 0");
+  char* const begin = &required(text, "text");
+  begin[source.copy(begin, capacity - 1)] = '\0';
+}
+
+}  // namespace
+
 millpond_status millpond_report(int device, char* text, size_t capacity) {
-  return guarded([&] {
-    if (capacity == 0) fail(MILLPOND_INVALID_ARGUMENT, "the capacity must not be 0");
-    char* const begin = &required(text, "text");
-    begin[pool_of(device).report().copy(begin, capacity - 1)] = '\0';
-  });
+  return guarded([&] { write_text(pool_of(device).report(), text, capacity); });
+}
+
+millpond_status millpond_describe_fallback(int device, char* text, size_t capacity) {
+  return guarded([&] { write_text(pool_of(device).fallback(), text, capacity); });
 }
 
 void millpond_set_site_hook(millpond_site_hook hook) { Process::get().sites().set_hook(hook); }

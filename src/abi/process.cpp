@@ -70,6 +70,13 @@ millpond_interrupt_check millpond_set_interrupt_check(millpond_interrupt_check c
 
 int millpond_driver_was_started() { return Process::get().has_driver(); }
 
+millpond_status millpond_cuda_driver_version(int* version) {
+  return guarded([&] {
+    required(version, "version") =
+        millpond::cu::Driver::version_at(Process::get().settings().driver);
+  });
+}
+
 millpond_status millpond_cuda_device_count(int* count) {
   return guarded([&] { required(count, "count") = Process::get().driver().device_count(); });
 }

@@ -34,7 +34,8 @@ millpond_status millpond_set_library_limit(int device, millpond_library library,
 }
 
 millpond_status millpond_get_library_limit(int device, millpond_library library, uint64_t* bytes) {
-  return guarded([&] { required(bytes, "bytes") = pool_of(device).library_limit(checked(library)); });
+  return guarded(
+      [&] { required(bytes, "bytes") = pool_of(device).library_limit(checked(library)); });
 }
 
 millpond_status millpond_trim(int device) { return millpond_trim_to(device, 0); }

@@ -54,7 +54,8 @@ struct DeviceTraits {
   bool knows_free_memory = true;  ///< An integrated GPU can get more than it says is free.
 };
 
-/// A device's streams and events. None of this waits for the device, so the pool's lock may be held.
+/// A device's streams and events. None of this waits for the device, so the pool's lock may be
+/// held.
 ///
 /// Every method, here and in Device, is thread-safe, works whichever context is current and leaves
 /// that one current, and throws Error on failure. Those that give something back never throw.

@@ -7,7 +7,8 @@ namespace millpond::core {
 /// An event of its own after a stream's work so far.
 class Marker {
  public:
-  Marker(StreamBackend& device, StreamHandle stream) : device_(device), event_(device.create_event()) {
+  Marker(StreamBackend& device, StreamHandle stream)
+      : device_(device), event_(device.create_event()) {
     try {
       device.record(event_, stream);
     } catch (...) {

@@ -34,10 +34,12 @@ Extent* Heap::whole_region_for(const Lane& lane, SizeClass size_class, Bytes siz
 
 Block* Heap::take_at(Range range) {
   const Regions::Region* region = regions_.at(range.begin);
-  if (region == nullptr || range.end() > region->end() || range.begin % kAlignment != 0) return nullptr;
+  if (region == nullptr || range.end() > region->end() || range.begin % kAlignment != 0)
+    return nullptr;
   Extent* from = region->first;
   while (from->end() <= range.begin) from = from->above;
-  for (const Extent* part = from; part != nullptr && part->begin < range.end(); part = part->above) {
+  for (const Extent* part = from; part != nullptr && part->begin < range.end();
+       part = part->above) {
     if (part->set == nullptr || part->set == &region->zone->gaps) return nullptr;
   }
   const Run piece{range, from};
@@ -57,7 +59,8 @@ HoleSet& Heap::holes_in_grace(const Block& block) {
 bool Heap::promote_safe_holes(SizeClass size_class, Epoch safe) {
   bool any = false;
   lanes_.for_each_set(size_class, [&](HoleSet& holes, const Lane* lane) {
-    const bool stays = lane != nullptr && (kind_ == kPrivate || (kind_ != kMain && lane->pins_ > 0));
+    const bool stays =
+        lane != nullptr && (kind_ == kPrivate || (kind_ != kMain && lane->pins_ > 0));
     if (!stays && storage_.extents_.move(holes, shared_[size_class], safe)) any = true;
   });
   return any;

@@ -11,7 +11,8 @@ namespace millpond::core {
 /// What all heaps of a pool make their records from, so that a freed record stays readable.
 class HeapStorage {
  public:
-  HeapStorage(const PageTable& pages, NameOf name_of) : name_of_(std::move(name_of)), planner_(pages) {
+  HeapStorage(const PageTable& pages, NameOf name_of)
+      : name_of_(std::move(name_of)), planner_(pages) {
     const Recycler<Block> blocks;
     while (shards_.size() < kShards) shards_.push_back({extents_.sibling(), blocks.sibling()});
   }

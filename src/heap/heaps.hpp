@@ -29,8 +29,15 @@ class Heaps {
     return block != nullptr || !pages_.contains(address) ? block : live_.find(address);
   }
   template <class Visit>
-  void for_each_block(const Visit& visit) const {
-    pages_.for_each_range([&](Range range) { live_.for_each_in(range, visit); });
+  void for_each_block(const Visit& visit) {
+    for_each([&](const Heap& heap) {
+      for (const auto& [end, region] : heap.regions().all()) {
+        for (const Extent* extent = region.first; extent != nullptr; extent = extent->above) {
+          if (extent->set == nullptr) live_.for_each_in(*extent, visit);
+        }
+      }
+    });
+    pages_.for_each_view([&](Range view) { live_.for_each_in(view, visit); });
   }
 
   /// With no source, a private heap gets its pages where the main one does.

@@ -54,7 +54,8 @@ Lanes::Map::iterator Lanes::retire(Map::iterator entry, Epoch epoch) {
   for (const Lane::Holes& sets : {std::move(lane.holes_), std::move(lane.lent_)}) {
     for (const SizeClass size_class : kSizeClasses) {
       if (!sets) break;
-      (*sets)[size_class].for_each([&](Extent* hole) { hole->freed = std::max(hole->freed, epoch); });
+      (*sets)[size_class].for_each(
+          [&](Extent* hole) { hole->freed = std::max(hole->freed, epoch); });
       extents_.move((*sets)[size_class], orphans_[size_class], ~Epoch{0});
     }
   }

@@ -66,8 +66,10 @@ void Planner::find_vacancies() {
       if (page >= vacancies_.size()) vacancies_.resize(page + 1);
       if (vacant_pages_.empty() || vacant_pages_.back() != page) vacant_pages_.push_back(page);
       Vacancy& vacancy = vacancies_[page];
-      if (run.begin <= home.begin) std::tie(vacancy.head, vacancy.head_from) = std::pair(free, run.from);
-      if (run.end() >= home.end()) std::tie(vacancy.tail, vacancy.tail_from) = std::pair(free, run.from);
+      if (run.begin <= home.begin)
+        std::tie(vacancy.head, vacancy.head_from) = std::pair(free, run.from);
+      if (run.end() >= home.end())
+        std::tie(vacancy.tail, vacancy.tail_from) = std::pair(free, run.from);
     });
   }
 }
@@ -89,7 +91,8 @@ std::optional<Place> Planner::find_in_views(const Query& query) const {
         room += vacancy(page).head;
         if (vacancy(page).head < query.page_size) break;
       }
-      if (room >= query.size && room < best_room) std::tie(best, best_room) = std::pair(start, room);
+      if (room >= query.size && room < best_room)
+        std::tie(best, best_room) = std::pair(start, room);
     }
   }
   return best ? std::optional(place_in(*best, query)) : std::nullopt;

@@ -66,8 +66,8 @@ class Planner {
   void choose_pages(const Query& query, Plan& plan) const;
 
   const PageTable& pages_;
-  std::vector<Run> runs_;            ///< In address order.
-  std::vector<Vacancy> vacancies_;   ///< By page.
+  std::vector<Run> runs_;             ///< In address order.
+  std::vector<Vacancy> vacancies_;    ///< By page.
   std::vector<PageId> vacant_pages_;  ///< Those that have one, in address order.
 };
 

@@ -41,7 +41,8 @@ void Checker::poison(const StreamRef& stream, Library library) {
   const auto is_spared = [&](const Block* block) {
     return block->lane->stream() != stream || block->lane->library() != library;
   };
-  const std::size_t spared = std::ranges::partition(unpoisoned_, is_spared).begin() - unpoisoned_.begin();
+  const std::size_t spared =
+      std::ranges::partition(unpoisoned_, is_spared).begin() - unpoisoned_.begin();
   for (; unpoisoned_.size() > spared; unpoisoned_.pop_back()) {
     Block* block = unpoisoned_.back();
     order_.fences().catch_up(*stream);
@@ -53,7 +54,8 @@ void Checker::poison(const StreamRef& stream, Library library) {
 
 Checker::Scope Checker::due(Bytes live, bool host_may_wait) const {
   if (host_may_wait && bytes_ > std::max(kMostBytes, live)) return kFreed;
-  return bytes_ > kBatchBytes || quarantine_.entries().size() >= inspect_at_ ? kFreedAndIdle : kNone;
+  return bytes_ > kBatchBytes || quarantine_.entries().size() >= inspect_at_ ? kFreedAndIdle
+                                                                             : kNone;
 }
 
 std::vector<Block*> Checker::begin_inspection() {

@@ -20,7 +20,10 @@ class Checker {
   /// A block as it was when the inspection began.
   struct Suspect : Range {
     explicit Suspect(const Block& block)
-        : Range(block), requested(block.requested), library(block.lane->library()), site(block.site) {}
+        : Range(block),
+          requested(block.requested),
+          library(block.lane->library()),
+          site(block.site) {}
 
     Bytes requested;
     Library library;

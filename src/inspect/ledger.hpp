@@ -69,7 +69,9 @@ class Ledger {
     return peak_live(library) -
            sum([&](const Tally& tally) { return tally.libraries[library].room[kAll][kBytes]; });
   }
-  [[nodiscard]] Bytes peak_live(Library library) const { return libraries_[library].all.bytes.peak; }
+  [[nodiscard]] Bytes peak_live(Library library) const {
+    return libraries_[library].all.bytes.peak;
+  }
 
   void reset_peaks();
   void reset_peaks(Library library);
@@ -121,7 +123,7 @@ class Ledger {
 
   const PageTable& pages_;
   std::array<Tally, kShards> tallies_{};
-  std::vector<Tally*> counting_;                        ///< Those that have ever asked for room.
+  std::vector<Tally*> counting_;  ///< Those that have ever asked for room.
   std::uint64_t live_peak_ = 0;
   std::uint64_t held_peak_ = 0;
   /// Of each gauge, this has the peaks, and the totals as they were at their last reset.

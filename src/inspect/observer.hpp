@@ -13,7 +13,11 @@ namespace millpond::core {
 class Observer {
  public:
   Observer(int device, const PageTable& pages, Heaps& heaps, NameOf name_of)
-      : ledger_(pages), device_(device), pages_(pages), heaps_(heaps), name_of_(std::move(name_of)) {}
+      : ledger_(pages),
+        device_(device),
+        pages_(pages),
+        heaps_(heaps),
+        name_of_(std::move(name_of)) {}
 
   Ledger& ledger() { return ledger_; }
   /// Starts with the live blocks. Null ends the recording.

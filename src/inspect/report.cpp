@@ -134,17 +134,17 @@ std::string report(const Inventory& pool, const std::optional<Refusal>& refusal)
   }
   const Holders blocks = largest_blocks(pool);
   const bool has_limit = stats.limit != MILLPOND_NO_LIMIT;
-  return concat(refusal ? concat("Tried to allocate ", format_size(refusal->size), ".\n") : "",
-                "millpond on ", device_label(pool.device), " (",
-                brief(pool.device_name, 2 * kLongestName), "): ",
-                format_size(std::min(pool.free, excess(pool.capacity, stats.held_bytes))),
-                " free of ", format_size(pool.capacity), "\nThe pool holds ",
-                format_size(stats.held_bytes), ", of which ", format_size(stats.live_bytes),
-                " is live", has_limit ? concat(", under a limit of ", format_size(stats.limit)) : "",
-                "\nPeaks: ", format_size(stats.peak_held_bytes), " held, ",
-                format_size(stats.peak_live_bytes), " live", table(holders),
-                blocks.empty() ? "" : "\nThe largest live blocks:", table(blocks),
-                refusal ? advice(pool, *refusal) : "");
+  return concat(
+      refusal ? concat("Tried to allocate ", format_size(refusal->size), ".\n") : "",
+      "millpond on ", device_label(pool.device), " (", brief(pool.device_name, 2 * kLongestName),
+      "): ", format_size(std::min(pool.free, excess(pool.capacity, stats.held_bytes))), " free of ",
+      format_size(pool.capacity), "\nThe pool holds ", format_size(stats.held_bytes), ", of which ",
+      format_size(stats.live_bytes), " is live",
+      has_limit ? concat(", under a limit of ", format_size(stats.limit)) : "",
+      "\nPeaks: ", format_size(stats.peak_held_bytes), " held, ",
+      format_size(stats.peak_live_bytes), " live", table(holders),
+      blocks.empty() ? "" : "\nThe largest live blocks:", table(blocks),
+      refusal ? advice(pool, *refusal) : "");
 }
 
 }  // namespace millpond::core

@@ -41,7 +41,9 @@ class StreamRegistry {
     return try_to_record(point) && point.stream->timeline_.has_reached(point.tick);
   }
   /// The same, without asking the device.
-  static bool was_reached(const Point& point) { return point.stream->timeline_.was_seen_at(point.tick); }
+  static bool was_reached(const Point& point) {
+    return point.stream->timeline_.was_seen_at(point.tick);
+  }
   /// Lets a context-wide event stand in for the points that their own streams cannot record.
   void record_by_context(std::span<const Point> points);
   /// Points after all known work so far.

@@ -42,10 +42,9 @@ class PageTable {
       visit(entry->second);
     }
   }
-  /// Calls `visit` with the addresses of each home and each view.
+  /// Calls `visit` with the addresses of each view.
   template <class Visit>
-  void for_each_range(const Visit& visit) const {
-    for (const auto& [end, page] : homes_) visit(pages_[page].home);
+  void for_each_view(const Visit& visit) const {
     for (const auto& [end, view] : views_) visit(view.addresses);
   }
   /// Whether the address is in a page's home or in a view.

@@ -43,9 +43,12 @@ class ForeignSource final : public PageSource {
   ForeignSource(const ForeignSource&) = delete;
   ForeignSource& operator=(const ForeignSource&) = delete;
 
-  [[nodiscard]] Traits traits() const override { return {.synchronizes = true, .is_foreign = true}; }
+  [[nodiscard]] Traits traits() const override {
+    return {.synchronizes = true, .is_foreign = true};
+  }
   Supply supply(const Growth& growth) override {
-    const auto at = reinterpret_cast<Address>(functions_.allocate(functions_.argument, growth.size));
+    const auto at =
+        reinterpret_cast<Address>(functions_.allocate(functions_.argument, growth.size));
     if (at == 0) return {};
     return {{at, growth.size}, at, growth.size, Residence::kSupplied, {PageHandle{at}}};
   }

@@ -78,14 +78,17 @@ class AddressIndex {
   /// Calls `visit` with each item that begins in `range`.
   template <class Visit>
   void for_each_in(Range range, const Visit& visit) const {
-    const auto offer = [&](const T* item) {
-      if (item != nullptr && range.contains(item->begin)) visit(*item);
-    };
-    for (Address at = round_down(range.begin, kGranule); at < range.end(); at += kGranule) {
+    for (Address at = range.begin; at < range.end();) {
       const Granule* granule = granule_at(at);
-      if (granule == nullptr) continue;
-      if (granule->small != nullptr) std::ranges::for_each(*granule->small, offer);
-      offer(granule->large);
+      if (const T* item = find_start(at)) {
+        visit(*item);
+        at = item->end();
+      } else if (granule != nullptr && granule->small != nullptr) {
+        at += kAlignment;
+      } else {
+        const T* large = granule != nullptr ? granule->large : static_cast<const T*>(nullptr);
+        at = large != nullptr && large->begin > at ? large->begin : round_up(at + 1, kGranule);
+      }
     }
   }
 

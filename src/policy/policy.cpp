@@ -111,7 +111,8 @@ void BlockRequest::note_step(Step step) {
   };
   if (step == Step::kShrink || step == Step::kReleaseExpired) forget({});
   if (step == Step::kAskOthers) {
-    forget({Step::kStartDevice, Step::kReclaim, Step::kFenceContext, Step::kWaitOnDevice, Step::kWaitOnHost});
+    forget({Step::kStartDevice, Step::kReclaim, Step::kFenceContext, Step::kWaitOnDevice,
+            Step::kWaitOnHost});
   }
   if (step == Step::kWaitOnHost) forget({Step::kReclaim, Step::kReleaseExpired, Step::kShrink});
   if (step == Step::kStartOver) {

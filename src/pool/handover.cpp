@@ -22,7 +22,8 @@ HeldStream Handover::hold(StreamHandle stream) {
 
 void Handover::wait(StreamHandle waiter, StreamHandle target) {
   if (waiter == target) return;
-  if (waiter == StreamHandle::kLegacy && device_.traits().legacy_is_host) return synchronize(target);
+  if (waiter == StreamHandle::kLegacy && device_.traits().legacy_is_host)
+    return synchronize(target);
   const Locked locked(lock_);
   order_.waits().order_named(*order_.identify(waiter), *order_.identify(target));
 }
@@ -146,7 +147,8 @@ bool Handover::lend_from(Address address, std::optional<StreamHandle> producer,
   } else if (writer) {
     std::erase(others, writer);
     // A wait into or out of a capture would ruin it, or pull the other stream in.
-    if (writer != user && device_.capture_of(writer->handle()) == device_.capture_of(user->handle())) {
+    if (writer != user &&
+        device_.capture_of(writer->handle()) == device_.capture_of(user->handle())) {
       order_.waits().order_named(*user, *writer);
     }
   }

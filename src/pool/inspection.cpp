@@ -118,10 +118,9 @@ void Pool::inspect(Checker::Scope scope) {
     if (!suspects.empty()) checker.look_at(suspects);
     has_looked = true;
   };
-  Parking& parking = parking_;
-  lock_.call_unlocked(Blocks::kNo, look, [&] {
+  lock_.call_unlocked(Blocks::kNo, look, [&]() NEEDS_LOCK {
     checker.end_inspection(idle, has_looked);
-    for (Block* block : has_looked ? idle : std::vector<Block*>()) parking.give_back(block);
+    for (Block* block : has_looked ? idle : std::vector<Block*>()) parking_.give_back(block);
   });
 }
 
@@ -135,15 +134,14 @@ void Pool::check_invariants() {
     in_blocks += block.is_guarded ? Checker::kPadding : 0;
   };
   for (const Block* block : parking_.blocks()) add_padding(*block);
-  const PageTable& pages = pages_;
-  heaps_.for_each_block([&](const Block& block) {
+  heaps_.for_each_block([&](const Block& block) NEEDS_LOCK {
     add_padding(block);
     in_blocks += block.size;
-    ensure(pages.contains(block.begin) && pages.contains(block.end() - 1), "a block is mapped");
+    ensure(pages_.contains(block.begin) && pages_.contains(block.end() - 1), "a block is mapped");
   });
   Bytes taken = 0;
-  heaps_.for_each([&](Heap& heap) { taken += heap.check_invariants(pages); });
-  ensure(in_blocks <= taken && taken <= in_blocks + pages.in_transit(),
+  heaps_.for_each([&](Heap& heap) NEEDS_LOCK { taken += heap.check_invariants(pages_); });
+  ensure(in_blocks <= taken && taken <= in_blocks + pages_.in_transit(),
          "every byte is in a block, in a hole, or with the driver");
 }
 

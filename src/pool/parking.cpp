@@ -24,8 +24,8 @@ void Parking::park(Block* block) {
   batch_ = joins_batch && batch_ + 1 < tuning_.parking_batch ? batch_ + 1 : 0;
   for (const StreamRef& stream : block->uses) {
     const bool defers = batch_ > 0 && stream->is_registered();
-    queues_[stream].push((defers ? StreamRegistry::ask(stream) : order_.streams().mark(stream)).tick,
-                         block);
+    queues_[stream].push(
+        (defers ? StreamRegistry::ask(stream) : order_.streams().mark(stream)).tick, block);
   }
   block->streams_left = static_cast<int>(block->uses.size());
   block->uses.clear();

@@ -10,12 +10,14 @@ Pool::Pool(std::unique_ptr<Device> device, const Settings& settings, Surrounding
     : device_(std::move(device)),
       tuning_(tuning),
       surroundings_(std::move(surroundings)),
-      source_(std::make_shared<DevicePages>(*device_, DevicePages::kPaged, !settings.segments, tuning_)),
+      source_(std::make_shared<DevicePages>(*device_, DevicePages::kPaged, !settings.segments,
+                                            tuning_)),
       notes_sites_(settings.checks),
       order_(*device_),
-      heaps_(pages_, source_,
-             std::make_shared<DevicePages>(*device_, DevicePages::kLone, !settings.segments, tuning_),
-             surroundings_.name_of, tuning_),
+      heaps_(
+          pages_, source_,
+          std::make_shared<DevicePages>(*device_, DevicePages::kLone, !settings.segments, tuning_),
+          surroundings_.name_of, tuning_),
       observer_(surroundings_.device, pages_, heaps_, surroundings_.name_of),
       checker_(settings.checks
                    ? std::make_unique<Checker>(*device_, order_, device_label(surroundings_.device),
@@ -58,14 +60,15 @@ Address Pool::allocate_privately(Tag pool, Bytes size, StreamHandle stream, Libr
   if (pool == Heaps::kMainTag || pool == Heaps::kOwnPagesTag) {
     fail(MILLPOND_INVALID_ARGUMENT, "there is no private pool ", pool);
   }
-  return size == 0 ? 0 : allocate_slowly({size, library, stream, capture_of(stream), pool, may_grow});
+  return size == 0 ? 0
+                   : allocate_slowly({size, library, stream, capture_of(stream), pool, may_grow});
 }
 
 Address Pool::allocate_slowly(Allocation allocation) {
   if (notes_sites_) [[unlikely]]
     allocation.site = surroundings_.current_site();
-  const bool is_checked = checker_ && allocation.heap == Heaps::kMainTag &&
-                          allocation.capture.state == Capture::kNone;
+  const bool is_checked =
+      checker_ && allocation.heap == Heaps::kMainTag && allocation.capture.state == Capture::kNone;
   const Address address = is_checked ? allocate_checked(allocation) : try_to_allocate(allocation);
   if (address == 0) refuse(allocation);
   return address;
@@ -110,8 +113,9 @@ inline Lane& Pool::lane_for(const Allocation& allocation) {
   }
   const StreamRef stream = order_.visit(*allocation.stream, allocation.capture);
   Heap& heap = allocation.heap != Heaps::kMainTag ? heaps_.private_heap(allocation.heap)
-               : state == Capture::kActive ? private_pools_.for_capture(*allocation.stream, capture_id)
-                                           : heaps_.main();
+               : state == Capture::kActive
+                   ? private_pools_.for_capture(*allocation.stream, capture_id)
+                   : heaps_.main();
   return heap.lane(stream, allocation.library);
 }
 

@@ -110,7 +110,8 @@ class Pool {
   [[gnu::noinline]] void guard(Block* block, Bytes requested) NEEDS_LOCK;
   Address make_live(Block* block, Bytes requested, Site site) NEEDS_LOCK;
   [[noreturn]] void refuse(const Allocation& allocation) WITHOUT_LOCK;
-  [[gnu::noinline]] bool free_slowly(Address address, std::optional<StreamHandle> stream) WITHOUT_LOCK;
+  [[gnu::noinline]] bool free_slowly(Address address,
+                                     std::optional<StreamHandle> stream) WITHOUT_LOCK;
   void order_free_on(Block& block, StreamHandle handle) NEEDS_LOCK;
   void inspect(Checker::Scope scope) WITHOUT_LOCK;
   millpond_stats locked_stats() NEEDS_LOCK;
@@ -144,7 +145,8 @@ class Pool {
 inline Address Pool::allocate(Bytes size, StreamHandle stream, Library library) {
   if (size == 0) return 0;
   const Capture capture = capture_of(stream);
-  const Address address = capture.state == Capture::kNone ? allocate_quickly(size, stream, library) : 0;
+  const Address address =
+      capture.state == Capture::kNone ? allocate_quickly(size, stream, library) : 0;
   return address != 0 ? address : allocate_slowly({size, library, stream, capture});
 }
 
@@ -164,15 +166,19 @@ inline Address Pool::allocate_quickly(Bytes requested, StreamHandle stream, Libr
       !order_.fences().is_caught_up(own) || ledger.peak_live(library) > library_limits_[library]) {
     return 0;
   }
-  if (slow_path_.is_decaying() && ledger.allocations(lane->shard()) % tuning_.calls_between_decays == 0) {
+  if (slow_path_.is_decaying() &&
+      ledger.allocations(lane->shard()) % tuning_.calls_between_decays == 0) {
     return 0;
   }
-  if (!own.is_registered() && (StreamRegistry::owes_event(own) || !order_.streams().is_still_named(own))) {
+  if (!own.is_registered() &&
+      (StreamRegistry::owes_event(own) || !order_.streams().is_still_named(own))) {
     return 0;
   }
   const SizeClass size_class = size_class_of(size);
-  Extent* hole = heap.best_hole(*lane, size_class, size, order_.fences().was_quiet() || !own.is_host());
-  if (hole == nullptr || heap.is_shared(*hole, size_class) || is_loose_fit(hole->size, size, tuning_)) {
+  Extent* hole =
+      heap.best_hole(*lane, size_class, size, order_.fences().was_quiet() || !own.is_host());
+  if (hole == nullptr || heap.is_shared(*hole, size_class) ||
+      is_loose_fit(hole->size, size, tuning_)) {
     return 0;
   }
   Published<Block>* slot = heaps_.live().ready_slot({hole->begin, size});
@@ -206,7 +212,8 @@ inline Pool::Freed Pool::free_quickly(Address address, std::optional<StreamHandl
   if (!is_plain || !epoch || !lane.is_listed() || (stream && *stream != lane.handle())) {
     return Freed::kDeclined;
   }
-  if (Stream& own = *lane.stream(); !own.is_registered() &&
+  if (Stream& own = *lane.stream();
+      !own.is_registered() &&
       !(stream && order_.fences().is_caught_up(own) && order_.streams().try_to_cover(own))) {
     return Freed::kDeclined;
   }

@@ -83,13 +83,16 @@ Surroundings Process::surroundings_of(int device) {
           .current_site = [this] { return sites_->current(); },
           .on_overrun = std::bind_front(&Process::note_overrun, this),
           .on_start = [this, device] { connect_peers(device); },
-          .on_fallback = [device](const std::string& text) {
-            std::fprintf(stderr, "millpond: on %s, %s.\n", device_label(device).c_str(), text.c_str());
-          }};
+          .on_fallback =
+              [device](const std::string& text) {
+                std::fprintf(stderr, "millpond: on %s, %s.\n", device_label(device).c_str(),
+                             text.c_str());
+              }};
 }
 
-/// Enabling peer access between contexts does not cover mapped pages, and most libraries do it where
-/// we cannot see. So the GPUs on which this process allocates get access to each other's pools.
+/// Enabling peer access between contexts does not cover mapped pages, and most libraries do it
+/// where we cannot see. So the GPUs on which this process allocates get access to each other's
+/// pools.
 void Process::connect_peers(int device) {
   if (device < 0) return;
   const std::lock_guard guard(peers_mutex_);
@@ -104,8 +107,12 @@ void Process::connect_peers(int device) {
 Pool& Process::make_pool(int device) {
   Settings chosen = settings();
   if (device == MILLPOND_HOST) chosen.segments = false;
-  if (device == MILLPOND_DRY) chosen.checks = false;
-  auto made = std::make_unique<Pool>(make_device(device), chosen, surroundings_of(device));
+  Tuning tuning;
+  if (device == MILLPOND_DRY) {
+    chosen.checks = false;
+    tuning.burst = std::chrono::days(1);  // A trace does not say how much time its job had.
+  }
+  auto made = std::make_unique<Pool>(make_device(device), chosen, surroundings_of(device), tuning);
   const std::lock_guard guard(mutex_);
   if (Pool* rival = existing(device)) return *rival;
   if (device != MILLPOND_DRY) {
@@ -201,7 +208,8 @@ void Process::ask_for_memory(int device) {
   const auto hooks = release_hooks_;
   guard.unlock();
   is_asking = true;
-  const std::unique_ptr<bool, void (*)(bool*)> until_done(&is_asking, [](bool* flag) { *flag = false; });
+  const std::unique_ptr<bool, void (*)(bool*)> until_done(&is_asking,
+                                                          [](bool* flag) { *flag = false; });
   for (const auto& [hook, argument] : hooks) hook(device, argument);
 }
 

@@ -76,7 +76,8 @@ Snapshot SlowPath::snapshot(const Attempt& attempt, const Heap::Need& need, cons
                 .parked = parking.bytes(need.size_class),
                 .is_for_any_stream = !lane.stream() && lane.heap().kind() == Heap::kMain,
                 .can_wait_on_device = !needs_idle_memory(lane)};
-  pool.pending = pool.parked + lane.heap().pending_bytes(lane, need.size_class, need.may_use_shared);
+  pool.pending =
+      pool.parked + lane.heap().pending_bytes(lane, need.size_class, need.may_use_shared);
 
   for (const SizeClass size_class : kSizeClasses) {
     if (!is_out_of_reach(size_class, lane, need)) continue;
@@ -194,8 +195,6 @@ std::size_t SlowPath::most_view_slots() const {
   return parts_.tuning.views_per_page * parts_.pages.page_count() + parts_.tuning.spare_view_pages;
 }
 
-std::uint64_t SlowPath::changes() const {
-  return parts_.observer.ledger().frees() + shrinks_;
-}
+std::uint64_t SlowPath::changes() const { return parts_.observer.ledger().frees() + shrinks_; }
 
 }  // namespace millpond::core

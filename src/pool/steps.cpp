@@ -48,7 +48,8 @@ void SlowPath::grow(Attempt& attempt, const Heap::Need& need, Extension extensio
     supply = source.supply(growth);
     if (has_reported_fallback_) return;
     const std::string text = fallback();
-    if (!text.empty() && !has_reported_fallback_.exchange(true)) parts_.surroundings.on_fallback(text);
+    if (!text.empty() && !has_reported_fallback_.exchange(true))
+      parts_.surroundings.on_fallback(text);
   };
   parts_.lock.call_unlocked(Blocks::kNo, call, [&] {
     parts_.pages.end_growth(growth.size, supply, heap.tag(), need.size_class);
@@ -68,7 +69,8 @@ void SlowPath::stitch(Attempt& attempt, std::span<const PageId> pages) {
   InFlight::Ticket ticket = driver_calls_.begin();
   Range addresses;
   parts_.lock.call_unlocked(
-      Blocks::kNo, [&] { addresses = map_view(parts_.device, handles, attempt.request.page_size()); },
+      Blocks::kNo,
+      [&] { addresses = map_view(parts_.device, handles, attempt.request.page_size()); },
       [&] {
         parts_.pages.end_view(pages, addresses);
         ticket.reset();

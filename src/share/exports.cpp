@@ -23,7 +23,8 @@ std::optional<StreamHandle> own_stream_of(Pool& pool, Address address) {
   const StreamHandle stream = block->stream != nullptr
                                   ? StreamHandle{reinterpret_cast<std::uintptr_t>(block->stream)}
                                   : StreamHandle::kLegacy;
-  if (!pool.is_registered(stream) || pool.device().capture_of(stream).state != Capture::kNone) return {};
+  if (!pool.is_registered(stream) || pool.device().capture_of(stream).state != Capture::kNone)
+    return {};
   return stream;
 }
 

@@ -170,7 +170,8 @@ TEST_F(Abi, AReleaseHookThatThrowsIsAskedAgainNextTime) {
   check(millpond_add_release_hook(hook, nullptr));
   sim::set_foreign_bytes(4 * core::kGiB);
   void* block = nullptr;
-  EXPECT_REFUSED(millpond_allocate(0, kMiB, nullptr, 0, &block), MILLPOND_INTERNAL_ERROR, "the hook");
+  EXPECT_REFUSED(millpond_allocate(0, kMiB, nullptr, 0, &block), MILLPOND_INTERNAL_ERROR,
+                 "the hook");
   EXPECT_EQ(millpond_allocate(0, kMiB, nullptr, 0, &block), MILLPOND_OUT_OF_MEMORY);
   EXPECT_EQ(calls, 2);
 }

@@ -10,9 +10,11 @@ using testing::HasSubstr;
 class Machines : public OnSimulatedGpu {
  protected:
   void run_on(const sim::Options& machine) {
-    restart(machine, {}, {.on_fallback = [this](const std::string& text) { said.push_back(text); }});
+    restart(machine, {},
+            {.on_fallback = [this](const std::string& text) { said.push_back(text); }});
     for (int round = 0; round < 3; ++round) {
-      for (const Bytes size : {Bytes{16}, 6 * kMiB, 100 * kMiB, kGiB}) pool->free(written(size).begin);
+      for (const Bytes size : {Bytes{16}, 6 * kMiB, 100 * kMiB, kGiB})
+        pool->free(written(size).begin);
     }
     pool->trim();
     EXPECT_EQ(sim::census().bytes + sim::census().reserved, 0);
@@ -29,7 +31,8 @@ TEST_F(Machines, AHealthyOneSaysNothing) {
 TEST_F(Machines, UnderWsl2TheRdmaFlagIsDropped) {
   run_on({.rdma_pages_fail = true});
   EXPECT_TRUE(pool->stitches());
-  EXPECT_THAT(said, ElementsAre(testing::AllOf(HasSubstr("cuMemSetAccess"), HasSubstr("flag for RDMA"))));
+  EXPECT_THAT(said,
+              ElementsAre(testing::AllOf(HasSubstr("cuMemSetAccess"), HasSubstr("flag for RDMA"))));
 }
 
 TEST_F(Machines, OnAJetsonFewerAddressesAreReserved) {

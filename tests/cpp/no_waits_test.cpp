@@ -50,7 +50,8 @@ TEST_F(NoWaits, MemoryChangesStreamOnceItsWorkIsOver) {
 }
 
 TEST_F(NoWaits, LibrariesOnTheOnlyStreamShareMemoryWhileTheHostRunsAhead) {
-  for (Library round = 0; round < 6; ++round) pool->free(written(256 * kMiB, kLegacy, round % 2).begin);
+  for (Library round = 0; round < 6; ++round)
+    pool->free(written(256 * kMiB, kLegacy, round % 2).begin);
   EXPECT_EQ(held(), 256 * kMiB);
   EXPECT_EQ(sim::calls("cuStreamWaitEvent"), 0);
 }

@@ -51,7 +51,8 @@ TEST_F(Pages, ARangeKnowsThePagesUnderIt) {
   };
   EXPECT_THAT(handles({kHome + kLargePage - 1, 2}, nullptr),
               testing::ElementsAre(PageHandle{10}, PageHandle{11}));
-  EXPECT_THAT(handles({kView.begin + kLargePage, 1}, &view()), testing::ElementsAre(PageHandle{10}));
+  EXPECT_THAT(handles({kView.begin + kLargePage, 1}, &view()),
+              testing::ElementsAre(PageHandle{10}));
 }
 
 TEST_F(Pages, APageLeavesItsViewsAndIsHeldUntilTheDriverHasIt) {

@@ -22,16 +22,20 @@ constexpr Snapshot kAtBudget{
 /// The steps up to the first that grows, stitches or ends the request, if none of them helps.
 std::vector<Step> steps(const Snapshot& pool, Bytes size = 256 * kMiB) {
   std::vector<Step> taken;
-  for (BlockRequest request(size, kLargePage); taken.size() < 1000; request.note_step(taken.back())) {
+  for (BlockRequest request(size, kLargePage); taken.size() < 1000;
+       request.note_step(taken.back())) {
     taken.push_back(next_step(pool, request, kTuning).step);
-    if (std::ranges::count(std::array{kTake, kRefuse, kExtend, kGrowForView, kStitch}, taken.back()) > 0) {
+    if (std::ranges::count(std::array{kTake, kRefuse, kExtend, kGrowForView, kStitch},
+                           taken.back()) > 0) {
       break;
     }
   }
   return taken;
 }
 
-Decision first_step(const Snapshot& pool) { return next_step(pool, {256 * kMiB, kLargePage}, kTuning); }
+Decision first_step(const Snapshot& pool) {
+  return next_step(pool, {256 * kMiB, kLargePage}, kTuning);
+}
 
 TEST(Policy, WithRoomNoStreamWaits) {
   Snapshot pool = kAtBudget;
@@ -78,7 +82,8 @@ TEST(Policy, WithNoRoomEverythingIsTriedBeforeARefusal) {
   Snapshot pool = kAtBudget;
   pool.limit = kGiB;
   pool.pending = pool.elsewhere = 256 * kMiB;
-  EXPECT_THAT(steps(pool), testing::IsSupersetOf({kWaitOnDevice, kShrink, kAskOthers, kWaitOnHost}));
+  EXPECT_THAT(steps(pool),
+              testing::IsSupersetOf({kWaitOnDevice, kShrink, kAskOthers, kWaitOnHost}));
   EXPECT_EQ(steps(pool).back(), kRefuse);
 }
 

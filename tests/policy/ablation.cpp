@@ -36,13 +36,15 @@ void replay(const std::vector<Row>& rows, const char* rule, const Tuning& tuning
       pool.free(std::exchange(blocks[block], 0));
       continue;
     }
-    if (!streams.contains(name)) pool.register_stream(streams[name] = pool.device().create_stream());
+    if (!streams.contains(name))
+      pool.register_stream(streams[name] = pool.device().create_stream());
     blocks[block] = pool.allocate(size, streams[name], 0);
     pool.device().sleep(streams[name], 8000 + size / 1000);  // As `millpond replay` reckons.
   }
   const millpond_stats stats = pool.stats();
   std::cout << rule << ','
-            << static_cast<double>(stats.peak_held_bytes) / static_cast<double>(stats.peak_live_bytes)
+            << static_cast<double>(stats.peak_held_bytes) /
+                   static_cast<double>(stats.peak_live_bytes)
             << ',' << stats.pages_mapped << ','
             << std::chrono::duration<double>(pool.device().now()).count() << '\n';
 }

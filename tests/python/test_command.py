@@ -74,4 +74,5 @@ def test_doctor_succeeds_without_a_gpu():
 def test_doctor_names_the_gpu():
     output = command("doctor").stdout
     assert "cuda:0: NVIDIA" in output
+    assert "launching and freeing work\n  mode: mapped pages" in output
     assert "jax: on the pool" in output or "jax: not found" in output

@@ -5,9 +5,8 @@ import numpy as np
 import pytest
 
 import millpond
-from millpond import _native
 from millpond.base import devices
-from support import GIB, MIB
+from support import GIB, MIB, program
 
 pytestmark = pytest.mark.usefixtures("fresh_pool")
 
@@ -45,18 +44,19 @@ def test_scattered_holes_are_stitched_into_one_array():
 
 
 def test_the_host_gets_no_memory_that_a_stream_still_writes():
-    busy, other = millpond.new_stream("cpu"), millpond.new_stream("cpu")
-    written = _native.allocate(_native.HOST, 96 * MIB, busy.handle, "test")
-    neighbour = _native.allocate(_native.HOST, 32 * MIB, _native.LEGACY, "test")
-    millpond.sleep(0.5, busy)
-    _native.free(written)
-    waited = _native.allocate(_native.HOST, 64 * MIB, other.handle, "test")
-    _native.free(neighbour)  # Its hole borders on what is left of `written`.
-    hosts = _native.allocate(_native.HOST, 64 * MIB, _native.LEGACY, "test")
-    _native.free(hosts)
-    _native.free(waited)
-    assert waited == written
-    assert not written <= hosts < written + 96 * MIB
+    source = """
+        import millpond
+        from millpond._native import HOST, LEGACY, allocate, free
+        busy, other = millpond.new_stream("cpu"), millpond.new_stream("cpu")
+        written = allocate(HOST, 96 << 20, busy.handle, "test")
+        neighbour = allocate(HOST, 32 << 20, LEGACY, "test")
+        millpond.sleep(0.5, busy)
+        free(written)
+        assert allocate(HOST, 64 << 20, other.handle, "test") == written
+        free(neighbour)  # Its hole borders on what is left of `written`.
+        assert not written <= allocate(HOST, 64 << 20, LEGACY, "test") < written + (96 << 20)
+    """
+    program(source, MILLPOND="waits=on")
 
 
 def test_a_request_past_the_limit_fails_and_the_next_works(device):

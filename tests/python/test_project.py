@@ -1,5 +1,6 @@
 """The examples work as the docs say, and the layers stay apart."""
 
+import graphlib
 import re
 import subprocess
 
@@ -8,7 +9,20 @@ import pytest
 import millpond
 from support import PROJECT, python
 
-LAYERS = ["base", "placement", "device", "order", "paging", "pool", "exchange", "share", "abi"]
+LAYERS = [
+    "base",
+    "policy",
+    "placement",
+    "device",
+    "order",
+    "pages",
+    "heap",
+    "inspect",
+    "pool",
+    "exchange",
+    "share",
+    "abi",
+]
 
 
 def includes(folder):
@@ -23,6 +37,28 @@ def test_each_layer_uses_only_those_above_it():
     for folder in ["include", "shims", "python/native", *(f"src/{layer}" for layer in LAYERS)]:
         allowed.add(folder.removeprefix("src/"))
         assert [found for found in includes(folder) if found[1] not in allowed] == []
+
+
+def sort_by_includes(root):
+    """A source file counts as its header, since the two are one unit."""
+    units = graphlib.TopologicalSorter()
+    for file in root.rglob("*.[ch]pp"):
+        unit = str(file.relative_to(root).with_suffix(""))
+        units.add(unit, *set(re.findall(r'#include "(.+)\.hpp"', file.read_text())) - {unit})
+    return list(units.static_order())
+
+
+@pytest.mark.parametrize("folder", ["src", "shims/torch", "python/native"])
+def test_no_includes_form_a_cycle(folder):
+    assert len(sort_by_includes(PROJECT / folder)) > 5
+
+
+def test_a_cycle_inside_a_folder_is_noticed(tmp_path):
+    (tmp_path / "heap").mkdir()
+    (tmp_path / "heap/a.hpp").write_text('#include "heap/b.hpp"')
+    (tmp_path / "heap/b.cpp").write_text('#include "heap/a.hpp"')
+    with pytest.raises(graphlib.CycleError):
+        sort_by_includes(tmp_path)
 
 
 @pytest.mark.parametrize(

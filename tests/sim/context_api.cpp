@@ -40,11 +40,14 @@ SIM_API cuDeviceGetUuid_v2(void* uuid, int device) {
 }
 
 SIM_API cuDeviceGetAttribute(int* value, cu::Attribute attribute, int /*device*/) {
-  return call(__func__, kMayFail, [&](Machine& sim) { *value = attribute != cu::kIntegrated && sim.options.virtual_memory; });
+  return call(__func__, kMayFail, [&](Machine& sim) {
+    *value = attribute != cu::kIntegrated && sim.options.virtual_memory;
+  });
 }
 
 SIM_API cuDeviceCanAccessPeer(int* is_possible, int device, int peer) {
-  return call(__func__, kGivesBack, [&](Machine& sim) { *is_possible = sim.options.are_peers && device != peer; });
+  return call(__func__, kGivesBack,
+              [&](Machine& sim) { *is_possible = sim.options.are_peers && device != peer; });
 }
 
 SIM_API cuDeviceTotalMem_v2(std::size_t* bytes, int /*device*/) {

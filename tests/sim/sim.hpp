@@ -28,14 +28,15 @@ struct Options {
   bool drops_waits = false;  ///< cuStreamWaitEvent does nothing, to show that the checker notices.
   bool exports_pages = true;
   bool has_stream_values = true;  ///< 64-bit writes and waits.
-  bool events_lie = false;   ///< Every query succeeds though nothing completes, likewise.
+  bool events_lie = false;        ///< Every query succeeds though nothing completes, likewise.
   int driver_version = 13000;
   bool are_peers = true;  ///< Whether the two GPUs can reach each other's memory.
 
   // Faults that users have reported.
   bool rdma_pages_fail = false;  ///< WSL2: cuMemSetAccess gives 999 for pages with that flag.
   bool all_pages_fail = false;   ///< The same for every page.
-  core::Bytes addresses = core::kUnlimited;  ///< Jetson, `ulimit -v`: the most that can be reserved.
+  core::Bytes addresses =
+      core::kUnlimited;  ///< Jetson, `ulimit -v`: the most that can be reserved.
 };
 
 /// Starts again with nothing made. No thread may be using the driver.

@@ -5,23 +5,26 @@ import importlib.metadata
 import importlib.util
 import os
 import platform
-from collections.abc import Iterator
+import warnings
 from pathlib import Path
 from typing import Any
 
 from .. import __version__, _native
+from ..arrays.array import empty
 from ..base.devices import has_gpu
 from ..base.sizes import in_units
-from ..errors import DeviceError, InstallError
+from ..base.stream import CPUStream
+from ..errors import DeviceError, InstallError, OutOfMemoryError
 from ..libraries import INSTALLABLE
 from ..libraries.torch import shim_build
 from ..startup.installation import install, is_available, prepared_adapter
+from ..streams.operations import new_stream, sleep, wait_stream
 
 _CONTEXT_EVENTS_SINCE = 12050
 _JAX_MODES = {
     "one pool": "on the pool, as a test allocation proved",
     "cooperating": "cooperating: it keeps its own pool, which is trimmed when the card is full",
-    "left alone": "left alone, as its own XLA settings ask",
+    "left alone": "left alone: its settings name another allocator, or a GPU has no memory pools",
     "not started": "it has no CUDA back end",
 }
 
@@ -34,28 +37,48 @@ def main(_options: argparse.Namespace) -> int:
     print(f"millpond {__version__} on Python {platform.python_version()}")
     state = "" if _native.is_enabled() else " (install() and `millpond run` change nothing)"
     print(f"settings: {os.environ.get('MILLPOND') or 'the defaults'}{state}")
-    print(*_devices(), f"torch: {_torch()}", sep="\n")
+    print(f"cpu: {in_units(_native.device_info(_native.HOST)[1])}")
+    try:
+        gpus = range(_native.gpu_count())
+    except DeviceError as error:
+        print(f"cuda: no GPU, so only the host device and `millpond replay` will work: {error}")
+        gpus = range(0)
+    working = [_examine(gpu) for gpu in gpus]
+    print(f"torch: {_torch()}")
     for name in INSTALLABLE[1:]:
         print(f"{name}: {_other(name)}")
-    return 0
+    return 0 if all(working) else 1
 
 
-def _devices() -> Iterator[str]:
-    yield f"cpu: {in_units(_native.device_info(_native.HOST)[1])}"
+def _examine(gpu: int) -> bool:
     try:
-        gpus = [_native.device_info(device) for device in range(_native.gpu_count())]
-    except DeviceError as error:
-        yield f"cuda: no GPU, so only the host device and `millpond replay` will work: {error}"
-        return
-    for device, (name, capacity, stitches, driver) in enumerate(gpus):
-        version = f"{driver // 1000}.{driver % 1000 // 10}"
-        yield f"cuda:{device}: {name}, {in_units(capacity)}, CUDA {version}"
-        if stitches:
-            yield "  cudaIpcGetMemHandle on its memory needs MILLPOND=backing=malloc"
-        else:
-            yield "  backed by cuMemAlloc: no stitching, so the pool will hold more"
-        if driver < _CONTEXT_EVENTS_SINCE:
-            yield "  its driver has no context-wide event: borrowed streams will block the host"
+        name, capacity, _, driver = _native.device_info(gpu)
+        print(
+            f"cuda:{gpu}: {name}, {in_units(capacity)}, CUDA {driver // 1000}.{driver % 1000 // 10}"
+        )
+        _allocate_launch_and_free(gpu)
+    except (DeviceError, OutOfMemoryError) as error:
+        print(f"cuda:{gpu} does not work: {error}")
+        return False
+    print("  allocating, launching and freeing work")
+    if _native.device_info(gpu)[2]:
+        print("  mode: mapped pages; cudaIpcGetMemHandle on them needs MILLPOND=backing=malloc")
+    else:
+        print("  mode: cuMemAlloc; scattered memory cannot be joined, so the pool will hold more")
+    if fallback := _native.describe_fallback(gpu):
+        print(f"  on this machine, {fallback}")
+    if driver < _CONTEXT_EVENTS_SINCE:
+        print("  its driver has no context-wide event: borrowed streams will block the host")
+    return True
+
+
+def _allocate_launch_and_free(gpu: int) -> None:
+    stream = new_stream(gpu)
+    block = empty(32 << 20, "uint8", gpu, stream)
+    sleep(0.001, stream)
+    wait_stream(CPUStream, stream)
+    del block
+    _native.trim(gpu)
 
 
 def _torch() -> str:
@@ -67,8 +90,13 @@ def _torch() -> str:
     try:
         shim_build.find_or_build(Path(_native.__file__).parent)
     except (shim_build.ShimError, OSError) as error:
-        return f"{version}, through the pluggable allocator with fewer features, because {error}"
-    return f"{version}, with the full allocator"
+        how = f"through the pluggable allocator with fewer features, because {error}"
+    else:
+        how = "with the full allocator"
+    with warnings.catch_warnings():
+        warnings.simplefilter("ignore")  # It would repeat `how`.
+        state = _other("torch")
+    return f"{version}, {how if state == 'supported' else state}"
 
 
 def _other(name: str) -> str:

@@ -19,6 +19,8 @@ from ..interop.versions import Unsupported
 from ..libraries import INSTALLABLE, MODULES
 from ..memory.controls import parse_limit
 
+_OLDEST_DRIVER = 12000
+
 _lock = threading.RLock()
 _requested: set[str] = set()
 _last_limit: int | str | None = None
@@ -71,6 +73,10 @@ def is_available(name: str) -> bool:
 
 
 def prepared_adapter(name: str) -> Adapter:
+    if 0 < (version := _native.driver_version()) < _OLDEST_DRIVER:
+        raise Unsupported(
+            f"the driver is for CUDA {version // 1000}, and millpond needs 12 or later"
+        )
     try:
         adapter = registry.imported(name)
         adapter.prepare()

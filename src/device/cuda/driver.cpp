@@ -33,6 +33,14 @@ Driver::Driver(const std::string& path) {
   check(cuDriverGetVersion(&version_), "cuDriverGetVersion");
 }
 
+int Driver::version_at(const std::string& path) {
+  void* library = dlopen(path.c_str(), RTLD_NOW | RTLD_NODELETE);
+  decltype(cuDriverGetVersion) get_version = nullptr;
+  if (library != nullptr) bind(library, "cuDriverGetVersion", get_version, false);
+  int version = 0;
+  return get_version != nullptr && get_version(&version) == kSuccess ? version : 0;
+}
+
 std::array<std::uint8_t, 16> Driver::uuid_of(int ordinal) const {
   int device = 0;
   std::array<std::uint8_t, 16> uuid{};

@@ -12,6 +12,9 @@ class Driver {
   /// Throws MILLPOND_NO_DEVICE, with the reason, if the library is missing, too old or sees no GPU.
   explicit Driver(const std::string& path);
 
+  /// The version of the library at `path`, which this does not start. 0 if there is none.
+  static int version_at(const std::string& path);
+
   void check(Result result, const char* call) const {
     if (result != kSuccess) fail_with(result, call);
   }

@@ -22,7 +22,9 @@ constexpr std::chrono::microseconds kDestroyTime{31};
 
 class DryDevice final : public Device {
  public:
-  explicit DryDevice(Time lag) : lag_(lag) { extents_.release(extents_.open(kAddresses), unreserved_, 0); }
+  explicit DryDevice(Time lag) : lag_(lag) {
+    extents_.release(extents_.open(kAddresses), unreserved_, 0);
+  }
 
   [[nodiscard]] const DeviceTraits& traits() const override { return traits_; }
   Port& port() override { fail(MILLPOND_UNSUPPORTED, "the dry device has no memory to share"); }
@@ -88,7 +90,9 @@ class DryDevice final : public Device {
     fail(MILLPOND_UNSUPPORTED, "the dry device has no memory to read");
   }
 
-  EventHandle create_event() override { return EventHandle{reinterpret_cast<std::uintptr_t>(new Moment)}; }
+  EventHandle create_event() override {
+    return EventHandle{reinterpret_cast<std::uintptr_t>(new Moment)};
+  }
   void destroy_event(EventHandle event) noexcept override { delete &moment_of(event); }
   void record(EventHandle event, StreamHandle stream) override {
     if (lag_ == Time{}) return;
@@ -97,7 +101,8 @@ class DryDevice final : public Device {
   }
   void record_context(EventHandle event) override {
     const std::lock_guard guard(mutex_);
-    for (const auto& [stream, end] : ends_) moment_of(event) = std::max<Time>(moment_of(event), end);
+    for (const auto& [stream, end] : ends_)
+      moment_of(event) = std::max<Time>(moment_of(event), end);
   }
   bool is_done(EventHandle event) override { return moment_of(event).load() <= now(); }
   void wait(StreamHandle stream, EventHandle event) override {

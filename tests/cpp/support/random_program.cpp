@@ -164,7 +164,8 @@ class Program {
     if (private_pool_ == 0) private_pool_ = pool_.open_private(nullptr);
     rejoin(*home, 0);
     const Bytes size = random_size();
-    adopt(home, size, [&] { return pool_.allocate_privately(private_pool_, size, home->handle, 0, true); });
+    adopt(home, size,
+          [&] { return pool_.allocate_privately(private_pool_, size, home->handle, 0, true); });
   }
   void close_private_pool() {
     if (private_pool_ != 0) pool_.close_private(std::exchange(private_pool_, 0));
@@ -175,8 +176,8 @@ class Program {
     if (!is_covered(*user)) return;
     const Bytes size = random_size();
     adopt(user, size, [&] {
-      const Address block = chance(4) ? pool_.allocate_on_own_pages(size)
-                                      : pool_.allocate_for_any_stream(size, 0);
+      const Address block =
+          chance(4) ? pool_.allocate_on_own_pages(size) : pool_.allocate_for_any_stream(size, 0);
       pool_.record_stream(block, user->handle);  // So that a later hand-over knows the writer.
       return block;
     });
@@ -356,7 +357,8 @@ std::vector<std::string> run_random_program(const Scenario& scenario) {
                           .segments = random() % 8 == 0,
                           .context_fences = random() % 8 == 0,
                           .waits = random() % 2 == 0};
-  const Tuning tuning = std::array{kAlwaysSaves, kAlwaysSaves, kNeverSaves, kAlwaysContended}[random() % 4];
+  const Tuning tuning =
+      std::array{kAlwaysSaves, kAlwaysSaves, kNeverSaves, kAlwaysContended}[random() % 4];
   const Bytes limit = (192 * kMiB << random() % 4) + random() % 8 * kSmallPage;
   std::atomic<bool> saw_overrun = false;
   auto pool = std::make_unique<Pool>(

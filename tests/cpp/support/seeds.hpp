@@ -12,7 +12,7 @@ inline std::pair<std::uint64_t, std::uint64_t> seeds(std::uint64_t usual) {
   if (range == nullptr) return {1, usual};
   char* dash = nullptr;
   const std::uint64_t first = std::strtoull(range, &dash, 10);
-  return {first, std::strtoull(dash + 1, nullptr, 10)};
+  return {first, *dash == '-' ? std::strtoull(dash + 1, nullptr, 10) : first};
 }
 
 }  // namespace millpond::test

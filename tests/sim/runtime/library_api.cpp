@@ -47,6 +47,12 @@ extern "C" {
 
 int first_gpus_resets = 0;
 
+void simulate_machine(int driver_version, bool rdma_pages_fail, bool all_pages_fail) {
+  millpond::sim::reset({.driver_version = driver_version,
+                        .rdma_pages_fail = rdma_pages_fail,
+                        .all_pages_fail = all_pages_fail});
+}
+
 int cuGetProcAddress_v2(const char* name, void** function, int /*version*/, std::uint64_t /*flags*/,
                         int* status) {
   *function = dlsym(RTLD_DEFAULT, (std::string(name) + "_v2").c_str());
