@@ -29,9 +29,11 @@ class Budget {
   [[nodiscard]] bool can_afford(Time now) const {
     return paid_at_ - now < time_to_earn(tuning_.burst + time_for(page_peak_));
   }
-  /// Counts work on `pages`. Work that a full card forces runs up no debt for later.
-  void spend(Time now, std::size_t pages) {
-    if (can_afford(now)) paid_at_ = std::max(paid_at_, now) + time_to_earn(time_for(pages));
+  /// Counts work on `pages`. It was hidden if it ended before the stream's backlog did. Work that a
+  /// full card forces runs up no debt for later.
+  void spend(Time now, std::size_t pages, bool was_hidden = false) {
+    const Time work = time_for(pages) / (was_hidden ? tuning_.hidden_discount : 1);
+    if (can_afford(now)) paid_at_ = std::max(paid_at_, now) + time_to_earn(work);
   }
 
   /// The pool has grown by this much for want of allowance.

@@ -27,6 +27,11 @@ struct Tuning {
   double time_share = 0.01;
   /// What may be spent ahead of that share, beside `page_time` for each page at the peak.
   Time burst = std::chrono::milliseconds(50);
+  /// Stitching behind a stream's backlog costs only if the host falls behind later. Counting a
+  /// quarter of it bounds that loss at 4%.
+  int hidden_discount = 4;
+  /// For replays: a trace does not say how far its host ran ahead.
+  bool assumes_backlog = false;
   /// Once all is paid for, what the pool grew by instead halves this often.
   Time decay_period = std::chrono::seconds(1);
   /// The fast path reads no clock, so while that decays it leaves one call in this many to the

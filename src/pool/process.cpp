@@ -107,11 +107,8 @@ void Process::connect_peers(int device) {
 Pool& Process::make_pool(int device) {
   Settings chosen = settings();
   if (device == MILLPOND_HOST) chosen.segments = false;
-  Tuning tuning;
-  if (device == MILLPOND_DRY) {
-    chosen.checks = false;
-    tuning.burst = std::chrono::days(1);  // A trace does not say how much time its job had.
-  }
+  if (device == MILLPOND_DRY) chosen.checks = false;
+  const Tuning tuning{.assumes_backlog = device == MILLPOND_DRY};
   auto made = std::make_unique<Pool>(make_device(device), chosen, surroundings_of(device), tuning);
   const std::lock_guard guard(mutex_);
   if (Pool* rival = existing(device)) return *rival;

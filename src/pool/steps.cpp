@@ -64,7 +64,9 @@ void SlowPath::grow(Attempt& attempt, const Heap::Need& need, Extension extensio
 }
 
 void SlowPath::stitch(Attempt& attempt, std::span<const PageId> pages) {
-  budget_.spend(parts_.device.now(), pages.size());
+  StreamRegistry& streams = parts_.order.streams();
+  const StreamRef& stream = attempt.lane.stream();
+  const Point backlog = stream && stream->is_registered() ? streams.mark(stream) : Point{};
   const std::vector<PageHandle> handles = parts_.pages.begin_view(pages);
   InFlight::Ticket ticket = driver_calls_.begin();
   Range addresses;
@@ -76,6 +78,8 @@ void SlowPath::stitch(Attempt& attempt, std::span<const PageId> pages) {
         ticket.reset();
       });
   attempt.may_stitch = addresses.size > 0;
+  const bool was_hidden = backlog.stream && !streams.has_reached(backlog);
+  budget_.spend(parts_.device.now(), pages.size(), was_hidden || parts_.tuning.assumes_backlog);
 }
 
 void SlowPath::evict_views(std::size_t slots) {

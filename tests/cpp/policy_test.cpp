@@ -139,6 +139,16 @@ TEST(Budget, SavingMemoryTakesItsShareOfTheTimeAndNoMore) {
   EXPECT_LE(worked, kJob / 100 + 2 * kTuning.burst);
 }
 
+TEST(Budget, WorkBehindABacklogGoesFourTimesAsFar) {
+  const auto pages_afforded = [](bool was_hidden) {
+    Budget budget(kTuning);
+    int pages = 0;
+    for (; budget.can_afford({}); ++pages) budget.spend({}, 1, was_hidden);
+    return pages;
+  };
+  EXPECT_NEAR(pages_afforded(true), 4 * pages_afforded(false), 4);
+}
+
 TEST(Budget, GrowthForWantOfTimeDecaysOnceThatIsPaidFor) {
   Budget budget(kTuning);
   const Bytes usual = budget.ceiling(kGiB);

@@ -62,6 +62,7 @@ int main(int /*count*/, char** arguments) {
       {"No slack", {.slack_share = 0, .slack = 0}},
       {"Never stitch or shrink", {.burst = -hours(1)}},
       {"No limit on their time", {.burst = hours(1)}},
+      {"No discount behind a backlog", {.hidden_discount = 1}},
       {"No bands of sizes", {.separates_sizes = false}},
       {"No look for a tighter hole", {.loose_fit = kUnlimited}},
       {"No views kept", {.views_per_page = 0, .spare_view_pages = 0}},

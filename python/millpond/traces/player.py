@@ -7,6 +7,10 @@ from ..errors import OutOfMemoryError
 from .events import Event, TraceError, shown
 
 _MOST_STREAMS = 4096
+# The pool spends a share of a job's time on saving memory. Each block counts as one kernel.
+_SECONDS_PER_BLOCK = 8e-6
+_BYTES_PER_SECOND = 1e12
+_CLOCK_STEP = 1e-3
 
 
 class Player:
@@ -18,12 +22,17 @@ class Player:
         self._streams = {"0": _native.LEGACY}
         self._blocks: dict[str, int] = {}
         self._pools: dict[int, int] = {}
+        self._seconds_owed = 0.0
 
     def play(self, event: Event) -> None:
         if event.op == "free":
             _native.free(self._blocks.pop(event.block))
         elif event.op == "alloc":
             self._blocks[event.block] = self._allocate(event)
+            self._seconds_owed += _SECONDS_PER_BLOCK + event.size / _BYTES_PER_SECOND
+            if self._seconds_owed >= _CLOCK_STEP:
+                _native.sleep(DRY, _native.LEGACY, self._seconds_owed)
+                self._seconds_owed = 0.0
         elif event.op == "trim":
             _native.trim_to(DRY, event.size)
         elif event.op == "close" and event.pool in self._pools:

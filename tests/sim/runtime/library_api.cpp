@@ -48,7 +48,8 @@ extern "C" {
 int first_gpus_resets = 0;
 
 void simulate_machine(int driver_version, bool rdma_pages_fail, bool all_pages_fail) {
-  millpond::sim::reset({.driver_version = driver_version,
+  millpond::sim::reset({.pace = millpond::sim::Pace::kEarly,
+                        .driver_version = driver_version,
                         .rdma_pages_fail = rdma_pages_fail,
                         .all_pages_fail = all_pages_fail});
 }
