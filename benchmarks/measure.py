@@ -6,12 +6,14 @@ context of its own prints one line.
 
 import ctypes
 import json
+import multiprocessing
 import os
 import sys
 import timeit
 import warnings
 from typing import Any
 
+import cliffs
 import cupy
 import jobs
 import scaling
@@ -87,6 +89,12 @@ def measure(part: str, is_ours: bool, library: str) -> Any:
             import jax_training
 
             return jax_training.measure()
+    if part in cliffs.CASES:
+        result = cliffs.CASES[part]()
+        for worker in multiprocessing.active_children():
+            worker.kill()
+            worker.join()
+        return result
     return jobs.measure(workloads.WORKLOADS[part], is_ours)
 
 

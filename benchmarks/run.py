@@ -12,13 +12,14 @@ from pathlib import Path
 from typing import Any
 
 import tables
+from cliffs import CASES
 from workloads import WORKLOADS
 
 import millpond
 from millpond.libraries.torch import shim_build
 
 HERE = Path(__file__).parent
-PARTS = [*WORKLOADS, "latency", "borrowed", "scaling", "exchange", "sending", "jax"]
+PARTS = [*WORKLOADS, "latency", "borrowed", "scaling", "exchange", "sending", "jax", *CASES]
 ALLOCATORS = {
     "PyTorch": "",
     "expandable": "expandable_segments:True",
@@ -34,6 +35,8 @@ def schedule(part: str, options: argparse.Namespace) -> list[str]:
         return ["millpond"] * options.pairs
     if part in ("sending", "jax"):
         return PAIR
+    if part in CASES:
+        return ["expandable", *PAIR]
     others = [] if options.quick or part not in WORKLOADS else ["expandable", "cudaMallocAsync"]
     return others + [name for pair in range(options.pairs) for name in PAIR[:: (-1) ** pair]]
 

@@ -5,6 +5,7 @@ from statistics import median
 from typing import Any
 
 import scaling
+from cliffs import CASES
 from report import Report, spread
 from workloads import BITWISE_REPEATABLE, WORKLOADS
 
@@ -26,6 +27,8 @@ SPEEDUPS = {
     "4 KiB with `record_stream`": 3,
     "8 threads, own streams, 250 live each": 20,
 }
+# Mapping costs by the page, so these need only match the time of PyTorch's own mapped pages.
+RIVALS = dict.fromkeys(("empty_cache_each_step", "refusal", "send_a_model"), "expandable")
 RMM_POOL_NS = 373
 # Each call, the stock call that it stands for, and the most of that call's time it may take.
 CALLS = {
@@ -60,6 +63,7 @@ class Tables(Report):
         }.items():
             if part in parts:
                 add_table(parts[part])
+        self._cliffs({name: parts[name] for name in CASES if name in parts})
 
     def _at_most(self, most: float, ratios: list[float], target: str, style: str = ".3f") -> str:
         self.expect(median(ratios) <= most, target)
@@ -119,6 +123,24 @@ class Tables(Report):
                     row[heading] = self._at_most(most, ratios, f"{name}: {heading}")
             rows.append(row)
         self.table("millpond's time", rows)
+
+    def _cliffs(self, cases: dict[str, Runs]) -> None:
+        rows = []
+        for name, runs in cases.items():
+            ms = {key: runs[key][0].get("ms") for key in runs}
+            held = {key: runs[key][0]["held_mib"] for key in runs}
+            least = min(held["PyTorch"], held["expandable"])
+            self.expect(held["millpond"] <= 1.02 * least + 32, f"{name}: held")
+            row = {"Case": name, "ms": "", "/ PyTorch": ""}
+            if ms["millpond"] is not None:
+                self.expect(
+                    ms["millpond"] <= 1.05 * ms[RIVALS.get(name, "PyTorch")], f"{name}: time"
+                )
+                row["ms"] = " / ".join(f"{value:.4g}" for value in ms.values())
+                row["/ PyTorch"] = f"{ms['millpond'] / ms['PyTorch']:.2f}"
+            row["Held, MiB"] = " / ".join(f"{value:,}" for value in held.values())
+            rows.append(row | {"/ the better peer": f"{held['millpond'] / least:.2f}"})
+        self.table("Hard cases: PyTorch / expandable / millpond", rows)
 
     def _latency(self, runs: Runs) -> None:
         rows = []
