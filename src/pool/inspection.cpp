@@ -60,7 +60,7 @@ Address Pool::allocate_checked(Allocation allocation) {
     allocation.is_guarded = order_.gate().may_touch(stream->handle());
     if (allocation.is_guarded) {
       parking_.collect();
-      checker_->poison(stream, allocation.library);
+      if (allocation.stream) checker_->poison(stream, allocation.library);
       const auto may_stall = [](const auto& entry) { return entry.second->may_stall(); };
       due = checker_->due(observer_.ledger().live(),
                           !surroundings_.all_streams_may_stall() &&

@@ -177,6 +177,8 @@ TEST_F(Exports, TheHandleIsThatOfAnExpandableSegment) {
 }
 
 TEST_F(Exports, MorePagesThanDescriptorsLeaveTheProgramItsOwn) {
+  // UBSan needs two descriptors to check the type of the first error that it meets.
+  EXPECT_REFUSED(millpond_trim(99), MILLPOND_NO_DEVICE, "99");
   const rlimit limit{128, 128};
   ASSERT_EQ(setrlimit(RLIMIT_NOFILE, &limit), 0);
   Receiver receiver;

@@ -126,6 +126,7 @@ TEST_P(Conformance, PollingAndMappingSpareAGlobalCapture) {
   cuda->begin_capture(stream);
   device->is_done(event);
   device->synchronize(event);
+  device->free_memory();
   const std::array pages{device->create_page(kSmallPage).value()};
   device->map(device->reserve(kSmallPage, kSmallPage), pages, kSmallPage);
   EXPECT_EQ(device->capture_of(stream).state, Capture::kActive);

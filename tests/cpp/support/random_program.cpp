@@ -356,7 +356,7 @@ std::vector<std::string> run_random_program(const Scenario& scenario) {
   const Settings settings{.checks = scenario.checks,
                           .segments = random() % 8 == 0,
                           .context_fences = random() % 8 == 0,
-                          .waits = random() % 2 == 0};
+                          .waits = random() % 2 == 0 || scenario.drops_waits};
   const Tuning tuning =
       std::array{kAlwaysSaves, kAlwaysSaves, kNeverSaves, kAlwaysContended}[random() % 4];
   const Bytes limit = (192 * kMiB << random() % 4) + random() % 8 * kSmallPage;
