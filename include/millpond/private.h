@@ -22,6 +22,9 @@ typedef struct millpond_segment_source {
 } millpond_segment_source;
 
 #define MILLPOND_PRIVATE_NO_SPLIT 1U /* Each block gets a segment of its own. */
+/* No segment grows from now on, so that others can register each as it is. Until then, one whose
+ * memory is the pool's own may grow at its end. */
+#define MILLPOND_PRIVATE_FIXED_SEGMENTS 2U
 
 /* With a NULL `source`, the segments come from the device's pool. */
 MILLPOND_API millpond_status millpond_private_open(int device,

@@ -150,8 +150,7 @@ class Allocator final : public cca::CUDAAllocator {
     blocks_.pools.set_lends(device, pool, lends);
   }
   void setNoSplit(DeviceIndex device, MempoolId_t pool) override {
-    require(millpond_private_set_flags(device, blocks_.pools.find(device, pool),
-                                       MILLPOND_PRIVATE_NO_SPLIT));
+    blocks_.pools.add_flags(device, pool, MILLPOND_PRIVATE_NO_SPLIT);
   }
   bool checkPoolLiveAllocations(DeviceIndex device, MempoolId_t pool,
                                 const std::unordered_set<void*>& expected) override {

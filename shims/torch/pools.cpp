@@ -111,6 +111,12 @@ void Pools::set_lends(DeviceIndex device, MempoolId_t name, bool lends) {
   if (found != pools_.end()) found->second.lends = lends;
 }
 
+void Pools::add_flags(DeviceIndex device, MempoolId_t name, unsigned flags) {
+  const std::lock_guard guard(mutex_);
+  Entry& pool = entry({device, name});
+  require(millpond_private_set_flags(device, pool.pool, pool.flags |= flags));
+}
+
 std::vector<Pools::Target> Pools::lenders(DeviceIndex device) {
   const std::lock_guard guard(mutex_);
   std::vector<Target> targets;
@@ -123,7 +129,9 @@ std::vector<Pools::Target> Pools::lenders(DeviceIndex device) {
 void Pools::follow(MempoolId_t name) {
   const std::lock_guard guard(mutex_);
   for (const auto& [key, pool] : pools_) {
-    if (key.second == name && !pool.has_source) segments_.follow(key.first, name, pool.pool);
+    if (key.second != name || pool.has_source) continue;
+    add_flags(key.first, name, MILLPOND_PRIVATE_FIXED_SEGMENTS);
+    segments_.follow(key.first, name, pool.pool);
   }
 }
 

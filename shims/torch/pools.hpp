@@ -25,6 +25,7 @@ class Pools {
   bool has_one_user(DeviceIndex device, MempoolId_t name);
   int use_count(DeviceIndex device, MempoolId_t name);
   void set_lends(DeviceIndex device, MempoolId_t name, bool lends);
+  void add_flags(DeviceIndex device, MempoolId_t name, unsigned flags);
   /// The pools whose idle memory may serve a request that would fail.
   std::vector<Target> lenders(DeviceIndex device);
   /// Has trace trackers told of the pool's segments from now on, on every device.
@@ -50,6 +51,7 @@ class Pools {
     int users = 0;
     bool lends = false;
     bool has_source = false;
+    unsigned flags = 0;
   };
   struct Route {
     Key key;

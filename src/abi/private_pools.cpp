@@ -17,8 +17,7 @@ millpond_status millpond_private_open(int device, const millpond_segment_source*
 }
 
 millpond_status millpond_private_set_flags(int device, millpond_private_pool pool, unsigned flags) {
-  return guarded(
-      [&] { pool_of(device).set_private_splits(pool, (flags & MILLPOND_PRIVATE_NO_SPLIT) == 0); });
+  return guarded([&] { pool_of(device).set_private_flags(pool, flags); });
 }
 
 millpond_status millpond_private_close(int device, millpond_private_pool pool) {

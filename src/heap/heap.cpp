@@ -139,7 +139,7 @@ Plan Heap::plan(Lane& lane, const Need& need) {
   } else if (Extent* hole = whole_region_for(lane, need.size_class, need.size)) {
     plan.place = {hole->begin, {{{hole->begin, need.size}, hole}}};
   }
-  if (!splits_ || !is_paged) {
+  if (!splits_ || !regions_grow_ || !is_paged) {
     plan.extension = {
         {0, is_paged ? round_up(need.size, page_size) : segment_for(need.size, need.size_class)}};
   }
@@ -157,7 +157,8 @@ Growth Heap::begin_growth(const Need& need, Extension& extension, Bytes capacity
   const bool is_modest =
       need.size_class == kSmall || (keeps_bands(kLarge) && need.size <= kLargePage);
   const Bytes region = is_modest ? tuning_.region : kind_ == kMain ? 2 * capacity : capacity;
-  return {extension.range.size, need.size_class, extension.range.begin, splits_ ? region : 0};
+  return {extension.range.size, need.size_class, extension.range.begin,
+          splits_ && regions_grow_ ? region : 0};
 }
 
 void Heap::end_growth(Lane& lane, const Need& need, const Extension& extension,

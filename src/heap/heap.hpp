@@ -67,6 +67,8 @@ class Heap {
   [[nodiscard]] const std::shared_ptr<PageSource>& source() const { return source_; }
   /// From now on, a private heap gives each block a region of its own, or not.
   void set_splits(bool splits) { splits_ = splits; }
+  /// From now on, it adds pages to the regions that it has, or only in new ones.
+  void set_regions_grow(bool grow) { regions_grow_ = grow; }
 
   // ---- Lanes
 
@@ -191,6 +193,7 @@ class Heap {
 
   HeapStorage& storage_;
   bool splits_;
+  bool regions_grow_ = true;
   const Kind kind_;
   const Tag tag_;
   const std::shared_ptr<PageSource> source_;

@@ -55,9 +55,11 @@ Tag Pool::open_private(const millpond_segment_source* source) {
   return heaps_.open(std::move(pages)).tag();
 }
 
-void Pool::set_private_splits(Tag pool, bool splits) {
+void Pool::set_private_flags(Tag pool, unsigned flags) {
   const Locked locked(lock_);
-  heaps_.private_heap(pool).set_splits(splits);
+  Heap& heap = heaps_.private_heap(pool);
+  heap.set_splits((flags & MILLPOND_PRIVATE_NO_SPLIT) == 0);
+  heap.set_regions_grow((flags & MILLPOND_PRIVATE_FIXED_SEGMENTS) == 0);
 }
 
 void Pool::close_private(Tag pool) {

@@ -49,7 +49,7 @@ class Pool {
   bool may_synchronize() noexcept WITHOUT_LOCK;
 
   Tag open_private(const millpond_segment_source* source) WITHOUT_LOCK;
-  void set_private_splits(Tag pool, bool splits) WITHOUT_LOCK;
+  void set_private_flags(Tag pool, unsigned flags) WITHOUT_LOCK;
   void close_private(Tag pool) WITHOUT_LOCK;
   void release_closed_pools() WITHOUT_LOCK;
 

@@ -148,8 +148,9 @@ def test_a_kernel_may_wait_for_a_signal_from_another_stream():
     ''')
 
 
-def test_nccl_registers_a_pool_and_leaves_ordinary_tensors_out():
-    source = """
+@pytest.mark.parametrize("registers_all", [False, True])
+def test_nccl_registers_a_pool_and_leaves_ordinary_tensors_out(registers_all):
+    source = f"""
         import torch.distributed as dist
         device, kept = torch.device("cuda:0"), filled(64 * MIB)
         store = dist.HashStore()
@@ -163,11 +164,12 @@ def test_nccl_registers_a_pool_and_leaves_ordinary_tensors_out():
         for tensor in [*tensors, kept]:
             dist.all_reduce(tensor)
             assert tensor.max().item() == 1
-        backend.deregister_mem_pool(pool)
+        if not {registers_all}:  # Else PyTorch would deregister each segment twice, and abort.
+            backend.deregister_mem_pool(pool)
         dist.destroy_process_group()
     """
-    said = run(source, TORCH_NCCL_USE_TENSOR_REGISTER_ALLOCATOR_HOOK="1").stderr
-    assert said.count("these are not registered with NCCL") == 1
+    said = run(source, TORCH_NCCL_USE_TENSOR_REGISTER_ALLOCATOR_HOOK=str(int(registers_all))).stderr
+    assert said.count("these are not registered with NCCL") == registers_all
 
 
 @needs_cupy
