@@ -166,6 +166,8 @@ def test_nccl_registers_a_pool_and_leaves_ordinary_tensors_out(registers_all):
             assert tensor.max().item() == 1
         if not {registers_all}:  # Else PyTorch would deregister each segment twice, and abort.
             backend.deregister_mem_pool(pool)
+        del tensors, pool
+        torch.cuda.empty_cache()
         dist.destroy_process_group()
     """
     said = run(source, TORCH_NCCL_USE_TENSOR_REGISTER_ALLOCATOR_HOOK=str(int(registers_all))).stderr
