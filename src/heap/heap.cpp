@@ -47,7 +47,8 @@ Block* Heap::take_at(Range range) {
               {&piece, 1});
 }
 
-HoleSet& Heap::holes_in_grace(const Block& block) {
+HoleSet& Heap::holes_in_grace(Block& block) {
+  block.freed = std::max(block.freed, retired_in_);
   Lane& lane = *block.lane;
   if (!lane.holes_ || block.reuse == Block::kAfterAllStreams) {
     return lanes_.orphans(block.size_class);

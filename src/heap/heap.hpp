@@ -79,8 +79,8 @@ class Heap {
   [[nodiscard]] const Lanes& lanes() const { return lanes_; }
   static Pin pin(Lane& lane);
   void retire_lanes(const Stream& stream) { lanes_.retire(stream); }
-  /// Gives up every lane's holes, as if they were freed in `epoch`.
-  void retire_all_lanes(Epoch epoch) { lanes_.retire_all(epoch); }
+  /// Gives up every lane's holes, and those still to come back, as if freed in `epoch`.
+  void retire_all_lanes(Epoch epoch) { lanes_.retire_all(retired_in_ = epoch); }
   void move_block(Block& block, Lane& to);
 
   // ---- Blocks. For a lane's own holes, these need only the lock of its shard.
@@ -187,7 +187,7 @@ class Heap {
 
  private:
   [[nodiscard]] Extent* whole_region_for(const Lane& lane, SizeClass size_class, Bytes size) const;
-  [[gnu::noinline]] HoleSet& holes_in_grace(const Block& block);
+  [[gnu::noinline]] HoleSet& holes_in_grace(Block& block);
   [[nodiscard]] bool keeps_bands(SizeClass size_class) const;
   Zone& zone_for(const Lane& lane, const Need& need);
 
@@ -202,6 +202,7 @@ class Heap {
   Regions regions_;
   /// By a private lane's stream and library, and by the most that the band's blocks have.
   std::map<std::tuple<std::uint64_t, Library, Bytes>, Zone> zones_;
+  Epoch retired_in_ = 0;
   int shrinkings_ = 0;
   PerClass<HoleSet> shared_;  ///< Past their grace period: any lane may have them.
 };

@@ -209,6 +209,34 @@ TEST(Allowance, SizesThatNeverRepeatGrowThePoolAndItShrinksOnceTheyHavePassed) {
   EXPECT_LE(pool.stats().held_bytes, 1.02 * busy.peak_live_bytes + 32 * kMiB);
 }
 
+TEST_F(Memory, ABlockThatIsParkedWhenItsPoolClosesOutlastsTheLastReplay) {
+  const Tag graph = pool->open_private(nullptr);
+  const Owned block{{pool->allocate_privately(graph, 64 * kMiB, kLegacy, 0, true), 64 * kMiB},
+                    sim::new_owner()};
+  const StreamHandle side = registered_stream();
+  pool->record_stream(block.begin, side);
+  pool->free(block.begin);
+  pool->handover().poll();
+  cuda.synchronize(side);
+  cuda.synchronize(kLegacy);
+  pool->handover().poll();
+  block.use_on(kLegacy);
+  pool->close_private(graph);
+  written(128 * kMiB);
+  EXPECT_EQ(held(), 192 * kMiB);
+}
+
+TEST_F(Memory, FixedSegmentsDoNotGrow) {
+  const Tag registered = pool->open_private(nullptr);
+  pool->allocate_privately(registered, 32 * kMiB, kLegacy, 0, true);
+  pool->set_private_flags(registered, MILLPOND_PRIVATE_FIXED_SEGMENTS);
+  for (int more = 0; more < 2; ++more)
+    pool->allocate_privately(registered, 32 * kMiB, kLegacy, 0, true);
+  const std::vector<millpond_span> spans = pool->survey();
+  EXPECT_EQ(spans.size(), 3);
+  for (const millpond_span& span : spans) EXPECT_EQ(span.segment, span.address);
+}
+
 TEST_F(Memory, APrivatePoolRevivesABlockAtItsAddress) {
   const Tag id = pool->open_private(nullptr);
   const Address first = pool->allocate_privately(id, 1000, kLegacy, 0, true);
