@@ -19,13 +19,14 @@ LIVE = {
     "many_streams": 1_828_831_232,
     "fft_then_train": 13_246_687_564,
 }
-OVERLAPPING = ("prefetch_streams", "pipeline_streams")
+# With no waits added, streams that overlap need more than is live. Each has a peer to match.
+OVERLAPPING = {"prefetch_streams": "PyTorch", "pipeline_streams": "expandable"}
 ATOMICS_TOLERANCE = 1e-3
 SPEEDUPS = {
-    "1 live block": 4,
-    "2,000 live blocks": 4,
+    "1 live block": 5,
+    "2,000 live blocks": 5,
     "4 KiB with `record_stream`": 3,
-    "8 threads, own streams, 250 live each": 20,
+    "8 threads, own streams, 250 live each": 40,
 }
 # Mapping costs by the page, so these need only match the time of PyTorch's own mapped pages.
 RIVALS = dict.fromkeys(("empty_cache_each_step", "refusal", "send_a_model"), "expandable")
@@ -74,7 +75,7 @@ class Tables(Report):
         for name, runs in jobs.items():
             live, ours = LIVE[name], runs["millpond"]
             held = {key: max(run["first peaks"]["held"] for run in runs[key]) for key in runs}
-            most = 1.05 * live if name in OVERLAPPING else 1.02 * live + 32 * MIB
+            most = held.get(OVERLAPPING.get(name), 1.02 * live + 32 * MIB)
             self.expect(held["millpond"] <= most, f"{name}: held")
             miscount = max(abs(run["miscount"]) for run in ours)
             self.expect(miscount <= 32 * MIB, f"{name}: held agrees with the driver")

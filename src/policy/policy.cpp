@@ -65,10 +65,9 @@ struct Stages {
       return once(Step::kEvictViews, pool.has_too_many_views).value_or(Decision{Step::kStitch});
     }
     const Bytes over = excess(pool.held + growth.bytes, pool.budget);
-    const Bytes least = tuning.slack + share_of(pool.held, tuning.shrink_share);
-    if (const Choice shrink = once(Step::kShrink, std::min(over, pool.elsewhere) > least, over)) {
-      return shrink;
-    }
+    // A little idle memory of each page size is normal, and would only be mapped again.
+    const bool is_worth_it = std::min(over, pool.elsewhere) > tuning.slack;
+    if (const Choice shrink = once(Step::kShrink, is_worth_it, over)) return shrink;
     return growth.step == Step::kGrowForView && growth.bytes <= room() ? Choice(growth) : Choice();
   }
 

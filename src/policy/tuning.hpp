@@ -15,9 +15,6 @@ struct Tuning {
   /// pool aims for; partly used pages take the rest.
   double slack_share = 0.01;
   Bytes slack = 16 * kMiB;
-  /// Idle pages make room for growth once it would pass the budget by `slack` and this share. A
-  /// little idle memory of each page size is normal, and would only be mapped again.
-  double shrink_share = 0.005;
 
   // ---- The allowance: the time that stitching and shrinking may take while there is room.
 
@@ -49,7 +46,7 @@ struct Tuning {
   /// But only if it has this much for each stream: a fence takes as long as writing that.
   Bytes fence_cost = kMiB;
   /// While there is room, a request looks at this many of each set's largest holes: the first, or
-  /// the second if it may be stitched. No trace has more that are large enough to matter.
+  /// the second if it may be stitched. No trace holds or maps more for it.
   std::size_t holes_searched = 16;
   std::size_t holes_stitched = 256;
   /// Views may map each page this often on average, and `spare_view_pages` more. That bounds their

@@ -65,6 +65,7 @@ int main(int /*count*/, char** arguments) {
       {"No discount behind a backlog", {.hidden_discount = 1}},
       {"No bands of sizes", {.separates_sizes = false}},
       {"No look for a tighter hole", {.loose_fit = kUnlimited}},
+      {"No bound on the holes searched", {.holes_searched = 1 << 30, .holes_stitched = 1 << 30}},
       {"No views kept", {.views_per_page = 0, .spare_view_pages = 0}},
   };
   const auto rows = millpond::core::read_trace();
