@@ -22,9 +22,9 @@ MILLPOND_API int millpond_number_of_stream(int device_type, millpond_stream stre
 /* ---- Memory */
 
 /* Says that the memory at `pointer` leaves its library: after its free, even its own stream gets
- * it only after a grace period. `consumer` is ordered after `producer`, the block's own stream and
- * its recorded ones, and is recorded. Either may be MILLPOND_STREAM_NONE. Where the memory is not
- * the pool's, only `producer` is waited for, and `is_pooled` is set to 0. */
+ * it only once the other streams have passed that free. `consumer` is ordered after `producer`, the
+ * block's own stream and its recorded ones, and is recorded. Either may be MILLPOND_STREAM_NONE.
+ * Where the memory is not the pool's, only `producer` is waited for, and `is_pooled` becomes 0. */
 MILLPOND_API millpond_status millpond_lend(int device, const void* pointer,
                                            millpond_stream producer, millpond_stream consumer,
                                            int* is_pooled);

@@ -58,7 +58,7 @@ typedef struct millpond_device_info {
   size_t struct_size;
   char name[256];
   uint64_t capacity;
-  int stitches;       /* 0 in the cuMemAlloc mode. */
+  int stitches;       /* Whether idle pages can be joined: 0 in the cuMemAlloc mode. */
   int driver_version; /* 1000 x major + 10 x minor; 0 if the device is no GPU. */
 } millpond_device_info;
 
@@ -75,7 +75,8 @@ MILLPOND_API size_t millpond_devices_in_use(int* devices, size_t capacity);
 /* Makes the GPU's primary context current on this thread, as a first cudaMalloc would. A context of
  * that GPU which is current already, such as a green one, stays. */
 MILLPOND_API millpond_status millpond_enter_device(int device);
-/* Lets GPU `peer` use the memory of `device`. Peer access between contexts does not. */
+/* Lets GPU `peer` use the memory of `device`. Peer access between contexts does not. GPUs on which
+ * the process allocates get this for each other without a call, where they can have it. */
 MILLPOND_API millpond_status millpond_allow_peer(int device, int peer);
 /* Forgets the dry pool and its blocks. No other thread may be in a millpond call. */
 MILLPOND_API void millpond_reset_dry(void);
@@ -121,17 +122,18 @@ MILLPOND_API millpond_status millpond_stream_enqueue(int device, millpond_stream
 MILLPOND_API millpond_status millpond_stream_sleep(int device, millpond_stream stream,
                                                    double seconds);
 
-/* Says that a kept stream's work may wait for the host or another process. Below the hard limit,
- * the pool adds no waits while that stream is busy. The second does so for every stream. */
+/* Says that a kept stream's work may wait for the host or another process. While there is room,
+ * even waits=on then adds no waits if that stream is busy. The second says so of every stream. */
 MILLPOND_API millpond_status millpond_stream_may_stall(int device, millpond_stream stream);
 MILLPOND_API void millpond_all_streams_may_stall(void);
 
-/* Bracket a time in which a library's current stream cannot be kept. Grace periods then use a
- * context-wide event. */
+/* Bracket a time in which a library's current stream cannot be kept. Freed memory then changes
+ * hands only after a context-wide event or, on a driver before CUDA 12.5, a wait on the host. */
 MILLPOND_API millpond_status millpond_begin_unkept_use(int device);
 MILLPOND_API millpond_status millpond_end_unkept_use(int device);
 
-/* Bracket a stream capture, to keep the pool's waits and context-wide events out of it. */
+/* Bracket a stream capture, to keep the pool's waits and context-wide events out of it. With
+ * borrowed streams or fence=context, one on another thread or on an unkept stream needs this. */
 MILLPOND_API millpond_status millpond_begin_capture(int device);
 MILLPOND_API millpond_status millpond_end_capture(int device);
 
@@ -139,7 +141,8 @@ MILLPOND_API millpond_status millpond_end_capture(int device);
 
 /* A block for work that is ordered on `stream`, aligned to 512 bytes. Size 0 gives NULL. On a
  * capturing stream, the memory stays the graph's for as long as the graph lives. With
- * MILLPOND_STREAM_NONE, any stream that the pool knows of may use it, and none need be recorded. */
+ * MILLPOND_STREAM_NONE, any stream that the pool knows of may use it, and none need be recorded.
+ * Such a request blocks rather than grow the pool once 20% of the device awaits reuse. */
 MILLPOND_API millpond_status millpond_allocate(int device, size_t size, millpond_stream stream,
                                                millpond_library library, void** pointer);
 /* Frees in the order of the block's own stream. NULL is ignored. */
@@ -173,7 +176,8 @@ MILLPOND_API millpond_status millpond_find_block(const void* pointer, millpond_b
 MILLPOND_API millpond_status millpond_set_limit(int device, uint64_t bytes);
 /* The same for every pool, present and future, the dry one aside. Starts no driver. */
 MILLPOND_API millpond_status millpond_set_every_limit(uint64_t bytes);
-/* A further limit on the whole pool, in the name of a library. The lowest holds. */
+/* A further limit on the whole pool, in the name of a library. The lowest holds. To cap only that
+ * library, use the next function. */
 MILLPOND_API millpond_status millpond_set_limit_as(int device, millpond_library library,
                                                    uint64_t bytes);
 /* The most bytes that one library's live blocks may have. Other libraries are not affected. */
@@ -198,7 +202,7 @@ typedef struct millpond_stats {
   uint64_t parked_bytes;  /* Freed, but a recorded stream may still use them. */
   uint64_t private_bytes; /* Held by graphs and private pools. */
   uint64_t pages_mapped;  /* All mappings ever made. */
-  uint64_t view_pages;    /* Mappings in views now. */
+  uint64_t view_pages;    /* Mappings in views, which join idle pages at a new address. */
   uint64_t device_waits;
   uint64_t host_waits;
   uint64_t shared_bytes; /* Held for other processes, counted once for each handle. */
