@@ -115,10 +115,12 @@ def main(allocator: str, library: str) -> None:
     for line in sys.stdin:
         if os.fork() == 0:
             result = measure(line.strip(), is_ours, library)
-            print(json.dumps({"machine": machine(), "result": result}), file=answers, flush=True)
+            json.dump({"machine": machine(), "result": result}, answers)
+            answers.flush()
             os._exit(0)
         if os.wait()[1] != 0:
             sys.exit(1)
+        print(file=answers, flush=True)  # The next process must not meet this one's memory.
 
 
 if __name__ == "__main__":

@@ -1,6 +1,7 @@
 """The benchmarks that need no GPU. A whole run rewrites their tables in docs/benchmarks.md."""
 
 import argparse
+import lzma
 import os
 import re
 import subprocess
@@ -40,6 +41,33 @@ def traces(report: Report, options: argparse.Namespace) -> None:
             }
         )
     report.table("Replayed traces", rows)
+
+
+def rules(report: Report, options: argparse.Namespace) -> None:
+    build = HERE.parent / "build/ablation"
+    subprocess.run(["cmake", "-S", HERE.parent, "-B", build, "-DMILLPOND_TESTS=ON"], check=True)
+    jobs = f"-j{os.cpu_count()}"
+    subprocess.run(["cmake", "--build", build, jobs, "--target", "ablation"], check=True)
+    report.table("Rules turned off", rule_rows(build / "tests/ablation"))
+
+
+def rule_rows(program: Path) -> list[dict[str, str]]:
+    """For each rule and lag: the trace whose held bytes rise most without it, and all pages."""
+    rows: dict[str, dict[str, str]] = {}
+    for lag in (0, 20):
+        results: dict[str, dict[str, tuple[float, int]]] = {}
+        for path in sorted((HERE / "traces").iterdir()):
+            trace = lzma.decompress(path.read_bytes()).decode()
+            output = subprocess.check_output([program, str(1000 * lag)], input=trace, text=True)
+            for rule, held, pages, _ in (line.split(",") for line in output.splitlines()):
+                results.setdefault(rule, {})[path.name.split(".")[0]] = float(held), int(pages)
+        usual = results["All rules"]
+        for rule, by_trace in results.items():
+            rise, name = max((held / usual[key][0] - 1, key) for key, (held, _) in by_trace.items())
+            row = rows.setdefault(rule, {"Variant": rule})
+            row[f"Most held, lag {lag} ms"] = f"{rise:+.1%} {name}" if rise >= 0.001 else "same"
+            row[f"Pages, lag {lag} ms"] = f"{sum(pages for _, pages in by_trace.values()):,}"
+    return list(rows.values())
 
 
 def scaling(report: Report, options: argparse.Namespace) -> None:
@@ -117,7 +145,9 @@ def changing_sizes(report: Report, options: argparse.Namespace) -> None:
     report.table(f"{options.minutes:g} minutes of ever-changing sizes", rows[::3])
 
 
-PARTS = {part.__name__: part for part in (changing_sizes, long_traces, traces, recording, scaling)}
+PARTS = {
+    part.__name__: part for part in (changing_sizes, long_traces, traces, rules, recording, scaling)
+}
 
 
 def main() -> int:
