@@ -190,8 +190,7 @@ Heap::Shrinking Heap::begin_shrinking(PageTable& pages, SizeClass size_class, By
       if (is_inside && pages[id].pins == 0) idle.emplace_back(id, hole);
     });
   });
-  std::ranges::sort(idle, std::greater{},
-                    [&](const auto& entry) { return pages[entry.first].home.begin; });
+  std::ranges::reverse(idle);  // The smallest holes first, each from the top down.
   Shrinking shrinking;
   for (const auto& [id, hole] : idle) {
     if (wanted == 0) break;

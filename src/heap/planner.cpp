@@ -3,6 +3,17 @@
 #include <tuple>
 
 namespace millpond::core {
+namespace {
+
+/// Stands in for the address where ties are broken. The driver places regions as it likes, and a
+/// replay must make the choices that its job did.
+std::uint64_t age_of(const PageTable& pages, Address address) {
+  std::uint64_t serial = 0;
+  pages.for_each_under({address, 1}, [&](PageId page) { serial = pages[page].serial; });
+  return serial;
+}
+
+}  // namespace
 
 Plan Planner::plan(const Query& query) {
   find_runs(query);
@@ -21,13 +32,19 @@ void Planner::find_runs(const Query& query) {
   // Holes far smaller than the request seldom add up to it.
   const Bytes least = std::min(query.size, query.page_size) / 8;
   runs_.clear();
-  const auto add = [&](Extent* hole) { runs_.push_back(run_around(query.sets, hole)); };
+  std::vector<std::pair<std::pair<std::uint64_t, Address>, Run>> found;
+  const auto add = [&](Extent* hole) {
+    const Run run = run_around(query.sets, hole);
+    found.push_back({{age_of(pages_, run.begin), run.begin}, run});
+  };
   for (const HoleSet* set : query.sets) {
     if (Extent* fit = set->best_fit(query.size)) add(fit);
     set->for_each(least, query.most_holes, add);
   }
-  std::ranges::sort(runs_, {}, &Run::begin);
-  runs_.erase(std::ranges::unique(runs_, {}, &Run::begin).begin(), runs_.end());
+  std::ranges::sort(found, {}, [](const auto& entry) { return entry.first; });
+  for (const auto& [key, run] : found) {
+    if (runs_.empty() || runs_.back().begin != run.begin) runs_.push_back(run);
+  }
 }
 
 Extension Planner::plan_extension(const Query& query) const {
@@ -43,16 +60,15 @@ Extension Planner::plan_extension(const Query& query) const {
     const Bytes lacking = query.size - std::min(query.size - 1, std::max(below, above));
     const Bytes size = std::min(round_up(lacking, query.page_size), gap->size);
     const Address at = below >= above ? gap->begin : gap->end() - size;
-    if (best.gap == nullptr || std::tie(size, at) < std::tie(best.range.size, best.range.begin)) {
-      best = {{at, size}, gap};
-    }
+    if (best.gap == nullptr || size < best.range.size) best = {{at, size}, gap};
   };
-  consider(query.gaps.best_fit(best.range.size));
-  query.gaps.for_each(0, 1, consider);
+  Extent* const tightest = query.gaps.best_fit(best.range.size);
   for (const Run& run : runs_) {
     consider(run.from->below);
     consider(run.to->above);
   }
+  consider(tightest);
+  query.gaps.for_each(0, 1, consider);
   return best;
 }
 
@@ -115,7 +131,9 @@ Place Planner::place_in(Page::Alias start, const Query& query) const {
     }
     left -= piece.size;
   }
-  std::ranges::sort(place.pieces, std::greater{}, &Run::begin);
+  std::ranges::sort(place.pieces, std::greater{}, [&](const Run& piece) {
+    return std::tuple(age_of(pages_, piece.from->begin), piece.begin);
+  });
   return place;
 }
 

@@ -104,18 +104,19 @@ struct Stages {
 
 void BlockRequest::note_step(Step step) {
   tried_.set(static_cast<std::size_t>(step));
-  const auto forget = [&](std::initializer_list<Step> steps) {
+  const auto retry_device_and = [&](std::initializer_list<Step> steps) {
     for (const Step again : steps) tried_.reset(static_cast<std::size_t>(again));
     device_room_ = kUnlimited;
   };
-  if (step == Step::kShrink || step == Step::kReleaseExpired) forget({});
+  if (step == Step::kShrink || step == Step::kReleaseExpired) retry_device_and({});
   if (step == Step::kAskOthers) {
-    forget({Step::kStartDevice, Step::kReclaim, Step::kFenceContext, Step::kWaitOnDevice,
-            Step::kWaitOnHost});
+    retry_device_and({Step::kStartDevice, Step::kReclaim, Step::kFenceContext, Step::kWaitOnDevice,
+                      Step::kWaitOnHost});
   }
-  if (step == Step::kWaitOnHost) forget({Step::kReclaim, Step::kReleaseExpired, Step::kShrink});
+  if (step == Step::kWaitOnHost)
+    retry_device_and({Step::kReclaim, Step::kReleaseExpired, Step::kShrink});
   if (step == Step::kStartOver) {
-    forget({Step::kReclaim, Step::kShrink, Step::kWaitOnHost, Step::kStartOver});
+    retry_device_and({Step::kReclaim, Step::kShrink, Step::kWaitOnHost, Step::kStartOver});
     ++rounds_;
   }
   if (step == Step::kUseSmallPages) *this = {size_, kSmallPage};
