@@ -1,8 +1,42 @@
 #include "history.hpp"
 
-#include "snapshot.hpp"
+#include <set>
 
 namespace millpond::shim {
+namespace {
+
+/// PyTorch's viewer needs every block of a trace to begin in a segment. A past block at addresses
+/// that are in none now gets a segment of its own, for as long as it lived.
+std::vector<cca::TraceEntry> with_past_segments(const std::deque<cca::TraceEntry>& trace,
+                                                const std::vector<cca::SegmentInfo>& segments) {
+  std::map<size_t, size_t> begin_by_end;
+  for (const auto& segment : segments) {
+    begin_by_end[segment.address + segment.total_size] = segment.address;
+  }
+  std::set<MempoolId_t> supplied;  // Pools with their own allocator trace their real segments.
+  for (const cca::TraceEntry& entry : trace) {
+    if (entry.action_ == Action::SEGMENT_FREE) supplied.insert(entry.mempool_);
+  }
+  std::vector<cca::TraceEntry> entries;
+  for (const cca::TraceEntry& entry : trace) {
+    const auto next = begin_by_end.upper_bound(entry.addr_);
+    const size_t room = next == begin_by_end.end()
+                            ? entry.size_
+                            : std::max(next->second, entry.addr_) - entry.addr_;
+    const auto add_segment_event = [&](Action action) {
+      if (room == 0 || supplied.count(entry.mempool_) != 0) return;
+      entries.push_back(entry);
+      entries.back().action_ = action;
+      entries.back().size_ = std::min(entry.size_, room);
+    };
+    if (entry.action_ == Action::ALLOC) add_segment_event(Action::SEGMENT_ALLOC);
+    entries.push_back(entry);
+    if (entry.action_ == Action::FREE_COMPLETED) add_segment_event(Action::SEGMENT_FREE);
+  }
+  return entries;
+}
+
+}  // namespace
 
 std::vector<std::string>& History::compile_contexts() {
   thread_local std::vector<std::string> contexts;
