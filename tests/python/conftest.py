@@ -1,5 +1,6 @@
 import gc
 import json
+import signal
 
 import pytest
 
@@ -9,6 +10,8 @@ from millpond.cli import main
 from support.machines import Machine
 
 millpond.install()
+# A shell starts background jobs with Ctrl-C ignored, and some tests send it.
+signal.signal(signal.SIGINT, signal.default_int_handler)
 
 
 def pytest_collection_modifyitems(items):
