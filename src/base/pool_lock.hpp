@@ -13,7 +13,7 @@ constexpr std::size_t kShards = 16;
 using ShardIndex = std::uint8_t;
 
 /// Whether a call may wait for the device, so that an interpreter should unlock around it.
-enum class Blocks : bool { kNo, kYes };
+enum class MayBlock : bool { kNo, kYes };
 
 /// Locks a whole pool, or one shard of it. Holders of different shards run side by side: they may
 /// read what the whole guards, and change only what is their shard's.
@@ -29,12 +29,12 @@ class PoolLock {
   /// may be waiting for the result.
   template <class Call, class Commit = void (*)()>
   void call_unlocked(
-      Blocks blocks, const Call& call, const Commit& commit = [] {}) NEEDS_LOCK {
+      MayBlock may_block, const Call& call, const Commit& commit = [] {}) NEEDS_LOCK {
     std::exception_ptr error;
     unlock();
     {
       std::optional<BlockingScope> blocking;
-      if (blocks == Blocks::kYes) blocking.emplace();
+      if (may_block == MayBlock::kYes) blocking.emplace();
       try {
         call();
       } catch (const std::exception&) {

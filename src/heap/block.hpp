@@ -40,7 +40,7 @@ class alignas(kCacheLine) Lane {
   [[nodiscard]] ShardIndex shard() const { return shard_; }
   [[nodiscard]] Heap& heap() const { return *heap_; }
   [[nodiscard]] bool is_retired() const { return !holes_; }
-  /// Whether Heap::find_lane finds it.
+  /// Whether Heap::find_lane finds it. Only the main heap lists its lanes.
   [[nodiscard]] bool is_listed() const { return is_listed_; }
 
  private:

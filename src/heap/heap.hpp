@@ -32,7 +32,7 @@ class HeapStorage {
 };
 
 /// The owner of addresses: the blocks and holes on the pages of one source. It knows time only as
-/// epochs, and calls no driver. A hole moves one way, until a block takes it:
+/// epochs, and calls no driver. Until a block takes it, a hole usually goes:
 ///
 ///     its lane's, or lent, or an orphan -> shared -> back to the source
 class Heap {

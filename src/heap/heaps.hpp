@@ -41,7 +41,7 @@ class Heaps {
   }
 
   /// With no source, a private heap gets its pages where the main one does.
-  Heap& open(std::shared_ptr<PageSource> source) {
+  Heap& open(const std::shared_ptr<PageSource>& source) {
     ++last_tag_;
     return private_
         .try_emplace(last_tag_, last_tag_, Heap::kPrivate, source ? source : main_.source(),

@@ -42,7 +42,7 @@ void Checker::poison(const StreamRef& stream, Library library) {
     return block->lane->stream() != stream || block->lane->library() != library;
   };
   const std::size_t spared =
-      std::ranges::partition(unpoisoned_, is_spared).begin() - unpoisoned_.begin();
+      std::partition(unpoisoned_.begin(), unpoisoned_.end(), is_spared) - unpoisoned_.begin();
   for (; unpoisoned_.size() > spared; unpoisoned_.pop_back()) {
     Block* block = unpoisoned_.back();
     order_.fences().catch_up(*stream);

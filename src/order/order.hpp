@@ -53,7 +53,7 @@ inline void wait_on_host(PoolLock& lock, Order& order, Device& device,
   HostWait wait = order.waits().prepare(points);
   if (wait.is_empty()) return;
   lock.call_unlocked(
-      Blocks::kYes, [&] { wait.block(device); }, [&] { Waits::finish(wait); });
+      MayBlock::kYes, [&] { wait.block(device); }, [&] { Waits::finish(wait); });
 }
 
 }  // namespace millpond::core

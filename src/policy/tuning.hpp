@@ -45,8 +45,8 @@ struct Tuning {
   Bytes loose_fit = 8 * kMiB;
   /// But only if it has this much for each stream: a fence takes as long as writing that.
   Bytes fence_cost = kMiB;
-  /// While there is room, a request looks at this many of each set's largest holes: the first, or
-  /// the second if it may be stitched. No trace holds or maps more for it.
+  /// While there is room, a request looks only at each set's largest holes, and at more of them if
+  /// it may be stitched. No trace holds or maps more for it.
   std::size_t holes_searched = 16;
   std::size_t holes_stitched = 256;
   /// Views may map each page this often on average, and `spare_view_pages` more. That bounds their

@@ -37,7 +37,7 @@ void Pool::announce_capture(bool beginning) {
   parking_.collect();
   order_.fences().fence();  // The last chance to mark the work so far.
   gate.announce_begin();
-  if (gate.has_passes_out()) lock_.call_unlocked(Blocks::kYes, [&] { gate.wait_for_passes(); });
+  if (gate.has_passes_out()) lock_.call_unlocked(MayBlock::kYes, [&] { gate.wait_for_passes(); });
 }
 
 bool Pool::may_synchronize() noexcept {
@@ -52,7 +52,7 @@ bool Pool::may_synchronize() noexcept {
 Tag Pool::open_private(const millpond_segment_source* source) {
   std::shared_ptr<PageSource> pages = source != nullptr ? make_foreign_source(*source) : nullptr;
   const Locked locked(lock_);
-  return heaps_.open(std::move(pages)).tag();
+  return heaps_.open(pages).tag();
 }
 
 void Pool::set_private_flags(Tag pool, unsigned flags) {

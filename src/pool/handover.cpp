@@ -249,7 +249,7 @@ void Handover::retire_after_peers(Block* block) {
   try {
     block->record(proxy());
     const StreamHandle waiter = proxy_->handle();
-    lock_.call_unlocked(Blocks::kNo, [&] {
+    lock_.call_unlocked(MayBlock::kNo, [&] {
       for (auto& uses = block->peer_uses; !uses.empty(); uses.pop_back()) {
         uses.back()->handover_.precede(uses.back()->stream_, device_, waiter);
       }

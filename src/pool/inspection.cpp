@@ -118,7 +118,7 @@ void Pool::inspect(Checker::Scope scope) {
     if (!suspects.empty()) checker.look_at(suspects);
     has_looked = true;
   };
-  lock_.call_unlocked(Blocks::kNo, look, [&]() NEEDS_LOCK {
+  lock_.call_unlocked(MayBlock::kNo, look, [&]() NEEDS_LOCK {
     checker.end_inspection(idle, has_looked);
     for (Block* block : has_looked ? idle : std::vector<Block*>()) parking_.give_back(block);
   });
@@ -134,13 +134,13 @@ void Pool::check_invariants() {
     in_blocks += block.is_guarded ? Checker::kPadding : 0;
   };
   for (const Block* block : parking_.blocks()) add_padding(*block);
-  heaps_.for_each_block([&](const Block& block) NEEDS_LOCK {
+  heaps_.for_each_block([&](const Block& block) NOT_ANALYSED {
     add_padding(block);
     in_blocks += block.size;
     ensure(pages_.contains(block.begin) && pages_.contains(block.end() - 1), "a block is mapped");
   });
   Bytes taken = 0;
-  heaps_.for_each([&](Heap& heap) NEEDS_LOCK { taken += heap.check_invariants(pages_); });
+  heaps_.for_each([&](Heap& heap) NOT_ANALYSED { taken += heap.check_invariants(pages_); });
   ensure(in_blocks <= taken && taken <= in_blocks + pages_.in_transit(),
          "every byte is in a block, in a hole, or with the driver");
 }

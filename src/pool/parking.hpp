@@ -52,7 +52,7 @@ class Parking {
   bool has_passed(const Point& point, Block& block);
 
   std::size_t blocks_ = 0;
-  std::size_t run_ = 0;    ///< Blocks parked since the last allocation that had no news.
+  std::size_t run_ = 0;    ///< Blocks parked since the last two allocations with none between.
   std::size_t batch_ = 0;  ///< Those of them whose event is still owed.
   std::size_t skipped_ = 0;
   bool has_news_ = false;  ///< A block was parked since the last allocation.

@@ -7,7 +7,7 @@ namespace millpond::core {
 void SlowPath::start_device() {
   const bool maps = parts_.heaps.main().source()->traits().is_paged;
   bool has_started = false;
-  parts_.lock.call_unlocked(Blocks::kNo, [&] {
+  parts_.lock.call_unlocked(MayBlock::kNo, [&] {
     has_started = !maps || parts_.device.try_paging();
     if (has_started) parts_.surroundings.on_start();
   });
@@ -51,7 +51,7 @@ void SlowPath::grow(Attempt& attempt, const Heap::Need& need, Extension extensio
     if (!text.empty() && !has_reported_fallback_.exchange(true))
       parts_.surroundings.on_fallback(text);
   };
-  parts_.lock.call_unlocked(Blocks::kNo, call, [&] {
+  parts_.lock.call_unlocked(MayBlock::kNo, call, [&] {
     parts_.pages.end_growth(growth.size, supply, heap.tag(), need.size_class);
     heap.end_growth(attempt.lane, need, extension, supply);
     parts_.observer.ledger().on_growth();
@@ -71,7 +71,7 @@ void SlowPath::stitch(Attempt& attempt, std::span<const PageId> pages) {
   InFlight::Ticket ticket = driver_calls_.begin();
   Range addresses;
   parts_.lock.call_unlocked(
-      Blocks::kNo,
+      MayBlock::kNo,
       [&] { addresses = map_view(parts_.device, handles, attempt.request.page_size()); },
       [&] {
         parts_.pages.end_view(pages, addresses);
@@ -91,7 +91,7 @@ void SlowPath::evict_views(std::size_t slots) {
   // A page must outlast its aliases, or giving it back would not free it.
   InFlight::Ticket ticket = driver_calls_.begin();
   parts_.lock.call_unlocked(
-      Blocks::kYes, [&] { unmap_views(parts_.device, removal); }, [&] { ticket.reset(); });
+      MayBlock::kYes, [&] { unmap_views(parts_.device, removal); }, [&] { ticket.reset(); });
 }
 
 /// Returns the pages that it gave back. Unmapping is in no stream's order, so they must be idle.
@@ -114,7 +114,7 @@ SlowPath::Released SlowPath::shrink(Heap& heap, SizeClass size_class, Bytes want
     for (const Range& region : shrinking.regions) source.unreserve(region);
     pass.reset();
   };
-  parts_.lock.call_unlocked(Blocks::kYes, call, [&] {
+  parts_.lock.call_unlocked(MayBlock::kYes, call, [&] {
     parts_.pages.end_removal(shrinking.removal);
     heap.end_shrinking(shrinking);
     ++shrinks_;
@@ -162,7 +162,7 @@ void SlowPath::release_expired(bool may_synchronize) {
   parts_.private_pools.collect();
   if (!may_synchronize) return;
   if (auto sources = parts_.private_pools.take_ended_sources(); !sources.empty()) {
-    parts_.lock.call_unlocked(Blocks::kNo, [&] { sources.clear(); });
+    parts_.lock.call_unlocked(MayBlock::kNo, [&] { sources.clear(); });
   }
 }
 
@@ -234,17 +234,17 @@ void SlowPath::wait_for_freed_memory() {
 /// Under the pool's own limit, what others give back to the device is no help.
 void SlowPath::ask_others(bool is_device_full) {
   if (CaptureGate::Pass pass = is_device_full ? parts_.order.gate().pass() : nullptr) {
-    parts_.lock.call_unlocked(Blocks::kYes, [&] {
+    parts_.lock.call_unlocked(MayBlock::kYes, [&] {
       parts_.device.trim_drivers_pool();
       pass.reset();
     });
   }
-  parts_.lock.call_unlocked(Blocks::kNo, parts_.surroundings.ask_for_memory);
+  parts_.lock.call_unlocked(MayBlock::kNo, parts_.surroundings.ask_for_memory);
 }
 
 void SlowPath::wait_for_other_threads() {
   if (driver_calls_.is_empty()) return;
-  parts_.lock.call_unlocked(Blocks::kYes, [&] { driver_calls_.wait(); });
+  parts_.lock.call_unlocked(MayBlock::kYes, [&] { driver_calls_.wait(); });
 }
 
 }  // namespace millpond::core

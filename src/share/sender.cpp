@@ -63,7 +63,11 @@ void Sender::collect() {
 }
 
 void Sender::end_page(Port& port, PageHandle page) noexcept {
-  if (Sender* sender = existing()) sender->pages_.end_page(port, page);
+  try {
+    if (Sender* sender = existing()) sender->pages_.end_page(port, page);
+  } catch (...) {
+    return;  // The page then lives until its receivers unmap it themselves.
+  }
 }
 
 void Sender::serve() {

@@ -56,7 +56,7 @@ class HeapTest : public testing::Test {
     heap.end_shrinking(shrinking);
   }
 
-  const Tuning tuning;
+  const Tuning tuning{};
   PageTable pages;
   HeapStorage storage{pages, [](Library) { return ""; }};
   Heap heap{0, Heap::kMain, std::make_shared<MadeUpPages>(), storage, tuning};

@@ -53,7 +53,7 @@ void replay(const std::vector<Row>& rows, const char* rule, const Tuning& tuning
 }  // namespace millpond::core
 
 /// The argument is how many microseconds the host may run ahead of a stream.
-int main(int /*count*/, char** arguments) {
+int main(int /*count*/, char** arguments) {  // NOLINT(bugprone-exception-escape)
   using millpond::core::kUnlimited;
   using millpond::core::Tuning;
   using std::chrono::hours;

@@ -6,7 +6,7 @@
 #include <cstdint>
 #include <string>
 
-#include "sim.hpp"
+#include "../sim.hpp"
 
 namespace {
 
