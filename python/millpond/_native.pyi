@@ -166,6 +166,11 @@ def cupy_allocator(
     hooks of all threads whenever they change.
     """
 
+def install_tap() -> None: ...
+def tap_info() -> tuple[str, bool, str]:
+    """Its state ("off", "waiting", "in force" or "failed"), whether it serves, and why it failed."""
+
+def outside(device: int, /) -> dict[str, int]: ...
 def redirects_xla() -> bool: ...
 def redirect_xla(file_name: str, /) -> int:
     """Answer the driver look-ups of the loaded plug-in. Returns how many slots were changed."""

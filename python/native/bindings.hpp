@@ -43,6 +43,7 @@ void bind_capsules(nb::module_& module);
 void bind_exchange_table(nb::module_& module);
 void bind_sharing(nb::module_& module);
 void bind_xla(nb::module_& module);
+void bind_tap(nb::module_& module);
 void bind_inspecting(nb::module_& module);
 void bind_hooks(nb::module_& module);
 void bind_torch_hooks(nb::module_& module);

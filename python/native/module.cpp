@@ -12,6 +12,7 @@ NB_MODULE(_native, module) {
   bind_exchange_table(module);
   bind_sharing(module);
   bind_xla(module);
+  bind_tap(module);
   bind_inspecting(module);
   bind_hooks(module);
   bind_torch_hooks(module);

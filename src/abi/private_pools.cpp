@@ -1,4 +1,5 @@
 #include "abi/boundary.hpp"
+#include "intercept/memory.hpp"
 
 namespace millpond::abi {
 
@@ -33,6 +34,7 @@ millpond_status millpond_private_allocate(int device, millpond_private_pool pool
                                           int may_grow, void** pointer) {
   return guarded([&] {
     void*& result = required(pointer, "pointer");
+    const intercept::AllocatingForPool scope;
     result = reinterpret_cast<void*>(pool_of(device).allocate_privately(
         pool, size, handle_of(stream), checked(library), may_grow != 0));
   });

@@ -4,6 +4,21 @@
 
 namespace millpond::core {
 
+/// Marks a scope in which this thread serves a library that believes it has called the driver. That
+/// library may hold locks of its own, so an interpreter's lock is neither let go nor taken.
+class ForeignCall {
+ public:
+  ForeignCall() { ++depth; }
+  ~ForeignCall() { --depth; }
+  ForeignCall(const ForeignCall&) = delete;
+  ForeignCall& operator=(const ForeignCall&) = delete;
+
+  static bool is_active() { return depth > 0; }
+
+ private:
+  static inline thread_local constinit int depth = 0;
+};
+
 /// Marks a scope in which this thread may block on the device. An embedding interpreter lets go
 /// of its global lock there, since queued host functions may need it. Hold no lock on entry or
 /// exit.
@@ -17,7 +32,9 @@ class BlockingScope {
   /// `hooks` must never be destroyed.
   static void set_hooks(const Hooks* hooks) { installed().store(hooks); }
 
-  BlockingScope() : hooks_(installed().load()), token_(hooks_ ? hooks_->enter() : nullptr) {}
+  BlockingScope()
+      : hooks_(ForeignCall::is_active() ? nullptr : installed().load()),
+        token_(hooks_ ? hooks_->enter() : nullptr) {}
   ~BlockingScope() {
     if (hooks_ != nullptr) hooks_->leave(token_);
   }

@@ -16,6 +16,14 @@ bool is_second(std::string_view name, std::string_view value, std::string_view f
   return choice == second;
 }
 
+NativeMode native_mode(std::string_view value) {
+  const std::string choice = lowercase(value);
+  if (choice == "off") return NativeMode::kOff;
+  if (choice == "watch") return NativeMode::kWatch;
+  if (choice == "pool") return NativeMode::kPool;
+  fail(MILLPOND_INVALID_ARGUMENT, "native is off, watch or pool, not '", value, "'");
+}
+
 void apply(Settings& settings, std::string_view item) {
   const auto equals = item.find('=');
   const bool bare = equals == std::string_view::npos;
@@ -37,12 +45,15 @@ void apply(Settings& settings, std::string_view item) {
     settings.waits = is_second(name, value, "off", "on");
   } else if (name == "jax") {
     settings.redirects_xla = is_second(name, value, "cooperate", "pool");
+  } else if (name == "native") {
+    settings.native = native_mode(value);
   } else if (name == "driver") {
     if (value.empty()) fail(MILLPOND_INVALID_ARGUMENT, "driver needs the path of a library");
     settings.driver = value;
   } else {
     fail(MILLPOND_INVALID_ARGUMENT, "unknown setting '", item,
-         "'; the settings are off, check, limit=, backing=, fence=, waits=, jax= and driver=");
+         "'; the settings are off, check, limit=, backing=, fence=, waits=, jax=, native= and "
+         "driver=");
   }
 }
 

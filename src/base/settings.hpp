@@ -8,6 +8,8 @@
 
 namespace millpond::core {
 
+enum class NativeMode { kOff, kWatch, kPool };
+
 /// The contents of the MILLPOND variable. docs/settings.md describes each.
 struct Settings {
   bool enabled = true;
@@ -17,6 +19,7 @@ struct Settings {
   bool context_fences = false;
   bool waits = false;
   bool redirects_xla = true;
+  NativeMode native = NativeMode::kOff;
   std::string driver = "libcuda.so.1";
 
   /// Throws on a name or a value that it does not know.

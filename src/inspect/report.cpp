@@ -142,8 +142,8 @@ std::string report(const Inventory& pool, const std::optional<Refusal>& refusal)
       format_size(stats.live_bytes), " is live",
       has_limit ? concat(", under a limit of ", format_size(stats.limit)) : "",
       "\nPeaks: ", format_size(stats.peak_held_bytes), " held, ",
-      format_size(stats.peak_live_bytes), " live", table(holders),
-      blocks.empty() ? "" : "\nThe largest live blocks:", table(blocks),
+      format_size(stats.peak_live_bytes), " live", table(holders), pool.outside.empty() ? "" : "\n",
+      pool.outside, blocks.empty() ? "" : "\nThe largest live blocks:", table(blocks),
       refusal ? advice(pool, *refusal) : "");
 }
 

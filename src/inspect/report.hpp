@@ -26,6 +26,7 @@ struct Inventory {
   std::vector<std::pair<const char*, millpond_usage>> libraries;
   std::vector<std::pair<Tag, Bytes>> private_pools;
   std::vector<LargeBlock> largest_blocks;
+  std::string outside;  ///< One line on what this process holds outside the pool, or empty.
 };
 
 struct Refusal {

@@ -39,6 +39,7 @@ std::string Pool::report(const std::optional<Refusal>& refusal) {
     inventory.stats = stats;
   }
   inventory.stats.shared_bytes = surroundings_.shared_bytes();
+  inventory.outside = surroundings_.describe_outside();
   inventory.device_name = device_->traits().name;
   inventory.capacity = device_->traits().capacity;
   inventory.free = device_->free_memory();

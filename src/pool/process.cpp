@@ -80,7 +80,9 @@ Surroundings Process::surroundings_of(int device) {
           .name_of = [this](Library library) { return name_of(library); },
           .ask_for_memory = [this, device] { ask_for_memory(device); },
           .shared_bytes = [this, device] { return shared_bytes_ ? (*shared_bytes_)(device) : 0; },
-          .current_site = [this] { return sites_->current(); },
+          .describe_outside =
+              [this, device] { return outside_ && device >= 0 ? (*outside_)(device) : ""; },
+          .current_site = [this] { return ForeignCall::is_active() ? nullptr : sites_->current(); },
           .on_overrun = std::bind_front(&Process::note_overrun, this),
           .on_start = [this, device] { connect_peers(device); },
           .on_fallback =
@@ -104,12 +106,30 @@ void Process::connect_peers(int device) {
   allocating_gpus_.push_back(device);
 }
 
-Pool& Process::make_pool(int device) {
+std::unique_ptr<Pool> Process::new_pool(int device) {
   Settings chosen = settings();
   if (device == MILLPOND_HOST) chosen.segments = false;
   if (device == MILLPOND_DRY) chosen.checks = false;
   const Tuning tuning{.assumes_backlog = device == MILLPOND_DRY};
-  auto made = std::make_unique<Pool>(make_device(device), chosen, surroundings_of(device), tuning);
+  return std::make_unique<Pool>(make_device(device), chosen, surroundings_of(device), tuning);
+}
+
+void Process::replace_pool(int device) {
+  Pool& old = pool(device);
+  std::unique_ptr<Pool> made = new_pool(device);
+  made->set_limit(0, old.stats().limit);
+  for (Library library = 0; library < library_count_; ++library) {
+    made->set_library_limit(library, old.library_limit(library));
+  }
+  const std::scoped_lock guard(peers_mutex_, mutex_);
+  std::erase(allocating_gpus_, device);
+  old.set_recorder(nullptr);
+  made->set_recorder(recorder_);
+  parents_objects_.push_back(pools_[slot_of(device)].exchange(made.release()));
+}
+
+Pool& Process::make_pool(int device) {
+  std::unique_ptr<Pool> made = new_pool(device);
   const std::lock_guard guard(mutex_);
   if (Pool* rival = existing(device)) return *rival;
   if (device != MILLPOND_DRY) {

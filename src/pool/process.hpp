@@ -51,6 +51,8 @@ class Process {
   /// Whether this is a forked child that may hold blocks of its parent's pools.
   [[nodiscard]] bool inherited_blocks() const { return inherited_blocks_; }
   void reset_dry();
+  /// Puts an empty pool with the same limits in the place of the device's, which is abandoned.
+  void replace_pool(int device);
   void set_every_limit(std::optional<Bytes> limit);
   void note_all_streams_may_stall() { all_streams_may_stall_ = true; }
 
@@ -62,6 +64,8 @@ class Process {
   void add_release_hook(millpond_release_hook hook, void* argument);
   /// Tells the pools' reports how many of a device's bytes are kept for other processes.
   void set_shared_bytes_source(Bytes (*source)(int device)) { shared_bytes_ = source; }
+  /// Gives the reports a line on the memory that this process holds outside a GPU's pool.
+  void set_outside_source(std::string (*source)(int device)) { outside_ = source; }
 
   Sites& sites() { return *sites_; }
   void start_recording(const std::string& path, unsigned flags);
@@ -75,6 +79,7 @@ class Process {
   Process();
   [[gnu::cold, gnu::noinline]] static Process& make();
   [[gnu::cold, gnu::noinline]] Pool& make_pool(int device);
+  std::unique_ptr<Pool> new_pool(int device);
   std::unique_ptr<Device> make_device(int device);
   void ask_for_memory(int device);
   Surroundings surroundings_of(int device);
@@ -91,6 +96,7 @@ class Process {
   std::atomic<Library> library_count_ = 1;
   std::atomic<bool> all_streams_may_stall_ = false;
   std::atomic<Bytes (*)(int)> shared_bytes_ = nullptr;
+  std::atomic<std::string (*)(int)> outside_ = nullptr;
   std::atomic<std::uint64_t> overruns_ = 0;
   std::atomic<bool> is_recording_ = false;
   Sites* sites_ = new Sites;

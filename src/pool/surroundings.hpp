@@ -20,6 +20,8 @@ struct Surroundings {
   std::function<void()> ask_for_memory = [] {};
   /// The bytes held for other processes.
   std::function<Bytes()> shared_bytes = [] { return 0; };
+  /// A line for the report, or nothing.
+  std::function<std::string()> describe_outside = [] { return ""; };
   std::function<Site()> current_site = [] { return nullptr; };
   std::function<void(const std::string& description)> on_overrun = [](const std::string&) {};
   /// Before the pool's first memory. Threads that race there may each call it.

@@ -21,6 +21,7 @@ LAYERS = [
     "pool",
     "exchange",
     "share",
+    "intercept",
     "abi",
 ]
 

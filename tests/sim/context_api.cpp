@@ -6,7 +6,7 @@
 namespace millpond::sim {
 
 SIM_API cuInit(unsigned /*flags*/) {
-  return call(__func__, kMayFail, [](Machine& /*sim*/) {});
+  return call(__func__, kMayFail, [](Machine& /*sim*/) { has_started() = true; });
 }
 
 SIM_API cuDriverGetVersion(int* version) {
@@ -19,6 +19,7 @@ SIM_API cuGetErrorString(cu::Result /*result*/, const char** text) {
 }
 
 SIM_API cuDeviceGetCount(int* count) {
+  if (!has_started()) return cu::kNotInitialized;
   *count = kDevices;
   return cu::kSuccess;
 }
@@ -59,6 +60,37 @@ SIM_API cuDevicePrimaryCtxRetain(cu::Context* context, int device) {
     sim.contexts.at(device).is_retained = true;
     *context = reinterpret_cast<cu::Context>(static_cast<std::uintptr_t>(device) + 1);
   });
+}
+
+SIM_API cuDevicePrimaryCtxGetState(int /*device*/, unsigned* /*flags*/, int* is_active) {
+  *is_active = 1;
+  return cu::kSuccess;
+}
+
+extern "C" {
+__attribute__((visibility("default"))) int first_gpus_resets = 0;
+}
+
+SIM_API cuDevicePrimaryCtxReset_v2(int device) {
+  return call(__func__, kGivesBack, [&](Machine& sim) {
+    if (device == 0) ++first_gpus_resets;
+    sim.seen.join(sim.contexts.at(device).all_work);
+    const auto is_its = [&](const auto& entry) { return entry.second.device == device; };
+    std::erase_if(sim.streams, is_its);
+    std::erase_if(sim.events, is_its);
+    std::erase_if(sim.mappings, [&](const auto& entry) {
+      return entry.second.ends_with_context && entry.second.memory->device == device;
+    });
+  });
+}
+
+/// Other contexts share all that they have with the primary one, so there is nothing to end.
+SIM_API cuCtxDestroy_v2(cu::Context context) {
+  return reinterpret_cast<std::uintptr_t>(context) > kDevices ? cu::kSuccess : cu::kInvalidContext;
+}
+
+SIM_API cuCtxEnablePeerAccess(cu::Context context, unsigned /*flags*/) {
+  return context == nullptr ? cu::kInvalidValue : cu::kSuccess;
 }
 
 SIM_API cuCtxGetCurrent(cu::Context* context) {

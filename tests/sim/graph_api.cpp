@@ -3,6 +3,8 @@
 namespace millpond::sim {
 namespace {
 
+constexpr auto kIllegalState = static_cast<cu::Result>(401);
+
 Graph& graph_of(cu::Graph handle) { return *reinterpret_cast<Graph*>(handle); }
 
 cu::CaptureStatus status_of(Machine& sim, cu::Stream handle) {
@@ -34,6 +36,10 @@ SIM_API cuStreamGetCaptureInfo_v2(cu::Stream stream, cu::CaptureStatus* status, 
 
 SIM_API cuStreamBeginCapture_v2(cu::Stream stream, cu::CaptureMode mode) {
   return call(__func__, kGivesBack, [&](Machine& sim) {
+    if (reinterpret_cast<std::uintptr_t>(stream) <= cu::kLegacyStream) {
+      throw cu::Result{cu::kCaptureUnsupported};
+    }
+    if (sim.stream_of(stream).capture) throw cu::Result{kIllegalState};
     sim.stream_of(stream).capture =
         std::make_shared<Graph>(Graph{++sim.last_handle, mode == cu::kGlobalMode});
   });
@@ -42,7 +48,9 @@ SIM_API cuStreamBeginCapture_v2(cu::Stream stream, cu::CaptureMode mode) {
 SIM_API cuStreamEndCapture(cu::Stream origin, cu::Graph* graph) {
   return call(__func__, kGivesBack, [&](Machine& sim) {
     const std::shared_ptr<Graph> capture = sim.stream_of(origin).capture;
+    if (!capture) throw cu::Result{kIllegalState};
     capture->owner = ++sim.last_owner;
+    sim.stream_of(origin).capture.reset();
     for (auto& [handle, stream] : sim.streams) {
       if (stream.capture != capture) continue;
       capture->is_ruined = capture->is_ruined || stream.must_rejoin;

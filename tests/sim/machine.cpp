@@ -26,6 +26,11 @@ cu::CaptureMode& capture_mode() {
   return mode;
 }
 
+std::atomic<bool>& has_started() {
+  static std::atomic<bool> has_started = false;
+  return has_started;
+}
+
 Machine::Machine(const Options& options) : options(options), random(options.seed) {
   for (int device = 0; device < kDevices; ++device) {
     contexts.at(device).legacy = {.id = ++last_stream_id, .device = device};
@@ -145,6 +150,9 @@ void Machine::require_safe(std::string_view name) {
 }
 
 void Machine::require_no_capture(int device, std::string_view name) {
+  for (auto& [thread, stream] : contexts.at(device).per_thread) {
+    if (stream.capture) ruin(*stream.capture, cu::kCaptureUnsupported, std::string(name));
+  }
   for (auto& [handle, stream] : streams) {
     if (stream.capture && stream.device == device) {
       ruin(*stream.capture, cu::kCaptureUnsupported, std::string(name));

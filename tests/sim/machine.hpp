@@ -1,6 +1,7 @@
 #pragma once
 
 #include <array>
+#include <atomic>
 #include <map>
 #include <memory>
 #include <mutex>
@@ -63,6 +64,7 @@ struct Mapping {
   std::shared_ptr<Physical> memory;
   std::array<bool, kDevices> access{};
   Clock kernels;
+  bool ends_with_context = false;
 };
 
 struct Context {
@@ -125,6 +127,8 @@ std::mutex& mutex();
 std::unique_ptr<Machine>& machine();
 std::vector<cu::Context>& context_stack();
 cu::CaptureMode& capture_mode();
+/// Whether the process has called cuInit. A reset of the simulation leaves this.
+std::atomic<bool>& has_started();
 
 enum Fallibility { kMayFail, kGivesBack };
 

@@ -33,6 +33,20 @@ bool is_mapped_within(const Machine& sim, Range range) {
   return std::prev(below)->first + std::prev(below)->second.size > range.begin;
 }
 
+/// Memory with addresses of its own, which both GPUs can use.
+Address allocate(Machine& sim, int device, Bytes size, bool ends_with_context) {
+  if (size == 0) throw cu::Result{cu::kInvalidValue};
+  Mapping mapping{size, make_physical(sim, device, size), {true, true}, {}, ends_with_context};
+  const Address address = take_addresses(sim, size, 0);
+  sim.mappings[address] = std::move(mapping);
+  return address;
+}
+
+const std::pair<const Address, Mapping>& mapping_at(const Machine& sim, Address address) {
+  if (!is_mapped_within(sim, {address, 1})) throw cu::Result{cu::kInvalidValue};
+  return *std::prev(sim.mappings.upper_bound(address));
+}
+
 }  // namespace
 
 SIM_API cuMemGetInfo_v2(std::size_t* free, std::size_t* total) {
@@ -45,9 +59,47 @@ SIM_API cuMemGetInfo_v2(std::size_t* free, std::size_t* total) {
 SIM_API cuMemAlloc_v2(cu::Pointer* pointer, std::size_t size) {
   return call(__func__, kMayFail, [&](Machine& sim) {
     sim.require_safe("cuMemAlloc");
-    Mapping mapping{size, make_physical(sim, sim.current_device(), size), {true, true}};
-    *pointer = take_addresses(sim, size, 0);
-    sim.mappings[*pointer] = std::move(mapping);
+    *pointer = allocate(sim, sim.current_device(), size, true);
+  });
+}
+
+SIM_API cuMemAllocPitch_v2(cu::Pointer* pointer, std::size_t* pitch, std::size_t width,
+                           std::size_t height, unsigned element_size) {
+  return call(__func__, kMayFail, [&](Machine& sim) {
+    if (element_size < 4) throw cu::Result{cu::kInvalidValue};
+    sim.require_safe("cuMemAllocPitch");
+    *pitch = core::round_up(width, 512);
+    *pointer = allocate(sim, sim.current_device(), *pitch * height, true);
+  });
+}
+
+/// The driver's pool caches nothing here, and a graph's allocation has memory at once.
+SIM_API cuMemAllocAsync(cu::Pointer* pointer, std::size_t size, cu::Stream stream) {
+  return call(__func__, kMayFail, [&](Machine& sim) {
+    *pointer = allocate(sim, sim.stream_of(stream).device, size, false);
+  });
+}
+
+SIM_API cuMemFreeAsync(cu::Pointer pointer, cu::Stream stream) {
+  return call(__func__, kGivesBack, [&](Machine& sim) {
+    sim.stream_of(stream);
+    if (sim.mappings.erase(pointer) == 0) sim.reject(cu::kInvalidValue, "a bad cuMemFreeAsync");
+  });
+}
+
+SIM_API cuMemGetAddressRange_v2(cu::Pointer* base, std::size_t* size, cu::Pointer pointer) {
+  return call(__func__, kMayFail, [&](Machine& sim) {
+    const auto& [begin, mapping] = mapping_at(sim, pointer);
+    if (base != nullptr) *base = begin;
+    if (size != nullptr) *size = mapping.size;
+  });
+}
+
+/// Unlike the real driver, this gives a new number for the memory.
+SIM_API cuMemRetainAllocationHandle(cu::Allocation* page, cu::Pointer pointer) {
+  return call(__func__, kMayFail, [&](Machine& sim) {
+    const std::shared_ptr<Physical> memory = mapping_at(sim, pointer).second.memory;
+    sim.pages[*page = ++sim.last_handle] = memory;
   });
 }
 
@@ -187,8 +239,7 @@ SIM_API cuMemcpyDtoHAsync_v2(void* to, cu::Pointer from, std::size_t size, cu::S
 
 SIM_API cuPointerGetAttribute(void* value, int /*attribute*/, cu::Pointer pointer) {
   return call(__func__, kMayFail, [&](Machine& sim) {
-    if (!is_mapped_within(sim, {pointer, 1})) throw cu::Result{cu::kInvalidValue};
-    *static_cast<int*>(value) = std::prev(sim.mappings.upper_bound(pointer))->second.memory->device;
+    *static_cast<int*>(value) = mapping_at(sim, pointer).second.memory->device;
   });
 }
 

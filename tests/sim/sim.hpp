@@ -35,6 +35,7 @@ struct Options {
   // Faults that users have reported.
   bool rdma_pages_fail = false;  ///< WSL2: cuMemSetAccess gives 999 for pages with that flag.
   bool all_pages_fail = false;   ///< The same for every page.
+  bool has_newer_free = false;   ///< Once started, cuGetProcAddress has a cuMemFree with no symbol.
   core::Bytes addresses =
       core::kUnlimited;  ///< Jetson, `ulimit -v`: the most that can be reserved.
 };

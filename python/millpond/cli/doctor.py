@@ -38,12 +38,14 @@ def main(_options: argparse.Namespace) -> int:
     state = "" if _native.is_enabled() else " (install() and `millpond run` change nothing)"
     print(f"settings: {os.environ.get('MILLPOND') or 'the defaults'}{state}")
     print(f"cpu: {in_units(_native.device_info(_native.HOST)[1])}")
+    _native.install_tap()
     try:
         gpus = range(_native.gpu_count())
     except DeviceError as error:
         print(f"cuda: no GPU, so only the host device and `millpond replay` will work: {error}")
         gpus = range(0)
     working = [_examine(gpu) for gpu in gpus]
+    print(f"driver tap: {_tap()}")
     print(f"torch: {_torch()}")
     for name in INSTALLABLE[1:]:
         print(f"{name}: {_other(name)}")
@@ -79,6 +81,17 @@ def _allocate_launch_and_free(gpu: int) -> None:
     wait_stream(CPUStream, stream)
     del block
     _native.trim(gpu)
+
+
+def _tap() -> str:
+    state, serves, reason = _native.tap_info()
+    if state == "off":
+        return "off; MILLPOND=native=watch lets the pool see libraries that have no adapter"
+    if state == "waiting":
+        return "in place, but the driver did not start"
+    if state == "failed":
+        return f"not in force, so only libraries with an adapter are seen: {reason}"
+    return f"in force; other libraries allocate from the {'pool' if serves else 'driver'}"
 
 
 def _torch() -> str:

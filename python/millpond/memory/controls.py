@@ -28,12 +28,15 @@ class Stats:
     pages_mapped: int
     device_waits: int
     host_waits: int
+    outside: dict[str, int] = dataclasses.field(default_factory=dict)
+    """The bytes that each library holds outside the pool, by its file name. Needs the driver tap."""
 
 
 def stats(device: object = None) -> Stats:
     """By default, of the current GPU where there is one, else of the host."""
     keepalive.collect()
-    return Stats(**_native.stats(device_index(device)))
+    index = device_index(device)
+    return Stats(**_native.stats(index), outside=_native.outside(index))
 
 
 def reset_peaks(device: object = None) -> None:

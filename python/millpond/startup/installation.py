@@ -49,6 +49,7 @@ def _install(names: list[str], limit: int | str | None, size: int, are_named: bo
         names = [name for name in names if name not in _requested]
         tolerated = () if are_named else (Unsupported,)
         present = {name: _try_to_prepare(name, tolerated) for name in names if _is_imported(name)}
+        _native.install_tap()
         if limit is not None:
             _native.set_every_limit(size)
             _last_limit = limit

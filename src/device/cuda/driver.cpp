@@ -2,6 +2,8 @@
 
 #include <dlfcn.h>
 
+#include <atomic>
+
 #include "base/error.hpp"
 
 namespace millpond::cu {
@@ -9,9 +11,12 @@ namespace {
 
 using core::fail;
 
+std::atomic<void* (*)(void*)> bypass_of = nullptr;
+
 template <class Function>
 void bind(void* library, const char* name, Function& function, bool required) {
-  function = reinterpret_cast<Function>(dlsym(library, name));
+  void* found = dlsym(library, name);
+  function = reinterpret_cast<Function>(bypass_of != nullptr ? (*bypass_of)(found) : found);
   if (function == nullptr && required) {
     fail(MILLPOND_NO_DEVICE, "the CUDA driver has no ", name, ": millpond needs CUDA 12 or later");
   }
@@ -40,6 +45,8 @@ int Driver::version_at(const std::string& path) {
   int version = 0;
   return get_version != nullptr && get_version(&version) == kSuccess ? version : 0;
 }
+
+void Driver::set_bypass(void* (*bypass)(void*)) { bypass_of = bypass; }
 
 std::array<std::uint8_t, 16> Driver::uuid_of(int ordinal) const {
   int device = 0;

@@ -15,6 +15,9 @@ class Driver {
   /// The version of the library at `path`, which this does not start. 0 if there is none.
   static int version_at(const std::string& path);
 
+  /// Drivers that are made from now on call `bypass(f)` in place of each function `f` they find.
+  static void set_bypass(void* (*bypass)(void* function));
+
   void check(Result result, const char* call) const {
     if (result != kSuccess) fail_with(result, call);
   }

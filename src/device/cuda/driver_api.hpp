@@ -12,9 +12,11 @@ enum Result : int {
   kSuccess = 0,
   kInvalidValue = 1,
   kOutOfMemory = 2,
+  kNotInitialized = 3,
   kDeinitialized = 4,
   kInvalidDevice = 101,
   kInvalidContext = 201,
+  kPeerAccessUnsupported = 217,
   kInvalidHandle = 400,
   kNotReady = 600,
   kAlreadyRegistered = 712,
@@ -37,6 +39,11 @@ enum CaptureStatus : int { kNotCapturing = 0, kCapturing = 1, kCaptureRuined = 2
 enum CaptureMode : int { kGlobalMode = 0, kRelaxedMode = 2 };
 
 constexpr int kContextEventsSince = 12050;
+constexpr int kLookUpsSince = 11030;
+constexpr std::uint64_t kLegacyVariant = 1;
+constexpr std::uint64_t kPerThreadVariant = 2;
+constexpr std::uintptr_t kLegacyStream = 1;
+constexpr std::uintptr_t kPerThreadStream = 2;
 constexpr unsigned kStreamNonBlocking = 1;
 constexpr unsigned kEventDisableTiming = 2;
 constexpr unsigned kNoDestructorSync = 1;
@@ -103,6 +110,7 @@ struct Access {
   X(cuDeviceCanAccessPeer, int*, int, int)                                                   \
   X(cuDeviceTotalMem_v2, std::size_t*, int)                                                  \
   X(cuDevicePrimaryCtxRetain, Context*, int)                                                 \
+  X(cuDevicePrimaryCtxGetState, int, unsigned*, int*)                                        \
   X(cuCtxGetCurrent, Context*)                                                               \
   X(cuCtxSetCurrent, Context)                                                                \
   X(cuCtxGetDevice, int*)                                                                    \
@@ -163,6 +171,7 @@ struct Access {
 #define MILLPOND_OPTIONAL_DRIVER_FUNCTIONS(X)      \
   X(cuCtxRecordEvent, Context, Event)              \
   X(cuDeviceGetDefaultMemPool, MemoryPool*, int)   \
+  X(cuDeviceGetMemPool, MemoryPool*, int)          \
   X(cuMemPoolGetAttribute, MemoryPool, int, void*) \
   X(cuMemPoolTrimTo, MemoryPool, std::size_t) MILLPOND_SHARING_DRIVER_FUNCTIONS(X)
 

@@ -14,6 +14,7 @@ int cuCtxSynchronize();
 int cuDeviceGetCount(int* count);
 int cuDevicePrimaryCtxRetain(void** context, int device);
 int cuDeviceTotalMem_v2(std::size_t* bytes, int device);
+int cuInit(unsigned flags);
 int cuMemAlloc_v2(void** pointer, std::size_t size);
 int cuMemFree_v2(void* pointer);
 int cuMemGetInfo_v2(std::size_t* free, std::size_t* total);
@@ -22,7 +23,13 @@ int cuStreamIsCapturing(void* stream, int* status);
 
 static thread_local int current_device = 0;
 
+static int start() {
+  static const int error = cuInit(0);
+  return error;
+}
+
 int cudaSetDevice(int device) {
+  if (const int error = start()) return error;
   void* context = nullptr;
   cuCtxPopCurrent_v2(&context);
   if (const int error = cuDevicePrimaryCtxRetain(&context, device)) return error;
@@ -41,12 +48,8 @@ static int answer(int* result, int value) {
   return 0;
 }
 
-int cuDevicePrimaryCtxGetState(int /*device*/, unsigned* /*flags*/, int* is_active) {
-  return answer(is_active, 1);
-}
-
 int cudaGetDevice(int* device) { return answer(device, current_device); }
-int cudaGetDeviceCount(int* count) { return cuDeviceGetCount(count); }
+int cudaGetDeviceCount(int* count) { return start() != 0 ? start() : cuDeviceGetCount(count); }
 int cudaDriverGetVersion(int* version) { return answer(version, 13000); }
 int cudaGetLastError() { return 0; }
 int cudaThreadExchangeStreamCaptureMode(int* /*mode*/) { return 0; }

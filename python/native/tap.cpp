@@ -1,0 +1,42 @@
+#include <array>
+#include <string>
+#include <utility>
+#include <vector>
+
+#include "bindings.hpp"
+#include "millpond/native.h"
+
+namespace millpond::python {
+namespace {
+
+nb::tuple tap_info() {
+  constexpr std::array kStates{"off", "waiting", "in force", "failed"};
+  millpond_tap_info info{.struct_size = sizeof(info)};
+  check(millpond_get_tap_info(&info));
+  return nb::make_tuple(kStates.at(info.state), info.serves != 0,
+                        nb::steal(PyUnicode_DecodeFSDefault(info.reason)));
+}
+
+nb::dict outside(int device) {
+  using Holders = std::vector<std::pair<std::string, uint64_t>>;
+  const auto add = [](const char* name, uint64_t bytes, void* holders) {
+    static_cast<Holders*>(holders)->emplace_back(name, bytes);
+  };
+  Holders holders;
+  check(millpond_visit_outside(device, add, &holders));
+  nb::dict by_name;
+  for (const auto& [name, bytes] : holders) {
+    by_name[nb::steal(PyUnicode_DecodeFSDefault(name.c_str()))] = bytes;
+  }
+  return by_name;
+}
+
+}  // namespace
+
+void bind_tap(nb::module_& module) {
+  module.def("install_tap", [] { check(millpond_install_tap()); });
+  module.def("tap_info", tap_info);
+  module.def("outside", outside);
+}
+
+}  // namespace millpond::python

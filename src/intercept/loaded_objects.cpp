@@ -1,0 +1,174 @@
+#include "intercept/loaded_objects.hpp"
+
+#include <dlfcn.h>
+#include <link.h>
+#include <sys/mman.h>
+#include <unistd.h>
+#include <unwind.h>
+
+#include <atomic>
+#include <cerrno>
+#include <system_error>
+#include <vector>
+
+#include "base/error.hpp"
+#include "base/units.hpp"
+
+namespace millpond::intercept {
+namespace {
+
+using core::Address;
+using core::Range;
+using Object = dl_phdr_info;
+using Segment = ElfW(Phdr);
+
+Address address_of(const void* pointer) { return reinterpret_cast<Address>(pointer); }
+Address own_address() { return reinterpret_cast<Address>(&address_of); }
+
+/// Calls `test` until it returns true. No object is unloaded meanwhile. Unlike dladdr, this does
+/// not wait for another thread's constructors, which may be waiting for our caller.
+template <class Test>
+void any_object(Test test) {
+  const auto visit = [](Object* object, std::size_t /*size*/, void* argument) -> int {
+    return (*static_cast<Test*>(argument))(*object);
+  };
+  dl_iterate_phdr(visit, &test);
+}
+
+std::span<const Segment> segments_of(const Object& object) {
+  return {object.dlpi_phdr, object.dlpi_phnum};
+}
+
+Range range_of(const Object& object, const Segment& segment) {
+  return {object.dlpi_addr + segment.p_vaddr, segment.p_memsz};
+}
+
+const Segment* segment_at(const Object& object, Address address, ElfW(Word) type = PT_LOAD) {
+  for (const Segment& segment : segments_of(object)) {
+    if (segment.p_type == type && range_of(object, segment).contains(address)) return &segment;
+  }
+  return nullptr;
+}
+
+/// Writes one word of the object, and leaves its page as protected as the loader made it. Returns
+/// 0 or an errno.
+int overwrite(const Object& object, Address& word, Address value) {
+  static const auto page_size = static_cast<core::Bytes>(sysconf(_SC_PAGESIZE));
+  const Address address = address_of(&word);
+  const Address page = core::round_down(address, page_size);
+  const ElfW(Word) flags = segment_at(object, address)->p_flags;
+  const bool is_sealed = segment_at(object, page + page_size - 1, PT_GNU_RELRO) != nullptr;
+  const bool is_read_only = is_sealed || (flags & PF_W) == 0;
+  const int protection = PROT_READ | ((flags & PF_X) != 0 ? PROT_EXEC : 0);
+  void* const start = reinterpret_cast<void*>(page);
+  if (is_read_only && mprotect(start, page_size, protection | PROT_WRITE) != 0) return errno;
+  std::atomic_ref(word).store(value);
+  if (is_read_only) mprotect(start, page_size, protection);
+  return 0;
+}
+
+void check_written(int error) {
+  if (error == 0) return;
+  core::fail(MILLPOND_DEVICE_ERROR, "a loaded library's tables cannot be written: ",
+             std::generic_category().message(error));
+}
+
+/// The aligned words of `range` whose values lie in `values`. They belong to others, who may be
+/// writing them, and have a sanitizer's red zones between them.
+[[gnu::no_sanitize("address", "thread")]] void find_words(Range range, Range values,
+                                                          std::vector<Address*>& found) {
+  auto* word = reinterpret_cast<Address*>(core::round_up(range.begin, sizeof(Address)));
+  auto* const end = reinterpret_cast<Address*>(core::round_down(range.end(), sizeof(Address)));
+  for (; word < end; ++word) {
+    if (*word - values.begin < values.size) found.push_back(static_cast<Address*>(word));
+  }
+}
+
+struct Code {
+  Range addresses;
+  std::string_view file;  ///< Valid while the code is on this thread's stack.
+};
+
+Code code_at(Address address) {
+  Code code{.file = "generated code"};
+  any_object([&](const Object& object) {
+    const Segment* segment = segment_at(object, address);
+    if (segment == nullptr) return false;
+    const std::string_view path = object.dlpi_name;
+    code = {range_of(object, *segment),
+            path.empty() ? program_invocation_short_name : path.substr(path.rfind('/') + 1)};
+    return true;
+  });
+  return code;
+}
+
+/// The first return address on the stack that is above the frames of `code`, or 0.
+Address caller_of(Range code) {
+  struct Walk {
+    Range code;
+    bool has_entered = false;
+    Address caller = 0;
+  } walk{code};
+  const auto step = [](_Unwind_Context* frame, void* argument) {
+    Walk& walk = *static_cast<Walk*>(argument);
+    const Address address = _Unwind_GetIP(frame);
+    const bool is_inside = walk.code.contains(address);
+    if (walk.has_entered && !is_inside) walk.caller = address;
+    walk.has_entered = walk.has_entered || is_inside;
+    return walk.caller == 0 ? _URC_NO_REASON : _URC_END_OF_STACK;
+  };
+  _Unwind_Backtrace(step, &walk);
+  return walk.caller;
+}
+
+}  // namespace
+
+void redirect_symbol(const Redirection& function) {
+  Dl_info place{};
+  void* entry = nullptr;
+  if (dladdr1(function.original, &place, &entry, RTLD_DL_SYMENT) == 0 || entry == nullptr ||
+      std::string_view(place.dli_sname) != function.symbol) {
+    core::fail(MILLPOND_DEVICE_ERROR, "another tool has replaced ", function.symbol);
+  }
+  int error = 0;
+  any_object([&](const Object& object) {
+    if (segment_at(object, address_of(entry)) == nullptr) return false;
+    error = overwrite(object, static_cast<ElfW(Sym)*>(entry)->st_value,
+                      address_of(function.replacement) - object.dlpi_addr);
+    return true;
+  });
+  check_written(error);
+}
+
+void rebind_references(std::span<const Redirection> functions) {
+  const auto original_of = [](const Redirection& one) { return address_of(one.original); };
+  const Address lowest = original_of(std::ranges::min(functions, {}, original_of));
+  const Address highest = original_of(std::ranges::max(functions, {}, original_of));
+  int error = 0;
+  any_object([&](const Object& object) {
+    const auto contains = [&](Address address) { return segment_at(object, address) != nullptr; };
+    if (contains(own_address()) || std::ranges::any_of(functions, contains, original_of)) {
+      return false;
+    }
+    std::vector<Address*> words;
+    for (const Segment& segment : segments_of(object)) {
+      if (segment.p_type != PT_LOAD || (segment.p_flags & PF_W) == 0) continue;
+      find_words(range_of(object, segment), {lowest, highest - lowest + 1}, words);
+    }
+    for (Address* word : words) {
+      const auto function = std::ranges::find(functions, *word, original_of);
+      if (function == functions.end()) continue;
+      if ((error = overwrite(object, *word, address_of(function->replacement))) != 0) return true;
+    }
+    return false;
+  });
+  check_written(error);
+}
+
+std::string calling_file(const void* return_address) {
+  const Code code = code_at(address_of(return_address));
+  const Address outer = code.file.starts_with("libcudart") ? caller_of(code.addresses) : 0;
+  return std::string(outer != 0 ? code_at(outer).file : code.file);
+}
+
+}  // namespace millpond::intercept

@@ -1,0 +1,27 @@
+#pragma once
+
+#include <span>
+#include <string>
+
+/// Reads and changes what the dynamic loader has made of the process's ELF objects.
+namespace millpond::intercept {
+
+struct Redirection {
+  const char* symbol;
+  void* original;
+  void* replacement;
+};
+
+/// Changes the symbol's entry in the library that defines it, so that dlsym and the loader give the
+/// replacement from now on. No code is changed.
+void redirect_symbol(const Redirection& function);
+
+/// Replaces the originals' addresses wherever a loaded object keeps one in its static data, whether
+/// the loader or the object's own look-up put it there. The defining library and this one are left.
+void rebind_references(std::span<const Redirection> functions);
+
+/// The file name of the library or program that made the call in progress, which returns to
+/// `return_address`. CUDA's shared runtime calls for others, so its own caller counts.
+std::string calling_file(const void* return_address);
+
+}  // namespace millpond::intercept

@@ -1,0 +1,169 @@
+#include "intercept/memory.hpp"
+
+#include "intercept/loaded_objects.hpp"
+#include "intercept/serving.hpp"
+#include "intercept/state.hpp"
+#include "intercept/streams.hpp"
+
+namespace millpond::intercept {
+namespace {
+
+using core::Bytes;
+
+std::uint64_t calls_so_far(core::Pool& pool) {
+  return pool.with_ledger(
+      [](const core::Ledger& ledger) { return ledger.allocations() + ledger.frees(); });
+}
+
+/// Other threads may take the memory back, or hold up the trim, so this goes on while they are
+/// active.
+cu::Result retry_after_trims(const Call& call, core::Pool& pool) {
+  constexpr int kMostRounds = 16;
+  thread_local bool is_retrying = false;  // A trim calls segment sources, which may allocate.
+  cu::Result result = cu::kOutOfMemory;
+  if (std::exchange(is_retrying, true)) return result;
+  for (int round = 0; round < kMostRounds; ++round) {
+    const std::uint64_t calls = calls_so_far(pool);
+    attempt([&] { pool.trim(); });
+    result = call.forward();
+    if (result != cu::kOutOfMemory || calls_so_far(pool) == calls) break;
+  }
+  is_retrying = false;
+  return result;
+}
+
+/// `find_gpu` says whose memory was wanted, or nothing if the pool has no part in the failure.
+template <class FindGpu>
+cu::Result forward_with_room(const Call& call, Bytes size, const FindGpu& find_gpu) {
+  const cu::Result result = call.forward();
+  if (result != cu::kOutOfMemory) return result;
+  core::Pool* pool = nullptr;
+  attempt([&] {
+    if (const std::optional<int> gpu = find_gpu()) pool = existing_pool(*gpu);
+  });
+  const bool could_fit = pool != nullptr && size <= pool->device().traits().capacity;
+  return could_fit ? retry_after_trims(call, *pool) : result;
+}
+
+bool counts_as_outside(cu::Result result) {
+  return result == cu::kSuccess && is_in_force() && !AllocatingForPool::is_active();
+}
+
+int current_gpu() { return current_context().gpu; }
+
+void note_contexts_memory(const Call& call, cu::Pointer pointer, Bytes size) {
+  attempt([&] {
+    const Context context = current_context();
+    outside().add(OutsideMemory::kPointer, pointer,
+                  {context.gpu, size, calling_file(call.return_address), context.handle});
+  });
+}
+
+std::optional<cu::Result> try_to_serve(cu::Pointer* pointer, Bytes size,
+                                       std::optional<cu::Stream> stream = {}) {
+  return AllocatingForPool::is_active() ? std::nullopt : serve(pointer, size, stream);
+}
+
+cu::Result forward_stream_ordered(const Call& call, const cu::Pointer* pointer, Bytes size,
+                                  cu::Stream stream) {
+  // A capturing stream gets no memory, but a node for its graph.
+  const auto find_gpu = [&] {
+    return is_capturing(stream) ? std::nullopt : std::optional(context_of(stream).gpu);
+  };
+  const cu::Result result = forward_with_room(call, size, find_gpu);
+  if (!counts_as_outside(result) || size == 0) return result;
+  attempt([&] {
+    if (const std::optional<int> gpu = find_gpu()) {
+      outside().add(OutsideMemory::kPointer, *pointer,
+                    {*gpu, size, calling_file(call.return_address)});
+    }
+  });
+  return result;
+}
+
+cu::Result forward_free(const Call& call, cu::Pointer pointer) {
+  return outside().remove(OutsideMemory::kPointer, {pointer, 1}, call.forward);
+}
+
+}  // namespace
+
+cu::Result allocate(const Call& call, cu::Pointer* pointer, std::size_t size) {
+  if (const auto served = try_to_serve(pointer, size)) return *served;
+  const cu::Result result = forward_with_room(call, size, current_gpu);
+  if (counts_as_outside(result) && size > 0) note_contexts_memory(call, *pointer, size);
+  return result;
+}
+
+cu::Result allocate_pitched(const Call& call, cu::Pointer* pointer, std::size_t* pitch,
+                            std::size_t width, std::size_t height, unsigned element_size) {
+  const Bytes row = core::round_up(width, core::kAlignment);  // No GPU's textures need more.
+  Bytes size = 0;
+  const bool is_valid = !__builtin_mul_overflow(row, height, &size) && pitch != nullptr &&
+                        (element_size == 4 || element_size == 8 || element_size == 16);
+  if (const auto served = is_valid ? try_to_serve(pointer, size) : std::nullopt) {
+    if (*served == cu::kSuccess) *pitch = row;
+    return *served;
+  }
+  const cu::Result result = forward_with_room(call, size, current_gpu);
+  if (counts_as_outside(result) && is_valid) note_contexts_memory(call, *pointer, *pitch * height);
+  return result;
+}
+
+cu::Result allocate_async(const Call& call, cu::Pointer* pointer, std::size_t size,
+                          cu::Stream stream) {
+  if (const auto served = try_to_serve(pointer, size, call.explicit_stream(stream))) return *served;
+  return forward_stream_ordered(call, pointer, size, call.explicit_stream(stream));
+}
+
+cu::Result allocate_from_pool(const Call& call, cu::Pointer* pointer, std::size_t size,
+                              cu::MemoryPool /*pool*/, cu::Stream stream) {
+  return forward_stream_ordered(call, pointer, size, call.explicit_stream(stream));
+}
+
+cu::Result free_pointer(const Call& call, cu::Pointer pointer) {
+  const auto served = take_back(pointer);
+  return served ? *served : forward_free(call, pointer);
+}
+
+cu::Result free_async(const Call& call, cu::Pointer pointer, cu::Stream stream) {
+  const auto served = take_back(pointer, call.explicit_stream(stream));
+  return served ? *served : forward_free(call, pointer);
+}
+
+cu::Result create_handle(const Call& call, cu::Allocation* handle, std::size_t size,
+                         const cu::AllocationProperties* properties) {
+  if (properties == nullptr || properties->location.type != cu::kDeviceLocation) {
+    return call.forward();
+  }
+  const int gpu = properties->location.id;
+  const cu::Result result = forward_with_room(call, size, [&] { return gpu; });
+  if (!counts_as_outside(result)) return result;
+  attempt([&] {
+    outside().add(OutsideMemory::kHandle, *handle, {gpu, size, calling_file(call.return_address)});
+  });
+  return result;
+}
+
+cu::Result retain_handle(const Call& call, cu::Allocation* handle, void* address) {
+  const cu::Result result = call.forward();
+  if (result != cu::kSuccess) return result;
+  attempt([&] { outside().add_handle(*handle, reinterpret_cast<core::Address>(address)); });
+  return result;
+}
+
+cu::Result release_handle(const Call& call, cu::Allocation handle) {
+  return outside().remove(OutsideMemory::kHandle, {handle, 1}, call.forward);
+}
+
+cu::Result map_handle(const Call& call, cu::Pointer address, std::size_t /*size*/,
+                      std::size_t /*offset*/, cu::Allocation handle) {
+  const cu::Result result = call.forward();
+  if (result == cu::kSuccess) attempt([&] { outside().add_mapping(address, handle); });
+  return result;
+}
+
+cu::Result unmap_range(const Call& call, cu::Pointer address, std::size_t size) {
+  return outside().remove(OutsideMemory::kMapping, {address, size}, call.forward);
+}
+
+}  // namespace millpond::intercept

@@ -1,0 +1,220 @@
+#include "intercept/serving.hpp"
+
+#include <map>
+#include <set>
+
+#include "base/error.hpp"
+#include "device/cuda/scopes.hpp"
+#include "intercept/state.hpp"
+#include "intercept/streams.hpp"
+
+namespace millpond::intercept {
+namespace {
+
+using core::Bytes;
+using core::Pool;
+using core::StreamHandle;
+
+core::Library native_library() {
+  static const core::Library library = core::Process::get().library_named("native");
+  return library;
+}
+
+struct ServedBlock {
+  Pool* pool;
+  Context context;
+  Bytes size;
+  bool is_stream_ordered;
+};
+
+/// The blocks that libraries take for the driver's.
+class ServedBlocks {
+ public:
+  void add(cu::Pointer pointer, const ServedBlock& block) {
+    const std::lock_guard guard(mutex_);
+    blocks_.insert_or_assign(pointer, block);
+  }
+
+  std::optional<ServedBlock> remove(cu::Pointer pointer) {
+    const std::lock_guard guard(mutex_);
+    const auto removed = blocks_.extract(pointer);
+    return removed ? std::optional(removed.mapped()) : std::nullopt;
+  }
+
+  std::optional<core::Range> range_at(cu::Pointer pointer) {
+    const std::lock_guard guard(mutex_);
+    const auto above = blocks_.upper_bound(pointer);
+    if (above == blocks_.begin()) return {};
+    const core::Range range{std::prev(above)->first, std::prev(above)->second.size};
+    return range.contains(pointer) ? std::optional(range) : std::nullopt;
+  }
+
+  /// Stream-ordered blocks belong to no context, and stay.
+  std::vector<cu::Pointer> remove_contexts_blocks(const Pool* pool) {
+    const std::lock_guard guard(mutex_);
+    std::vector<cu::Pointer> removed;
+    std::erase_if(blocks_, [&](const auto& entry) {
+      const bool ends = entry.second.pool == pool && !entry.second.is_stream_ordered;
+      if (ends) removed.push_back(entry.first);
+      return ends;
+    });
+    return removed;
+  }
+
+  /// Memory from cuMemAlloc may be used at once from anywhere, such as a peer's stream, which no
+  /// wait of the pool's reaches. So the pool must give only memory on which all work is over.
+  void demand_idle_memory(Pool& pool) {
+    const std::lock_guard guard(mutex_);
+    if (told_pools_.insert(&pool).second) pool.count_unregistered_user(true);
+  }
+
+ private:
+  std::mutex mutex_;
+  std::map<cu::Pointer, ServedBlock> blocks_;
+  std::set<const Pool*> told_pools_;
+};
+
+ServedBlocks& served() { return of_this_process<ServedBlocks>(); }
+
+StreamHandle handle_of(cu::Stream stream) {
+  return StreamHandle{reinterpret_cast<std::uintptr_t>(stream)};
+}
+
+/// Whether the stream is one of `context`, which is primary, so that the pool may name it.
+bool belongs_to(const Context& context, cu::Stream stream, Pool& pool) {
+  return handle_of(stream) <= StreamHandle::kPerThread ? current_context().handle == context.handle
+                                                       : pool.is_registered(handle_of(stream));
+}
+
+bool is_default_pool(int gpu, cu::MemoryPool pool) {
+  cu::MemoryPool by_default = nullptr;
+  return driver().cuDeviceGetDefaultMemPool(&by_default, gpu) == cu::kSuccess && pool == by_default;
+}
+
+/// A program that sets another pool wants something of it, such as exporting its memory.
+bool uses_default_pool(int gpu) {
+  cu::MemoryPool current = nullptr;
+  return driver().cuDeviceGetMemPool(&current, gpu) == cu::kSuccess &&
+         is_default_pool(gpu, current);
+}
+
+/// 0 if the request is the driver's. What a capture allows, and what its graph owns, always is.
+cu::Pointer allocate(const Context& context, Bytes size, std::optional<cu::Stream> stream) {
+  Pool& pool = pool_of(context.gpu);
+  if (stream) {
+    const bool is_ours = !is_capturing(*stream) && belongs_to(context, *stream, pool) &&
+                         uses_default_pool(context.gpu);
+    return is_ours ? pool.allocate(size, handle_of(*stream), native_library()) : 0;
+  }
+  if (!exclude_captures()) return 0;
+  served().demand_idle_memory(pool);
+  return pool.allocate_for_any_stream(size, native_library());
+}
+
+/// During a capture this would be fatal to it. The pool still reuses the block only after all work.
+cu::Result synchronize_unless_capturing(cu::Context context) {
+  const core::InFlight::Ticket no_capture = exclude_captures();
+  if (!no_capture) return cu::kSuccess;
+  const core::InContext scope(driver(), context);
+  return driver().cuCtxSynchronize();
+}
+
+cu::Result free_block(cu::Pointer pointer, const ServedBlock& block,
+                      std::optional<cu::Stream> stream) {
+  Pool& pool = *block.pool;
+  if (&pool != existing_pool(block.context.gpu)) return cu::kSuccess;  // It has outlived a reset.
+  if (stream && belongs_to(block.context, *stream, pool)) {
+    pool.free(pointer, handle_of(*stream));
+    return cu::kSuccess;
+  }
+  cu::Result result = cu::kSuccess;
+  if (stream) {
+    const core::Relaxed scope(driver(), context_of(*stream).handle);
+    result = driver().cuStreamSynchronize(*stream);
+  } else if (!block.is_stream_ordered) {
+    result = synchronize_unless_capturing(block.context.handle);
+  }
+  pool.free(pointer);
+  return result;
+}
+
+}  // namespace
+
+std::optional<cu::Result> serve(cu::Pointer* pointer, Bytes size,
+                                std::optional<cu::Stream> stream) {
+  if (!serves_from_pool() || pointer == nullptr || size == 0) return {};
+  try {
+    const Context context = stream ? context_of(*stream) : current_context();
+    const cu::Pointer block = is_primary(context) ? allocate(context, size, stream) : 0;
+    if (block == 0) return {};
+    served().add(block, {&pool_of(context.gpu), context, size, stream.has_value()});
+    *pointer = block;
+    return cu::kSuccess;
+  } catch (const core::Error& error) {
+    if (error.status() == MILLPOND_OUT_OF_MEMORY) return cu::kOutOfMemory;
+    return {};
+  } catch (const std::exception&) {
+    return {};
+  }
+}
+
+std::optional<cu::Result> take_back(cu::Pointer pointer, std::optional<cu::Stream> stream) {
+  const std::optional<ServedBlock> block = served().remove(pointer);
+  if (!block) return {};
+  cu::Result result = cu::kInvalidValue;
+  // A capture may free only what a graph has allocated.
+  const bool is_freed = !(stream && is_capturing(*stream)) &&
+                        attempt([&] { result = free_block(pointer, *block, stream); });
+  if (!is_freed) attempt([&] { served().add(pointer, *block); });
+  return result;
+}
+
+cu::Result get_address_range(const Call& call, cu::Pointer* base, std::size_t* size,
+                             cu::Pointer pointer) {
+  const std::optional<core::Range> block = served().range_at(pointer);
+  if (!block) return call.forward();
+  if (base != nullptr) *base = block->begin;
+  if (size != nullptr) *size = block->size;
+  return cu::kSuccess;
+}
+
+cu::Result enable_peer_access(const Call& call, cu::Context owner) {
+  const cu::Result result = call.forward();
+  if (result != cu::kSuccess || !serves_from_pool()) return result;
+  const bool is_open = attempt([&] {
+    const int peer = current_context().gpu;
+    const core::InContext scope(driver(), owner);
+    const Context owners = current_context();
+    if (is_primary(owners)) pool_of(owners.gpu).device().allow_access_from(peer);
+  });
+  return is_open ? result : cu::kPeerAccessUnsupported;
+}
+
+cu::Result set_pool_access(const Call& call, cu::MemoryPool pool, const cu::Access* access,
+                           std::size_t count) {
+  const cu::Result result = call.forward();
+  if (result != cu::kSuccess || !serves_from_pool()) return result;
+  const bool is_open = attempt([&] {
+    for (int gpu = 0; gpu < driver().device_count(); ++gpu) {
+      if (!is_default_pool(gpu, pool)) continue;
+      for (const auto& [location, flags] : std::span(access, count)) {
+        if (location.type != cu::kDeviceLocation || flags == 0) continue;
+        pool_of(gpu).device().allow_access_from(location.id);
+      }
+    }
+  });
+  return is_open ? result : cu::kInvalidDevice;
+}
+
+void prepare_for_reset(int gpu) {
+  Pool* pool = existing_pool(gpu);
+  for (const cu::Pointer pointer : served().remove_contexts_blocks(pool)) {
+    // An adapter may have freed it past the tap, and the address be another library's by now.
+    const std::optional<millpond_block> block = pool->find(pointer);
+    if (block && block->library == native_library()) pool->free(pointer);
+  }
+  if (pool != nullptr) attempt([&] { pool->trim(); });
+  renew_pool(gpu, native_library());
+}
+
+}  // namespace millpond::intercept

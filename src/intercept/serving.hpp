@@ -1,0 +1,28 @@
+#pragma once
+
+#include <optional>
+
+#include "intercept/call.hpp"
+#include "intercept/gpus.hpp"
+
+/// native=pool: answers the driver's allocation calls from the pool. An empty result means that the
+/// call is not the pool's to answer, and goes to the driver.
+namespace millpond::intercept {
+
+/// As cuMemAlloc, or with a stream as cuMemAllocAsync.
+std::optional<cu::Result> serve(cu::Pointer* pointer, core::Bytes size,
+                                std::optional<cu::Stream> stream = {});
+/// As cuMemFree, or with a stream as cuMemFreeAsync.
+std::optional<cu::Result> take_back(cu::Pointer pointer, std::optional<cu::Stream> stream = {});
+
+cu::Result get_address_range(const Call& call, cu::Pointer* base, std::size_t* size,
+                             cu::Pointer pointer);
+/// These two also open the pool's pages, which the driver's calls do not cover.
+cu::Result enable_peer_access(const Call& call, cu::Context owner);
+cu::Result set_pool_access(const Call& call, cu::MemoryPool pool, const cu::Access* access,
+                           std::size_t count);
+
+/// Frees what a reset of the GPU's primary context frees, and readies the pool for that reset.
+void prepare_for_reset(int gpu);
+
+}  // namespace millpond::intercept

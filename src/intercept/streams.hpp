@@ -1,0 +1,26 @@
+#pragma once
+
+#include "intercept/call.hpp"
+#include "intercept/gpus.hpp"
+
+/// Tells the pools of every stream of a primary context, and of every capture.
+namespace millpond::intercept {
+
+cu::Result create_stream(const Call& call, cu::Stream* stream);
+cu::Result destroy_stream(const Call& call, cu::Stream stream);
+cu::Result begin_capture(const Call& call, cu::Stream stream);
+cu::Result end_capture(const Call& call, cu::Stream stream);
+
+/// Lets go of the streams and captures of a context that is about to end.
+void forget_streams_of(cu::Context context);
+
+/// The stream's own context if the tap has registered it, and otherwise the current one.
+Context context_of(cu::Stream stream);
+/// Also true of a capture that has failed, and of the legacy stream while a capture forbids its
+/// use.
+bool is_capturing(cu::Stream stream);
+
+/// Null while any stream of the process is capturing. No capture begins while a ticket is out.
+core::InFlight::Ticket exclude_captures();
+
+}  // namespace millpond::intercept

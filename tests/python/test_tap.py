@@ -1,0 +1,186 @@
+"""The driver tap, as a Python program meets it. tests/abi has the driver's calls one by one."""
+
+import importlib.util
+import os
+import shutil
+
+import pytest
+
+import millpond
+from millpond.libraries.torch import shim_build
+from support import command, native_library, program
+from support.simulation import simulator
+
+LOAD = """
+    import os
+    from support import native_library
+    native = native_library.load(os.environ["NATIVE"])
+"""
+
+
+@pytest.fixture(scope="module")
+def native(tmp_path_factory):
+    return native_library.build(tmp_path_factory.mktemp("native"))
+
+
+@pytest.fixture(scope="module")
+def driver_on_the_path(tmp_path_factory):
+    """The simulated driver, loaded only once something asks for it by the real one's name."""
+    folder = tmp_path_factory.mktemp("driver")
+    (folder / "libcuda.so.1").symlink_to(simulator())
+    return {"LD_LIBRARY_PATH": str(folder)}
+
+
+@pytest.mark.exclusive
+@pytest.mark.parametrize("mode", ["off", "watch", "pool"])
+def test_a_library_and_the_pool_each_take_most_of_the_card_in_turn(machine, native, mode):
+    source = f"""
+    size = native.free_bytes() * 2 // 3
+    for _ in range(2):
+        millpond.empty(size, "uint8", "cuda:0")
+        pointer, stats = native.allocate(size), millpond.stats(0)
+        assert bool(pointer) == {mode != "off"}
+        assert stats.outside == ({{"libnative.so": size}} if {mode == "watch"} else {{}})
+        assert stats.by_library.get("native", 0) == (size if {mode == "pool"} else 0)
+        assert not pointer or native.release(pointer) == 0
+        assert millpond.stats(0).outside == millpond.stats("cpu").outside == {{}}
+    """
+    machine.run(LOAD + source, MILLPOND=f"native={mode}", NATIVE=native)
+
+
+def test_installing_starts_no_driver(driver_on_the_path):
+    source = """
+        import ctypes, millpond
+        millpond.install()
+        assert millpond._native.tap_info() == ("waiting", False, "")
+        assert ctypes.CDLL("libcuda.so.1").cuDeviceGetCount(ctypes.byref(ctypes.c_int())) == 3
+    """
+    program(source, MILLPOND="native=pool", **driver_on_the_path)
+
+
+def test_run_puts_the_tap_in_place(tmp_path, native, driver_on_the_path):
+    (tmp_path / "job.py").write_text(
+        f"import ctypes, millpond; native = ctypes.CDLL({native!r})\n"
+        "native.start(); native.allocate(1 << 20); millpond.report(0)"
+    )
+    result = command("run", tmp_path / "job.py", MILLPOND="native=watch", **driver_on_the_path)
+    assert "\nOutside, in this process: libnative.so 1.00 MiB\n" in result.stdout
+
+
+def test_a_library_that_links_the_driver_and_was_loaded_first_is_seen(tmp_path, driver_on_the_path):
+    source = """
+        extern "C" int cuMemAlloc_v2(void**, unsigned long);
+        extern "C" int take() { void* pointer; return cuMemAlloc_v2(&pointer, 512); }
+    """
+    linked = native_library.build(tmp_path, "linked.so", source, simulator(), "-Wl,-z,relro,-z,now")
+    source = f"""
+        import ctypes, millpond
+        def protections():
+            return [line.split()[:2] for line in open("/proc/self/maps") if "linked.so" in line]
+        library, before = ctypes.CDLL({linked!r}), protections()
+        millpond.install()
+        millpond.empty(1, device="cuda:0")
+        assert ctypes.CDLL("libcuda.so.1").cudaSetDevice(0) == library.take() == 0
+        assert millpond.stats(0).outside == {{"linked.so": 512}}
+        assert protections() == before
+    """
+    program(source, MILLPOND="native=watch", **driver_on_the_path)
+
+
+def test_what_the_shared_runtime_allocates_is_its_callers(tmp_path, simulated):
+    runtime = native_library.build(tmp_path, "libcudart.so.13")
+    source = """
+        extern "C" unsigned long allocate(unsigned long);
+        extern "C" bool take() { return allocate(512) != 0; }
+    """
+    caller = native_library.build(tmp_path, "caller.so", source, runtime)
+    source = f"""
+    import ctypes
+    ctypes.CDLL({caller!r}).take()
+    assert millpond.stats(0).outside == {{"caller.so": 512}}
+    """
+    simulated.run(LOAD + source, MILLPOND="native=watch", NATIVE=runtime)
+
+
+def test_a_report_has_one_plain_line_for_any_libraries(tmp_path, simulated, native):
+    names = ["a.so", "b.so", "c.so", "d.so", os.fsdecode(b"\x1b[2J\n\xff.so")]
+    paths = [shutil.copy(native, str(tmp_path / name)) for name in names]
+    source = f"""
+        from support import native_library
+        for size, path in enumerate({paths!r}, 1):
+            native_library.load(path).allocate(size * MIB)
+        assert list(millpond.stats(0).outside) == {names[::-1]!r}
+        millpond.report(0)
+    """
+    assert simulated.run(source, MILLPOND="native=watch").stdout.splitlines()[-1] == (
+        "Outside, in this process: ?[2J??.so 5.00 MiB, d.so 4.00 MiB, c.so 3.00 MiB, "
+        "others 3.00 MiB"
+    )
+
+
+def test_a_runtime_that_started_first_keeps_working_and_the_report_says_so(machine, native):
+    source = """
+        assert native.release(native.allocate(MIB)) == 0
+        assert not millpond._native.is_kept(0, native.new_stream())
+        assert "driver tap is not in force: CUDA was started without it" in millpond.report(0)
+    """
+    machine.run(source, before=LOAD, MILLPOND="native=pool", NATIVE=native)
+
+
+def test_a_forked_child_has_none_of_its_parents_books(simulated, native):
+    source = """
+    native.allocate(MIB)
+    if os.fork() == 0:
+        os._exit(len(millpond._native.outside(0)))
+    assert os.wait()[1] == 0 and millpond.stats(0).outside == {"libnative.so": MIB}
+    """
+    simulated.run(LOAD + source, MILLPOND="native=watch", NATIVE=native)
+
+
+@pytest.mark.parametrize(
+    ("settings", "line"),
+    [
+        ("", "off; MILLPOND=native=watch"),
+        ("native=watch,off", "off;"),
+        ("native=watch", "in force; other libraries allocate from the driver"),
+        ("native=pool", "in force; other libraries allocate from the pool"),
+        ("native=watch,driver=/no/such/libcuda.so", "adapter are seen: no CUDA driver"),
+    ],
+)
+def test_doctor_gives_the_state(driver_on_the_path, settings, line):
+    source = """
+        from millpond.cli import doctor, main
+        doctor._torch, doctor._other = str, str  # They import every library.
+        assert main(["doctor"]) == 0
+    """
+    output = program(source, MILLPOND=settings, **driver_on_the_path).stdout
+    assert line in output.partition("\ndriver tap: ")[2].splitlines()[0]
+
+
+def test_a_bad_mode_is_named():
+    error = program("import millpond; millpond.install()", status=1, MILLPOND="native=on").stderr
+    assert "native is off, watch or pool, not 'on'" in error
+
+
+def test_stats_can_be_made_without_the_outside():
+    assert millpond.Stats(0, 0, 0, 0, {}, None, 0, 0, 0, 0, 0, 0).outside == {}
+
+
+@pytest.mark.exclusive
+@pytest.mark.skipif(not shim_build.has_cuda(), reason="needs PyTorch for CUDA")
+@pytest.mark.skipif(not importlib.util.find_spec("cupy"), reason="needs CuPy")
+def test_the_adapters_work_beside_the_tap(machine, native):
+    source = """
+    size = native.free_bytes() * 2 // 3
+    with torch.cuda.stream(torch.cuda.Stream()):
+        torch.empty(size, dtype=torch.uint8, device="cuda")
+    assert native.release(native.allocate(size) or 1) == 0
+    cupy.cuda.alloc(size)
+    stream = native.new_stream()
+    with torch.cuda.stream(torch.cuda.ExternalStream(stream)):
+        tensor = torch.empty(size, dtype=torch.uint8, device="cuda")
+    assert millpond._native.is_kept(0, stream) and native.destroy_stream(stream) == 0
+    del tensor
+    assert native.allocate(size) and not millpond._native.is_kept(0, stream)
+    """
+    machine.run(LOAD + source, before="import cupy, torch", MILLPOND="native=watch", NATIVE=native)
