@@ -1,17 +1,23 @@
 #include "base/descriptor.hpp"
 
 #include <pthread.h>
+#include <sys/stat.h>
 #include <unistd.h>
 
 #include <atomic>
+#include <map>
 #include <mutex>
-#include <set>
 #include <system_error>
 
 #include "base/error.hpp"
 
 namespace millpond::core {
 namespace {
+
+FileId file_at(int number) {
+  struct stat status {};
+  return fstat(number, &status) == 0 ? FileId{status.st_dev, status.st_ino} : FileId{};
+}
 
 struct Registry {
   static Registry& get() {
@@ -25,13 +31,15 @@ struct Registry {
   }
 
   void start_child() {
-    for (const int number : std::exchange(numbers, {})) close(number);
+    for (const auto& [number, file] : std::exchange(files, {})) {
+      if (file_at(number) == file) close(number);
+    }
     ++generation;
     mutex.unlock();
   }
 
   std::mutex mutex;
-  std::set<int> numbers;
+  std::map<int, FileId> files;
   std::atomic<std::uint64_t> generation = 0;
 };
 
@@ -42,7 +50,7 @@ std::uint64_t fork_generation() { return Registry::get().generation; }
 Descriptor::Descriptor(const std::function<int()>& open) : generation_(fork_generation()) {
   const std::lock_guard guard(Registry::get().mutex);
   number_ = open();
-  if (number_ >= 0) Registry::get().numbers.insert(number_);
+  if (number_ >= 0) Registry::get().files[number_] = file_ = file_at(number_);
 }
 
 std::vector<Descriptor> Descriptor::all(const std::function<std::vector<int>()>& open) {
@@ -51,7 +59,7 @@ std::vector<Descriptor> Descriptor::all(const std::function<std::vector<int>()>&
   const std::vector<int> numbers = open();
   opened.resize(numbers.size());
   for (std::size_t index = 0; index < numbers.size(); ++index) {
-    Registry::get().numbers.insert(numbers[index]);
+    Registry::get().files[numbers[index]] = opened[index].file_ = file_at(numbers[index]);
     opened[index].number_ = numbers[index];
     opened[index].generation_ = fork_generation();
   }
@@ -59,10 +67,14 @@ std::vector<Descriptor> Descriptor::all(const std::function<std::vector<int>()>&
 }
 
 Descriptor::~Descriptor() {
-  if (number_ < 0 || generation_ != fork_generation()) return;
+  if (!is_intact()) return;
   const std::lock_guard guard(Registry::get().mutex);
-  Registry::get().numbers.erase(number_);
+  Registry::get().files.erase(number_);
   close(number_);
+}
+
+bool Descriptor::is_intact() const {
+  return number_ >= 0 && generation_ == fork_generation() && file_at(number_) == file_;
 }
 
 void fail_from_errno(const char* call) {

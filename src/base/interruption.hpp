@@ -11,6 +11,12 @@ namespace millpond::core {
 /// This thread's way to ask whether it should stop waiting, or null.
 inline thread_local int (*interrupt_check)() = nullptr;
 
+inline void throw_if_interrupted() {
+  if (interrupt_check != nullptr && interrupt_check() != 0) {
+    fail(MILLPOND_INTERRUPTED, "the wait was interrupted");
+  }
+}
+
 /// Blocks until `is_over`, or throws if the thread is interrupted. Hold no lock.
 template <class Test>
 void poll_until(const Test& is_over) {
@@ -29,7 +35,7 @@ void poll_until(const Test& is_over) {
       std::this_thread::sleep_for(std::min((now - start) / 128, kLongestSleep));
     }
     if (interrupt_check != nullptr && now - checked >= kBetweenChecks) {
-      if (interrupt_check() != 0) fail(MILLPOND_INTERRUPTED, "the wait was interrupted");
+      throw_if_interrupted();
       checked = now;
     }
   }

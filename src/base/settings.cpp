@@ -1,5 +1,6 @@
 #include "base/settings.hpp"
 
+#include <charconv>
 #include <cstdlib>
 
 #include "base/error.hpp"
@@ -47,17 +48,37 @@ void apply(Settings& settings, std::string_view item) {
     settings.redirects_xla = is_second(name, value, "cooperate", "pool");
   } else if (name == "native") {
     settings.native = native_mode(value);
+  } else if (bare && name == "lend") {
+    settings.lends = true;
+  } else if (name == "keep") {
+    settings.keep = parse_size(value);
+  } else if (name == "patience") {
+    settings.patience = parse_patience(value);
+  } else if (name == "visible") {
+    settings.is_visible = is_second(name, value, "off", "on");
   } else if (name == "driver") {
     if (value.empty()) fail(MILLPOND_INVALID_ARGUMENT, "driver needs the path of a library");
     settings.driver = value;
   } else {
     fail(MILLPOND_INVALID_ARGUMENT, "unknown setting '", item,
-         "'; the settings are off, check, limit=, backing=, fence=, waits=, jax=, native= and "
-         "driver=");
+         "'; the settings are off, check, lend, keep=, patience=, visible=, limit=, backing=, "
+         "fence=, waits=, jax=, native= and driver=");
   }
 }
 
 }  // namespace
+
+Time parse_patience(std::string_view text) {
+  constexpr int kMostSeconds = 1'000'000'000;
+  double seconds = 0;
+  const auto [rest, failure] = std::from_chars(text.data(), text.data() + text.size(), seconds);
+  if (failure != std::errc{} || rest != text.data() + text.size() || !(seconds >= 0) ||
+      seconds > kMostSeconds) {
+    fail(MILLPOND_INVALID_ARGUMENT, "patience is a number of seconds from 0 to ", kMostSeconds,
+         ", not '", text, "'");
+  }
+  return std::chrono::duration_cast<Time>(std::chrono::duration<double>(seconds));
+}
 
 Settings Settings::parse(std::string_view text) {
   Settings settings;
@@ -66,10 +87,17 @@ Settings Settings::parse(std::string_view text) {
     for (std::string item; std::getline(items, item, ',');) {
       if (!strip(item).empty()) apply(settings, strip(item));
     }
+    settings.check_visibility();
   } catch (const Error& error) {
     fail(error.status(), "MILLPOND: ", error.what());
   }
   return settings;
+}
+
+void Settings::check_visibility() const {
+  if (!is_visible && (lends || patience > Time{})) {
+    fail(MILLPOND_INVALID_ARGUMENT, "lend and patience= need visible=on");
+  }
 }
 
 Settings Settings::from_environment() {

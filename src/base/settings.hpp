@@ -20,11 +20,20 @@ struct Settings {
   bool waits = false;
   bool redirects_xla = true;
   NativeMode native = NativeMode::kOff;
+  bool lends = false;
+  Bytes keep = 0;
+  Time patience{};
+  bool is_visible = true;
   std::string driver = "libcuda.so.1";
 
   /// Throws on a name or a value that it does not know.
   static Settings parse(std::string_view text);
   static Settings from_environment();
+  /// Throws if they hide the process from neighbours that must see it.
+  void check_visibility() const;
 };
+
+/// Reads a number of seconds, such as "2.5".
+Time parse_patience(std::string_view text);
 
 }  // namespace millpond::core

@@ -6,11 +6,14 @@
 namespace millpond::core {
 namespace {
 
-// With these, the report fits a screen of 24 lines.
+// With these, the report fits a screen. Other processes get the lines that are left.
+constexpr std::size_t kMostLines = 24;
 constexpr std::size_t kMostLibraries = 5;
 constexpr std::size_t kMostPools = 2;
 constexpr std::size_t kLongestName = 24;
 constexpr std::size_t kLongestSite = 64;
+/// Less than this is the driver's own bookkeeping, or a change between two queries.
+constexpr Bytes kLeastUnlisted = 64 * kMiB;
 
 struct Holder {
   Bytes bytes = 0;
@@ -69,6 +72,39 @@ Holders graphs(const Inventory& pool) {
   return holders;
 }
 
+/// What this process has beside its pool. In a container, NVML may know it by another id.
+std::optional<Bytes> own_outside(const Inventory& pool) {
+  const auto own = std::ranges::find_if(pool.processes, &nvml::Use::is_own);
+  if (own == pool.processes.end() || !own->bytes) return {};
+  return excess(*own->bytes, pool.stats.held_bytes);
+}
+
+/// At most `lines` of them, which is 2 or more.
+Holders outsiders(const Inventory& pool, std::size_t lines) {
+  if (pool.device < 0) return {};
+  const Bytes outside = excess(pool.capacity, pool.free + pool.stats.held_bytes);
+  const std::optional<Bytes> own = own_outside(pool);
+  Holders holders;
+  Bytes unlisted = excess(outside, own.value_or(0));
+  for (const auto& [id, bytes, is_own] : pool.processes) {
+    if (is_own || !bytes) continue;
+    holders.push_back({*bytes, concat("process ", id), own ? "" : "which may be this one"});
+    unlisted = excess(unlisted, *bytes);
+  }
+  keep_largest(holders, lines - 1, "processes");
+  if (!own) {
+    holders.insert(holders.begin(),
+                   {outside, "outside the pool", "other processes and CUDA contexts"});
+    return holders;
+  }
+  holders.insert(holders.begin(),
+                 {*own, "outside the pool", "this process's context and native libraries"});
+  if (unlisted >= kLeastUnlisted && holders.size() < lines) {
+    holders.push_back({unlisted, "the driver, or processes that it does not list"});
+  }
+  return holders;
+}
+
 Holders largest_blocks(const Inventory& pool) {
   Holders holders;
   for (const auto& [bytes, library, site] : pool.largest_blocks) {
@@ -104,7 +140,9 @@ std::string advice(const Inventory& pool, const Refusal& refusal) {
   if (stats.limit != MILLPOND_NO_LIMIT && ceiling < stats.held_bytes + pool.free) {
     text += concat("\n  Or raise the limit; this needs ", format_size(needed), " or more.");
   } else if (needed <= ceiling && needed > reachable) {
-    text += "\n  Or end other processes on this device: it would fit without what is outside.";
+    text += needed + own_outside(pool).value_or(0) > pool.capacity
+                ? "\n  Or free what this process has outside the pool: it cannot fit beside that."
+                : "\n  Or end other processes on this device, or trim them: see `millpond ps`.";
   }
   if (stats.private_bytes + stats.shared_bytes > 0) {
     text += "\n  Or drop graphs, private pools and shared arrays that are no longer needed.";
@@ -128,13 +166,9 @@ std::string report(const Inventory& pool, const std::optional<Refusal>& refusal)
   if (stats.shared_bytes > 0) {
     holders.push_back({stats.shared_bytes, "of the live, kept for other processes"});
   }
-  if (pool.device >= 0) {
-    holders.push_back({excess(pool.capacity, pool.free + stats.held_bytes), "outside the pool",
-                       "other processes and CUDA contexts"});
-  }
   const Holders blocks = largest_blocks(pool);
   const bool has_limit = stats.limit != MILLPOND_NO_LIMIT;
-  return concat(
+  const std::string head = concat(
       refusal ? concat("Tried to allocate ", format_size(refusal->size), ".\n") : "",
       "millpond on ", device_label(pool.device), " (", brief(pool.device_name, 2 * kLongestName),
       "): ", format_size(std::min(pool.free, excess(pool.capacity, stats.held_bytes))), " free of ",
@@ -142,9 +176,11 @@ std::string report(const Inventory& pool, const std::optional<Refusal>& refusal)
       format_size(stats.live_bytes), " is live",
       has_limit ? concat(", under a limit of ", format_size(stats.limit)) : "",
       "\nPeaks: ", format_size(stats.peak_held_bytes), " held, ",
-      format_size(stats.peak_live_bytes), " live", table(holders), pool.outside.empty() ? "" : "\n",
-      pool.outside, blocks.empty() ? "" : "\nThe largest live blocks:", table(blocks),
-      refusal ? advice(pool, *refusal) : "");
+      format_size(stats.peak_live_bytes), " live", table(holders));
+  const std::string tail = concat(pool.outside.empty() ? "" : "\n", pool.outside, blocks.empty() ? "" : "\nThe largest live blocks:", table(blocks),
+                                  refusal ? advice(pool, *refusal) : "");
+  const std::size_t lines = 1 + std::ranges::count(head + tail, '\n');
+  return head + table(outsiders(pool, std::max<std::size_t>(excess(kMostLines, lines), 2))) + tail;
 }
 
 }  // namespace millpond::core

@@ -4,6 +4,7 @@
 #include <string>
 #include <vector>
 
+#include "device/cuda/nvml.hpp"
 #include "heap/block.hpp"
 
 namespace millpond::core {
@@ -27,6 +28,7 @@ struct Inventory {
   std::vector<std::pair<Tag, Bytes>> private_pools;
   std::vector<LargeBlock> largest_blocks;
   std::string outside;  ///< One line on what this process holds outside the pool, or empty.
+  std::vector<nvml::Use> processes;  ///< On the device. Empty if they are not known.
 };
 
 struct Refusal {

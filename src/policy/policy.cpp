@@ -86,10 +86,13 @@ struct Stages {
                             : Choice();
     const bool may_retry = pool.others_are_active && request.rounds() < tuning.most_rounds;
     const bool is_near = request.page_size() > kSmallPage && lacking < 2 * request.page_size();
+    const bool lacks_device_only = (!pool.has_started || request.device_room() != kUnlimited) &&
+                                   least_growth().bytes <= excess(pool.limit, pool.held);
     for (const Choice& choice :
          {wait, once(Step::kShrink, pool.elsewhere > 0, lacking), once(Step::kAskOthers, true),
           once(Step::kWaitOnHost, true), once(Step::kStartOver, may_retry),
-          once(Step::kUseSmallPages, is_near)}) {
+          once(Step::kUseSmallPages, is_near),
+          once(Step::kAskNeighbours, lacks_device_only, least_growth().bytes)}) {
       if (choice) return *choice;
     }
     return {Step::kRefuse};
@@ -120,6 +123,13 @@ void BlockRequest::note_step(Step step) {
     ++rounds_;
   }
   if (step == Step::kUseSmallPages) *this = {size_, kSmallPage};
+}
+
+void BlockRequest::note_neighbours_help() {
+  *this = {size_, page_size_};
+  for (const Step done : {Step::kAskOthers, Step::kWaitOnHost}) {
+    tried_.set(static_cast<std::size_t>(done));
+  }
 }
 
 Decision next_step(const Snapshot& pool, const BlockRequest& request, const Tuning& tuning) {

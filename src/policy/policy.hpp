@@ -26,6 +26,7 @@ enum class Step : std::uint8_t {
   kAskOthers,       ///< Ask the driver's own pool and the libraries for memory.
   kWaitOnHost,      ///< Block until the work on freed memory is over.
   kStartOver,       ///< Wait for other threads' driver calls, and try everything again.
+  kAskNeighbours,   ///< Ask other processes for room for `bytes` on the device.
   kUseSmallPages,   ///< Start over on 2 MiB pages.
 };
 
@@ -51,6 +52,8 @@ class BlockRequest {
 
   /// Notes a step as tried, and makes those that it may have helped worth trying again.
   void note_step(Step step);
+  /// Other processes may have made room, and time has passed.
+  void note_neighbours_help();
   void note_refusal(Bytes device_room) { device_room_ = device_room; }
 
  private:

@@ -43,6 +43,7 @@ std::string Pool::report(const std::optional<Refusal>& refusal) {
   inventory.device_name = device_->traits().name;
   inventory.capacity = device_->traits().capacity;
   inventory.free = device_->free_memory();
+  inventory.processes = surroundings_.processes();
   inventory.has_few_addresses = source_->traits().has_few_addresses;
   return core::report(inventory, refusal);
 }

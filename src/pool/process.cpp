@@ -50,6 +50,15 @@ Settings Process::settings() {
   return *settings_;
 }
 
+void Process::change_settings(const std::function<void(Settings&)>& change) {
+  settings();
+  const std::lock_guard guard(mutex_);
+  Settings changed = *settings_;
+  change(changed);
+  changed.check_visibility();
+  settings_ = changed;
+}
+
 const cu::Driver& Process::driver() {
   const std::string path = settings().driver;
   const std::lock_guard guard(mutex_);
@@ -78,18 +87,31 @@ Surroundings Process::surroundings_of(int device) {
   return {.device = device,
           .all_streams_may_stall = [this] { return all_streams_may_stall_.load(); },
           .name_of = [this](Library library) { return name_of(library); },
+          .begin_appeal =
+              [device] { return device >= 0 ? neighbourhood_.begin_appeal(device) : nullptr; },
           .ask_for_memory = [this, device] { ask_for_memory(device); },
           .shared_bytes = [this, device] { return shared_bytes_ ? (*shared_bytes_)(device) : 0; },
           .describe_outside =
               [this, device] { return outside_ && device >= 0 ? (*outside_)(device) : ""; },
+          .processes = [this, device] { return processes_on(device); },
           .current_site = [this] { return ForeignCall::is_active() ? nullptr : sites_->current(); },
           .on_overrun = std::bind_front(&Process::note_overrun, this),
-          .on_start = [this, device] { connect_peers(device); },
+          .on_start = [this, device] { on_start(device); },
           .on_fallback =
               [device](const std::string& text) {
                 std::fprintf(stderr, "millpond: on %s, %s.\n", device_label(device).c_str(),
                              text.c_str());
               }};
+}
+
+void Process::on_start(int device) {
+  connect_peers(device);
+  if (device != MILLPOND_DRY) neighbourhood_.join(device);
+}
+
+std::vector<nvml::Use> Process::processes_on(int device) {
+  if (device < 0 || !nvml::is_available()) return {};
+  return nvml::processes_on(driver().uuid_of(device));
 }
 
 /// Enabling peer access between contexts does not cover mapped pages, and most libraries do it

@@ -17,6 +17,17 @@ namespace millpond::core {
 /// Nothing here is ever destroyed, since frees arrive until the very end of the process.
 class Process {
  public:
+  /// What the layer that deals with other processes does for the pools.
+  struct Neighbourhood {
+    /// Before a pool's first memory.
+    void (*join)(int device) noexcept;
+    Surroundings::Appeal (*begin_appeal)(int device);
+  };
+  /// Call it while the library loads. It starts nothing.
+  static void set_neighbourhood(const Neighbourhood& neighbourhood) {
+    neighbourhood_ = neighbourhood;
+  }
+
   static Process& get() {
     Process* process = made_.load(std::memory_order_acquire);
     return process != nullptr ? *process : make();
@@ -24,6 +35,8 @@ class Process {
 
   /// Read from the environment on first use.
   Settings settings();
+  /// For those that no pool keeps a copy of. If `change` throws, nothing has changed.
+  void change_settings(const std::function<void(Settings&)>& change);
   const cu::Driver& driver();
   bool has_driver();
 
@@ -83,13 +96,16 @@ class Process {
   std::unique_ptr<Device> make_device(int device);
   void ask_for_memory(int device);
   Surroundings surroundings_of(int device);
+  void on_start(int device);
   void connect_peers(int device);
+  std::vector<nvml::Use> processes_on(int device);
   void flush_recording();
   Recorder* exchange_recorder(Recorder* recorder);
   void note_overrun(const std::string& description);
   void forget_parents_pools();
 
   static inline std::atomic<Process*> made_ = nullptr;
+  static inline constinit Neighbourhood neighbourhood_{};
 
   std::array<std::atomic<Pool*>, kSlots> pools_{};
   std::atomic<std::uint64_t> in_use_ = 0;

@@ -153,6 +153,8 @@ void SlowPath::carry_out(const Decision& decision, Attempt& attempt, const Heap:
       return;
     case Step::kStartOver:
       return wait_for_other_threads();
+    case Step::kAskNeighbours:
+      return ask_neighbours(attempt, decision.bytes);
     case Step::kUseSmallPages:
     case Step::kTake:
     case Step::kRefuse:

@@ -61,6 +61,7 @@ class SlowPath {
     bool may_stitch = true;
     bool device_has_refused = false;
     std::uint64_t changes_seen = 0;
+    Surroundings::Appeal appeal;
   };
 
   struct Released {
@@ -84,6 +85,7 @@ class SlowPath {
   void release_expired(bool may_synchronize) NEEDS_LOCK;
   void wait_on_device(const Decision& decision, Lane& lane, const Heap::Need& need) NEEDS_LOCK;
   void ask_others(bool is_device_full) NEEDS_LOCK;
+  void ask_neighbours(Attempt& attempt, Bytes growth) NEEDS_LOCK;
   void wait_for_other_threads() NEEDS_LOCK;
 
   [[nodiscard]] bool needs_idle_memory(const Lane& lane) const NEEDS_LOCK;

@@ -242,6 +242,14 @@ void SlowPath::ask_others(bool is_device_full) {
   parts_.lock.call_unlocked(MayBlock::kNo, parts_.surroundings.ask_for_memory);
 }
 
+void SlowPath::ask_neighbours(Attempt& attempt, Bytes growth) {
+  if (!attempt.appeal) attempt.appeal = parts_.surroundings.begin_appeal();
+  if (!attempt.appeal) return;
+  bool may_fit = false;
+  parts_.lock.call_unlocked(MayBlock::kYes, [&] { may_fit = attempt.appeal(growth); });
+  if (may_fit) attempt.request.note_neighbours_help();
+}
+
 void SlowPath::wait_for_other_threads() {
   if (driver_calls_.is_empty()) return;
   parts_.lock.call_unlocked(MayBlock::kYes, [&] { driver_calls_.wait(); });

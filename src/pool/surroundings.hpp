@@ -3,16 +3,24 @@
 #include <functional>
 #include <string>
 
+#include "device/cuda/nvml.hpp"
 #include "heap/lanes.hpp"
 
 namespace millpond::core {
 
 /// What the process around a pool tells it, and hears from it.
 struct Surroundings {
+  /// Asks other processes to leave `growth` bytes free on the device, and says whether to try
+  /// again. It may block, so it is called with the pool unlocked. It lives until its request ends,
+  /// and other askers hold back meanwhile.
+  using Appeal = std::function<bool(Bytes growth)>;
+
   int device = 0;
   /// Whether any stream may be waiting for another process.
   std::function<bool()> all_streams_may_stall = [] { return false; };
   NameOf name_of = [](Library) { return "a library"; };
+  /// Empty if there is nobody to ask.
+  std::function<Appeal()> begin_appeal = [] { return nullptr; };
 
   // These are called with the pool unlocked.
 
@@ -22,6 +30,8 @@ struct Surroundings {
   std::function<Bytes()> shared_bytes = [] { return 0; };
   /// A line for the report, or nothing.
   std::function<std::string()> describe_outside = [] { return ""; };
+  /// Every process on the device, if that is known.
+  std::function<std::vector<nvml::Use>()> processes = [] { return std::vector<nvml::Use>(); };
   std::function<Site()> current_site = [] { return nullptr; };
   std::function<void(const std::string& description)> on_overrun = [](const std::string&) {};
   /// Before the pool's first memory. Threads that race there may each call it.

@@ -17,12 +17,15 @@ Descriptor make_socket(int flags) {
   return made;
 }
 
+std::string text_of(const Secret& name) {
+  return concat("millpond-", std::hex, name[0], "-", name[1]);
+}
+
 /// Calls bind or connect.
-int at_name(int (*call)(int, const sockaddr*, socklen_t), int socket, const Secret& name) {
+int at_name(int (*call)(int, const sockaddr*, socklen_t), int socket, const std::string& name) {
   sockaddr_un address{.sun_family = AF_UNIX};
-  const std::string text = concat("millpond-", std::hex, name[0], "-", name[1]);
-  text.copy(&address.sun_path[1], text.size());
-  const auto size = static_cast<socklen_t>(offsetof(sockaddr_un, sun_path) + 1 + text.size());
+  const std::size_t length = name.copy(&address.sun_path[1], sizeof(address.sun_path) - 1);
+  const auto size = static_cast<socklen_t>(offsetof(sockaddr_un, sun_path) + 1 + length);
   return TEMP_FAILURE_RETRY(call(socket, reinterpret_cast<const sockaddr*>(&address), size));
 }
 
@@ -62,8 +65,17 @@ bool wait_for_events(int descriptor, short events, std::chrono::milliseconds pat
 }
 
 Socket Socket::listen(const Secret& name) {
+  std::optional<Socket> made = try_to_listen(text_of(name));
+  if (!made) fail(MILLPOND_DEVICE_ERROR, "bind failed: the name is taken");
+  return *std::move(made);
+}
+
+std::optional<Socket> Socket::try_to_listen(const std::string& name) {
   Descriptor made = make_socket(SOCK_NONBLOCK);
-  if (at_name(bind, made.get(), name) != 0) fail_from_errno("bind");
+  if (at_name(bind, made.get(), name) != 0) {
+    if (errno == EADDRINUSE) return {};
+    fail_from_errno("bind");
+  }
   if (::listen(made.get(), SOMAXCONN) != 0) fail_from_errno("listen");
   return Socket(std::move(made));
 }
@@ -72,13 +84,19 @@ std::optional<Socket> Socket::connect(const Secret& name) {
   Descriptor made = make_socket(SOCK_NONBLOCK);
   int result = 0;
   poll_until([&] {  // A stopped sender's queue may be full.
-    result = at_name(::connect, made.get(), name);
+    result = at_name(::connect, made.get(), text_of(name));
     return result == 0 || errno != EAGAIN;
   });
   if (result != 0) return {};
   if (peer_of(made.get()).uid != geteuid()) {
     fail(MILLPOND_INVALID_ARGUMENT, "the handle's sender is a process of another user");
   }
+  return Socket(std::move(made));
+}
+
+std::optional<Socket> Socket::try_to_connect(const std::string& name) {
+  Descriptor made = make_socket(SOCK_NONBLOCK);
+  if (at_name(::connect, made.get(), name) != 0 || peer_of(made.get()).uid != geteuid()) return {};
   return Socket(std::move(made));
 }
 
@@ -140,6 +158,8 @@ std::optional<Message> Socket::receive() const {
 bool Socket::has_ended() const { return wait_for_events(number(), POLLRDHUP, {}); }
 
 void Socket::shut_down() const { shutdown(number(), SHUT_RDWR); }
+
+int Socket::peer_id() const { return peer_of(number()).pid; }
 
 Descriptor Socket::watch_process() const {
   return Descriptor(

@@ -15,6 +15,10 @@ class Socket {
   static Socket listen(const Secret& name);
   /// Empty if no process of this user listens there.
   static std::optional<Socket> connect(const Secret& name);
+  /// These two take the whole name, and never wait. Empty if the name is taken; and if no process
+  /// of this user takes connections there now.
+  static std::optional<Socket> try_to_listen(const std::string& name);
+  static std::optional<Socket> try_to_connect(const std::string& name);
   /// Empty if nobody of this user could be let in. Never blocks.
   [[nodiscard]] std::optional<Socket> accept() const;
 
@@ -33,6 +37,8 @@ class Socket {
   void shut_down() const;
   /// Becomes readable once the process at the other end has wholly exited. It may be empty.
   [[nodiscard]] Descriptor watch_process() const;
+  /// Of the process at the other end. 0 if this PID namespace does not have it.
+  [[nodiscard]] int peer_id() const;
   [[nodiscard]] int number() const { return descriptor_->get(); }
   [[nodiscard]] const std::shared_ptr<const Descriptor>& descriptor() const { return descriptor_; }
 

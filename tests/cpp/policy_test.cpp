@@ -87,6 +87,23 @@ TEST(Policy, WithNoRoomEverythingIsTriedBeforeARefusal) {
   EXPECT_EQ(steps(pool).back(), kRefuse);
 }
 
+TEST(Policy, OtherProcessesAreAskedLastAndOnlyIfTheDeviceRefuses) {
+  const auto on_a_full_card = [](const Snapshot& pool) {
+    std::vector<Step> taken;
+    for (BlockRequest request(256 * kMiB, kLargePage); taken.empty() || taken.back() != kRefuse;) {
+      taken.push_back(next_step(pool, request, kTuning).step);
+      request.note_step(taken.back());
+      if (taken.back() == kExtend) request.note_refusal(0);
+    }
+    return taken;
+  };
+  Snapshot pool = kAtBudget;
+  EXPECT_THAT(on_a_full_card(pool), ElementsAre(kExtend, kAskOthers, kExtend, kWaitOnHost, kExtend,
+                                                kAskNeighbours, kRefuse));
+  pool.limit = kGiB;
+  EXPECT_THAT(on_a_full_card(pool), testing::Not(testing::Contains(kAskNeighbours)));
+}
+
 TEST(Policy, AHopelessRequestOrdersNoStreams) {
   Snapshot pool = kAtBudget;
   pool.limit = kGiB;

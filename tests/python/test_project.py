@@ -22,6 +22,7 @@ LAYERS = [
     "exchange",
     "share",
     "intercept",
+    "neighbours",
     "abi",
 ]
 

@@ -59,7 +59,7 @@ def described(name, thing):
 
 def python_names():
     lines = [line for name in millpond.__all__ for line in described(name, getattr(millpond, name))]
-    for name in ("run", "doctor", "replay", "view"):
+    for name in ("run", "doctor", "replay", "view", "ps", "top", "trim"):
         flags = re.findall(r"(?<= )--?[a-z]+\b", command(name, "--help").stdout)
         lines += [f"millpond {name} {flag}" for flag in sorted(set(flags))]
     return lines
@@ -86,8 +86,8 @@ def test_the_python_names_and_flags_are_as_pinned():
         ("torch", "torch", "Copy", None),
         ("cuda_core", "cuda.core", "MemoryResource", ["device"]),
         ("rmm", "rmm", "memory_resource", ["device"]),
-        ("dask", "distributed", "Plugin", ["libraries", "limit"]),
-        ("ray", "ray", "setup_hook", ["libraries", "limit"]),
+        ("dask", "distributed", "Plugin", ["libraries", "limit", "lend", "keep", "patience"]),
+        ("ray", "ray", "setup_hook", ["libraries", "limit", "lend", "keep", "patience"]),
     ],
 )
 def test_the_modules_for_other_libraries_keep_their_names(module, needs, name, parameters):

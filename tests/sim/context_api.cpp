@@ -2,6 +2,7 @@
 #include <utility>
 
 #include "machine.hpp"
+#include "shared_cards.hpp"
 
 namespace millpond::sim {
 
@@ -37,6 +38,7 @@ SIM_API cuDeviceGetName(char* name, int size, int /*device*/) {
 SIM_API cuDeviceGetUuid_v2(void* uuid, int device) {
   return call(__func__, kMayFail, [&](Machine& sim) {
     std::memset(uuid, 0xa0 + sim.options.first_visible + device, 16);
+    cards::personalize(device, uuid);
   });
 }
 

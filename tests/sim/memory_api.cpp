@@ -1,4 +1,5 @@
 #include "machine.hpp"
+#include "shared_cards.hpp"
 
 namespace millpond::sim {
 namespace {
@@ -6,7 +7,8 @@ namespace {
 constexpr Bytes kGranularity = 2 * core::kMiB;
 
 Bytes free_bytes(const Machine& sim, int device) {
-  const Bytes used = sim.contexts.at(device).bytes + (device == 0 ? sim.foreign_bytes : 0);
+  const Bytes used = sim.contexts.at(device).bytes + (device == 0 ? sim.foreign_bytes : 0) +
+                     cards::used_outside(device);
   return sim.options.capacity - std::min(sim.options.capacity, used);
 }
 
@@ -15,8 +17,10 @@ std::shared_ptr<Physical> make_physical(Machine& sim, int device, Bytes size) {
   if (size > free_bytes(sim, device)) throw cu::Result{cu::kOutOfMemory};
   Bytes& used = sim.contexts.at(device).bytes;
   used += size;
+  cards::publish(device, used);
   return {new Physical{.device = device, .size = size}, [&used](Physical* memory) {
             used -= memory->size;
+            cards::publish(memory->device, used);
             delete memory;
           }};
 }

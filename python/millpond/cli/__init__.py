@@ -6,7 +6,7 @@ from collections.abc import Sequence
 
 from .. import __version__
 from ..errors import DeviceError
-from . import doctor, replay, run, view
+from . import doctor, ps, replay, run, top, trim, view
 
 
 def main(arguments: Sequence[str] | None = None) -> int:
@@ -16,7 +16,7 @@ def main(arguments: Sequence[str] | None = None) -> int:
     )
     parser.add_argument("--version", action="version", version=f"millpond {__version__}")
     commands = parser.add_subparsers(dest="command", required=True)
-    for command in (run, doctor, replay, view):
+    for command in (run, doctor, replay, view, ps, top, trim):
         command.add_to(commands)
 
     own, program = run.split(words)

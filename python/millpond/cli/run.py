@@ -8,10 +8,11 @@ from typing import Any, NoReturn
 
 from .. import _native
 from ..memory.reports import record
+from ..startup.lending import Lending
 from ..startup.run_options import Launch
 
-_WITH_VALUES = ("--limit", "--record")
-_SWITCHES = ("--stacks", "--report", "--check", "-h", "--help")
+_WITH_VALUES = ("--limit", "--record", "--keep", "--patience")
+_SWITCHES = ("--stacks", "--report", "--check", "--lend", "-h", "--help")
 
 
 def add_to(commands: Any) -> None:
@@ -26,6 +27,9 @@ def add_to(commands: Any) -> None:
     parser.add_argument("--record", metavar="FILE", help="write every allocation to this file")
     parser.add_argument("--stacks", action="store_true", help="record the Python stacks too")
     parser.add_argument("--check", action="store_true", help="poison freed blocks, guard live ones")
+    parser.add_argument("--lend", action="store_true", help="lend idle memory to other processes")
+    parser.add_argument("--keep", metavar="SIZE", help="never lend below this much per device")
+    parser.add_argument("--patience", metavar="SECONDS", type=float, help="wait for a full GPU")
     parser.set_defaults(main=main)
 
 
@@ -51,6 +55,9 @@ def main(options: argparse.Namespace) -> NoReturn:
     settings = [os.environ.get("MILLPOND"), "check" if options.check else None]
     if options.limit is not None:
         settings.append(f"limit={_native.parse_size(options.limit)}")
+    lending = Lending(options.lend or None, options.keep, options.patience)
+    lending.apply()  # It refuses what MILLPOND rules out.
+    settings += lending.as_settings()
     if options.record is not None:
         with record(options.record):
             options.record = os.path.abspath(options.record)

@@ -1,0 +1,52 @@
+#include "neighbours/giving.hpp"
+
+#include "base/interruption.hpp"
+#include "pool/process.hpp"
+
+namespace millpond::core {
+namespace {
+
+constexpr std::chrono::seconds kLongestCapture{1};
+
+/// A trim to this stays at `keep` or above, though its last page overshoots. A segment may have any
+/// size, so with those no trim is sure to.
+Bytes lowest_target(const Pool& pool, Bytes keep) {
+  if (keep == 0) return 0;
+  return pool.stitches() ? round_up(keep, kSmallPage) + kLargePage - kSmallPage : kUnlimited;
+}
+
+/// A capture that begins after the wait is safe too: the trim then frees less.
+void wait_for_captures(Pool& pool) {
+  const auto deadline = std::chrono::steady_clock::now() + kLongestCapture;
+  poll_until([&] {
+    if (pool.may_synchronize()) return true;
+    if (std::chrono::steady_clock::now() < deadline) return false;
+    fail(MILLPOND_DEVICE_ERROR, "it is capturing a graph, or its GPU has failed");
+  });
+}
+
+Bytes give_back(Pool& pool, Bytes wanted, Bytes lowest) {
+  wait_for_captures(pool);
+  const Bytes held = pool.stats().held_bytes;
+  pool.trim(std::max(excess(held, wanted), lowest));
+  return excess(held, pool.stats().held_bytes);
+}
+
+}  // namespace
+
+Bytes lendable(Pool& pool) {
+  const Settings settings = Process::get().settings();
+  const millpond_stats stats = pool.stats();
+  if (!settings.lends || stats.held_bytes <= lowest_target(pool, settings.keep)) return 0;
+  const Bytes staying = std::max({stats.live_bytes, stats.private_bytes, settings.keep});
+  return round_down(excess(stats.held_bytes, staying), kSmallPage);
+}
+
+Bytes lend(Pool& pool, Bytes wanted) {
+  if (lendable(pool) == 0) return 0;
+  return give_back(pool, wanted, lowest_target(pool, Process::get().settings().keep));
+}
+
+Bytes give_all_idle(Pool& pool) { return give_back(pool, kUnlimited, 0); }
+
+}  // namespace millpond::core

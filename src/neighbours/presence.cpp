@@ -1,0 +1,122 @@
+#include "neighbours/presence.hpp"
+
+#include "neighbours/giving.hpp"
+#include "pool/process.hpp"
+#include "share/lifecycle.hpp"
+
+namespace millpond::core {
+namespace {
+
+/// So that a description fits one message.
+constexpr std::size_t kLongestLibraryName = 64;
+
+void keep_bound(std::optional<Socket>& socket, const std::string& name) {
+  if (socket && socket->descriptor()->is_intact()) return;
+  socket.reset();
+  socket = Socket::try_to_listen(name);
+}
+
+}  // namespace
+
+Presence::Waiting::Waiting(int device, Bytes awaited)
+    : device_(device),
+      awaited_(awaited),
+      since_(std::chrono::steady_clock::now().time_since_epoch()) {
+  const std::lock_guard guard(get().mutex_);
+  get().waiting_.push_back(this);
+}
+
+Presence::Waiting::~Waiting() {
+  const std::lock_guard guard(get().mutex_);
+  get().waiting_.remove(this);
+}
+
+Presence& Presence::get() { return of_this_process<Presence>(); }
+
+void Presence::add_pool(int device) {
+  const std::lock_guard guard(mutex_);
+  lender_names_.try_emplace(device);
+}
+
+void Presence::renew() {
+  const bool lends = Process::get().settings().lends;
+  const std::vector<int> pools = devices();
+  if (pools.empty()) return;
+  {
+    const std::lock_guard guard(mutex_);
+    if (token_.empty()) token_ = names::make_token();
+    keep_bound(listener_, names::of_process(token_));
+  }
+  for (const int device : pools) {
+    const auto gpu = lends && device >= 0 ? std::optional(gpu_of(device)) : std::nullopt;
+    const std::lock_guard guard(mutex_);
+    std::optional<Socket>& name = lender_names_[device];
+    gpu ? keep_bound(name, names::of_lender(*gpu, token_)) : name.reset();
+  }
+}
+
+std::optional<Socket> Presence::listener() {
+  const std::lock_guard guard(mutex_);
+  return listener_;
+}
+
+names::Token Presence::token() {
+  const std::lock_guard guard(mutex_);
+  return token_;
+}
+
+Uuid Presence::gpu_of(int device) {
+  if (device < 0) return {};
+  if (const std::lock_guard guard(mutex_); gpus_.contains(device)) return gpus_[device];
+  const Uuid gpu = Process::get().driver().uuid_of(device);
+  const std::lock_guard guard(mutex_);
+  return gpus_[device] = gpu;
+}
+
+std::optional<int> Presence::device_of(const Uuid& gpu) {
+  for (const int device : devices()) {
+    if (device >= 0 && gpu_of(device) == gpu) return device;
+  }
+  return {};
+}
+
+std::vector<int> Presence::devices() {
+  const std::lock_guard guard(mutex_);
+  std::vector<int> all;
+  all.reserve(lender_names_.size());
+  for (const auto& [device, name] : lender_names_) all.push_back(device);
+  return all;
+}
+
+Description Presence::describe() {
+  Description description;
+  for (const int device : devices()) description.pools.push_back(describe(device));
+  return description;
+}
+
+PoolRow Presence::describe(int device) {
+  Process& process = Process::get();
+  Pool& pool = process.pool(device);
+  const millpond_stats stats = pool.stats();
+  PoolRow row{device, gpu_of(device)};
+  row.figures = {{figure::kLive, stats.live_bytes}, {figure::kHeld, stats.held_bytes}};
+  if (device >= 0 && process.settings().lends) row.figures[figure::kLendable] = lendable(pool);
+
+  for (Library library = 0; const char* name = process.name_of(library); ++library) {
+    const Bytes live = pool.with_ledger(
+        [&](const Ledger& ledger) { return ledger.of(library).all.requested_bytes.current; });
+    if (live > 0)
+      row.figures["by_library/" + std::string(name).substr(0, kLongestLibraryName)] += live;
+  }
+
+  const std::lock_guard guard(mutex_);
+  for (const Waiting* request : waiting_) {
+    if (request->device_ != device) continue;
+    Bytes& least = row.figures.try_emplace(figure::kAwaited, kUnlimited).first->second;
+    least = std::min(least, request->awaited_.load());
+    row.waiting_since = std::max(row.waiting_since, request->since_);
+  }
+  return row;
+}
+
+}  // namespace millpond::core
