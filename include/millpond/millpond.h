@@ -176,6 +176,11 @@ MILLPOND_API millpond_status millpond_find_block(const void* pointer, millpond_b
 MILLPOND_API millpond_status millpond_set_limit(int device, uint64_t bytes);
 /* The same for every pool, present and future, the dry one aside. Starts no driver. */
 MILLPOND_API millpond_status millpond_set_every_limit(uint64_t bytes);
+/* The same, from a size such as "20GiB" or a percentage of each device's capacity such as "80%". */
+MILLPOND_API millpond_status millpond_set_every_limit_text(const char* text);
+/* What such a text comes to on a device of `capacity` bytes. */
+MILLPOND_API millpond_status millpond_parse_limit(const char* text, uint64_t capacity,
+                                                  uint64_t* bytes);
 /* A further limit on the whole pool, in the name of a library. The lowest holds. To cap only that
  * library, use the next function. */
 MILLPOND_API millpond_status millpond_set_limit_as(int device, millpond_library library,

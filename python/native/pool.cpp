@@ -153,6 +153,11 @@ void bind_pool(nb::module_& module) {
     return result_of<uint64_t>(millpond_get_library_limit, device, library_named(library));
   });
   module.def("set_every_limit", [](uint64_t bytes) { check(millpond_set_every_limit(bytes)); });
+  module.def("set_every_limit_text",
+             [](const char* text) { check(millpond_set_every_limit_text(text)); });
+  module.def("parse_limit", [](const char* text, uint64_t capacity) {
+    return result_of<uint64_t>(millpond_parse_limit, text, capacity);
+  });
 }
 
 }  // namespace millpond::python

@@ -22,7 +22,16 @@ millpond_status millpond_set_limit(int device, uint64_t bytes) {
 }
 
 millpond_status millpond_set_every_limit(uint64_t bytes) {
-  return guarded([&] { Process::get().set_every_limit(limit_of(bytes)); });
+  return guarded([&] { Process::get().set_every_limit(std::optional<Limit>(limit_of(bytes))); });
+}
+
+millpond_status millpond_parse_limit(const char* text, uint64_t capacity, uint64_t* bytes) {
+  return guarded(
+      [&] { required(bytes, "bytes") = Limit::parse(&required(text, "text")).of(capacity); });
+}
+
+millpond_status millpond_set_every_limit_text(const char* text) {
+  return guarded([&] { Process::get().set_every_limit(Limit::parse(&required(text, "text"))); });
 }
 
 millpond_status millpond_set_limit_as(int device, millpond_library library, uint64_t bytes) {

@@ -37,7 +37,7 @@ void apply(Settings& settings, std::string_view item) {
   } else if (bare && name == "check") {
     settings.checks = true;
   } else if (name == "limit") {
-    settings.limit = lowercase(value) == "none" ? std::nullopt : std::optional(parse_size(value));
+    settings.limit = lowercase(value) == "none" ? std::nullopt : std::optional(Limit::parse(value));
   } else if (name == "backing") {
     settings.segments = is_second(name, value, "vmm", "malloc");
   } else if (name == "fence") {
@@ -61,7 +61,7 @@ void apply(Settings& settings, std::string_view item) {
     settings.driver = value;
   } else {
     fail(MILLPOND_INVALID_ARGUMENT, "unknown setting '", item,
-         "'; the settings are off, check, lend, keep=, patience=, visible=, limit=, backing=, "
+         "'; the settings are on, off, check, lend, keep=, patience=, visible=, limit=, backing=, "
          "fence=, waits=, jax=, native= and driver=");
   }
 }

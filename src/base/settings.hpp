@@ -13,7 +13,7 @@ enum class NativeMode { kOff, kWatch, kPool };
 /// The contents of the MILLPOND variable. docs/settings.md describes each.
 struct Settings {
   bool enabled = true;
-  std::optional<Bytes> limit;
+  std::optional<Limit> limit;
   bool checks = false;
   bool segments = false;
   bool context_fences = false;

@@ -56,4 +56,17 @@ std::string format_address(Address address);
 /// Reads "4096", "512MiB", "1.5 GB" or "20g". A bare K, M, G or T is binary.
 Bytes parse_size(std::string_view text);
 
+/// The most that a pool may hold: a size, or a percentage of its device's capacity.
+class Limit {
+ public:
+  explicit Limit(Bytes size) : size_(size) {}
+  /// Reads a size, or "80%".
+  static Limit parse(std::string_view text);
+  [[nodiscard]] Bytes of(Bytes capacity) const;
+
+ private:
+  Bytes size_;
+  long double percent_ = 0;
+};
+
 }  // namespace millpond::core

@@ -10,6 +10,14 @@
 #include "device/host/host_device.hpp"
 
 namespace millpond::core {
+namespace {
+
+void apply_limit(Pool& pool, std::optional<Limit> limit) {
+  const Bytes capacity = pool.device().traits().capacity;
+  pool.set_limit(0, limit ? std::optional(limit->of(capacity)) : std::nullopt);
+}
+
+}  // namespace
 
 Process::Process() {
   fork_generation();  // So that a fork takes the descriptors' lock after ours, as a recorder does.
@@ -155,7 +163,7 @@ Pool& Process::make_pool(int device) {
   const std::lock_guard guard(mutex_);
   if (Pool* rival = existing(device)) return *rival;
   if (device != MILLPOND_DRY) {
-    made->set_limit(0, settings_->limit);
+    apply_limit(*made, settings_->limit);
     made->set_recorder(recorder_);
   }
   pools_[slot_of(device)] = made.get();
@@ -168,14 +176,14 @@ void Process::reset_dry() {
   delete pools_[slot_of(MILLPOND_DRY)].exchange(nullptr);
 }
 
-void Process::set_every_limit(std::optional<Bytes> limit) {
+void Process::set_every_limit(std::optional<Limit> limit) {
   settings();
   {
     const std::lock_guard guard(mutex_);
     settings_->limit = limit;
   }
   any_pool([&](int device, Pool& pool) {
-    if (device != MILLPOND_DRY) pool.set_limit(0, limit);
+    if (device != MILLPOND_DRY) apply_limit(pool, limit);
     return false;
   });
 }

@@ -66,7 +66,7 @@ class Process {
   void reset_dry();
   /// Puts an empty pool with the same limits in the place of the device's, which is abandoned.
   void replace_pool(int device);
-  void set_every_limit(std::optional<Bytes> limit);
+  void set_every_limit(std::optional<Limit> limit);
   void note_all_streams_may_stall() { all_streams_may_stall_ = true; }
 
   Library library_named(const std::string& name);

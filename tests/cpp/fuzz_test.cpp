@@ -64,8 +64,13 @@ TEST_F(Fuzz, Settings) {
   run(MILLPOND_INVALID_ARGUMENT, [&] {
     const Settings settings =
         Settings::parse(damaged("limit=1.5GiB, check,backing=malloc,waits=off,driver=x"));
-    EXPECT_LT(settings.limit.value_or(0), Bytes{1} << 63);
+    EXPECT_LT(settings.limit.value_or(Limit(0)).of(kGiB), Bytes{1} << 63);
   });
+}
+
+TEST_F(Fuzz, APercentageIsWithinTheCapacity) {
+  run(MILLPOND_INVALID_ARGUMENT,
+      [&] { EXPECT_LE(Limit::parse(damaged("87.5") + "%").of(kGiB), kGiB); });
 }
 
 TEST_F(Fuzz, SizesInBytesAreExact) {

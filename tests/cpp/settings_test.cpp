@@ -5,10 +5,20 @@ namespace {
 
 TEST(Settings, AreReadAsPeopleWriteThem) {
   const Settings settings = Settings::parse(" Limit = 1.5 GiB, backing=MALLOC ,,fence=context,off");
-  EXPECT_EQ(settings.limit, 1536 * kMiB);
+  EXPECT_EQ(settings.limit.value_or(Limit(0)).of(kGiB), 1536 * kMiB);
   EXPECT_TRUE(settings.segments && settings.context_fences && !settings.enabled);
   EXPECT_EQ(parse_size("2GB"), 2'000'000'000);
   EXPECT_EQ(parse_size("4096"), 4096);
+}
+
+TEST(Settings, TakeALimitAsAPercentageOfTheCapacity) {
+  EXPECT_EQ(Settings::parse("limit = 12.5 %").limit.value_or(Limit(0)).of(8 * kGiB), kGiB);
+  EXPECT_EQ(Limit::parse("100%").of(80 * kGiB + 1), 80 * kGiB + 1);
+  EXPECT_EQ(Limit::parse("70%").of(10 * kGiB), 7 * kGiB);
+  EXPECT_EQ(Limit::parse("0%").of(kGiB), 0);
+  for (const char* text : {"%", "101%", "-1%", "nan%", "inf%", "5GiB%", "5%%", "1e1%"}) {
+    expect_failure(MILLPOND_INVALID_ARGUMENT, "not a percentage", [&] { Limit::parse(text); });
+  }
 }
 
 TEST(Settings, NameWhatIsWrong) {

@@ -53,18 +53,25 @@ def trim(device: object = None) -> None:
 
 
 def set_limit(limit: int | str | None, device: object = None) -> None:
-    """Cap what a pool holds, in bytes or as "20GiB". By default, every pool gets this cap."""
+    """Cap what a pool holds, in bytes, as "20GiB", or as "80%" of its device's capacity.
+
+    By default, every pool gets this cap.
+    """
     size = parse_limit(limit)
-    if device is None:
-        _native.set_every_limit(size)
+    if device is not None:
+        index = device_index(device)
+        _native.set_limit(index, parse_limit(limit, _native.device_info(index)[1]))
+    elif isinstance(limit, str):
+        _native.set_every_limit_text(limit)
     else:
-        _native.set_limit(device_index(device), size)
+        _native.set_every_limit(size)
 
 
-def parse_limit(limit: int | str | None) -> int:
+def parse_limit(limit: int | str | None, capacity: int = 0) -> int:
+    """The bytes that a limit comes to on a device of this capacity."""
     if limit is None:
         return _native.NO_LIMIT
-    size = _native.parse_size(limit) if isinstance(limit, str) else operator.index(limit)
+    size = _native.parse_limit(limit, capacity) if isinstance(limit, str) else operator.index(limit)
     if not 0 <= size < 2**63:
         raise ValueError(f"a limit is from 0 to 2**63 - 1 bytes, not {size}")
     return size

@@ -17,7 +17,7 @@ from ..interop.adapter import Adapter
 from ..interop.monkeypatch import Function, all_or_nothing, wraps
 from ..interop.versions import Unsupported
 from ..libraries import INSTALLABLE, MODULES
-from ..memory.controls import parse_limit
+from ..memory.controls import parse_limit, set_limit
 
 _OLDEST_DRIVER = 12000
 
@@ -32,16 +32,16 @@ def install(libraries: Iterable[str] | str | None = None, limit: int | str | Non
     Call it before the GPU is used. If it raises, nothing has changed. A library that is too old is
     left alone with a warning, unless `libraries` names it. MILLPOND=off disables all of this.
     """
-    size = parse_limit(limit)
+    parse_limit(limit)
     names = _chosen(libraries)
     if libraries is not None:
         for name in names:
             if not is_available(name):
                 raise InstallError(f"{name} was asked for by name, but cannot be imported")
-    _install(names, limit, size, are_named=libraries is not None)
+    _install(names, limit, are_named=libraries is not None)
 
 
-def _install(names: list[str], limit: int | str | None, size: int, are_named: bool = False) -> None:
+def _install(names: list[str], limit: int | str | None, are_named: bool = False) -> None:
     global _last_limit
     if not _native.is_enabled():
         return
@@ -51,7 +51,7 @@ def _install(names: list[str], limit: int | str | None, size: int, are_named: bo
         present = {name: _try_to_prepare(name, tolerated) for name in names if _is_imported(name)}
         _native.install_tap()
         if limit is not None:
-            _native.set_every_limit(size)
+            set_limit(limit)
             _last_limit = limit
         for name in names:
             if name in present:
@@ -144,7 +144,7 @@ class _InstallWhenUnpickled:
     )
 
     def __reduce__(self) -> tuple[Any, ...]:
-        arguments = sorted(_requested), _last_limit, parse_limit(_last_limit)
+        arguments = sorted(_requested), _last_limit
         return exec, (self.SOURCE, {"home": str(Path(__file__).parents[2]), "a": arguments})
 
 
