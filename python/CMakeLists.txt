@@ -9,6 +9,10 @@ target_include_directories(_native PRIVATE ${PROJECT_SOURCE_DIR})
 target_link_libraries(_native PRIVATE millpond ${CMAKE_DL_LIBS})
 set_target_properties(_native PROPERTIES INSTALL_RPATH "$ORIGIN/lib")
 install(TARGETS _native LIBRARY DESTINATION .)
+if(SKBUILD)
+  # Beside the package. An editable install's own .pth file sorts before it, as it must.
+  install(FILES millpond.pth DESTINATION ${SKBUILD_PLATLIB_DIR})
+endif()
 
 # The shim's sources ship too, since another PyTorch may be installed later.
 set(shim_dir ${CMAKE_CURRENT_BINARY_DIR}/shim)

@@ -1,5 +1,6 @@
 """Each way of installing, into a fresh environment outside the checkout. Needs a package index."""
 
+import os
 import shutil
 import subprocess
 import sys
@@ -12,8 +13,9 @@ PROJECT = Path(__file__).parents[2]
 pytestmark = pytest.mark.timeout(1200)
 
 
-def run(*command, cwd=None):
-    result = subprocess.run(command, cwd=cwd, capture_output=True, text=True)
+def run(*command, cwd=None, **environment):
+    environment = {**os.environ, **environment}
+    result = subprocess.run(command, cwd=cwd, env=environment, capture_output=True, text=True)
     assert result.returncode == 0, result.stdout + result.stderr
     return result.stdout
 
@@ -40,6 +42,9 @@ def test_the_main_job_runs(source, tmp_path):
         shutil.copytree(PROJECT / folder, tmp_path / folder)
     assert " held " in run(programs / "millpond", "run", "examples/demo.py", cwd=tmp_path)
     assert "millpond" in run(programs / "millpond", "doctor", cwd=tmp_path)
+    has_started = [programs / "python", "-c", "import sys; print('millpond' in sys.modules)"]
+    assert run(*has_started, cwd=tmp_path, MILLPOND="on") == "True\n"
+    assert run(*has_started, cwd=tmp_path, MILLPOND="limit=1GiB") == "False\n"
 
     (package,) = programs.parent.glob("lib/*/site-packages/millpond")
     for name in ("py.typed", "_native.pyi", "shims/torch/allocator.cpp", "include/millpond"):

@@ -55,6 +55,9 @@ def test_run_can_be_switched_off(tmp_path):
     [
         ([], "", "name a script"),
         (["--limit", "much", "job.py"], "", "much"),
+        (["--limit", "120%", "job.py"], "", "not a percentage"),
+        (["--limit", "1GiB,off", "job.py"], "", "not a size"),
+        (["--record", "job.sh", "3"], "", "would overwrite job.sh"),
         (["job.py"], "backing=paper", "backing is vmm or malloc"),
     ],
 )

@@ -1,24 +1,27 @@
-"""`millpond run` puts this folder on PYTHONPATH, so that every child interpreter runs this."""
+"""`millpond run` puts this folder on PYTHONPATH, so that every Python under it runs this.
 
-import importlib.machinery
-import importlib.util
+That may be any version, even 2.7, with or without the package. Hence the plain syntax.
+"""
+
 import os
 import sys
 
-
-def _run_the_hidden_sitecustomize() -> None:
-    here = os.path.dirname(__file__)
-    sys.path[:] = [entry for entry in sys.path if entry != here]
-    spec = importlib.machinery.PathFinder.find_spec("sitecustomize")
-    if spec is not None and spec.loader is not None:
-        sys.modules["sitecustomize"] = module = importlib.util.module_from_spec(spec)
-        spec.loader.exec_module(module)
-
-
+_this = sys.modules.pop("sitecustomize")
+sys.path[:] = [entry for entry in sys.path if entry != os.path.dirname(__file__)]
 try:
-    _run_the_hidden_sitecustomize()
+    __import__("sitecustomize")  # The one that this hides.
+except ImportError as _error:
+    if not str(_error).rstrip("'").endswith("sitecustomize"):
+        raise
 finally:
-    if importlib.util.find_spec("millpond") is not None:  # A child may be another Python.
-        from millpond.startup import run_options
-
-        run_options.start()
+    sys.modules.setdefault("sitecustomize", _this)
+    try:
+        __import__("millpond.startup.automatic")
+    except ImportError as _error:
+        # Only of the command itself: a script may parse what the tools under it print.
+        _launch = __import__("json").loads(os.environ.get("_MILLPOND_LAUNCH", "{}"))
+        if _launch.get("pid") == os.getpid():
+            sys.stderr.write(
+                "millpond: " + sys.executable + " runs without the pool, because it cannot "
+                "import this millpond (" + str(_error) + "). Install it there.\n"
+            )

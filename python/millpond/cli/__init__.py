@@ -6,7 +6,7 @@ from collections.abc import Sequence
 
 from .. import __version__
 from ..errors import DeviceError
-from . import doctor, ps, replay, run, top, trim, view
+from . import compare, doctor, ps, replay, run, top, trim, view
 
 
 def main(arguments: Sequence[str] | None = None) -> int:
@@ -16,10 +16,10 @@ def main(arguments: Sequence[str] | None = None) -> int:
     )
     parser.add_argument("--version", action="version", version=f"millpond {__version__}")
     commands = parser.add_subparsers(dest="command", required=True)
-    for command in (run, doctor, replay, view, ps, top, trim):
+    for command in (run, compare, doctor, replay, view, ps, top, trim):
         command.add_to(commands)
 
-    own, program = run.split(words)
+    own, program = (compare if words[:1] == ["compare"] else run).split(words)
     options = parser.parse_args(own, argparse.Namespace(program=program))
     try:
         return int(options.main(options))

@@ -1,28 +1,32 @@
-"""`millpond run`: start an unchanged Python program, and its children, on the pool."""
+"""`millpond run`: start any command, with every Python process under it on the pool."""
 
 import argparse
 import os
+import signal
 import sys
 from pathlib import Path
-from typing import Any, NoReturn
+from typing import Any
 
 from .. import _native
+from ..memory.controls import parse_limit
 from ..memory.reports import record
 from ..startup.lending import Lending
 from ..startup.run_options import Launch
+from .commands import CommandNotFound, resolve, split_options
 
 _WITH_VALUES = ("--limit", "--record", "--keep", "--patience")
 _SWITCHES = ("--stacks", "--report", "--check", "--lend", "-h", "--help")
+LIMIT_HELP = "the most to hold per device, as in 20GiB or 80%%"
 
 
 def add_to(commands: Any) -> None:
     parser = commands.add_parser(
         "run",
-        help="run a Python program on the pool",
-        usage="millpond run [OPTIONS] SCRIPT|-m MODULE [ARGS]",
+        help="run a script or any command on the pool",
+        usage="millpond run [OPTIONS] COMMAND|SCRIPT|-m MODULE [ARGS]",
         allow_abbrev=False,
     )
-    parser.add_argument("--limit", metavar="SIZE", help="the most to hold per device, as in 20GiB")
+    parser.add_argument("--limit", metavar="SIZE", help=LIMIT_HELP)
     parser.add_argument("--report", action="store_true", help="print the peaks at exit")
     parser.add_argument("--record", metavar="FILE", help="write every allocation to this file")
     parser.add_argument("--stacks", action="store_true", help="record the Python stacks too")
@@ -34,38 +38,64 @@ def add_to(commands: Any) -> None:
 
 
 def split(words: list[str]) -> tuple[list[str], list[str]]:
-    """Separate millpond's own arguments from the program's, which argparse must not see."""
     if words[:1] != ["run"]:
         return words, []
-    end = 1
-    while end < len(words) and words[end].partition("=")[0] in _WITH_VALUES + _SWITCHES:
-        end += 2 if words[end] in _WITH_VALUES else 1
-    return words[:end], words[end:]
+    return split_options(words, _WITH_VALUES, _SWITCHES)
 
 
-def main(options: argparse.Namespace) -> NoReturn:
-    if options.record is not None and options.record.endswith(".py"):
+def main(options: argparse.Namespace) -> int:
+    if options.record is not None and _is_program(options.record):
         raise ValueError(f"--record would overwrite {options.record}: name a file to record to")
-    if not options.program:
-        raise ValueError("name a script, or a module with -m")
     if options.stacks and options.record is None:
         raise ValueError("--stacks needs --record FILE")
     # Python would carry on past a bad setting or path that it met at start-up.
     _native.is_enabled()
-    settings = [os.environ.get("MILLPOND"), "check" if options.check else None]
-    if options.limit is not None:
-        settings.append(f"limit={_native.parse_size(options.limit)}")
+    settings = ["on", os.environ.get("MILLPOND"), "check" if options.check else None]
     lending = Lending(options.lend or None, options.keep, options.patience)
     lending.apply()  # It refuses what MILLPOND rules out.
-    settings += lending.as_settings()
+    settings += [limit_setting(options.limit), *lending.as_settings()]
+    try:
+        command = resolve(options.program)
+    except CommandNotFound as error:
+        return _refuse(error, 127)
     if options.record is not None:
         with record(options.record):
             options.record = os.path.abspath(options.record)
+    launch = Launch(os.getpid(), options.report, options.record, options.stacks)
+    environment = {**pooled_environment(settings), **launch.as_environment()}
+    for number in (signal.SIGPIPE, signal.SIGXFSZ):  # Python ignores them, and exec keeps that.
+        signal.signal(number, signal.SIG_DFL)
+    try:
+        os.execve(command[0], command, environment)
+    except OSError as error:
+        return _refuse(f"cannot start {command[0]!r}: {error.strerror}", 126)
+
+
+def limit_setting(limit: str | None) -> str | None:
+    parse_limit(limit)
+    return None if limit is None else f"limit={limit}"
+
+
+def pooled_environment(settings: list[str | None]) -> dict[str, str]:
+    """Two things start millpond, since a command may replace either: `on`, and PYTHONPATH."""
     paths = [str(Path(__file__).parents[1] / "bootstrap"), os.environ.get("PYTHONPATH")]
-    environment = {
+    return {
         **os.environ,
-        **Launch(os.getpid(), options.report, options.record, options.stacks).as_environment(),
         "MILLPOND": ",".join(filter(None, settings)),
         "PYTHONPATH": os.pathsep.join(filter(None, paths)),
     }
-    os.execve(sys.executable, [sys.executable, *options.program], environment)
+
+
+def _is_program(name: str) -> bool:
+    if name.endswith((".py", ".sh")):
+        return True
+    if not os.path.isfile(name):
+        return False
+    with open(name, "rb") as file:
+        return file.read(4).startswith((b"#!", b"\x7fELF"))
+
+
+def _refuse(reason: object, status: int) -> int:
+    """The statuses are a shell's."""
+    print(f"millpond run: {reason}", file=sys.stderr)
+    return status

@@ -1,4 +1,4 @@
-"""What `millpond run` asks of the interpreters under it."""
+"""What `millpond run` and `compare` ask of the interpreters under them."""
 
 import atexit
 import dataclasses
@@ -20,14 +20,20 @@ class Launch:
     reports: bool = False
     recording: str | None = None
     stacks: bool = False
+    witness: str | None = None
+    """A file that every Python makes once it has millpond."""
 
     def as_environment(self) -> dict[str, str]:
-        return {_VARIABLE: json.dumps(dataclasses.asdict(self))}
+        """Leaves out what is not asked for, which another release's Python may not know."""
+        asked = {name: value for name, value in dataclasses.asdict(self).items() if value}
+        return {_VARIABLE: json.dumps(asked)}
 
 
 def start() -> None:
     install()
     launch = Launch(**json.loads(os.environ.get(_VARIABLE, "{}")))
+    if launch.witness is not None:
+        Path(launch.witness).touch()
     if launch.recording is not None:
         arguments = Path(launch.recording), launch
         _record(*arguments)
