@@ -123,8 +123,12 @@ class CupyAllocator {
     nb::object memory = blank(memory_type_);
     void* block = nullptr;
     millpond_stream stream = pointer_at(current_stream_(device));
-    const millpond_status status =
-        with_collection([&] { return millpond_allocate(device, size, stream, library_, &block); });
+    const auto request = [&] { return millpond_allocate(device, size, stream, library_, &block); };
+    millpond_status status = with_collection(request);
+    if (status == MILLPOND_OUT_OF_MEMORY &&
+        nb::cast<bool>(glue_.attr("release_earlier_memory")(device))) {
+      status = request();
+    }
     if (status == MILLPOND_OUT_OF_MEMORY) {
       const nb::str report(millpond_last_error());
       const nb::object error = glue_.attr("out_of_memory_error")(rounded(size), device, report);

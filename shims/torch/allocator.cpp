@@ -3,6 +3,7 @@
 
 #include "checkpoints.hpp"
 #include "cudnn_search.hpp"
+#include "predecessor.hpp"
 #include "settings.hpp"
 #include "sharing.hpp"
 #include "snapshot.hpp"
@@ -25,6 +26,17 @@ class Allocator final : public cca::CUDAAllocator {
  public:
   explicit Allocator(cca::CUDAAllocator& stock) : stock_(stock) {}
 
+  /// For when PyTorch's own allocator has started. Its settings carry over.
+  void take_over() {
+    device_count_ = static_cast<unsigned char>(c10::cuda::device_count());
+    for (DeviceIndex device = 0; device < c10::cuda::device_count(); ++device) {
+      const double fraction = stock_.getMemoryFraction(device);
+      if (fraction < 1) setMemoryFraction(fraction, device);
+    }
+    is_enabled_ = stock_.isEnabled();
+    Predecessor::adopt(stock_, blocks_.pools);
+  }
+
   std::string name() override { return backend_name(); }
   bool initialized() override { return device_count_ > 0; }
   void init(int device_count) override {
@@ -43,6 +55,7 @@ class Allocator final : public cca::CUDAAllocator {
       return {pointer, pointer, &Blocks::free_uncached, place};
     }
     cudaStream_t stream = Blocks::announce(c10::cuda::getCurrentCUDAStream(device));
+    if (old() != nullptr && old()->serves(device, stream)) return stock_.allocate(size);
     void* block = blocks_.allocate(device, size, stream);
     return {block, block, &Blocks::deleter, place};
   }
@@ -53,10 +66,15 @@ class Allocator final : public cca::CUDAAllocator {
   void* raw_alloc_with_stream(size_t size, cudaStream_t stream) override {
     const DeviceIndex device = current_device_with_context();
     Blocks::announce(c10::cuda::getCurrentCUDAStream(device));
-    return caches() ? blocks_.allocate(device, size, stream) : Blocks::allocate_uncached(size);
+    if (!caches()) return Blocks::allocate_uncached(size);
+    if (old() != nullptr && old()->serves(device, stream)) {
+      return stock_.raw_alloc_with_stream(size, stream);
+    }
+    return blocks_.allocate(device, size, stream);
   }
   void raw_delete(void* pointer) override {
     const millpond_status status = blocks_.free(pointer);
+    if (status == MILLPOND_UNKNOWN_POINTER && old() != nullptr && old()->free(pointer)) return;
     if (status == MILLPOND_UNKNOWN_POINTER && !caches()) {
       Blocks::free_uncached(pointer);
     } else {
@@ -72,10 +90,12 @@ class Allocator final : public cca::CUDAAllocator {
   void recordStream(const c10::DataPtr& data, c10::cuda::CUDAStream stream) override {
     const millpond_status status =
         millpond_record_stream_of(data.get(), stream.device_index(), Blocks::announce(stream));
-    if (status != MILLPOND_UNKNOWN_POINTER) require(status);
+    if (status != MILLPOND_UNKNOWN_POINTER) return require(status);
+    if (old() != nullptr) stock_.recordStream(data, stream);  // It ignores what is not its own.
   }
   void* getBaseAllocation(void* pointer, size_t* size) override {
     const millpond_block block = block_at(pointer);
+    if (block.base == nullptr && old() != nullptr) return stock_.getBaseAllocation(pointer, size);
     TORCH_CHECK(block.base != nullptr, "invalid device pointer: ", pointer);
     if (size != nullptr) *size = block.size;
     return block.base;
@@ -95,10 +115,11 @@ class Allocator final : public cca::CUDAAllocator {
       for (const DeviceIndex device : gpus_in_use()) millpond_private_collect(device);
     } else if (const auto search = CudnnSearch::end()) {
       // Its workspace goes. The rest is every library's working set, and would be mapped again.
-      require(millpond_trim_to(search->device, search->held_before));
+      return require(millpond_trim_to(search->device, search->held_before));
     } else {
       for (const DeviceIndex device : gpus_in_use()) require(millpond_trim(device));
     }
+    if (old() != nullptr) old()->empty_cache(pool);
   }
 
   double getMemoryFraction(DeviceIndex device) override {
@@ -111,45 +132,57 @@ class Allocator final : public cca::CUDAAllocator {
     const auto bytes = static_cast<uint64_t>(fraction * static_cast<double>(capacity_of(device)));
     require(
         millpond_set_library_limit(device, library(), fraction < 1 ? bytes : MILLPOND_NO_LIMIT));
+    if (old() != nullptr) stock_.setMemoryFraction(fraction, device);
     const std::lock_guard guard(mutex_);
     fractions_[device] = fraction;
   }
 
   cca::DeviceStats getDeviceStats(DeviceIndex device) override {
     blocks_.pools.end_failed_captures();
-    return blocks_.statistics.of(checked(device));
+    cca::DeviceStats stats = blocks_.statistics.of(checked(device));
+    if (old() != nullptr) old()->add_statistics(device, stats);
+    return stats;
   }
   void resetAccumulatedStats(DeviceIndex device) override {
     blocks_.statistics.reset_totals(checked(device));
+    if (old() != nullptr) stock_.resetAccumulatedStats(device);
   }
   void resetPeakStats(DeviceIndex device) override {
     blocks_.statistics.reset_peaks(checked(device));
+    if (old() != nullptr) old()->reset_peaks(device);
   }
   std::vector<cca::StreamSegmentSize> getExpandableSegmentSizes(DeviceIndex /*device*/) override {
     return {};
   }
 
   void beginAllocateToPool(DeviceIndex device, MempoolId_t pool, Pools::Filter filter) override {
+    if (old() != nullptr) return old()->begin_route(device, pool, filter);
     blocks_.pools.begin_route(device, pool, std::move(filter));
   }
   void endAllocateToPool(DeviceIndex device, MempoolId_t pool) override {
+    if (old() != nullptr) return old()->end_route(device, pool);
     blocks_.pools.end_route(device, pool);
   }
   void createOrIncrefPool(DeviceIndex device, MempoolId_t pool,
                           std::shared_ptr<CUDAAllocator> source) override {
+    if (is_old(device, pool)) return stock_.createOrIncrefPool(device, pool, source);
     blocks_.pools.acquire(device, pool, std::move(source));
   }
   void releasePool(DeviceIndex device, MempoolId_t pool) override {
     if (blocks_.pools.has_one_user(device, pool)) blocks_.statistics.note_peaks(device);
+    if (old() != nullptr) return old()->release(device, pool);
     blocks_.pools.release(device, pool);
   }
   int getPoolUseCount(DeviceIndex device, MempoolId_t pool) override {
+    if (is_old(device, pool)) return stock_.getPoolUseCount(device, pool);
     return blocks_.pools.use_count(device, pool);
   }
   void setUseOnOOM(DeviceIndex device, MempoolId_t pool, bool lends) override {
+    if (is_old(device, pool)) return stock_.setUseOnOOM(device, pool, lends);
     blocks_.pools.set_lends(device, pool, lends);
   }
   void setNoSplit(DeviceIndex device, MempoolId_t pool) override {
+    if (is_old(device, pool)) return stock_.setNoSplit(device, pool);
     blocks_.pools.add_flags(device, pool, MILLPOND_PRIVATE_NO_SPLIT);
   }
   bool checkPoolLiveAllocations(DeviceIndex device, MempoolId_t pool,
@@ -189,6 +222,10 @@ class Allocator final : public cca::CUDAAllocator {
       }
       blocks_.history.note(Action::SNAPSHOT, {device, nullptr, active, nullptr, pool});
     }
+    if (old() != nullptr) {
+      const auto segments = stock_.snapshot(pool, false).segments;
+      snapshot.segments.insert(snapshot.segments.end(), segments.begin(), segments.end());
+    }
     if (include_traces) blocks_.history.add_traces(snapshot, device_count_);
     snapshot.config_metadata = allocator_settings();
     return snapshot;
@@ -211,9 +248,11 @@ class Allocator final : public cca::CUDAAllocator {
   void setUserMetadata(const std::string& text) override { History::user_metadata() = text; }
   std::string getUserMetadata() override { return History::user_metadata(); }
   void attachOutOfMemoryObserver(cca::OutOfMemoryObserver observer) override {
+    if (old() != nullptr) stock_.attachOutOfMemoryObserver(observer);
     blocks_.attach(std::move(observer));
   }
   void attachAllocatorTraceTracker(cca::AllocatorTraceTracker tracker) override {
+    if (old() != nullptr) stock_.attachAllocatorTraceTracker(tracker);
     blocks_.history.attach(std::move(tracker));
   }
 #if MILLPOND_TORCH_MINOR >= 12
@@ -228,6 +267,7 @@ class Allocator final : public cca::CUDAAllocator {
   void annotateMemory(const void* pointer, const std::string& metadata) override {
     if (pointer == nullptr || !blocks_.history.is_listening()) return;
     const millpond_block block = block_at(pointer);
+    if (block.base == nullptr && old() != nullptr) return;
     TORCH_CHECK(block.base == pointer, "invalid device pointer: ", pointer);
     const auto device = static_cast<DeviceIndex>(block.device);
     blocks_.history.note(Action::ANNOTATE, {device, pointer, block.requested, shown(block.stream),
@@ -235,12 +275,21 @@ class Allocator final : public cca::CUDAAllocator {
   }
 #endif
 #if MILLPOND_TORCH_MINOR >= 13
+  void markCaptureBegin(DeviceIndex device) override {
+    if (old() != nullptr) stock_.markCaptureBegin(device);
+  }
+  void markCaptureEnd(DeviceIndex device) override {
+    if (old() != nullptr) stock_.markCaptureEnd(device);
+  }
   c10::DataPtr allocateWithAddress(size_t size, void* address) override {
     if (size == 0) return allocate(size);
     TORCH_CHECK(caches(), "an address cannot be chosen while caching is off");
     const DeviceIndex device = current_device_with_context();
-    blocks_.allocate_at(device, size, Blocks::announce(c10::cuda::getCurrentCUDAStream(device)),
-                        address);
+    cudaStream_t stream = Blocks::announce(c10::cuda::getCurrentCUDAStream(device));
+    if (old() != nullptr && old()->serves(device, stream)) {
+      return stock_.allocateWithAddress(size, address);
+    }
+    blocks_.allocate_at(device, size, stream, address);
     return {address, address, &Blocks::deleter, c10::Device(c10::kCUDA, device)};
   }
 #endif
@@ -256,6 +305,7 @@ class Allocator final : public cca::CUDAAllocator {
     } else {
       C10_CUDA_CHECK(result);
     }
+    if (old() != nullptr) stock_.enablePeerAccess(device, accessed);  // For expandable segments.
     require(millpond_allow_peer(accessed, device));
   }
   cudaError_t memcpyAsync(void* to, int to_device, const void* from, int from_device, size_t size,
@@ -264,7 +314,10 @@ class Allocator final : public cca::CUDAAllocator {
                ? cudaMemcpyAsync(to, from, size, cudaMemcpyDeviceToDevice, stream)
                : cudaMemcpyPeerAsync(to, to_device, from, from_device, size, stream);
   }
-  cca::ShareableHandle shareIpcHandle(void* pointer) override { return ipc_handle_of(pointer); }
+  cca::ShareableHandle shareIpcHandle(void* pointer) override {
+    auto handle = old() != nullptr ? old()->ipc_handle_of(pointer) : std::nullopt;
+    return handle ? *std::move(handle) : ipc_handle_of(pointer);
+  }
   /// The handle is that of a sender on PyTorch's own allocator.
   std::shared_ptr<void> getIpcDevPtr(std::string handle) override {
     stock_.init(device_count_);
@@ -272,6 +325,11 @@ class Allocator final : public cca::CUDAAllocator {
   }
 
  private:
+  static Predecessor* old() { return Predecessor::get(); }
+  static bool is_old(DeviceIndex device, MempoolId_t pool) {
+    return old() != nullptr && old()->has_pool(device, pool);
+  }
+
   /// Programs count on a first allocation to make the device's context current, as cudaMalloc does.
   /// One of that device that is current already, such as a green context, stays.
   [[nodiscard]] DeviceIndex current_device_with_context() const {
@@ -303,10 +361,19 @@ class Allocator final : public cca::CUDAAllocator {
 
 }  // namespace
 
-/// Returns 0, and changes nothing, if PyTorch's own allocator is in use already.
+/// Returns 0, and leaves PyTorch's allocator in place, if that has started and cannot be taken
+/// over.
 extern "C" MILLPOND_API int millpond_torch_install() {
-  if (cca::get()->initialized()) return 0;
   static auto* const allocator = new Allocator(*cca::get());
+  if (cca::get()->initialized()) {
+    if (cca::get() == allocator || cca::get()->name() != "native") return 0;
+    try {
+      allocator->take_over();
+    } catch (const std::exception& error) {
+      TORCH_WARN(error.what());
+      return 0;
+    }
+  }
   cca::allocator.store(allocator);
   // For torch.accelerator. The priority to match depends on the version, and a higher one would
   // keep a program from setting an allocator of its own.

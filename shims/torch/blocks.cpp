@@ -1,6 +1,7 @@
 #include "blocks.hpp"
 
 #include "cudnn_search.hpp"
+#include "predecessor.hpp"
 
 namespace millpond::shim {
 namespace {
@@ -79,7 +80,8 @@ void Blocks::revive(DeviceIndex device, MempoolId_t pool, void* block, size_t si
 
 void Blocks::deleter(void* block) {
   // Destructors come here, so it cannot throw.
-  if (get().free(block) != MILLPOND_OK) {
+  if (get().free(block) == MILLPOND_OK) return;
+  if (Predecessor::get() == nullptr || !Predecessor::get()->free(block)) {
     TORCH_WARN("millpond: ", millpond_last_error());
   }
 }

@@ -95,6 +95,11 @@ void Pools::release(DeviceIndex device, MempoolId_t name) {
   millpond_private_close(device, pool);  // Destructors come here, so it cannot throw.
 }
 
+bool Pools::has(DeviceIndex device, MempoolId_t name) {
+  const std::lock_guard guard(mutex_);
+  return pools_.count({device, name}) != 0;
+}
+
 bool Pools::has_one_user(DeviceIndex device, MempoolId_t name) {
   const std::lock_guard guard(mutex_);
   return pools_.count({device, name}) != 0 && entry({device, name}).users == 1;
@@ -144,8 +149,7 @@ void Pools::begin_route(DeviceIndex device, MempoolId_t name, Filter filter) {
 
   const std::lock_guard guard(mutex_);
   const Key key{device, name};
-  const bool is_new = std::none_of(routes_.begin(), routes_.end(),
-                                   [&](const Route& route) { return route.key == key; });
+  const bool is_new = !has_route(device, name);
   if (!is_new && is_capture) millpond_end_capture(device);
   TORCH_CHECK(is_new, "beginAllocateToPool: already recording to mempool_id");
   acquire(device, name, nullptr);
@@ -168,6 +172,13 @@ void Pools::end_route(DeviceIndex device, MempoolId_t name) {
   if (found->captured) millpond_end_capture(device);
   routes_.erase(found);
   has_routes_ = !routes_.empty();
+}
+
+bool Pools::has_route(DeviceIndex device, MempoolId_t name) {
+  const std::lock_guard guard(mutex_);
+  const Key key{device, name};
+  return std::any_of(routes_.begin(), routes_.end(),
+                     [&](const Route& route) { return route.key == key; });
 }
 
 void Pools::end_failed_captures() {

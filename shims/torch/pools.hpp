@@ -22,6 +22,7 @@ class Pools {
   /// Makes the pool, or counts one more user of it. `source` supplies a new pool's segments.
   void acquire(DeviceIndex device, MempoolId_t name, std::shared_ptr<cca::CUDAAllocator> source);
   void release(DeviceIndex device, MempoolId_t name);
+  bool has(DeviceIndex device, MempoolId_t name);
   bool has_one_user(DeviceIndex device, MempoolId_t name);
   int use_count(DeviceIndex device, MempoolId_t name);
   void set_lends(DeviceIndex device, MempoolId_t name, bool lends);
@@ -33,6 +34,7 @@ class Pools {
 
   void begin_route(DeviceIndex device, MempoolId_t name, Filter filter);
   void end_route(DeviceIndex device, MempoolId_t name);
+  bool has_route(DeviceIndex device, MempoolId_t name);
   [[nodiscard]] bool has_routes() const { return has_routes_.load(std::memory_order_relaxed); }
   /// Where this thread's allocation on `stream` goes.
   Target route(DeviceIndex device, cudaStream_t stream);

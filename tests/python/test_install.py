@@ -132,35 +132,18 @@ def test_a_missing_library_is_skipped_unless_it_is_named():
 
 @needs_cuda_torch
 @needs_cupy
-@pytest.mark.parametrize(
-    ("first", "text"),
-    [
-        ("cupy.cuda.set_allocator(None)", "another allocator"),
-        pytest.param("import jax; jax.devices()", "JAX has started", marks=pytest.mark.gpu),
-        pytest.param(
-            "import numba.cuda; numba.cuda.stream()", "Numba has started", marks=pytest.mark.gpu
-        ),
-        pytest.param("x = cupy.ones(1)", "CuPy has started.*millpond run", marks=pytest.mark.gpu),
-        pytest.param(
-            "torch.ones(1).cuda()", "PyTorch has started.*millpond run", marks=pytest.mark.gpu
-        ),
-    ],
-)
-def test_a_late_install_changes_nothing(first, text):
-    program(
-        f"""
+def test_a_refused_install_changes_nothing():
+    program("""
         import cupy, millpond, pytest, torch
-        {first}
+        cupy.cuda.set_allocator(None)
         state = lambda: cupy.cuda.get_allocator(), lambda: torch.Tensor.__dlpack__
         before = [part() for part in state]
-        with pytest.raises(millpond.InstallError, match={text!r}):
+        with pytest.raises(millpond.InstallError, match="another allocator"):
             millpond.install(limit=1 << 30)
         assert [part() for part in state] == before
         assert torch.cuda.get_allocator_backend() == "native"
         assert millpond.stats("cpu").limit is None
-    """,
-        XLA_PYTHON_CLIENT_PREALLOCATE="false",
-    )
+    """)
 
 
 @needs_cuda_torch

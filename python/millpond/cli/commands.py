@@ -17,7 +17,7 @@ class CommandNotFound(FileNotFoundError):
 def split_options(
     words: list[str], with_values: tuple[str, ...], switches: tuple[str, ...]
 ) -> tuple[list[str], list[str]]:
-    """Separate a subcommand and its options from the user's command, which argparse must not see."""
+    """Separate a subcommand's words from the user's command, which argparse must not see."""
     end = 1
     while end < len(words) and words[end].partition("=")[0] in (*with_values, *switches):
         end += 2 if words[end] in with_values else 1

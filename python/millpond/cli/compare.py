@@ -1,4 +1,4 @@
-"""`millpond compare`: a command's time and GPU memory on stock, expandable segments and millpond."""
+"""`millpond compare`: a command's time and GPU memory, with and without millpond."""
 
 import argparse
 import contextlib
@@ -9,9 +9,8 @@ import signal
 import subprocess
 import sys
 import tempfile
-import threading
 import time
-from concurrent.futures import ThreadPoolExecutor
+from collections.abc import Callable, Iterator
 from pathlib import Path
 from typing import Any
 
@@ -65,7 +64,6 @@ def main(options: argparse.Namespace) -> int:
     command = resolve(options.program)
     gpus = gpu_memory.gpus()
     _build_the_shim()
-    signal.signal(signal.SIGTERM, lambda number, _frame: sys.exit(128 + number))
     with tempfile.TemporaryDirectory() as folder:
         witness = Path(folder, "started")
         pooled = pooled_environment(settings) | Launch(witness=str(witness)).as_environment()
@@ -105,34 +103,41 @@ def _unpooled_environment(expands: bool) -> dict[str, str]:
 
 
 def _measure(command: list[str], environment: dict[str, str], gpus: list[gpu_memory.Gpu]) -> _Run:
-    gauges, ended = [gpu_memory.Gauge(gpu) for gpu in gpus], threading.Event()
-    with ThreadPoolExecutor(1) as sampler:
-        peaks = sampler.submit(_peaks_until, ended, gauges)
-        try:
-            began = time.monotonic()
-            status = _run_to_its_end(command, environment)
-            seconds = time.monotonic() - began
-        finally:
-            ended.set()
-    return _Run(status, seconds, peaks.result(), not _settles(gauges))
+    gauges, peaks = [gpu_memory.Gauge(gpu) for gpu in gpus], [0] * len(gpus)
+    began = time.monotonic()
+    with _started(command, environment) as poll:
+        while (status := poll()) is None:
+            peaks = [max(peak, gauge.read()) for peak, gauge in zip(peaks, gauges, strict=True)]
+            time.sleep(_SAMPLING_SECONDS)
+        seconds = time.monotonic() - began
+    return _Run(status, seconds, peaks, not _settles(gauges))
 
 
-def _run_to_its_end(command: list[str], environment: dict[str, str]) -> int:
+@contextlib.contextmanager
+def _started(command: list[str], environment: dict[str, str]) -> Iterator[Callable[[], int | None]]:
+    """Gives a function that polls for the status. The command does not outlive the scope."""
+    heard: list[int] = []  # A handler that raised could lose a process that has just been made.
+    handlers = {
+        number: signal.signal(number, lambda number, _frame: heard.append(number))
+        for number in (signal.SIGINT, signal.SIGTERM)
+    }
     process = subprocess.Popen(command, env=environment, stdin=subprocess.DEVNULL, stdout=2)
+
+    def poll() -> int | None:
+        status = process.poll()
+        if heard:
+            sys.exit(128 + heard[0])
+        return status
+
     try:
-        return process.wait()
-    finally:  # We may have been interrupted.
+        yield poll
+    finally:
         process.terminate()
         with contextlib.suppress(subprocess.TimeoutExpired):
             process.wait(_STOPPING_SECONDS)
         process.kill()
-
-
-def _peaks_until(ended: threading.Event, gauges: list[gpu_memory.Gauge]) -> list[int]:
-    peaks = [0] * len(gauges)
-    while not ended.wait(_SAMPLING_SECONDS):
-        peaks = [max(peak, gauge.read()) for peak, gauge in zip(peaks, gauges, strict=True)]
-    return peaks
+        for number, handler in handlers.items():
+            signal.signal(number, handler)
 
 
 def _settles(gauges: list[gpu_memory.Gauge]) -> bool:

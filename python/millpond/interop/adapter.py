@@ -5,6 +5,7 @@ from typing import Any
 
 from .._native import HOST, LEGACY
 from ..base.stream import Stream
+from .late_start import LateStart
 
 
 class Adapter:
@@ -17,6 +18,8 @@ class Adapter:
     is_immutable = False
     reads_interfaces = False
     """Whether it takes arrays by the CUDA array interface, on the stream of `current_handle`."""
+    late_start: LateStart | None = None
+    """Set by `prepare`, if the library has used the GPU already."""
     has_streams = False
     """Whether it has a current CUDA stream. If so, it implements all that is below."""
 

@@ -10,9 +10,9 @@ import jax
 import numpy
 
 from .. import _native
-from ..errors import InstallError
 from ..interop.adapter import Adapter
 from ..interop.cuda_array_interface import order_interface
+from ..interop.late_start import LateStart
 from ..interop.monkeypatch import Function, wraps
 from ..interop.versions import require_version
 
@@ -51,10 +51,11 @@ class _Jax(Adapter):
 
     def prepare(self) -> None:
         require_version("jax", jax.__version__, (0, 10))
-        if "cuda" in jax._src.xla_bridge._backends:
-            raise InstallError(
-                "JAX has started using the GPU with its own pool. Call millpond.install() before "
-                "its first computation, or start the program with `millpond run`"
+        if client := jax._src.xla_bridge._backends.get("cuda"):
+            self.late_start = LateStart(
+                "JAX keeps its own pool, for new arrays too, and what it has preallocated. To "
+                "change that, call millpond.install() before its first computation.",
+                [device.local_hardware_id for device in client.local_devices()],
             )
 
     def install(self) -> None:
@@ -85,6 +86,9 @@ class _Jax(Adapter):
 
         self._order_exports()
         self._complete_statistics()
+        if self.late_start:
+            self.mode = "left alone"
+            self._adopt(bridge._backends["cuda"], {})
 
     def _choose(self, options: dict[str, Any]) -> dict[str, Any]:
         self.mode = "left alone"

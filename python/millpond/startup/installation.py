@@ -1,7 +1,9 @@
 """Putting libraries on the pool, now or when they are imported."""
 
+import contextlib
 import functools
 import importlib.util
+import itertools
 import sys
 import threading
 import warnings
@@ -11,9 +13,10 @@ from typing import Any
 
 from .. import _native
 from ..base import import_hook
-from ..errors import InstallError
+from ..errors import DeviceError, InstallError
 from ..interop import registry
 from ..interop.adapter import Adapter
+from ..interop.late_start import LateStart
 from ..interop.monkeypatch import Function, all_or_nothing, wraps
 from ..interop.versions import Unsupported
 from ..libraries import INSTALLABLE, MODULES
@@ -29,8 +32,9 @@ _last_limit: int | str | None = None
 def install(libraries: Iterable[str] | str | None = None, limit: int | str | None = None) -> None:
     """Put every supported library on the pool, whether it is imported now or later.
 
-    Call it before the GPU is used. If it raises, nothing has changed. A library that is too old is
-    left alone with a warning, unless `libraries` names it. MILLPOND=off disables all of this.
+    Arrays that exist already stay with their old allocator, as a warning says. If it raises
+    InstallError, nothing has changed. A library that is too old is left alone with a warning,
+    unless `libraries` names it. MILLPOND=off disables all of this.
     """
     parse_limit(limit)
     names = _chosen(libraries)
@@ -53,13 +57,30 @@ def _install(names: list[str], limit: int | str | None, are_named: bool = False)
         if limit is not None:
             set_limit(limit)
             _last_limit = limit
+        late = []
         for name in names:
-            if name in present:
-                _install_or_leave_alone(name, present[name])
-            else:
-                import_hook.after_import(MODULES[name], functools.partial(_install_late, name))
+            if name not in present:
+                import_hook.after_import(MODULES[name], functools.partial(_install_on_import, name))
+            elif (adapter := _install_or_leave_alone(name, present[name])) and adapter.late_start:
+                late.append(adapter.late_start)
         _requested.update(names)
         _reach_spawned_children()
+        if late:
+            _finish_late_start(late)
+
+
+def _finish_late_start(late: list[LateStart]) -> None:
+    # The libraries have enabled peer access unseen, and will not do so again.
+    for owner, user in itertools.permutations({gpu for one in late for gpu in one.gpus}, 2):
+        with contextlib.suppress(DeviceError):  # Then they had none either.
+            _native.allow_peer(owner, user)
+    warnings.warn(
+        "millpond started after the GPU was first used. New arrays come from the pool, but its "
+        "limit, statistics and stream safety do not cover the earlier ones. "
+        + " ".join(one.notice for one in late),
+        RuntimeWarning,
+        stacklevel=4,
+    )
 
 
 def _is_imported(name: str) -> bool:
@@ -99,21 +120,24 @@ def _try_to_prepare(name: str, tolerated: tuple[type[InstallError], ...]) -> Ada
         return None
 
 
-def _install_or_leave_alone(name: str, adapter: Adapter | None) -> None:
+def _install_or_leave_alone(name: str, adapter: Adapter | None) -> Adapter | None:
+    """Returns the adapter if it is installed."""
     if adapter is None:
-        return
+        return None
     try:
         with all_or_nothing():
             registry.install(adapter)
     except Exception as error:
         _say_left_alone(name, f"it is not as millpond expects ({type(error).__name__}: {error})")
+        return None
+    return adapter
 
 
 def _say_left_alone(name: str, reason: object) -> None:
     warnings.warn(f"millpond leaves {name} alone: {reason}", RuntimeWarning, stacklevel=2)
 
 
-def _install_late(name: str) -> None:
+def _install_on_import(name: str) -> None:
     """An import must not fail for our sake."""
     _install_or_leave_alone(name, _try_to_prepare(name, (InstallError,)))
 

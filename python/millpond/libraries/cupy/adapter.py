@@ -24,6 +24,7 @@ class _CuPy(Adapter):
     def prepare(self) -> None:
         if self.has_streams:
             self._install_allocator = allocator.prepare()
+            self.late_start = allocator.late_start()
 
     def install(self) -> None:
         if self.has_streams:
@@ -31,6 +32,8 @@ class _CuPy(Adapter):
             patches.watch_streams()
             patches.follow_peer_access()
             patches.order_exchanges(self)
+            if self.late_start:
+                patches.meet_earlier_streams()
 
     def export(self, array: Any) -> object | None:
         return patches.unordered_capsule(array, True) if self.has_streams else None

@@ -15,7 +15,9 @@ from cupy.cuda import memory, memory_hook
 from cupy_backends.cuda import stream as stream_backend
 
 from ... import _native
+from ...base.sizes import in_units
 from ...errors import InstallError
+from ...interop.late_start import LateStart
 from ...interop.monkeypatch import Function, replace, to_undo, wraps
 from ...interop.versions import require_version
 
@@ -31,18 +33,28 @@ def prepare() -> Callable[[], None]:
             "CuPy has been given another allocator. Remove that call, or leave CuPy out with "
             "millpond.install(libraries=[...])"
         )
-    # Asking the pool itself would start the driver. It makes this tuple at its first use.
-    per_device = next((part for part in gc.get_referents(_POOL) if isinstance(part, tuple)), ())
-    if any(pool.total_bytes() for pool in per_device):
-        raise InstallError(
-            "CuPy has started using the GPU with its own pool. Call millpond.install() before "
-            "the first array is made, or start the program with `millpond run`"
-        )
     malloc, _, note_hooks = _native_allocator()
     return functools.partial(_install, MethodType(malloc, _POOL), note_hooks)
 
 
+def _earlier_pools() -> dict[int, Any]:
+    """CuPy's own pool of each GPU, where that holds memory from before `install()`."""
+    # Asking the pool itself would start the driver. It makes this tuple at its first use.
+    per_device = next((part for part in gc.get_referents(_POOL) if isinstance(part, tuple)), ())
+    return {gpu: pool for gpu, pool in enumerate(per_device) if pool.total_bytes()}
+
+
+def late_start() -> LateStart | None:
+    if not (pools := _earlier_pools()):
+        return None
+    used = sum(pool.used_bytes() for pool in pools.values())
+    return LateStart(f"CuPy's {in_units(used)} of arrays stay with its own pool.", list(pools))
+
+
 def _install(shared_malloc: Function, note_hooks: Function) -> None:
+    for pool in _earlier_pools().values():
+        # A graph that was captured on another stream still writes to that stream's freed blocks.
+        pool.free_all_blocks(cupy.cuda.Stream.null)
     _speak_for_the_shared_pool()
     _watch_hooks(note_hooks)
     replace(memory.MemoryPool, "malloc", _MallocOfPool(shared_malloc))
@@ -174,6 +186,13 @@ class _Glue:
         if is_per_thread and gpu not in cls._on_per_thread_streams:
             cls._on_per_thread_streams.add(gpu)  # It may be the default, which nobody announces.
             _native.begin_unkept_use(gpu)
+
+    @staticmethod
+    def release_earlier_memory(gpu: int) -> bool:
+        """As CuPy's own pool does before it fails. Says whether to try again."""
+        if (pool := _earlier_pools().get(gpu)) is not None:
+            pool.free_all_blocks()
+        return pool is not None
 
     @staticmethod
     def out_of_memory_error(size: int, gpu: int, report: str) -> MemoryError:

@@ -12,11 +12,25 @@ from ...base import dtypes, import_hook
 from ...errors import DeviceError
 from ...interop.adapter import Adapter
 from ...interop.cuda_array_interface import lend_to_others
+from ...interop.late_start import instances_of
 from ...interop.monkeypatch import Function, replace, wraps
 from ...interop.stream_tracking import CurrentStreams, announced_capture
 
 _export = cupy.ndarray.__dlpack__
 _NCCL = "cupy_backends.cuda.libs.nccl"
+
+
+def _keep(stream: Any) -> None:
+    if stream.ptr > _native.PER_THREAD:
+        _native.keep(stream.device_id, stream.ptr)
+        stream._millpond_keeps = True
+
+
+def meet_earlier_streams() -> None:
+    """After `watch_streams`, tell the pool what that would have seen."""
+    for stream in instances_of(cupy.cuda.Stream):
+        _keep(stream)
+    cupy.cuda.get_current_stream().use()
 
 
 def watch_streams() -> None:
@@ -27,9 +41,7 @@ def watch_streams() -> None:
     def _(original: Function) -> Function:
         def create(self: Any, *args: Any, **kwargs: Any) -> None:
             original(self, *args, **kwargs)
-            if self.ptr > _native.PER_THREAD:
-                _native.keep(self.device_id, self.ptr)
-                self._millpond_keeps = True
+            _keep(self)
 
         return create
 

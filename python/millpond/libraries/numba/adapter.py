@@ -8,9 +8,9 @@ from numba import cuda
 from numba.cuda.cudadrv import devicearray, driver
 
 from ... import _native
-from ...errors import InstallError
 from ...interop.adapter import Adapter
 from ...interop.cuda_array_interface import order_interface
+from ...interop.late_start import LateStart, instances_of
 from ...interop.monkeypatch import Function, wraps
 from ...interop.stream_tracking import Bracket
 from ...interop.versions import require_version
@@ -48,6 +48,15 @@ def _meet_waits_on_first_use() -> None:
         return memset
 
 
+def _meet_earlier_streams(gpus: list[int]) -> None:
+    """Numba's own streams follow the legacy one. The others do not say which GPU is theirs."""
+    for stream in instances_of(driver.Stream):
+        if stream.external or int(stream.handle or 0) == _native.PER_THREAD:
+            stream._millpond_use = [
+                Bracket(_native.begin_unkept_use, _native.end_unkept_use, gpu) for gpu in gpus
+            ]
+
+
 class _Numba(Adapter):
     name = "numba"
     reads_interfaces = not _IS_SIMULATED
@@ -76,11 +85,9 @@ class _Numba(Adapter):
         if _IS_SIMULATED:
             return
         require_version("numba-cuda", importlib.metadata.version("numba-cuda"), (0, 30))
-        if any(device.primary_context for device in driver.driver.devices.values()):
-            raise InstallError(
-                "Numba has started using the GPU with its own allocator. Call millpond.install() "
-                "before its first CUDA call, or start the program with `millpond run`"
-            )
+        gpus = list(map(allocator.gpu_of, allocator.contexts()))
+        notice = "Numba's arrays so far stay with its own memory manager."
+        self.late_start = LateStart(notice, gpus) if gpus else None
 
     def install(self) -> None:
         if _IS_SIMULATED:
@@ -90,6 +97,8 @@ class _Numba(Adapter):
         _meet_waits_on_first_use()
         follow_peer_access()
         order_interface(devicearray.DeviceNDArray, self)
+        if self.late_start:
+            _meet_earlier_streams(self.late_start.gpus)
 
     def _watch_streams(self) -> None:
         @wraps(driver.Context, "create_stream")

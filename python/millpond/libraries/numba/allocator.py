@@ -15,9 +15,17 @@ from ...errors import DeviceError, OutOfMemoryError
 from ...interop.monkeypatch import Function, replace, wraps
 
 
+def contexts() -> list[Any]:
+    return [gpu.primary_context for gpu in driver.driver.devices.values() if gpu.primary_context]
+
+
 def install() -> None:
-    if driver._memory_manager is None and driver.config.CUDA_MEMORY_MANAGER == "default":
+    started = contexts()  # Numba chooses its own manager when it makes the first.
+    unchosen = driver.NumbaCUDAMemoryManager if started else None
+    if driver._memory_manager is unchosen and driver.config.CUDA_MEMORY_MANAGER == "default":
         replace(driver, "_memory_manager", _MemoryManager)
+        for context in started:
+            _take_over(context)
     _keep_the_context_at_a_reset()
 
     @wraps(driver, "device_memory_size")
@@ -30,6 +38,18 @@ def install() -> None:
             return _native.size_of(driver.device_pointer(devmem) or 0) or original(devmem)
 
         return size
+
+
+def _take_over(context: Any) -> None:
+    """With the old manager's books, a reset and a lack of memory reach the earlier arrays too."""
+    old, new = context.memory_manager, _MemoryManager(context=context)
+    new.allocations, new.deallocations = old.allocations, old.deallocations
+    replace(context, "memory_manager", new)
+    context.push()  # It initializes the manager.
+    try:
+        new.deallocations.clear()
+    finally:
+        context.pop()
 
 
 class _MemoryManager(cuda.HostOnlyCUDAMemoryManager):  # type: ignore[misc]
@@ -87,7 +107,8 @@ class _MemoryManager(cuda.HostOnlyCUDAMemoryManager):  # type: ignore[misc]
         return cuda.MemoryInfo(free=_native.available(gpu), total=_native.device_info(gpu)[1])
 
     def get_ipc_handle(self, memory: Any) -> Any:
-        if _native.device_info(gpu_of(self.context))[2]:
+        is_pooled = _native.pool_of(int(memory.handle)) is not None
+        if is_pooled and _native.device_info(gpu_of(self.context))[2]:
             raise NotImplementedError(
                 "Numba's IPC handles need MILLPOND=backing=malloc; or use millpond.share(array)"
             )

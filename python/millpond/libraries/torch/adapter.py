@@ -10,7 +10,7 @@ from ..._native import HOST, LEGACY
 from ...base.stream import OwnedHandle, Stream
 from ...interop.adapter import Adapter
 from ...interop.versions import require_version
-from . import allocator, patches, sharing, wrapping
+from . import allocator, late, patches, sharing, wrapping
 
 _OLDEST = 2, 7
 _PLAIN = (torch.Tensor, torch.nn.Parameter)
@@ -28,6 +28,7 @@ class _Torch(Adapter):
         require_version("torch", torch.__version__, _OLDEST)
         if self.has_streams:
             self._install_allocator = allocator.prepare()
+            self.late_start = late.prepare() if torch.cuda.is_initialized() else None
 
     def install(self) -> None:
         wrapping.hide_package_from_dynamo()
@@ -35,6 +36,8 @@ class _Torch(Adapter):
         if self.has_streams:
             patches.watch_streams()
             sharing.share_storages()
+            if self.late_start:
+                late.catch_up(self.late_start.gpus)
             self._install_allocator()  # Last, since it cannot be undone.
 
     def export(self, array: Any) -> object | None:

@@ -12,13 +12,10 @@ from ... import _native
 from ...errors import InstallError
 from ...interop.monkeypatch import Function
 from ...interop.versions import Unsupported
-from . import pluggable, shim_build
+from . import late, pluggable, shim_build
 from .wrapping import wraps_if_present
 
-_TOO_LATE = (
-    "PyTorch has started using the GPU with its own allocator. Call millpond.install() before "
-    "the first CUDA call, or start the program with `millpond run`"
-)
+_TOO_LATE = f"PyTorch has started using the GPU with its own allocator. {late.START_EARLIER}"
 
 is_installed = False
 shim: ctypes.CDLL | None = None
@@ -27,13 +24,15 @@ shim: ctypes.CDLL | None = None
 def prepare() -> Callable[[], None]:
     """Return the function that installs the allocator."""
     global shim
-    if torch.cuda.is_initialized():
-        raise InstallError(_TOO_LATE)
     if torch.cuda.get_allocator_backend() == "pluggable":
         raise Unsupported("the program has given PyTorch an allocator of its own")
     try:
         shim = ctypes.CDLL(str(shim_build.find_or_build(Path(_native.__file__).parent)))
     except (shim_build.ShimError, OSError) as error:
+        if torch.cuda.is_initialized():  # The pluggable allocator cannot be set any more.
+            raise Unsupported(
+                f"{_TOO_LATE}. A late start is not possible, because {error}"
+            ) from None
         warnings.warn(
             f"millpond falls back to PyTorch's pluggable allocator, because {error}. The pool is "
             f"shared, but these are lost: {pluggable.LOST}. To keep them, "

@@ -80,13 +80,13 @@ def watch_streams() -> None:
         @wraps_if_present(torch.distributed.distributed_c10d, "_new_process_group_helper")
         def _(original: Function) -> Function:
             def new_process_group(*args: Any, **kwargs: Any) -> Any:
-                _prepare_for_collectives()
+                prepare_for_collectives()
                 return original(*args, **kwargs)
 
             return new_process_group
 
 
-def _prepare_for_collectives() -> None:
+def prepare_for_collectives() -> None:
     _native.all_streams_may_stall()  # A collective may run on any stream.
     has_nccl = torch.distributed.is_nccl_available()
     if has_nccl and torch.cuda.nccl.version() < _NCCL_REGISTERS_PIECES_SINCE:
