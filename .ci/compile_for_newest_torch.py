@@ -13,7 +13,7 @@ with tempfile.TemporaryDirectory() as folder:
     subprocess.run(download, check=True)
     (wheel,) = Path(folder).glob("torch-*.whl")
     with zipfile.ZipFile(wheel) as archive:
-        wanted = ("torch/include/c10/", "torch/include/torch/headeronly/")
+        wanted = "torch/include/"
         archive.extractall(folder, [name for name in archive.namelist() if name.startswith(wanted)])
     minor = int(wheel.name.split(".")[1])
     headers = Path(folder, "torch/include")

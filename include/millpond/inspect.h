@@ -31,6 +31,17 @@ MILLPOND_API millpond_status millpond_start_recording(const char* path, unsigned
 /* Does nothing if none runs. */
 MILLPOND_API millpond_status millpond_stop_recording(void);
 
+typedef enum millpond_role {
+  MILLPOND_ROLE_PARAMETER = 0,
+  MILLPOND_ROLE_GRADIENT = 1,
+  MILLPOND_ROLE_OPTIMIZER = 2 /* An optimiser's state. */
+} millpond_role;
+
+/* Tells the recording, if one runs, what the live block around `pointer` is to a model, and in
+ * which module: UTF-8, or "" if not known. */
+MILLPOND_API millpond_status millpond_record_role(const void* pointer, int role,
+                                                  const char* module);
+
 /* Under MILLPOND=check, waits for the devices and looks at the guards of every block, live or
  * freed. Gives the number of overruns that the process has had. */
 MILLPOND_API millpond_status millpond_check_guards(uint64_t* overruns);

@@ -15,9 +15,23 @@ void append(std::string& text, nb::handle name) {
   if (bytes) text += PyBytes_AS_STRING(bytes.ptr());
 }
 
+/// Needs no GIL, since only the thread itself changes what it reads.
+bool is_running_python() {
+  const PyThreadState* thread = PyGILState_GetThisThreadState();
+  if (thread == nullptr) return false;
+#if PY_VERSION_HEX >= 0x030d0000
+  return thread->current_frame != nullptr;
+#elif PY_VERSION_HEX >= 0x030b0000
+  return thread->cframe->current_frame != nullptr;
+#else
+  return thread->frame != nullptr;
+#endif
+}
+
 const char* python_stack() {
-  // A thread that Python never ran has no stack to give, and should not wait for the GIL.
-  if (is_exiting() || PyGILState_GetThisThreadState() == nullptr) return nullptr;
+  // A thread with no stack to give must not wait for the GIL. Autograd's are such, and hold locks
+  // that threads with the GIL also take.
+  if (is_exiting() || !is_running_python()) return nullptr;
   if (GilStaysPut::depth > 0 && PyGILState_Check() == 0) return nullptr;
   const Gil gil;
   const nb::error_scope keeps_a_pending_error;
@@ -53,6 +67,25 @@ void start_recording(const nb::bytes& path, bool stacks, bool if_used) {
   check(millpond_start_recording(path.c_str(), flags));
 }
 
+nb::object find_block(Handle address) {
+  millpond_block block{.struct_size = sizeof(block)};
+  if (millpond_find_block(pointer_at(address), &block) != MILLPOND_OK) return nb::none();
+  return nb::make_tuple(block.device, number_of(block.base), block.requested,
+                        millpond_library_name(block.library));
+}
+
+/// No other thread may run while the list of all objects exists: its references would break a
+/// tuple that the thread is still building.
+nb::list instances_of(const nb::type_object& type) {
+  nb::list instances;
+  for (const nb::handle object : nb::module_::import_("gc").attr("get_objects")()) {
+    if (PyObject_TypeCheck(object.ptr(), reinterpret_cast<PyTypeObject*>(type.ptr())) != 0) {
+      instances.append(object);
+    }
+  }
+  return instances;
+}
+
 }  // namespace
 
 void bind_inspecting(nb::module_& module) {
@@ -61,6 +94,13 @@ void bind_inspecting(nb::module_& module) {
   module.def("describe_fallback", text_about<millpond_describe_fallback>);
   module.def("start_recording", start_recording);
   module.def("stop_recording", [] { check(millpond_stop_recording()); });
+  module.def("record_role", [](Handle address, int role, const nb::bytes& name) {
+    const millpond_status status = millpond_record_role(pointer_at(address), role, name.c_str());
+    if (status != MILLPOND_UNKNOWN_POINTER) check(status);  // Another thread may have freed it.
+  });
+  module.def("site_hook", [] { return address_of(python_stack); });
+  module.def("find_block", find_block);
+  module.def("instances_of", instances_of);
   // A context that was lost has been reported already, by whoever lost it.
   nb::module_::import_("atexit").attr("register")(nb::cpp_function([] {
     uint64_t overruns = 0;

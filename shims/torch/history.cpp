@@ -77,9 +77,15 @@ void History::attach(cca::AllocatorTraceTracker tracker) {
   is_listening_ = true;
 }
 
+void History::listen(cca::AllocatorTraceTracker listener) {
+  attach(std::move(listener));
+  const std::lock_guard guard(mutex_);
+  ++own_listeners_;
+}
+
 bool History::has_trackers() {
   const std::lock_guard guard(mutex_);
-  return !trackers_.empty();
+  return trackers_.size() > own_listeners_;
 }
 
 Context History::gather(cca::RecordContext level) {

@@ -33,6 +33,8 @@ class History {
   void configure(bool enabled, cca::CreateContextFn gather, size_t most_entries,
                  cca::RecordContext when, bool clear, const std::vector<std::string>& skipped);
   void attach(cca::AllocatorTraceTracker tracker);
+  /// As `attach`, for millpond's own listeners, which `has_trackers` does not count.
+  void listen(cca::AllocatorTraceTracker listener);
 
   void on_allocate(const Event& event);
   void on_free(Event event);
@@ -68,6 +70,7 @@ class History {
   std::deque<c10::CachingDeviceAllocator::AnnotationEntry> annotations_;
   std::unordered_map<const void*, Birth> births_;
   std::vector<cca::AllocatorTraceTracker> trackers_;
+  size_t own_listeners_ = 0;
   std::optional<c10::ApproximateClockToUnixTimeConverter> clock_;
 };
 

@@ -40,6 +40,20 @@ millpond_status millpond_stop_recording() {
   return guarded([] { Process::get().stop_recording(); });
 }
 
+millpond_status millpond_record_role(const void* pointer, int role, const char* module) {
+  millpond_block block{.struct_size = sizeof(block)};
+  if (const millpond_status status = millpond_find_block(pointer, &block)) return status;
+  return guarded([&] {
+    if (static_cast<std::size_t>(role) >= Recording::kRoles.size()) {
+      fail(MILLPOND_INVALID_ARGUMENT, "there is no role ", role);
+    }
+    const Recorder::Row row{.op = Recording::kRoles.at(role),
+                            .id = address_of(block.base),
+                            .module = Process::get().sites().keep(&required(module, "module"))};
+    if (block.device != MILLPOND_DRY) Process::get().record(row, block.device);
+  });
+}
+
 millpond_status millpond_check_guards(uint64_t* overruns) {
   return guarded([&] {
     std::uint64_t& count = required(overruns, "overruns");

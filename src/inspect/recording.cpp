@@ -14,6 +14,7 @@ namespace {
 
 constexpr std::string_view kHeader =
     "# millpond recording 1\nop,id,bytes,stream,library,device,time,held,pool,stack\n";
+constexpr std::size_t kVersionOffset = kHeader.find('1');
 /// A row's op, numbers and commas.
 constexpr std::size_t kLongestWithoutText = 256;
 
@@ -53,11 +54,24 @@ std::uint64_t Recording::number_of(Site site) {
   return entry->second;
 }
 
+/// A file stays of version 1, which every release reads, until it has a role.
+void Recording::write_role(const Entry& entry) {
+  const Row& row = entry.row;
+  const std::uint64_t block = row.id.value_or(0);
+  const std::pair role{row.op, row.module};
+  if (std::exchange(roles_[block], role) == role) return;
+  if (!std::exchange(has_roles_, true)) journal_->amend(kVersionOffset, '2');
+  journal_->append(concat(row.op, ',', block, ",,,,", entry.device, ',', entry.time.count(), ",,,",
+                          quoted(std::string_view(*row.module)), '\n'));
+}
+
 void Recording::write(const Entry& entry) noexcept {
   const auto& [row, device, held, time] = entry;
   if (has_failed_) return;
   try {
     if (!journal_) open();
+    if (row.module != nullptr) return write_role(entry);
+    if (has_roles_ && row.id) roles_.erase(*row.id);
     const std::uint64_t stack = number_of(row.site);
     const StreamHandle stream = row.stream.value_or(StreamHandle::kLegacy);
     const std::string_view name = row.library;

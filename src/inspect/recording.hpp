@@ -1,5 +1,6 @@
 #pragma once
 
+#include <array>
 #include <chrono>
 #include <map>
 #include <optional>
@@ -13,6 +14,9 @@ namespace millpond::core {
 /// A file in the format of docs/traces.md.
 class Recording {
  public:
+  /// The op of each millpond_role.
+  static constexpr std::array<std::string_view, 3> kRoles{"parameter", "gradient", "optimizer"};
+
   /// What does not apply to an `op` stays empty.
   struct Row {
     std::string_view op;
@@ -22,6 +26,8 @@ class Recording {
     const char* library = "";
     std::uint64_t private_pool = 0;
     Site site = nullptr;
+    const std::string* module =
+        nullptr;  ///< For a role, and only then. Equal names are one string.
   };
 
   struct Entry {
@@ -41,6 +47,7 @@ class Recording {
  private:
   void open();
   std::uint64_t number_of(Site site);
+  void write_role(const Entry& entry);
 
   const std::string path_;
   const bool wants_stacks_;
@@ -48,6 +55,9 @@ class Recording {
   bool has_failed_ = false;
   std::unordered_map<Site, std::uint64_t> stacks_;
   std::map<int, Bytes> last_held_;
+  /// The op and the module that were last written for each live block with a role.
+  std::unordered_map<std::uint64_t, std::pair<std::string_view, const std::string*>> roles_;
+  bool has_roles_ = false;
   std::string line_;
 };
 

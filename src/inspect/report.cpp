@@ -35,7 +35,8 @@ std::string brief(std::string_view text, std::size_t longest) {
 std::string users_frame(const std::string& site) {
   std::istringstream frames(site);
   std::string frame;
-  while (std::getline(frames, frame) && frame.find("-packages/") != std::string::npos) {
+  while (std::getline(frames, frame) &&
+         (frame.find("-packages/") != std::string::npos || frame.ends_with("(<backward>:0)"))) {
   }
   if (!frames) frame = site.substr(0, site.find('\n'));
   const auto [file, name] = std::pair(frame.find('('), frame.rfind('/'));

@@ -20,7 +20,11 @@ class Sites {
   Site current() WITHOUT_LOCK {
     const millpond_site_hook hook = hook_;
     const char* text = hook != nullptr ? hook() : nullptr;
-    if (text == nullptr || *text == '\0') return nullptr;
+    return text == nullptr || *text == '\0' ? nullptr : keep(text);
+  }
+
+  /// Equal texts are one string, which is never freed.
+  const std::string* keep(const char* text) {
     const std::lock_guard guard(mutex_);
     return &*known_.insert(text).first;
   }

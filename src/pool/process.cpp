@@ -223,6 +223,11 @@ void Process::stop_recording() {
   if (const std::unique_ptr<Recorder> ended{exchange_recorder(nullptr)}) is_recording_ = false;
 }
 
+void Process::record(const Recorder::Row& row, int device) {
+  const std::lock_guard guard(mutex_);
+  if (recorder_ != nullptr) recorder_->write(row, device, 0);
+}
+
 void Process::flush_recording() {
   const std::lock_guard guard(mutex_);
   if (recorder_ != nullptr) recorder_->flush();

@@ -83,6 +83,8 @@ class Process {
   Sites& sites() { return *sites_; }
   void start_recording(const std::string& path, unsigned flags);
   void stop_recording();
+  /// Adds a row that no pool writes to the recording, if one runs.
+  void record(const Recorder::Row& row, int device);
   [[nodiscard]] std::uint64_t overruns() const { return overruns_; }
 
  private:

@@ -62,7 +62,7 @@ def test_a_recording_replays_one_device(replay):
 
 
 def test_a_recording_of_a_later_version_is_refused(replay):
-    assert "line 1: a version 2 recording" in replay(RECORDING.replace("ing 1", "ing 2"))
+    assert "line 1: a version 3 recording" in replay(RECORDING.replace("ing 1", "ing 3"))
 
 
 def test_a_lifetime_ends_before_its_upper_bound(replay):

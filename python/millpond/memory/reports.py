@@ -10,6 +10,7 @@ from typing import Any
 from .. import _native
 from ..streams import keepalive
 from ..streams.current import device_index
+from . import inspectors
 
 
 class Report(str):
@@ -35,12 +36,16 @@ def report(device: object = None) -> Report:
     """Print who holds the memory, and return that text. By default, of every device in use."""
     keepalive.collect()
     in_use = sorted(_native.devices_in_use()) if device is None else []
-    text = Report("\n\n".join(map(_native.report, in_use or [device_index(device)])))
+    text = Report("\n\n".join(map(describe, in_use or [device_index(device)])))
     if _ipython_shell() is None:
         print(text)
     else:
         text._ipython_display_()
     return text
+
+
+def describe(device: int) -> str:
+    return "\n".join([_native.report(device), *inspectors.describe(device)])
 
 
 def _ipython_shell() -> Any:
@@ -55,6 +60,10 @@ def record(path: str | os.PathLike[str], stacks: bool = False) -> Iterator[None]
         raise ValueError(f"cannot record to {path!r}: it must be a plain file; compress it later")
     _native.start_recording(name, bool(stacks), False)
     try:
+        inspectors.demand(is_recording=True, wants_stacks=bool(stacks))
         yield
     finally:
-        _native.stop_recording()
+        try:
+            inspectors.demand(is_recording=False, wants_stacks=False)
+        finally:
+            _native.stop_recording()

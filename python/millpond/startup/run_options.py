@@ -8,6 +8,8 @@ import sys
 from pathlib import Path
 
 from .. import _native
+from ..memory import inspectors
+from ..memory.reports import describe
 from .installation import install
 
 _VARIABLE = "_MILLPOND_LAUNCH"
@@ -38,7 +40,10 @@ def start() -> None:
         arguments = Path(launch.recording), launch
         _record(*arguments)
         os.register_at_fork(after_in_child=lambda: _record(*arguments))
+        inspectors.demand(is_recording=True, wants_stacks=launch.stacks)
+        atexit.register(inspectors.demand, is_recording=False)
     if launch.reports:
+        inspectors.demand(wants_peaks=True)
         atexit.register(_report, launch)
 
 
@@ -56,7 +61,7 @@ def _report(launch: Launch) -> None:
         for d in sorted(_native.devices_in_use())
         if _native.stats(d)["pages_mapped"] or _native.held(d)
     ]
-    reports = [_native.report(device) for device in used]
+    reports = [describe(device) for device in used]
     if os.getpid() == launch.pid:
         print(
             *reports or ["millpond: this process did not use the pool"], sep="\n", file=sys.stderr

@@ -1,4 +1,4 @@
-"""A timeline as SVG: live bytes stacked by library, under the line of held bytes."""
+"""A timeline as still SVG: live bytes stacked by library, under the line of held bytes."""
 
 import math
 from collections.abc import Iterator
@@ -16,6 +16,13 @@ def colour(library_index: int) -> str:
     return _COLOURS[library_index % len(_COLOURS)]
 
 
+def unit_of(timeline: Timeline, has_clock: bool) -> str:
+    """Of the horizontal axis. For seconds, positions count nanoseconds."""
+    if not timeline.has_times:
+        return "events"
+    return "seconds" if has_clock else "steps"
+
+
 def svg(timeline: Timeline, has_clock: bool) -> str:
     width = timeline.column_width
     length = (timeline.end // width + 1) * width
@@ -31,11 +38,10 @@ def svg(timeline: Timeline, has_clock: bool) -> str:
     for size in range(0, ceiling + 1, 2 ** math.ceil(math.log2(ceiling / 6)) if ceiling > 6 else 1):
         parts.append(f'<path class="grid" d="M{_LEFT} {y(size)}H{_RIGHT}"/>')
         parts.append(_text(_LEFT - 8, y(size) + 4, "end", in_units(size)))
-    is_timed = timeline.has_times and has_clock
+    unit = unit_of(timeline, has_clock)
     for position in range(0, length + 1, _round_step(length / 8)):
-        label = f"{position / 1e9:g}" if is_timed else f"{position:,}"
+        label = f"{position / 1e9:g}" if unit == "seconds" else f"{position:,}"
         parts.append(_text(x(position), _BOTTOM + 18, "middle", label))
-    unit = "seconds" if is_timed else "steps" if timeline.has_times else "events"
     parts.append(_text((_LEFT + _RIGHT) / 2, _HEIGHT - 6, "middle", unit))
 
     steps = list(_steps(timeline))

@@ -8,7 +8,7 @@ class Event(NamedTuple):
     place: int
     """Its line, or its number in a snapshot."""
     op: str
-    """alloc, free, trim (down to `size` bytes), close (a private pool) or oom."""
+    """alloc, free, trim (down to `size` bytes), close (a private pool), oom or role."""
     block: str = ""
     size: int = 0
     stream: str = "0"
@@ -21,6 +21,10 @@ class Event(NamedTuple):
     pool: int = 0
     stack: str = ""
     """A line of "function (file:line)" for each frame, innermost first."""
+    role: str = ""
+    """What the block is to a model: a key of `ROLES`."""
+    module: str = ""
+    """The module in which it has that role, if known."""
 
 
 class TraceError(ValueError):

@@ -5,10 +5,12 @@ import re
 from array import array
 from collections.abc import Iterable, Iterator
 
+from ..base.roles import ROLES
 from .events import Event, TraceError, shown
 from .table import Table, whole_number
 
-RECORDING_VERSION = 1
+RECORDING_VERSION = 2
+"""The newest. Version 1 has no roles."""
 
 _PLAIN = ("op", "id", "bytes", "stream")
 _RECORDING = (*_PLAIN, "library", "device", "time", "held", "pool", "stack")
@@ -23,7 +25,7 @@ def read(lines: Iterable[str]) -> tuple[Iterator[Event], bool]:
     table = Table(lines, list(readers))
     for line, title in enumerate(table.titles, 1):
         if version := re.search(r"(?i)# millpond recording ([0-9]{1,9})", title):
-            if int(version[1]) != RECORDING_VERSION:
+            if not 1 <= int(version[1]) <= RECORDING_VERSION:
                 raise TraceError(line, f"a version {version[1]} recording needs a newer millpond")
             if table.kind != _RECORDING:
                 fault = f"the header must name {','.join(_RECORDING)}, once each"
@@ -56,6 +58,11 @@ def _recording(table: Table) -> Iterator[Event]:
     for line, (op, block, size, stream, library, on, time, held, pool, stack) in table.rows():
         if (op := op.lower()) == "stack":
             stacks[block] = stack.replace("\r\n", "\n")
+            continue
+        if op in ROLES:
+            device = -1 if on == "-1" else whole_number(line, "device", on)
+            block = _required(line, "id", block)
+            yield Event(line, "role", block, device=device, role=op, module=stack)
             continue
         if op not in ("alloc", "free", "trim", "close", "oom"):
             raise TraceError(line, f"a recording has no op {shown(op)}")

@@ -1,54 +1,147 @@
-"""The page of `millpond view`. It has no script, and loads nothing."""
+"""The page of `millpond view`. It loads nothing, and shows the peak even where scripts are off."""
 
+import base64
+import hashlib
+import itertools
+import json
+import zlib
 from collections.abc import Iterable, Sequence
 from html import escape
+from pathlib import Path
+from typing import Any
 
 from ..base.devices import name_of
+from ..base.roles import REST, ROLES
 from ..base.sizes import in_units
 from . import chart
 from .events import Event
+from .history import Holder, Moments
 from .source import Trace
 from .timeline import Timeline
 
 _MOST_ROWS = 30
-_HEAD = """<!doctype html>
-<html lang="en">
-<meta charset="utf-8">
-<meta name="viewport" content="width=device-width">
-<meta http-equiv="Content-Security-Policy" content="default-src 'none'; style-src 'unsafe-inline'">
-<style>
-:root { color-scheme: light dark; font: 15px/1.5 system-ui, sans-serif }
-body { max-width: 1000px; margin: 2em auto; padding: 0 1em; overflow-wrap: anywhere }
-h1 { font-size: 1.5em } h2 { font-size: 1.15em; margin-top: 2em }
-svg text { fill: currentColor; font-size: 13px }
-.grid { stroke: #8884 } .held { fill: none; stroke: currentColor; stroke-width: 1.5 }
-.peak { stroke: currentColor; stroke-dasharray: 3 4 }
-table { border-collapse: collapse; width: 100% }
-th, td { padding: .3em .7em; border-bottom: 1px solid #8884; text-align: left; vertical-align: top }
-th, td { white-space: nowrap } th:last-child, td:last-child { white-space: normal; width: 100% }
-i { display: inline-block; width: .8em; height: .8em; margin-right: .5em }
-summary { cursor: pointer } pre { white-space: pre-wrap; margin: .3em 0 }
-</style>
-"""
+_ROLE_COLOURS = ("#332288", "#44aa99", "#ddcc77")
+_BACKWARD = " (<backward>:0)"
+"""Ends the line of a stack that names a node of autograd's graph."""
+_CONTROLS = """<div id="controls" hidden>
+<button id="zoom-in">Zoom in</button> <button id="zoom-out">Zoom out</button>
+<button id="whole">Show all</button> <button id="to-peak">Go to the peak</button>
+<button id="to-failure">Go to a failure</button>
+<p class="hint" id="help">Click a moment to see who held what then. Drag or scroll to zoom.
+On the chart, ← and → move, by one moment with Shift; + and - zoom, 0 shows all, and P finds the
+peak.</p>
+</div>"""
 
 
 def html(trace: Trace, timeline: Timeline) -> str:
     title = escape(trace.path.name + ("" if trace.device is None else f", {name_of(trace.device)}"))
     blocks = timeline.blocks_at_peak()
+    holders, moments = timeline.history.condensed()
     failures = f" {timeline.failures:,} request(s) ran out of memory." if timeline.failures else ""
     held = "millpond would hold, in a replay" if timeline.is_replayed else "the pool held"
-    return f"""{_HEAD}<title>{title}</title>
+    script = Path(__file__).with_suffix(".js").read_text("utf-8")
+    digest = base64.b64encode(hashlib.sha256(script.encode()).digest()).decode()
+    return f"""<!doctype html>
+<html lang="en">
+<meta charset="utf-8">
+<meta name="viewport" content="width=device-width">
+<meta http-equiv="Content-Security-Policy"
+ content="default-src 'none'; style-src 'unsafe-inline'; script-src 'sha256-{digest}'">
+<style>
+{Path(__file__).with_suffix(".css").read_text("utf-8")}</style>
+<title>{title}</title>
 <h1>{title}</h1>
 <p id="summary">Peak live <b>{in_units(timeline.peak_live)}</b>, peak held
-<b>{in_units(timeline.peak_held)}</b>, over {timeline.allocations:,} allocations.{failures}</p>
-{chart.svg(timeline, trace.has_clock)}
-<p>The colours are each library's live bytes. The line is what {held}.</p>
+<b>{in_units(timeline.peak_held)}</b>, over {timeline.allocations:,} allocations.{failures}
+{_split(blocks) if any(holder.role for holder in holders) else ""}</p>
+{_CONTROLS}
+<div id="chart">{chart.svg(timeline, trace.has_clock)}</div>
+<p id="legend"></p>
+<p class="hint">The colours are live bytes. The line is what {held}.
+{_what_is_left_out(len(moments.positions), len(timeline.history))}</p>
+<h2 id="when">Who held what at the peak</h2>
+<p id="totals"></p>
+<div id="split"></div>
+{_holders(timeline, blocks)}
 <h2>Libraries</h2>
 {_libraries(timeline, blocks)}
-<h2>Who held what at the peak</h2>
-{_holders(timeline, blocks)}
+<template id="data">{_packed(_data(trace, timeline, holders, moments))}</template>
+<script type="module">{script}</script>
 </html>
 """
+
+
+def _split(blocks: list[Event]) -> str:
+    sizes = dict.fromkeys([*ROLES, ""], 0)
+    for block in blocks:
+        if block.role or block.library == "torch":
+            sizes[block.role] += block.size
+    parts = (f"{ROLES.get(role, REST)} <b>{in_units(size)}</b>" for role, size in sizes.items())
+    return f"<br>PyTorch at the peak: {', '.join(parts)}."
+
+
+def _what_is_left_out(kept: int, events: int) -> str:
+    if kept == events:
+        return ""
+    return (
+        f"Of {events:,} moments the page has {kept:,}: all of those around the peak, and elsewhere "
+        "the highest and lowest of each stretch."
+    )
+
+
+def _data(trace: Trace, timeline: Timeline, holders: list[Holder], moments: Moments) -> Any:
+    """What the script reads. Holders refer to the other lists by index."""
+    libraries = {name: index for index, name in enumerate(timeline.live)}
+    roles = {name: index for index, name in enumerate([*ROLES, ""])}
+    origins: dict[tuple[str, Any], int] = {}
+    for holder in holders:
+        origins.setdefault((holder.library, holder.origin), len(origins))
+    frames: dict[str, int] = {}
+
+    def numbered(origin: object) -> list[int]:
+        lines = origin.split("\n") if isinstance(origin, str) else []
+        return [frames.setdefault(line, len(frames)) for line in lines]
+
+    return {
+        "unit": chart.unit_of(timeline, trace.has_clock),
+        "mostRows": _MOST_ROWS,
+        "libraries": [
+            {"name": name or "unnamed", "colour": chart.colour(index)}
+            for name, index in libraries.items()
+        ],
+        "roles": [
+            {"name": name, "colour": colour}
+            for name, colour in zip(ROLES.values(), _ROLE_COLOURS, strict=True)
+        ],
+        "rest": REST,
+        "origins": [
+            {"library": libraries[library], "summary": _summary(origin), "stack": numbered(origin)}
+            for library, origin in origins
+        ],
+        "frames": list(frames),
+        "holders": [
+            {"origin": origins[library, origin], "role": roles[role], "module": module}
+            for library, origin, role, module in holders
+        ],
+        "positionSteps": _differences(moments.positions),
+        "heldSteps": _differences(moments.held),
+        "changeCounts": moments.change_counts,
+        "changedHolders": moments.changed_holders,
+        "changedBytes": moments.changed_bytes,
+        "changedBlocks": moments.changed_blocks,
+        "peak": moments.peak,
+        "failures": moments.failures,
+    }
+
+
+def _differences(numbers: list[int]) -> list[int]:
+    return [later - earlier for earlier, later in itertools.pairwise([0, *numbers])]
+
+
+def _packed(data: Any) -> str:
+    """As base64, no text of a user's can end the element that holds it."""
+    text = json.dumps(data, separators=(",", ":"))
+    return base64.b64encode(zlib.compress(text.encode())).decode()
 
 
 def _table(name: str, heads: Sequence[str], rows: Iterable[Sequence[str]]) -> str:
@@ -93,8 +186,21 @@ def _holders(timeline: Timeline, blocks: list[Event]) -> str:
 
 
 def _origin(block: Event) -> str:
+    summary = escape(_summary(block.stack or block.size))
     if not block.stack:
-        return f"{block.size:,} bytes each"
-    frames = block.stack.split("\n")
-    users = next((f for f in frames if ".py:" in f and "-packages/" not in f), frames[0])
-    return f"<details><summary>{escape(users)}</summary><pre>{escape(block.stack)}</pre></details>"
+        return summary
+    return f"<details><summary>{summary}</summary><pre>{escape(block.stack)}</pre></details>"
+
+
+def _summary(origin: str | int | range | None) -> str:
+    if origin is None:
+        return "lesser sites"
+    if isinstance(origin, int):
+        return f"{origin:,} bytes each"
+    if isinstance(origin, range):
+        return f"{origin.start:,} to {origin.stop - 1:,} bytes each"
+    lines = origin.split("\n")
+    frames = [line for line in lines if not line.endswith(_BACKWARD)]
+    users = [frame for frame in frames if ".py:" in frame and "-packages/" not in frame]
+    nodes = [line.removesuffix(_BACKWARD) for line in lines if line.endswith(_BACKWARD)]
+    return ", in ".join((users or frames)[:1] + nodes[:1])

@@ -1,9 +1,10 @@
-"""A trace of any length boiled down to what a page shows: a curve, and the blocks at the peak."""
+"""A trace of any length boiled down to what a page shows: a curve, and who held what."""
 
 import dataclasses
 from collections.abc import Iterable
 
 from .events import Event
+from .history import History
 from .player import Player
 
 _MOST_COLUMNS = 1024
@@ -34,6 +35,7 @@ class Timeline:
         self.peaks: dict[str, int] = {}
         self.peak_live = self.peak_held = self.peak_position = self.end = 0
         self.allocations = self.failures = 0
+        self.history = History()
         self.is_replayed = False
         """The trace does not say what was held, so that is what millpond would hold."""
         self._start: int | None = None
@@ -42,14 +44,19 @@ class Timeline:
         self._freed_since_peak: list[Event] = []
 
         player = Player()
-        for number, event in enumerate(events):
-            self._advance(number, event.time)
+        for event in events:
+            if event.op == "role":
+                self._give_role(event)
+                continue
+            self._advance(len(self.history), event.time)
+            earlier_peak = self.peak_live
             self._count(event)
             if (held := event.held) is None:
                 self.is_replayed = True
                 player.play(event)
                 held = player.held()
             self._sample(held)
+            self.history.add(event, self.end, held, self.peak_live > earlier_peak)
 
     @property
     def has_times(self) -> bool:
@@ -58,6 +65,14 @@ class Timeline:
     def blocks_at_peak(self) -> list[Event]:
         older = (event for n, event in self._blocks.values() if n <= self._allocations_at_peak)
         return [*self._freed_since_peak, *older]
+
+    def _give_role(self, event: Event) -> None:
+        if event.block not in self._blocks:  # Another thread freed it meanwhile.
+            return
+        number, allocation = self._blocks[event.block]
+        allocation = allocation._replace(role=event.role, module=event.module)
+        self._blocks[event.block] = number, allocation
+        self.history.amend(allocation)
 
     def _advance(self, number: int, time: int | None) -> None:
         if time is not None and self._start is None:

@@ -10,7 +10,9 @@ from ..._native import HOST, LEGACY
 from ...base.stream import OwnedHandle, Stream
 from ...interop.adapter import Adapter
 from ...interop.versions import require_version
+from ...memory import inspectors
 from . import allocator, late, patches, sharing, wrapping
+from .inspector import Inspector
 
 _OLDEST = 2, 7
 _PLAIN = (torch.Tensor, torch.nn.Parameter)
@@ -39,6 +41,7 @@ class _Torch(Adapter):
             if self.late_start:
                 late.catch_up(self.late_start.gpus)
             self._install_allocator()  # Last, since it cannot be undone.
+        inspectors.add(Inspector(allocator.shim))
 
     def export(self, array: Any) -> object | None:
         if array.requires_grad:
