@@ -22,9 +22,22 @@ if(MILLPOND_SANITIZE)
 endif()
 find_package(Threads REQUIRED)
 
+# Most of a file's time goes to the standard headers, so each folder is compiled as one unit.
+option(MILLPOND_UNITS "Compile each folder as one unit" ON)
+function(compile_by_folder target)
+  set_target_properties(${target} PROPERTIES UNITY_BUILD ${MILLPOND_UNITS} UNITY_BUILD_MODE GROUP)
+  get_target_property(sources ${target} SOURCES)
+  foreach(source IN LISTS sources)
+    cmake_path(GET source PARENT_PATH folder)
+    cmake_path(GET folder FILENAME folder)
+    set_source_files_properties(${source} PROPERTIES UNITY_GROUP ${folder})
+  endforeach()
+endfunction()
+
 # The tests link the core directly. Everything else uses the one shared library.
 file(GLOB_RECURSE core_sources CONFIGURE_DEPENDS src/*.cpp)
 add_library(millpond_core OBJECT ${core_sources})
+compile_by_folder(millpond_core)
 target_include_directories(millpond_core PUBLIC include src)
 # cmake/exports.map hides all but the C ABI.
 set_target_properties(millpond_core PROPERTIES CXX_VISIBILITY_PRESET default)

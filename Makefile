@@ -41,7 +41,8 @@ test-cpp: dependencies
 
 test-python: dependencies
 	$(MAKE) package
-	$(PYTHON) -m pytest -q
+	$(PYTHON) -m pytest -q -n $(JOBS) --dist worksteal -m 'not (gpu and exclusive)'
+	$(PYTHON) -m pytest -q -m 'gpu and exclusive'
 
 test-installs: dependencies
 	$(MAKE) package
@@ -58,7 +59,7 @@ benchmark-without-gpu: $(VENV)
 	$(PYTHON) benchmarks/plot.py
 	$(PYTHON) benchmarks/without_gpu.py $(addprefix --trace ,$(TRACES))
 
-# After `make test`, whose builds tell clang-tidy how each file is compiled.
+# After `make test`, which installs the tools and the package.
 lint:
 	clang-format --dry-run -Werror $(call sources,include src shims python tests benchmarks examples)
 	$(PYTHON) -m ruff check .

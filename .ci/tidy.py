@@ -10,10 +10,11 @@ from millpond.libraries.torch import shim_build
 
 PROJECT = Path(__file__).resolve().parents[1]
 TORCH = shim_build.flags(PROJECT, shim_build.torch_dir() / "include", shim_build.known_minor())
+BUILD = "build/lint"
 FLAGS = {
-    "tests": ["-p", "build/address"],
-    "src": ["-p", "build/address"],
-    "python": ["-p", "build/package", "--extra-arg=-Wno-ignored-optimization-argument"],
+    "tests": ["-p", BUILD],
+    "src": ["-p", BUILD],
+    "python": ["-p", BUILD],
     "shims": ["--", *TORCH],
     "benchmarks": ["--", *TORCH, "-std=c++20"],
     "examples": ["--", "-Iinclude"],
@@ -29,6 +30,11 @@ def is_clean(file: Path) -> bool:
 
 
 os.chdir(PROJECT)
+# Each file alone, which also proves that it includes what it needs.
+options = ["TESTS=ON", "PYTHON=ON", "UNITS=OFF"]
+configure = ["cmake", "-S", ".", "-B", BUILD, "-G", "Ninja", "-DCMAKE_BUILD_TYPE=None"]
+configure += [f"-DPython_EXECUTABLE={sys.executable}", *(f"-DMILLPOND_{one}" for one in options)]
+subprocess.run(configure, check=True, stdout=subprocess.DEVNULL)
 files = [Path(name) for name in sys.argv[1:]] or [
     file
     for folder in FLAGS

@@ -3,10 +3,12 @@ include(GoogleTest)
 
 file(GLOB sim_sources CONFIGURE_DEPENDS sim/*.cpp)
 add_library(millpond_sim SHARED ${sim_sources})
+compile_by_folder(millpond_sim)
 target_include_directories(millpond_sim PUBLIC . ../src)
 
 function(add_test_program name library)
   add_executable(${name} ${ARGN})
+  compile_by_folder(${name})
   target_include_directories(${name} PRIVATE cpp)
   target_compile_definitions(${name} PRIVATE MILLPOND_SIM_PATH="$<TARGET_FILE:millpond_sim>")
   target_link_libraries(${name} PRIVATE ${library} millpond_sim GTest::gmock_main)

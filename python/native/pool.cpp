@@ -52,7 +52,8 @@ Result result_of(Function function, Arguments... arguments) {
   return result;
 }
 
-std::intptr_t allocate(int device, std::size_t size, Handle stream, const char* library_name) {
+std::intptr_t allocate_bytes(int device, std::size_t size, Handle stream,
+                             const char* library_name) {
   const millpond_library library = library_named(library_name);
   void* block = nullptr;
   check(with_collection(
@@ -90,7 +91,7 @@ void bind_pool(nb::module_& module) {
   module.def("allow_peer", [](int device, int peer) { check(millpond_allow_peer(device, peer)); });
   module.def("reset_dry", millpond_reset_dry);
 
-  module.def("allocate", allocate);
+  module.def("allocate", allocate_bytes);
   module.def("open_private", [](int device) {
     return result_of<millpond_private_pool>(millpond_private_open, device, nullptr);
   });

@@ -18,7 +18,7 @@ shim::Reserved& reserved() {
   return *reserved;
 }
 
-void* allocate(std::size_t size, int device, millpond_stream stream) {
+void* allocate_for_torch(std::size_t size, int device, millpond_stream stream) {
   thread_local int entered = -1;
   if (device != entered) {  // As cudaMalloc would.
     check(millpond_enter_device(device));
@@ -31,7 +31,7 @@ void* allocate(std::size_t size, int device, millpond_stream stream) {
   throw std::runtime_error(lead + millpond_last_error());
 }
 
-void release(void* block, std::size_t /*size*/, int /*device*/, millpond_stream /*stream*/) {
+void free_for_torch(void* block, std::size_t /*size*/, int /*device*/, millpond_stream /*stream*/) {
   millpond_free(block);
 }
 
@@ -80,8 +80,8 @@ nb::dict statistics(int device) {
 
 void bind_torch_hooks(nb::module_& module) {
   module.def("torch_hooks", [] {
-    return nb::make_tuple(address_of(allocate), address_of(release), address_of(record_stream),
-                          address_of(empty_cache));
+    return nb::make_tuple(address_of(allocate_for_torch), address_of(free_for_torch),
+                          address_of(record_stream), address_of(empty_cache));
   });
   module.def("torch_statistics", statistics);
   module.def("reset_torch_peaks", [](int device) { reserved().reset_peaks(device); });

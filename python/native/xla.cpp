@@ -73,7 +73,7 @@ bool is_default_pool(int device, void* pool) {
   return known == pool;
 }
 
-int allocate(void** block, std::size_t size, void* pool, millpond_stream stream) {
+int allocate_for_xla(void** block, std::size_t size, void* pool, millpond_stream stream) {
   static const auto real =
       from_driver<void**, std::size_t, void*, void*>("cuMemAllocFromPoolAsync");
   const int device = current_gpu();
@@ -143,7 +143,7 @@ int end_capture(void* stream, void** graph) {
 
 void* look_up(void* library, const char* name) {
   static const std::array<std::pair<std::string_view, void*>, 6> kAnswers{
-      {{"cuMemAllocFromPoolAsync", reinterpret_cast<void*>(allocate)},
+      {{"cuMemAllocFromPoolAsync", reinterpret_cast<void*>(allocate_for_xla)},
        {"cuMemFreeAsync", reinterpret_cast<void*>(free_block)},
        {"cuStreamDestroy_v2", reinterpret_cast<void*>(destroy_stream)},
        {"cuStreamBeginCapture_v2", reinterpret_cast<void*>(begin_capture)},

@@ -178,7 +178,8 @@ std::string report(const Inventory& pool, const std::optional<Refusal>& refusal)
       has_limit ? concat(", under a limit of ", format_size(stats.limit)) : "",
       "\nPeaks: ", format_size(stats.peak_held_bytes), " held, ",
       format_size(stats.peak_live_bytes), " live", table(holders));
-  const std::string tail = concat(pool.outside.empty() ? "" : "\n", pool.outside, blocks.empty() ? "" : "\nThe largest live blocks:", table(blocks),
+  const std::string tail = concat(pool.outside.empty() ? "" : "\n", pool.outside,
+                                  blocks.empty() ? "" : "\nThe largest live blocks:", table(blocks),
                                   refusal ? advice(pool, *refusal) : "");
   const std::size_t lines = 1 + std::ranges::count(head + tail, '\n');
   return head + table(outsiders(pool, std::max<std::size_t>(excess(kMostLines, lines), 2))) + tail;

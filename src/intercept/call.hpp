@@ -1,11 +1,9 @@
 #pragma once
 
-#include <pthread.h>
-
 #include <exception>
 #include <functional>
-#include <new>
 
+#include "base/of_this_process.hpp"
 #include "device/cuda/driver_api.hpp"
 
 /// The tap: sees the driver calls of every library in the process. docs/native.md describes it.
@@ -36,17 +34,6 @@ bool attempt(const Body& body) noexcept {
   } catch (const std::exception&) {
     return false;
   }
-}
-
-/// The process's one T. It is never destroyed, since calls arrive until the very end. A forked
-/// child gets a new one: it has none of its parent's CUDA objects, nor the threads that held locks.
-template <class T>
-T& of_this_process() {
-  static T* const object = [] {
-    pthread_atfork(nullptr, nullptr, [] { new (&of_this_process<T>()) T; });
-    return new T;
-  }();
-  return *object;
 }
 
 }  // namespace millpond::intercept

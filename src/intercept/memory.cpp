@@ -32,17 +32,32 @@ cu::Result retry_after_trims(const Call& call, core::Pool& pool) {
   return result;
 }
 
+cu::Result retry_after_loans(const Call& call, int gpu, Bytes size) {
+  cu::Result result = cu::kOutOfMemory;
+  attempt([&] {
+    const core::Surroundings::Appeal appeal = core::Process::begin_appeal(gpu);
+    while (result == cu::kOutOfMemory && appeal(core::round_up(size, core::kSmallPage))) {
+      result = call.forward();
+    }
+  });
+  return result;
+}
+
 /// `find_gpu` says whose memory was wanted, or nothing if the pool has no part in the failure.
 template <class FindGpu>
 cu::Result forward_with_room(const Call& call, Bytes size, const FindGpu& find_gpu) {
-  const cu::Result result = call.forward();
+  cu::Result result = call.forward();
   if (result != cu::kOutOfMemory) return result;
+  std::optional<int> gpu;
   core::Pool* pool = nullptr;
   attempt([&] {
-    if (const std::optional<int> gpu = find_gpu()) pool = existing_pool(*gpu);
+    if ((gpu = find_gpu())) pool = &pool_of(*gpu);
   });
-  const bool could_fit = pool != nullptr && size <= pool->device().traits().capacity;
-  return could_fit ? retry_after_trims(call, *pool) : result;
+  if (pool == nullptr || size > pool->device().traits().capacity) return result;
+  result = retry_after_trims(call, *pool);
+  // The pool asks the neighbours itself, once a segment source has failed.
+  const bool may_borrow = result == cu::kOutOfMemory && !AllocatingForPool::is_active();
+  return may_borrow ? retry_after_loans(call, *gpu, size) : result;
 }
 
 bool counts_as_outside(cu::Result result) {

@@ -24,7 +24,7 @@ cu::Result map_handle(const Call& call, cu::Pointer address, std::size_t size, s
                       cu::Allocation handle);
 cu::Result unmap_range(const Call& call, cu::Pointer address, std::size_t size);
 
-inline OutsideMemory& outside() { return of_this_process<OutsideMemory>(); }
+inline OutsideMemory& outside() { return core::of_this_process<OutsideMemory>(); }
 
 /// Marks a scope in which the pool asks the program's own allocator for memory. What this thread
 /// gets from the driver there becomes the pool's, so it is neither served from it nor outside it.

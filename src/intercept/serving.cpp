@@ -74,11 +74,7 @@ class ServedBlocks {
   std::set<const Pool*> told_pools_;
 };
 
-ServedBlocks& served() { return of_this_process<ServedBlocks>(); }
-
-StreamHandle handle_of(cu::Stream stream) {
-  return StreamHandle{reinterpret_cast<std::uintptr_t>(stream)};
-}
+ServedBlocks& served() { return core::of_this_process<ServedBlocks>(); }
 
 /// Whether the stream is one of `context`, which is primary, so that the pool may name it.
 bool belongs_to(const Context& context, cu::Stream stream, Pool& pool) {
@@ -99,7 +95,7 @@ bool uses_default_pool(int gpu) {
 }
 
 /// 0 if the request is the driver's. What a capture allows, and what its graph owns, always is.
-cu::Pointer allocate(const Context& context, Bytes size, std::optional<cu::Stream> stream) {
+cu::Pointer take_from_pool(const Context& context, Bytes size, std::optional<cu::Stream> stream) {
   Pool& pool = pool_of(context.gpu);
   if (stream) {
     const bool is_ours = !is_capturing(*stream) && belongs_to(context, *stream, pool) &&
@@ -145,7 +141,7 @@ std::optional<cu::Result> serve(cu::Pointer* pointer, Bytes size,
   if (!serves_from_pool() || pointer == nullptr || size == 0) return {};
   try {
     const Context context = stream ? context_of(*stream) : current_context();
-    const cu::Pointer block = is_primary(context) ? allocate(context, size, stream) : 0;
+    const cu::Pointer block = is_primary(context) ? take_from_pool(context, size, stream) : 0;
     if (block == 0) return {};
     served().add(block, {&pool_of(context.gpu), context, size, stream.has_value()});
     *pointer = block;

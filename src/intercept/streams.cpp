@@ -10,10 +10,6 @@ namespace {
 
 using core::StreamHandle;
 
-StreamHandle handle_of(cu::Stream stream) {
-  return StreamHandle{reinterpret_cast<std::uintptr_t>(stream)};
-}
-
 /// The per-thread stream has the same handle on every thread and in every context.
 struct Origin {
   explicit Origin(cu::Stream stream) : stream(stream) {
@@ -107,7 +103,7 @@ class Announced {
   core::InFlight exclusions_;
 };
 
-Announced& announced() { return of_this_process<Announced>(); }
+Announced& announced() { return core::of_this_process<Announced>(); }
 
 /// A failed call may have left a capture running, or have ended it.
 void remove_capture_if_over(cu::Stream stream) {

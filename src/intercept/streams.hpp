@@ -6,6 +6,10 @@
 /// Tells the pools of every stream of a primary context, and of every capture.
 namespace millpond::intercept {
 
+inline core::StreamHandle handle_of(cu::Stream stream) {
+  return core::StreamHandle{reinterpret_cast<std::uintptr_t>(stream)};
+}
+
 cu::Result create_stream(const Call& call, cu::Stream* stream);
 cu::Result destroy_stream(const Call& call, cu::Stream stream);
 cu::Result begin_capture(const Call& call, cu::Stream stream);

@@ -1,14 +1,21 @@
 #include "neighbours/presence.hpp"
 
+#include "base/of_this_process.hpp"
+#include "intercept/memory.hpp"
+#include "intercept/state.hpp"
 #include "neighbours/giving.hpp"
 #include "pool/process.hpp"
-#include "share/lifecycle.hpp"
 
 namespace millpond::core {
 namespace {
 
-/// So that a description fits one message.
+// So that a description fits one message.
 constexpr std::size_t kLongestLibraryName = 64;
+constexpr std::size_t kMostFiles = 8;
+
+std::string part_of(const char* group, const char* name) {
+  return group + std::string(name).substr(0, kLongestLibraryName);
+}
 
 void keep_bound(std::optional<Socket>& socket, const std::string& name) {
   if (socket && socket->descriptor()->is_intact()) return;
@@ -105,8 +112,17 @@ PoolRow Presence::describe(int device) {
   for (Library library = 0; const char* name = process.name_of(library); ++library) {
     const Bytes live = pool.with_ledger(
         [&](const Ledger& ledger) { return ledger.of(library).all.requested_bytes.current; });
-    if (live > 0)
-      row.figures["by_library/" + std::string(name).substr(0, kLongestLibraryName)] += live;
+    if (live > 0) row.figures[part_of("by_library/", name)] += live;
+  }
+
+  if (device >= 0 && intercept::is_in_force()) {
+    Bytes& total = row.figures["outside_bytes"];
+    const auto holders = intercept::outside().holders(device);
+    for (std::size_t rank = 0; rank < holders.size(); ++rank) {
+      const auto& [name, bytes] = holders[rank];
+      total += bytes;
+      if (rank < kMostFiles) row.figures[part_of("by_file/", name)] += bytes;
+    }
   }
 
   const std::lock_guard guard(mutex_);

@@ -6,7 +6,7 @@
 #include <set>
 
 #include "base/interruption.hpp"
-#include "share/lifecycle.hpp"
+#include "base/of_this_process.hpp"
 #include "share/socket.hpp"
 
 namespace millpond::core {

@@ -95,8 +95,7 @@ Surroundings Process::surroundings_of(int device) {
   return {.device = device,
           .all_streams_may_stall = [this] { return all_streams_may_stall_.load(); },
           .name_of = [this](Library library) { return name_of(library); },
-          .begin_appeal =
-              [device] { return device >= 0 ? neighbourhood_.begin_appeal(device) : nullptr; },
+          .begin_appeal = [device] { return begin_appeal(device); },
           .ask_for_memory = [this, device] { ask_for_memory(device); },
           .shared_bytes = [this, device] { return shared_bytes_ ? (*shared_bytes_)(device) : 0; },
           .describe_outside =

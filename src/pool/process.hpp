@@ -28,6 +28,11 @@ class Process {
     neighbourhood_ = neighbourhood;
   }
 
+  /// For one request that the GPU has refused.
+  static Surroundings::Appeal begin_appeal(int device) {
+    return device >= 0 ? neighbourhood_.begin_appeal(device) : nullptr;
+  }
+
   static Process& get() {
     Process* process = made_.load(std::memory_order_acquire);
     return process != nullptr ? *process : make();

@@ -13,7 +13,7 @@ constexpr std::chrono::milliseconds kBetweenChecks{250};
 constexpr microseconds kLongestSpin{300};
 constexpr microseconds kShortSpin{20};
 constexpr int kMostSkippedSpins = 64;
-constexpr microseconds kShortestPause{200};
+constexpr microseconds kFirstPause{200};
 constexpr microseconds kLongestBusyPause{2000};
 constexpr std::size_t kMostInOneRelease = 4096;
 
@@ -308,14 +308,14 @@ void Peer::give_back(const Held& held) {
 
 void Peer::tidy_until_unused() {
   std::vector<Held> pending;
-  microseconds pause = kShortestPause;
+  microseconds pause = kFirstPause;
   for (auto check_at = Clock::now() + kBetweenChecks;;) {
     std::unique_lock guard(mutex_);
     if (pending.empty()) {
       has_work_.wait_until(guard, check_at,
                            [&] { return !returned_.empty() || !recalls_.empty(); });
     }
-    if (!returned_.empty()) pause = kShortestPause;
+    if (!returned_.empty()) pause = kFirstPause;
     std::ranges::copy(std::exchange(returned_, {}), std::back_inserter(pending));
     const std::vector<Link::Recall> recalls = std::exchange(recalls_, {});
     guard.unlock();

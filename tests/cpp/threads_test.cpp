@@ -14,7 +14,7 @@
 namespace millpond::core {
 namespace {
 
-Bytes random_size(std::mt19937_64& random) {
+Bytes random_request(std::mt19937_64& random) {
   return static_cast<Bytes>(std::exp2(std::uniform_real_distribution<>(4, 24)(random)));
 }
 
@@ -80,7 +80,7 @@ TEST_F(Threads, EveryGaugeIsExactAcrossShards) {
       pool.free(block.begin);
       note(library, std::exchange(block.size, 0), false);
     } else {
-      block.size = random_size(random);
+      block.size = random_request(random);
       block.begin = pool.allocate(block.size, streams.at(random() % streams.size()), library);
       note(library, block.size, true);
     }
@@ -121,7 +121,7 @@ TEST_F(Threads, NeighboursNeverOverlapWhileOthersFreeAndTrim) {
     std::mt19937_64 random(thread);
     for (int step = 1; step <= 20'000; ++step) {
       auto& owners = slots.at(random() % 16 == 0 ? random() % kThreads : thread);
-      const Address block = pool.allocate(random_size(random), stream, 0);
+      const Address block = pool.allocate(random_request(random), stream, 0);
       const Address last = owners.at(random() % owners.size()).exchange(block);
       EXPECT_TRUE(last == 0 || pool.free(last));
       if (random() % 8000 == 0) pool.trim();

@@ -61,6 +61,15 @@ def test_several_lenders_make_up_one_loan(card):
     assert sum(lender("held()") for lender in lenders) < 500
 
 
+def test_a_library_with_no_adapter_borrows_through_the_tap_and_ps_names_it(card):
+    lender, asker = card.process("lend", idle=3000), card.process("native=watch")
+    asker("millpond.install([]), hold(1), allocate_natively(2048)")
+    assert lender("held()") < 2048
+    figures = figures_of(asker)
+    assert figures["outside_bytes"] == 2048 << 20
+    assert [size for name, size in figures.items() if name.startswith("by_file/")] == [2048 << 20]
+
+
 def test_a_process_that_cannot_even_start_its_pool_borrows(card):
     lender = card.process("lend", idle=4064)
     assert card.process()("fits(1)")
@@ -289,14 +298,23 @@ def test_either_side_is_killed_at_50_seeded_points(card, victim):
 def test_run_passes_the_settings_on(tmp_path):
     (tmp_path / "job.py").write_text("import os; print(os.environ['MILLPOND'])")
     options = ["--lend", "--keep", "1KiB", "--patience=2.5"]
-    assert command("run", *options, tmp_path / "job.py").stdout == "lend,keep=1024,patience=2.5\n"
+    assert (
+        command("run", *options, tmp_path / "job.py").stdout == "on,lend,keep=1024,patience=2.5\n"
+    )
     refused = command("run", "--lend", "job.py", status=1, MILLPOND="visible=off")
     assert "need visible=on" in refused.stderr
 
 
 @pytest.mark.parametrize(
     "arguments",
-    [{"keep": "lots"}, {"keep": -1}, {"patience": -1}, {"patience": "5"}, {"lend": "no"}],
+    [
+        {"keep": "lots"},
+        {"keep": "50%"},
+        {"keep": -1},
+        {"patience": -1},
+        {"patience": "5"},
+        {"lend": "no"},
+    ],
 )
 def test_a_hook_refuses_bad_arguments_before_any_worker_gets_them(arguments):
     with pytest.raises((ValueError, TypeError), match=next(iter(arguments))):

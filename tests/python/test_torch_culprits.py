@@ -71,7 +71,9 @@ def functions(event):
 def at_peak(path):
     sizes = {}
     for block in Timeline(events_of(path)).blocks_at_peak():
-        sizes[block.role, block.module] = sizes.get((block.role, block.module), 0) + block.size / MIB
+        sizes[block.role, block.module] = (
+            sizes.get((block.role, block.module), 0) + block.size / MIB
+        )
     return sizes
 
 
@@ -94,7 +96,8 @@ def test_blocks_of_a_backward_pass_have_the_site_of_their_forward_operation(mach
         def in_place(x): return (x + 1).mul_(3)
         def custom(x): return Custom.apply(x)
         def recomputed(x): return x.sin().sin()
-        def saving(x): return checkpoint(recomputed, x, use_reentrant=False, preserve_rng_state=False)
+        def saving(x):
+            return checkpoint(recomputed, x, use_reentrant=False, preserve_rng_state=False)
         def on_a_thread(function, x, results):
             thread = threading.Thread(target=lambda: results.append(function(x)))
             thread.start(), thread.join()
@@ -120,9 +123,7 @@ def test_blocks_of_a_backward_pass_have_the_site_of_their_forward_operation(mach
             sites.setdefault(event.size // MIB, []).append(functions(event))
     assert sites[1] == [["MulBackward0", "scale", "<module>"]]
     assert sites[2] == [["MulBackward0", "in_place", "<module>"]]
-    assert sites[3] == [
-        ["backward", "apply", "CustomBackward", "apply", "custom", "<module>"]
-    ]
+    assert sites[3] == [["backward", "apply", "CustomBackward", "apply", "custom", "<module>"]]
     assert all("saving" in site and "SinBackward0" in site for site in sites[4])
     assert {site[0] for site in sites[4]} == {"recomputed", "SinBackward0"}
     assert [site[:2] for site in sites[5] + sites[6]] == [
@@ -204,7 +205,8 @@ def test_recording_changes_no_result_warning_or_error_and_leaves_no_hook(tmp_pat
             return [one.tolist() for one in net.parameters()], str(x.grad), str(error.value)
 
         def hooks():
-            tables = modules._global_parameter_registration_hooks, optimizers._global_optimizer_post_hooks
+            tables = [modules._global_parameter_registration_hooks]
+            tables.append(optimizers._global_optimizer_post_hooks)
             return [*map(len, tables), hasattr(nn.Module._apply, "__wrapped__")]
 
         host_pool_in_use = millpond.empty(1, "uint8", "cpu")

@@ -268,7 +268,9 @@ def test_a_long_trace_keeps_its_one_spike_in_a_small_page(view):
 
 
 def test_an_empty_trace_has_a_page(view):
-    assert "over 0 allocations" in view("op,id,bytes,stream\n", is_empty=True).inner_text("#summary")
+    assert "over 0 allocations" in view("op,id,bytes,stream\n", is_empty=True).inner_text(
+        "#summary"
+    )
 
 
 def test_a_bad_trace_or_output_loses_nothing(tmp_path, capsys):

@@ -29,7 +29,7 @@ class Stats:
     device_waits: int
     host_waits: int
     outside: dict[str, int] = dataclasses.field(default_factory=dict)
-    """The bytes that each library holds outside the pool, by its file name. Needs the driver tap."""
+    """The bytes that each library holds outside the pool, by file name. Needs the driver tap."""
 
 
 def stats(device: object = None) -> Stats:

@@ -20,7 +20,7 @@ class Lending:
         if self.lend not in (None, False, True):
             raise TypeError(f"lend is True or False, not {self.lend!r}")
         try:
-            parse_limit(self.keep)
+            self._keep_bytes()
         except ValueError as error:
             raise ValueError(f"keep: {error}") from None
         is_number = isinstance(self.patience, int | float)
@@ -33,7 +33,7 @@ class Lending:
         if not _native.is_enabled():
             return
         if self.keep is not None:  # Before the first loan.
-            _native.set_keep(parse_limit(self.keep))
+            _native.set_keep(self._keep_bytes())
         if self.patience is not None:
             _native.set_patience(self.patience)
         if self.lend is not None:
@@ -43,7 +43,13 @@ class Lending:
         """For MILLPOND."""
         settings = ["lend"] if self.lend else []
         if self.keep is not None:
-            settings.append(f"keep={parse_limit(self.keep)}")
+            settings.append(f"keep={self._keep_bytes()}")
         if self.patience is not None:
             settings.append(f"patience={self.patience}")
         return settings
+
+    def _keep_bytes(self) -> int:
+        """A limit may be a percentage, but this may not."""
+        return (
+            _native.parse_size(self.keep) if isinstance(self.keep, str) else parse_limit(self.keep)
+        )

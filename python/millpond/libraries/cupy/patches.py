@@ -12,7 +12,6 @@ from ...base import dtypes, import_hook
 from ...errors import DeviceError
 from ...interop.adapter import Adapter
 from ...interop.cuda_array_interface import lend_to_others
-from ...interop.late_start import instances_of
 from ...interop.monkeypatch import Function, replace, wraps
 from ...interop.stream_tracking import CurrentStreams, announced_capture
 
@@ -28,7 +27,7 @@ def _keep(stream: Any) -> None:
 
 def meet_earlier_streams() -> None:
     """After `watch_streams`, tell the pool what that would have seen."""
-    for stream in instances_of(cupy.cuda.Stream):
+    for stream in _native.instances_of(cupy.cuda.Stream):
         _keep(stream)
     cupy.cuda.get_current_stream().use()
 

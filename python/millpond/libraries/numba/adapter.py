@@ -10,7 +10,7 @@ from numba.cuda.cudadrv import devicearray, driver
 from ... import _native
 from ...interop.adapter import Adapter
 from ...interop.cuda_array_interface import order_interface
-from ...interop.late_start import LateStart, instances_of
+from ...interop.late_start import LateStart
 from ...interop.monkeypatch import Function, wraps
 from ...interop.stream_tracking import Bracket
 from ...interop.versions import require_version
@@ -50,7 +50,7 @@ def _meet_waits_on_first_use() -> None:
 
 def _meet_earlier_streams(gpus: list[int]) -> None:
     """Numba's own streams follow the legacy one. The others do not say which GPU is theirs."""
-    for stream in instances_of(driver.Stream):
+    for stream in _native.instances_of(driver.Stream):
         if stream.external or int(stream.handle or 0) == _native.PER_THREAD:
             stream._millpond_use = [
                 Bracket(_native.begin_unkept_use, _native.end_unkept_use, gpu) for gpu in gpus

@@ -115,7 +115,9 @@ class Inspector:
         with contextlib.suppress(Exception):
             labels = find()
             for block, label in labels.items():
-                _native.record_role(block.address, label.role, label.module.encode(errors="replace"))
+                _native.record_role(
+                    block.address, label.role, label.module.encode(errors="replace")
+                )
                 if self._follows_peaks:
                     number = self._numbers.setdefault(label, len(self._numbers))
                     arguments = map(ctypes.c_size_t, (block.address, number))

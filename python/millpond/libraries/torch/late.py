@@ -4,9 +4,10 @@ import sys
 
 import torch
 
+from ... import _native
 from ...base.sizes import in_units
 from ...errors import InstallError
-from ...interop.late_start import LateStart, instances_of
+from ...interop.late_start import LateStart
 from ...interop.versions import Unsupported
 from . import patches
 
@@ -39,13 +40,13 @@ def prepare() -> LateStart:
 def _has_graph_trees() -> bool:
     """They swap the deleters of their tensors, and insist on the current allocator's."""
     trees = sys.modules.get("torch._inductor.cudagraph_trees")
-    containers = instances_of(trees.TreeManagerContainer) if trees else []
+    containers = _native.instances_of(trees.TreeManagerContainer) if trees else []
     return any(one.tree_manager and one.tree_manager.roots is not None for one in containers)
 
 
 def catch_up(gpus: list[int]) -> None:
     """Tell the pool what the wrappers would have seen."""
-    for stream in instances_of(torch.cuda.Stream):
+    for stream in _native.instances_of(torch.cuda.Stream):
         patches.keep_if_pooled(stream)
     if torch.cuda.current_device() in gpus:
         torch.cuda.set_stream(torch.cuda.current_stream())

@@ -5,7 +5,7 @@ no method that a program may have overridden.
 """
 
 import contextlib
-import os.path
+import itertools
 import time
 import weakref
 from collections.abc import Iterable, Iterator
@@ -75,7 +75,9 @@ class Finder:
             return "" if id(parameter) in self._homes else None
         reference, key, name = home
         module = reference()
-        is_there = module is not None and dict(_members(module, "_parameters")).get(key) is parameter
+        is_there = (
+            module is not None and dict(_members(module, "_parameters")).get(key) is parameter
+        )
         return name if is_there else None
 
     def _optimised_by(self, optimizer: Any) -> _Labelled:
@@ -172,6 +174,10 @@ def _blocks(found: Iterable[tuple[Any, Label]]) -> dict[Block, Label]:
                 if label.role < rival.role:
                     labels[block] = label
                 elif label.role == rival.role and label != rival:
-                    paths = [label.module.split("."), rival.module.split(".")]
-                    labels[block] = Label(label.role, ".".join(os.path.commonprefix(paths)))
+                    labels[block] = Label(label.role, _container(label.module, rival.module))
     return labels
+
+
+def _container(one: str, other: str) -> str:
+    pairs = zip(one.split("."), other.split("."), strict=False)
+    return ".".join(name for name, _ in itertools.takewhile(lambda two: two[0] == two[1], pairs))
