@@ -2,15 +2,15 @@
 
 namespace millpond::core {
 
-Heap::Heap(Tag tag, Kind kind, std::shared_ptr<PageSource> source, HeapStorage& storage,
+Heap::Heap(HeapId id, Kind kind, std::shared_ptr<PageSource> source, HeapStorage& storage,
            const Tuning& tuning)
     : storage_(storage),
       splits_(kind != kOwnPages),
       kind_(kind),
-      tag_(tag),
+      id_(id),
       source_(std::move(source)),
       tuning_(tuning),
-      lanes_(*this, storage.extents_, storage.lanes_, storage.name_of_, kind == kMain),
+      lanes_(*this, storage.extents_, storage.lanes_, storage.name_of_, kind == kTrading),
       regions_(storage.extents_) {}
 
 Heap::Pin Heap::pin(Lane& lane) {
@@ -61,7 +61,7 @@ bool Heap::promote_safe_holes(SizeClass size_class, Epoch safe) {
   bool any = false;
   lanes_.for_each_set(size_class, [&](HoleSet& holes, const Lane* lane) {
     const bool stays =
-        lane != nullptr && (kind_ == kPrivate || (kind_ != kMain && lane->pins_ > 0));
+        lane != nullptr && (kind_ == kPrivate || (kind_ != kTrading && lane->pins_ > 0));
     if (!stays && storage_.extents_.move(holes, shared_[size_class], safe)) any = true;
   });
   return any;
@@ -86,7 +86,7 @@ void Heap::adopt_largest_hole(Lane& lane, SizeClass size_class, Bytes size, Epoc
 }
 
 Bytes Heap::pending_bytes(const Lane& lane, SizeClass size_class, bool may_use_shared) {
-  if (kind_ != kMain) return lent_bytes(lane, size_class);
+  if (kind_ != kTrading) return lent_bytes(lane, size_class);
   Bytes bytes = may_use_shared ? 0 : shared_[size_class].bytes();
   lanes_.for_each_set(size_class, [&](const HoleSet& holes, const Lane* /*lane*/) {
     if (&holes != &(*lane.holes_)[size_class]) bytes += holes.bytes();
@@ -103,7 +103,7 @@ Bytes Heap::idle_bytes(SizeClass size_class) {
 }
 
 bool Heap::keeps_bands(SizeClass size_class) const {
-  return kind_ == kMain && size_class == kLarge && tuning_.separates_sizes &&
+  return kind_ == kTrading && size_class == kLarge && tuning_.separates_sizes &&
          source_->traits().is_paged;
 }
 
@@ -132,7 +132,7 @@ Plan Heap::plan(Lane& lane, const Need& need) {
   Plan plan;
   if (splits_) {
     const bool may_stitch =
-        need.may_stitch && kind_ == kMain && is_paged && size_class_of(need.size) == kLarge;
+        need.may_stitch && kind_ == kTrading && is_paged && size_class_of(need.size) == kLarge;
     const std::size_t most_holes = need.has_no_room && may_stitch ? kEveryHole
                                    : may_stitch ? tuning_.holes_stitched + need.size / page_size
                                                 : tuning_.holes_searched;
@@ -157,7 +157,7 @@ Growth Heap::begin_growth(const Need& need, Extension& extension, Bytes capacity
   // The main heap gets twice the card, so that trimmed gaps seldom force a block to be stitched.
   const bool is_modest =
       need.size_class == kSmall || (keeps_bands(kLarge) && need.size <= kLargePage);
-  const Bytes region = is_modest ? tuning_.region : kind_ == kMain ? 2 * capacity : capacity;
+  const Bytes region = is_modest ? tuning_.region : kind_ == kTrading ? 2 * capacity : capacity;
   return {extension.range.size, need.size_class, extension.range.begin,
           splits_ && regions_grow_ ? region : 0};
 }
@@ -231,7 +231,7 @@ Bytes Heap::check_invariants(const PageTable& pages) {
     Bytes backed = 0;
     pages.for_each_under(hole, [&](PageId id) {
       const Page& page = pages[id];
-      ensure(page.tag == tag_ && page.size_class == size_class, "a hole lies on its heap's pages");
+      ensure(page.heap == id_ && page.size_class == size_class, "a hole lies on its heap's pages");
       backed += overlap(hole, page.home);
     });
     ensure(backed == hole.size, "every byte of a hole has a page under it");

@@ -38,7 +38,7 @@ class HeapStorage {
 class Heap {
  public:
   enum Kind : std::uint8_t {
-    kMain,      ///< Lanes trade holes, and blocks may be stitched.
+    kTrading,      ///< Lanes trade holes, and blocks may be stitched.
     kPrivate,   ///< Each lane keeps its holes until the heap is closed.
     kOwnPages,  ///< Each block has a region to itself, which is never used again.
   };
@@ -59,10 +59,10 @@ class Heap {
   /// Keeps a lane and its heap as they are while a request has the pool unlocked.
   using Pin = std::unique_ptr<Lane, void (*)(Lane*)>;
 
-  Heap(Tag tag, Kind kind, std::shared_ptr<PageSource> source, HeapStorage& storage,
+  Heap(HeapId id, Kind kind, std::shared_ptr<PageSource> source, HeapStorage& storage,
        const Tuning& tuning);
 
-  [[nodiscard]] Tag tag() const { return tag_; }
+  [[nodiscard]] HeapId id() const { return id_; }
   [[nodiscard]] Kind kind() const { return kind_; }
   [[nodiscard]] const std::shared_ptr<PageSource>& source() const { return source_; }
   /// From now on, a private heap gives each block a region of its own, or not.
@@ -195,7 +195,7 @@ class Heap {
   bool splits_;
   bool regions_grow_ = true;
   const Kind kind_;
-  const Tag tag_;
+  const HeapId id_;
   const std::shared_ptr<PageSource> source_;
   const Tuning& tuning_;
   Lanes lanes_;

@@ -8,16 +8,16 @@ namespace millpond::core {
 /// A pool's heaps, and the index of their live blocks.
 class Heaps {
  public:
-  static constexpr Tag kMainTag = 0;
-  static constexpr Tag kOwnPagesTag = ~Tag{0};
+  static constexpr HeapId kMainId = 0;
+  static constexpr HeapId kOwnPagesId = ~HeapId{0};
 
   Heaps(const PageTable& pages, std::shared_ptr<PageSource> paged, std::shared_ptr<PageSource> lone,
         NameOf name_of, const Tuning& tuning)
       : pages_(pages),
         tuning_(tuning),
         storage_(pages, std::move(name_of)),
-        main_(kMainTag, Heap::kMain, std::move(paged), storage_, tuning),
-        own_pages_(kOwnPagesTag, Heap::kOwnPages, std::move(lone), storage_, tuning) {}
+        main_(kMainId, Heap::kTrading, std::move(paged), storage_, tuning),
+        own_pages_(kOwnPagesId, Heap::kOwnPages, std::move(lone), storage_, tuning) {}
 
   Heap& main() { return main_; }
   Heap& own_pages() { return own_pages_; }
@@ -42,22 +42,22 @@ class Heaps {
 
   /// With no source, a private heap gets its pages where the main one does.
   Heap& open(const std::shared_ptr<PageSource>& source) {
-    ++last_tag_;
+    ++last_id_;
     return private_
-        .try_emplace(last_tag_, last_tag_, Heap::kPrivate, source ? source : main_.source(),
+        .try_emplace(last_id_, last_id_, Heap::kPrivate, source ? source : main_.source(),
                      storage_, tuning_)
         .first->second;
   }
-  Heap& private_heap(Tag tag) {
-    const auto found = private_.find(tag);
-    if (found == private_.end()) fail(MILLPOND_INVALID_ARGUMENT, "there is no private pool ", tag);
+  Heap& private_heap(HeapId id) {
+    const auto found = private_.find(id);
+    if (found == private_.end()) fail(MILLPOND_INVALID_ARGUMENT, "there is no private pool ", id);
     return found->second;
   }
-  std::map<Tag, Heap>& private_heaps() { return private_; }
+  std::map<HeapId, Heap>& private_heaps() { return private_; }
   /// Null once it has gone.
-  Heap* find(Tag tag) {
-    if (tag == kMainTag || tag == kOwnPagesTag) return tag == kMainTag ? &main_ : &own_pages_;
-    const auto found = private_.find(tag);
+  Heap* find(HeapId id) {
+    if (id == kMainId || id == kOwnPagesId) return id == kMainId ? &main_ : &own_pages_;
+    const auto found = private_.find(id);
     return found != private_.end() ? &found->second : nullptr;
   }
 
@@ -70,7 +70,7 @@ class Heaps {
     std::erase_if(closed_, [&](const Heap* heap) {
       if (!heap->is_unused()) return false;
       if (heap->source() != main_.source()) sources.push_back(heap->source());
-      private_.erase(Tag{heap->tag()});
+      private_.erase(HeapId{heap->id()});
       return true;
     });
     return sources;
@@ -80,7 +80,7 @@ class Heaps {
   void for_each(const Visit& visit) {
     visit(main_);
     visit(own_pages_);
-    for (auto& [tag, heap] : private_) visit(heap);
+    for (auto& [id, heap] : private_) visit(heap);
   }
 
  private:
@@ -90,9 +90,9 @@ class Heaps {
   HeapStorage storage_;
   Heap main_;
   Heap own_pages_;
-  std::map<Tag, Heap> private_;
+  std::map<HeapId, Heap> private_;
   std::vector<Heap*> closed_;
-  Tag last_tag_ = 0;
+  HeapId last_id_ = 0;
 };
 
 }  // namespace millpond::core

@@ -3,7 +3,7 @@
 namespace millpond::core {
 namespace {
 
-Tag private_pool_of(const Heap& heap) { return heap.kind() == Heap::kPrivate ? heap.tag() : 0; }
+HeapId private_pool_of(const Heap& heap) { return heap.kind() == Heap::kPrivate ? heap.id() : 0; }
 
 millpond_span describe(Range range, SizeClass size_class, const Heap& heap, const Lane* lane) {
   millpond_span span{.address = range.begin,
@@ -32,21 +32,21 @@ void Observer::record_allocation(const Block& block) const {
 }
 
 /// A closed pool keeps only the pages that its blocks touch. The rest are idle.
-std::vector<std::pair<Tag, Bytes>> Observer::private_pools() {
-  std::map<Tag, Bytes> idle;
+std::vector<std::pair<HeapId, Bytes>> Observer::private_pools() {
+  std::map<HeapId, Bytes> idle;
   for (Heap* heap : heaps_.closed()) {
     std::map<PageId, Bytes> in_holes;
     heap->for_each_hole([&](const Extent& hole, SizeClass /*size_class*/, const Lane* /*lane*/) {
       pages_.for_each_under(hole, [&](PageId id) {
         const Range home = pages_[id].home;
-        if ((in_holes[id] += overlap(home, hole)) == home.size) idle[heap->tag()] += home.size;
+        if ((in_holes[id] += overlap(home, hole)) == home.size) idle[heap->id()] += home.size;
       });
     });
   }
-  std::vector<std::pair<Tag, Bytes>> pools;
-  for (const auto& [tag, heap] : heaps_.private_heaps()) {
-    const Bytes bytes = pages_.held_by(tag) - (idle.contains(tag) ? idle[tag] : 0);
-    if (bytes > 0) pools.emplace_back(tag, bytes);
+  std::vector<std::pair<HeapId, Bytes>> pools;
+  for (const auto& [id, heap] : heaps_.private_heaps()) {
+    const Bytes bytes = pages_.held_by(id) - (idle.contains(id) ? idle[id] : 0);
+    if (bytes > 0) pools.emplace_back(id, bytes);
   }
   return pools;
 }
@@ -60,7 +60,7 @@ millpond_stats Observer::stats() {
                        .view_pages = pages_.alias_count(),
                        .device_waits = device_waits_,
                        .host_waits = host_waits_};
-  for (const auto& [tag, bytes] : private_pools()) stats.private_bytes += bytes;
+  for (const auto& [id, bytes] : private_pools()) stats.private_bytes += bytes;
   return stats;
 }
 

@@ -38,7 +38,7 @@ class Observer {
     record({.op = "oom", .bytes = size, .library = name_of_(library)});
   }
   void on_trim(Bytes kept) const { record({.op = "trim", .bytes = kept}); }
-  void on_close(const Heap& heap) const { record({.op = "close", .private_pool = heap.tag()}); }
+  void on_close(const Heap& heap) const { record({.op = "close", .private_pool = heap.id()}); }
   void on_device_wait() { ++device_waits_; }
   void on_host_wait() { ++host_waits_; }
 
@@ -54,7 +54,7 @@ class Observer {
     if (recorder_ != nullptr) recorder_->write(row, device_, pages_.held());
   }
   [[gnu::noinline]] void record_allocation(const Block& block) const;
-  std::vector<std::pair<Tag, Bytes>> private_pools();
+  std::vector<std::pair<HeapId, Bytes>> private_pools();
 
   Recorder* recorder_ = nullptr;
   Ledger ledger_;

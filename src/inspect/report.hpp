@@ -25,7 +25,7 @@ struct Inventory {
   bool has_few_addresses = false;
   millpond_stats stats{};
   std::vector<std::pair<const char*, millpond_usage>> libraries;
-  std::vector<std::pair<Tag, Bytes>> private_pools;
+  std::vector<std::pair<HeapId, Bytes>> private_pools;
   std::vector<LargeBlock> largest_blocks;
   std::string outside;  ///< One line on what this process holds outside the pool, or empty.
   std::vector<nvml::Use> processes;  ///< On the device. Empty if they are not known.

@@ -17,7 +17,7 @@ template <class T>
 using PerClass = std::array<T, kSizeClasses.size()>;
 
 /// Names the heap that a page belongs to. A private pool's is its number in the C ABI.
-using Tag = std::uint64_t;
+using HeapId = std::uint64_t;
 using PageId = std::uint32_t;
 constexpr PageId kNoPage = std::numeric_limits<PageId>::max();
 
@@ -39,7 +39,7 @@ struct Page {
   Range home;
   PageHandle handle{};  ///< Of a segment, its address.
   std::uint64_t serial = 0;
-  Tag tag = 0;
+  HeapId heap = 0;
   SizeClass size_class = kSmall;
   Residence residence = Residence::kMapped;
   int pins = 0;  ///< Views over it that are being mapped. It cannot be removed meanwhile.

@@ -4,9 +4,9 @@
 
 namespace millpond::core {
 
-Bytes PageTable::held_by(Tag tag) const {
-  const auto found = by_tag_.find(tag);
-  return found != by_tag_.end() ? found->second : 0;
+Bytes PageTable::held_by(HeapId heap) const {
+  const auto found = by_heap_.find(heap);
+  return found != by_heap_.end() ? found->second : 0;
 }
 
 bool PageTable::contains(Address address) const {
@@ -37,7 +37,7 @@ std::optional<Backing> PageTable::backing_of(Range range, const View* view) cons
   return backing.pages.empty() ? std::nullopt : std::optional(std::move(backing));
 }
 
-void PageTable::end_growth(Bytes size, const Supply& supply, Tag tag, SizeClass size_class) {
+void PageTable::end_growth(Bytes size, const Supply& supply, HeapId heap, SizeClass size_class) {
   growing_ -= size;
   Range home{supply.begin, supply.page_size};
   for (const PageHandle handle : supply.handles) {
@@ -47,9 +47,9 @@ void PageTable::end_growth(Bytes size, const Supply& supply, Tag tag, SizeClass 
     }
     const PageId id = homes_[home.end()] = unused_ids_.back();
     unused_ids_.pop_back();
-    pages_[id] = {home, handle, next_page_serial(), tag, size_class, supply.residence};
+    pages_[id] = {home, handle, next_page_serial(), heap, size_class, supply.residence};
     totals_[size_class].added += home.size;
-    by_tag_[tag] += home.size;
+    by_heap_[heap] += home.size;
     ++mappings_made_;
     home.begin = home.end();
   }
@@ -129,7 +129,7 @@ void PageTable::end_removal(const Removal& removal) {
   for (const Page& page : removal.pages) {
     leaving_ -= page.home.size;
     totals_[page.size_class].removed += page.home.size;
-    if ((by_tag_[page.tag] -= page.home.size) == 0) by_tag_.erase(page.tag);
+    if ((by_heap_[page.heap] -= page.home.size) == 0) by_heap_.erase(page.heap);
   }
 }
 

@@ -21,7 +21,7 @@ class PageTable {
 
   [[nodiscard]] const PerClass<Totals>& totals() const { return totals_; }
   [[nodiscard]] Bytes held() const { return totals_[kSmall].held() + totals_[kLarge].held(); }
-  [[nodiscard]] Bytes held_by(Tag tag) const;
+  [[nodiscard]] Bytes held_by(HeapId heap) const;
   /// With the growth that has begun, so that threads cannot pass a limit together.
   [[nodiscard]] Bytes committed() const { return held() + growing_; }
   /// The bytes that the driver is making or taking back.
@@ -54,7 +54,7 @@ class PageTable {
 
   void begin_growth(Bytes size) { growing_ += size; }
   /// `supply` may be empty.
-  void end_growth(Bytes size, const Supply& supply, Tag tag, SizeClass size_class);
+  void end_growth(Bytes size, const Supply& supply, HeapId heap, SizeClass size_class);
 
   /// Pins the pages, and gives their handles.
   std::vector<PageHandle> begin_view(std::span<const PageId> pages);
@@ -81,7 +81,7 @@ class PageTable {
   std::map<Address, PageId> homes_;  ///< By where they end.
   std::map<Address, View> views_;    ///< Likewise.
   PerClass<Totals> totals_;
-  std::map<Tag, Bytes> by_tag_;
+  std::map<HeapId, Bytes> by_heap_;
   Bytes growing_ = 0;
   Bytes leaving_ = 0;
   std::uint64_t mappings_made_ = 0;

@@ -49,20 +49,20 @@ bool Pool::may_synchronize() noexcept {
   }
 }
 
-Tag Pool::open_private(const millpond_segment_source* source) {
+HeapId Pool::open_private(const millpond_segment_source* source) {
   std::shared_ptr<PageSource> pages = source != nullptr ? make_foreign_source(*source) : nullptr;
   const Locked locked(lock_);
-  return heaps_.open(pages).tag();
+  return heaps_.open(pages).id();
 }
 
-void Pool::set_private_flags(Tag pool, unsigned flags) {
+void Pool::set_private_flags(HeapId pool, unsigned flags) {
   const Locked locked(lock_);
   Heap& heap = heaps_.private_heap(pool);
   heap.set_splits((flags & MILLPOND_PRIVATE_NO_SPLIT) == 0);
   heap.set_regions_grow((flags & MILLPOND_PRIVATE_FIXED_SEGMENTS) == 0);
 }
 
-void Pool::close_private(Tag pool) {
+void Pool::close_private(HeapId pool) {
   const Locked locked(lock_);
   private_pools_.close(heaps_.private_heap(pool));
   private_pools_.collect();
@@ -106,7 +106,7 @@ void Pool::trim(Bytes kept) {
 std::size_t Pool::collect() {
   if (has_own_pages_) {
     const Locked locked(lock_);
-    if (pages_.held_by(Heaps::kOwnPagesTag) > 0) slow_path_.release_own_pages();
+    if (pages_.held_by(Heaps::kOwnPagesId) > 0) slow_path_.release_own_pages();
   }
   return handover_.collect();
 }

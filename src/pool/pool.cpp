@@ -40,7 +40,7 @@ Pool::Pool(std::unique_ptr<Device> device, const Settings& settings, Surrounding
 Pool::~Pool() {
   const Removal removal = pages_.remove_everything();
   unmap_views(*device_, removal);
-  for (const Page& page : removal.pages) heaps_.find(page.tag)->source()->take_back({&page, 1});
+  for (const Page& page : removal.pages) heaps_.find(page.heap)->source()->take_back({&page, 1});
   heaps_.for_each([](const Heap& heap) {
     for (const auto& [end, region] : heap.regions().all()) heap.source()->unreserve(region);
   });
@@ -52,12 +52,12 @@ Address Pool::allocate_for_any_stream(Bytes size, Library library) {
 
 Address Pool::allocate_on_own_pages(Bytes size) {
   has_own_pages_ = true;
-  return allocate_slowly({.size = size, .heap = Heaps::kOwnPagesTag});
+  return allocate_slowly({.size = size, .heap = Heaps::kOwnPagesId});
 }
 
-Address Pool::allocate_privately(Tag pool, Bytes size, StreamHandle stream, Library library,
+Address Pool::allocate_privately(HeapId pool, Bytes size, StreamHandle stream, Library library,
                                  bool may_grow) {
-  if (pool == Heaps::kMainTag || pool == Heaps::kOwnPagesTag) {
+  if (pool == Heaps::kMainId || pool == Heaps::kOwnPagesId) {
     fail(MILLPOND_INVALID_ARGUMENT, "there is no private pool ", pool);
   }
   return size == 0 ? 0
@@ -68,7 +68,7 @@ Address Pool::allocate_slowly(Allocation allocation) {
   if (notes_sites_) [[unlikely]]
     allocation.site = surroundings_.current_site();
   const bool is_checked =
-      checker_ && allocation.heap == Heaps::kMainTag && allocation.capture.state == Capture::kNone;
+      checker_ && allocation.heap == Heaps::kMainId && allocation.capture.state == Capture::kNone;
   const Address address = is_checked ? allocate_checked(allocation) : try_to_allocate(allocation);
   if (address == 0) refuse(allocation);
   return address;
@@ -76,7 +76,7 @@ Address Pool::allocate_slowly(Allocation allocation) {
 
 Address Pool::try_to_allocate(const Allocation& allocation) {
   Bytes size = block_size(allocation.size);
-  if (allocation.heap == Heaps::kOwnPagesTag) size = round_up(size, kSmallPage);
+  if (allocation.heap == Heaps::kOwnPagesId) size = round_up(size, kSmallPage);
   const Bytes padded = allocation.is_guarded ? size + Checker::kPadding : size;
   const bool is_capturing = allocation.capture.state != Capture::kNone;
 
@@ -104,15 +104,15 @@ Address Pool::try_to_allocate(const Allocation& allocation) {
 inline Lane& Pool::lane_for(const Allocation& allocation) {
   const auto& [state, capture_id] = allocation.capture;
   if (!allocation.stream) return heaps_.find(allocation.heap)->lane(nullptr, allocation.library);
-  if (allocation.heap == Heaps::kMainTag && state == Capture::kNone) {
+  if (allocation.heap == Heaps::kMainId && state == Capture::kNone) {
     Lane* lane = heaps_.main().find_lane(*allocation.stream, allocation.library);
     if (lane != nullptr && lane->stream()->is_registered()) return *lane;
   }
-  if (allocation.heap == Heaps::kMainTag && state == Capture::kForbidden) {
+  if (allocation.heap == Heaps::kMainId && state == Capture::kForbidden) {
     fail(MILLPOND_DEVICE_ERROR, "cannot allocate on a stream whose capture has failed");
   }
   const StreamRef stream = order_.visit(*allocation.stream, allocation.capture);
-  Heap& heap = allocation.heap != Heaps::kMainTag ? heaps_.private_heap(allocation.heap)
+  Heap& heap = allocation.heap != Heaps::kMainId ? heaps_.private_heap(allocation.heap)
                : state == Capture::kActive
                    ? private_pools_.for_capture(*allocation.stream, capture_id)
                    : heaps_.main();
@@ -146,7 +146,7 @@ void Pool::refuse(const Allocation& allocation) {
   fail(MILLPOND_OUT_OF_MEMORY, report(refusal));
 }
 
-void Pool::revive(Tag pool, Address address, Bytes size) {
+void Pool::revive(HeapId pool, Address address, Bytes size) {
   if (size == 0) fail(MILLPOND_INVALID_ARGUMENT, "a block cannot be empty");
   const Range range{address, block_size(size)};
   const Site site = notes_sites_ ? surroundings_.current_site() : nullptr;
@@ -172,7 +172,7 @@ bool Pool::free_slowly(Address address, std::optional<StreamHandle> stream) {
   if (stream && (!own->is_registered() || own->handle() != *stream)) {
     order_free_on(*block, *stream);
   } else if (own->is_borrowed() && !own->is_capture() &&
-             (lane.heap().kind() == Heap::kMain || lane.is_retired())) {
+             (lane.heap().kind() == Heap::kTrading || lane.is_retired())) {
     add_once(block->uses, own);
   }
   observer_.on_free(*block);
@@ -185,9 +185,9 @@ void Pool::order_free_on(Block& block, StreamHandle handle) {
     const Capture capture = capture_of(handle);
     const StreamRef stream = order_.streams().resolve(handle, capture);
     Heap& heap = block.lane->heap();
-    if (heap.kind() != Heap::kMain && !block.lane->is_retired()) {
+    if (heap.kind() != Heap::kTrading && !block.lane->is_retired()) {
       block.record(stream);
-    } else if (capture.state != Capture::kNone || heap.kind() != Heap::kMain) {
+    } else if (capture.state != Capture::kNone || heap.kind() != Heap::kTrading) {
       add_once(block.uses, stream);
     } else {
       order_.fences().catch_up(*stream);

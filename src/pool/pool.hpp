@@ -27,9 +27,9 @@ class Pool {
   Address allocate_for_any_stream(Bytes size, Library library) WITHOUT_LOCK;
   /// For any stream, on pages that hold nothing else and never will.
   Address allocate_on_own_pages(Bytes size) WITHOUT_LOCK;
-  Address allocate_privately(Tag pool, Bytes size, StreamHandle stream, Library library,
+  Address allocate_privately(HeapId pool, Bytes size, StreamHandle stream, Library library,
                              bool may_grow) WITHOUT_LOCK;
-  void revive(Tag pool, Address address, Bytes size) WITHOUT_LOCK;
+  void revive(HeapId pool, Address address, Bytes size) WITHOUT_LOCK;
   /// These five return nothing, and change nothing, if the address is not this pool's.
   bool free(Address address, std::optional<StreamHandle> stream = {}) WITHOUT_LOCK;
   bool record_stream(Address address, StreamHandle stream) WITHOUT_LOCK;
@@ -48,9 +48,9 @@ class Pool {
   /// False while a capture is known, or cannot be ruled out.
   bool may_synchronize() noexcept WITHOUT_LOCK;
 
-  Tag open_private(const millpond_segment_source* source) WITHOUT_LOCK;
-  void set_private_flags(Tag pool, unsigned flags) WITHOUT_LOCK;
-  void close_private(Tag pool) WITHOUT_LOCK;
+  HeapId open_private(const millpond_segment_source* source) WITHOUT_LOCK;
+  void set_private_flags(HeapId pool, unsigned flags) WITHOUT_LOCK;
+  void close_private(HeapId pool) WITHOUT_LOCK;
   void release_closed_pools() WITHOUT_LOCK;
 
   /// Caps the whole pool, in a library's name. The lowest of these holds.
@@ -88,7 +88,7 @@ class Pool {
     Library library;
     std::optional<StreamHandle> stream;  ///< Empty for any.
     Capture capture;
-    Tag heap = Heaps::kMainTag;
+    HeapId heap = Heaps::kMainId;
     bool may_grow = true;
     Site site = nullptr;
     bool is_guarded = false;

@@ -21,7 +21,7 @@ Heap& PrivatePools::for_capture(StreamHandle capturing, std::uint64_t capture_id
   device_.on_graph_death(capturing, deliver, notice.get());
   std::ignore = notice.release();
   Heap& heap = heaps_.open(nullptr);
-  by_capture_[capture_id] = heap.tag();
+  by_capture_[capture_id] = heap.id();
   return heap;
 }
 

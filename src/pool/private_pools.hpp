@@ -38,7 +38,7 @@ class PrivatePools {
   Order& order_;
   Heaps& heaps_;
   Observer& observer_;
-  std::unordered_map<std::uint64_t, Tag> by_capture_;
+  std::unordered_map<std::uint64_t, HeapId> by_capture_;
   std::shared_ptr<DeadGraphs> dead_graphs_ = std::make_shared<DeadGraphs>();
   std::vector<std::shared_ptr<PageSource>> ended_sources_;
 };

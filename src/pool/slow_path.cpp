@@ -9,7 +9,7 @@ Block* SlowPath::take_at_hand(Lane& lane, Bytes size, bool is_capturing) {
   const SizeClass size_class = size_class_of(size);
   Extent* hole = heap.best_hole(lane, size_class, size, may_use_shared(lane));
   const Tuning& tuning = parts_.tuning;
-  if (hole != nullptr && is_loose_fit(hole->size, size, tuning) && heap.kind() == Heap::kMain &&
+  if (hole != nullptr && is_loose_fit(hole->size, size, tuning) && heap.kind() == Heap::kTrading &&
       parts_.order.streams().registered().size() * tuning.fence_cost <= size &&
       heap.pending_bytes(lane, kLarge, true) > 0 && reclaim(lane, kLarge)) {
     hole = heap.best_hole(lane, size_class, size, may_use_shared(lane));
@@ -74,7 +74,7 @@ Snapshot SlowPath::snapshot(const Attempt& attempt, const Heap::Need& need, cons
                 .contended_budget = budget_.contended_ceiling(),
                 .can_afford = may_save_memory() && budget_.can_afford(device.now()),
                 .parked = parking.bytes(need.size_class),
-                .is_for_any_stream = !lane.stream() && lane.heap().kind() == Heap::kMain,
+                .is_for_any_stream = !lane.stream() && lane.heap().kind() == Heap::kTrading,
                 .can_wait_on_device = !needs_idle_memory(lane)};
   pool.pending =
       pool.parked + lane.heap().pending_bytes(lane, need.size_class, need.may_use_shared);
@@ -170,13 +170,13 @@ bool SlowPath::needs_idle_memory(const Lane& lane) const {
 
 /// A shared hole may still be in use behind a barrier.
 bool SlowPath::may_use_shared(const Lane& lane) const {
-  return lane.heap().kind() == Heap::kMain &&
+  return lane.heap().kind() == Heap::kTrading &&
          (parts_.order.fences().was_quiet() || !needs_idle_memory(lane));
 }
 
 /// Whether the main heap's idle pages of this class help a request only by being given back.
 bool SlowPath::is_out_of_reach(SizeClass size_class, const Lane& lane, const Heap::Need& need) {
-  return size_class != need.size_class || lane.heap().kind() != Heap::kMain || !need.may_stitch ||
+  return size_class != need.size_class || lane.heap().kind() != Heap::kTrading || !need.may_stitch ||
          !lane.heap().source()->traits().is_paged;
 }
 

@@ -52,7 +52,7 @@ void SlowPath::grow(Attempt& attempt, const Heap::Need& need, Extension extensio
       parts_.surroundings.on_fallback(text);
   };
   parts_.lock.call_unlocked(MayBlock::kNo, call, [&] {
-    parts_.pages.end_growth(growth.size, supply, heap.tag(), need.size_class);
+    parts_.pages.end_growth(growth.size, supply, heap.id(), need.size_class);
     heap.end_growth(attempt.lane, need, extension, supply);
     parts_.observer.ledger().on_growth();
     ticket.reset();
@@ -148,12 +148,12 @@ void SlowPath::shrink_for(const Lane& lane, const Heap::Need& need, Bytes wanted
 }
 
 void SlowPath::release_expired(bool may_synchronize) {
-  std::vector<Tag> tags{Heaps::kOwnPagesTag};
-  for (const Heap* heap : parts_.heaps.closed()) tags.push_back(heap->tag());
+  std::vector<HeapId> ids{Heaps::kOwnPagesId};
+  for (const Heap* heap : parts_.heaps.closed()) ids.push_back(heap->id());
   parts_.order.fences().advance();
-  for (const Tag tag : tags) {
+  for (const HeapId id : ids) {
     for (const SizeClass size_class : kSizeClasses) {
-      Heap* heap = parts_.heaps.find(tag);
+      Heap* heap = parts_.heaps.find(id);
       if (heap != nullptr && (may_synchronize || !heap->source()->traits().synchronizes)) {
         shrink(*heap, size_class, kUnlimited);
       }

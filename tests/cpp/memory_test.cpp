@@ -155,7 +155,7 @@ TEST_F(Memory, AGraphOwnsWhatItsStreamsAllocatedUntilItDies) {
 }
 
 TEST_F(Memory, APrivatePoolGrowsInPlaceWhateverTheOrderOfItsRequests) {
-  const Tag id = pool->open_private(nullptr);
+  const HeapId id = pool->open_private(nullptr);
   for (Bytes size = 30 * kMiB; size <= 600 * kMiB; size += 30 * kMiB) {
     const std::array blocks{pool->allocate_privately(id, size, kLegacy, 0, true),
                             pool->allocate_privately(id, size, kLegacy, 0, true)};
@@ -178,7 +178,7 @@ TEST_F(Memory, ACaptureOnAFullCardGetsThePoolsIdleMemory) {
 TEST_F(Memory, ShortLivedPrivatePoolsDoNotPileUp) {
   restart({.pace = sim::Pace::kEarly}, {}, {}, kNeverSaves);
   for (int round = 0; round < 100; ++round) {
-    const Tag id = pool->open_private(nullptr);
+    const HeapId id = pool->open_private(nullptr);
     pool->free(pool->allocate_privately(id, 64 * kMiB, kLegacy, 0, true));
     pool->close_private(id);
   }
@@ -210,7 +210,7 @@ TEST(Allowance, SizesThatNeverRepeatGrowThePoolAndItShrinksOnceTheyHavePassed) {
 }
 
 TEST_F(Memory, ABlockThatIsParkedWhenItsPoolClosesOutlastsTheLastReplay) {
-  const Tag graph = pool->open_private(nullptr);
+  const HeapId graph = pool->open_private(nullptr);
   const Owned block{{pool->allocate_privately(graph, 64 * kMiB, kLegacy, 0, true), 64 * kMiB},
                     sim::new_owner()};
   const StreamHandle side = registered_stream();
@@ -227,7 +227,7 @@ TEST_F(Memory, ABlockThatIsParkedWhenItsPoolClosesOutlastsTheLastReplay) {
 }
 
 TEST_F(Memory, FixedSegmentsDoNotGrow) {
-  const Tag registered = pool->open_private(nullptr);
+  const HeapId registered = pool->open_private(nullptr);
   pool->allocate_privately(registered, 32 * kMiB, kLegacy, 0, true);
   pool->set_private_flags(registered, MILLPOND_PRIVATE_FIXED_SEGMENTS);
   for (int more = 0; more < 2; ++more)
@@ -238,7 +238,7 @@ TEST_F(Memory, FixedSegmentsDoNotGrow) {
 }
 
 TEST_F(Memory, APrivatePoolRevivesABlockAtItsAddress) {
-  const Tag id = pool->open_private(nullptr);
+  const HeapId id = pool->open_private(nullptr);
   const Address first = pool->allocate_privately(id, 1000, kLegacy, 0, true);
   const Address second = pool->allocate_privately(id, 1000, kLegacy, 0, true);
   expect_failure(MILLPOND_INVALID_ARGUMENT, "not a free range",

@@ -17,7 +17,7 @@ class Report : public OnSimulatedGpu {
     return "";
   }
   void hold_privately(Bytes size) {
-    const Tag id = pool->open_private(nullptr);
+    const HeapId id = pool->open_private(nullptr);
     pool->free(pool->allocate_privately(id, size, kLegacy, 0, true));
   }
 };

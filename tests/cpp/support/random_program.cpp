@@ -339,7 +339,7 @@ class Program {
   std::vector<ActorRef> actors_;
   std::vector<Live> live_;
   std::vector<Cuda::Graph> graphs_;
-  Tag private_pool_ = 0;
+  HeapId private_pool_ = 0;
   bool is_capturing_ = false;
 };
 
