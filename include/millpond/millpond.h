@@ -211,6 +211,9 @@ typedef struct millpond_stats {
   uint64_t device_waits;
   uint64_t host_waits;
   uint64_t shared_bytes; /* Held for other processes, counted once for each handle. */
+  /* These two are of pages, and are not held. Their blocks count as live. See pause.h. */
+  uint64_t paused_bytes;
+  uint64_t spilled_bytes;
 } millpond_stats;
 
 typedef struct millpond_gauge {

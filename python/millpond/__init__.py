@@ -14,6 +14,7 @@ from .arrays.record_stream import record_stream
 from .base.stream import CPUStream, Stream
 from .errors import DeviceError, InstallError, OutOfMemoryError, PeerGoneError
 from .memory.controls import Stats, reset_peaks, set_limit, stats, trim
+from .memory.pausing import pause, resume, tag
 from .memory.reports import record, report
 from .sharing import Handle, cancel_shares, share
 from .startup.installation import install
@@ -43,14 +44,17 @@ __all__ = [
     "install",
     "is_cuda",
     "new_stream",
+    "pause",
     "record",
     "record_stream",
     "report",
     "reset_peaks",
+    "resume",
     "set_limit",
     "share",
     "sleep",
     "stats",
+    "tag",
     "trim",
     "use_stream",
     "wait_stream",
@@ -68,6 +72,6 @@ def load_ipython_extension(_shell: object) -> None:
 
 
 def __getattr__(name: str) -> ModuleType:
-    if name in ("torch", "cuda_core", "rmm", "dask", "ray"):
+    if name in ("torch", "cuda_core", "rmm", "dask", "ray", "memory_saver"):
         return importlib.import_module(f"millpond.{name}")
     return _moved.submodule(__name__, name)

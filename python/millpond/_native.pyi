@@ -5,6 +5,7 @@ from typing import Any
 
 HOST: int
 DRY: int
+PINNED: int
 NO_LIMIT: int
 NO_STREAM: int
 LEGACY: int
@@ -174,6 +175,14 @@ def cupy_allocator(
     hooks of all threads whenever they change.
     """
 
+def current_tag() -> str | None: ...
+def set_tag(tag: str | None, /) -> None: ...
+def tags(device: int, /) -> dict[str, tuple[int, int, int]]:
+    """The live, held and paused bytes of each."""
+
+def pause(tags: list[str], discards: bool, /) -> None: ...
+def resume(tags: list[str], /) -> None: ...
+def read_paused(address: int, size: int, to: int, /) -> bool: ...
 def install_tap() -> None: ...
 def tap_info() -> tuple[str, bool, str]:
     """Its state (off, waiting, in force or failed), whether it serves, and why it failed."""

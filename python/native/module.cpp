@@ -10,6 +10,7 @@ NB_MODULE(_native, module) {
   bind_arrays(module);
   bind_capsules(module);
   bind_exchange_table(module);
+  bind_pausing(module);
   bind_sharing(module);
   bind_neighbours(module);
   bind_xla(module);

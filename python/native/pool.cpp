@@ -2,6 +2,7 @@
 #include <optional>
 
 #include "interpreter.hpp"
+#include "millpond/pause.h"
 #include "millpond/private.h"
 
 namespace millpond::python {
@@ -11,6 +12,7 @@ nb::dict stats_of(int device) {
   const millpond_stats pool = stats(device);
   nb::dict by_library;
   for (millpond_library library = 0; const char* name = millpond_library_name(library); ++library) {
+    if (device == MILLPOND_PINNED) break;
     by_library[name] = stats(device, library).all.requested_bytes.current;
   }
   nb::dict fields;
@@ -23,6 +25,8 @@ nb::dict stats_of(int device) {
   fields["parked_bytes"] = pool.parked_bytes;
   fields["private_bytes"] = pool.private_bytes;
   fields["shared_bytes"] = pool.shared_bytes;
+  fields["paused_bytes"] = pool.paused_bytes;
+  fields["spilled_bytes"] = pool.spilled_bytes;
   fields["pages_mapped"] = pool.pages_mapped;
   fields["device_waits"] = pool.device_waits;
   fields["host_waits"] = pool.host_waits;

@@ -7,6 +7,7 @@
 #include "settings.hpp"
 #include "sharing.hpp"
 #include "snapshot.hpp"
+#include "workspaces.hpp"
 
 namespace millpond::shim {
 namespace {
@@ -56,6 +57,7 @@ class Allocator final : public cca::CUDAAllocator {
     }
     cudaStream_t stream = Blocks::announce(c10::cuda::getCurrentCUDAStream(device));
     if (old() != nullptr && old()->serves(device, stream)) return stock_.allocate(size);
+    const UntaggedIfWorkspace scope;
     void* block = blocks_.allocate(device, size, stream);
     return {block, block, &Blocks::deleter, place};
   }

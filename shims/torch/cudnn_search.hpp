@@ -1,6 +1,7 @@
 #pragma once
 
 #include "core.hpp"
+#include "millpond/pause.h"
 
 namespace at::native {
 // Its own header would double the time that the shim takes to build.
@@ -13,13 +14,17 @@ namespace millpond::shim {
 struct CudnnSearch {
   DeviceIndex device;
   uint64_t held_before;
+  int might_spill;  ///< A search must not choose a workspace that fits only on the host.
 
   static void begin(DeviceIndex device) {
     // That emptyCache can be turned off, and then the next one is the program's own.
     if (running() || !at::native::_cudnn_get_conv_benchmark_empty_cache()) return;
-    running() = {device, stats(device).held_bytes};
+    running() = {device, stats(device).held_bytes, millpond_set_may_spill(0)};
   }
-  static std::optional<CudnnSearch> end() { return std::exchange(running(), {}); }
+  static std::optional<CudnnSearch> end() {
+    if (running()) millpond_set_may_spill(running()->might_spill);
+    return std::exchange(running(), {});
+  }
 
  private:
   static std::optional<CudnnSearch>& running() {

@@ -53,8 +53,7 @@ class PeakLabels {
   uint64_t peak_ = 0;
 };
 
-template <class Use>
-void with_peak_labels(int device, const Use& use) {
+void with_peak_labels(int device, const std::function<void(PeakLabels&)>& use) {
   static std::mutex mutex;
   static auto* const by_device = new std::map<int, PeakLabels>;  // Frees come after exit, too.
   const std::lock_guard guard(mutex);

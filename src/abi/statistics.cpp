@@ -18,7 +18,9 @@ millpond_status with_ledger(int device, const Use& use) {
 extern "C" {
 
 millpond_status millpond_set_limit(int device, uint64_t bytes) {
-  return millpond_set_limit_as(device, 0, bytes);
+  if (device != MILLPOND_PINNED) return millpond_set_limit_as(device, 0, bytes);
+  Process::pinned().set_limit(bytes);
+  return millpond_trim_to(device, bytes);
 }
 
 millpond_status millpond_set_every_limit(uint64_t bytes) {
@@ -50,7 +52,9 @@ millpond_status millpond_get_library_limit(int device, millpond_library library,
 millpond_status millpond_trim(int device) { return millpond_trim_to(device, 0); }
 
 millpond_status millpond_trim_to(int device, uint64_t bytes) {
-  return guarded([&] { pool_of(device).trim(bytes); });
+  return guarded([&] {
+    device == MILLPOND_PINNED ? Process::get().trim_pinned(bytes) : pool_of(device).trim(bytes);
+  });
 }
 
 millpond_status millpond_available(int device, uint64_t* bytes) {
@@ -59,6 +63,7 @@ millpond_status millpond_available(int device, uint64_t* bytes) {
 
 millpond_status millpond_get_stats(int device, millpond_stats* stats) {
   return guarded([&] {
+    if (device == MILLPOND_PINNED) return fill(stats, Process::pinned().stats());
     millpond_stats found = pool_of(device).stats();
     found.shared_bytes = Sender::shared_bytes(device);
     fill(stats, found);
@@ -71,6 +76,7 @@ millpond_status millpond_get_library_stats(int device, millpond_library library,
 }
 
 millpond_status millpond_reset_peaks(int device) {
+  if (device == MILLPOND_PINNED) return guarded([] { Process::pinned().reset_peaks(); });
   return with_ledger(device, [](Ledger& ledger) { ledger.reset_peaks(); });
 }
 

@@ -50,6 +50,8 @@ void apply(Settings& settings, std::string_view item) {
     settings.native = native_mode(value);
   } else if (bare && name == "lend") {
     settings.lends = true;
+  } else if (name == "spill") {
+    settings.spill = parse_size(value);
   } else if (name == "keep") {
     settings.keep = parse_size(value);
   } else if (name == "patience") {
@@ -61,7 +63,8 @@ void apply(Settings& settings, std::string_view item) {
     settings.driver = value;
   } else {
     fail(MILLPOND_INVALID_ARGUMENT, "unknown setting '", item,
-         "'; the settings are on, off, check, lend, keep=, patience=, visible=, limit=, backing=, "
+         "'; the settings are on, off, check, lend, keep=, patience=, visible=, limit=, spill=, "
+         "backing=, "
          "fence=, waits=, jax=, native= and driver=");
   }
 }

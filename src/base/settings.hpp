@@ -20,6 +20,7 @@ struct Settings {
   bool waits = false;
   bool redirects_xla = true;
   NativeMode native = NativeMode::kOff;
+  Bytes spill = 0;
   bool lends = false;
   Bytes keep = 0;
   Time patience{};

@@ -107,6 +107,9 @@ class Device : public StreamBackend {
   virtual void unreserve(Range range) noexcept WITHOUT_LOCK = 0;
   /// Empty when the device is full.
   virtual std::optional<PageHandle> create_page(Bytes size) WITHOUT_LOCK = 0;
+  /// A page of the host's memory, which is mapped and destroyed like any other. Empty if there is
+  /// none to be had.
+  virtual std::optional<PageHandle> create_host_page(Bytes /*size*/) WITHOUT_LOCK { return {}; }
   virtual void destroy_page(PageHandle page, Bytes size) noexcept WITHOUT_LOCK = 0;
   /// Maps the pages one after another, all or none. A page may be mapped in several places.
   virtual void map(Address at, std::span<const PageHandle> pages, Bytes page_size) WITHOUT_LOCK = 0;
@@ -121,6 +124,11 @@ class Device : public StreamBackend {
   virtual std::optional<Address> allocate_segment(Bytes size) WITHOUT_LOCK = 0;
   /// May block until the device is idle.
   virtual void free_segment(Range segment) noexcept WITHOUT_LOCK = 0;
+
+  /// Lets all GPUs copy to and from this memory directly. False if that is refused.
+  virtual bool pin_host_memory(Range /*memory*/) noexcept WITHOUT_LOCK { return false; }
+  /// May block until the device is idle.
+  virtual void unpin_host_memory(Range /*memory*/) noexcept WITHOUT_LOCK {}
 
   /// Calls `function`, on any thread, once the graph being captured and its instances are gone.
   /// If this throws, `function` is never called.

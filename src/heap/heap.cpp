@@ -10,7 +10,8 @@ Heap::Heap(HeapId id, Kind kind, std::shared_ptr<PageSource> source, HeapStorage
       id_(id),
       source_(std::move(source)),
       tuning_(tuning),
-      lanes_(*this, storage.extents_, storage.lanes_, storage.name_of_, kind == kTrading),
+      lanes_(*this, storage.extents_, storage.lanes_, storage.name_of_, id == kMainHeap,
+             kind == kTrading),
       regions_(storage.extents_) {}
 
 Heap::Pin Heap::pin(Lane& lane) {
@@ -47,9 +48,11 @@ Block* Heap::take_at(Range range) {
               {&piece, 1});
 }
 
-HoleSet& Heap::holes_in_grace(Block& block) {
+HoleSet& Heap::unusual_holes_for(Block& block) {
   block.freed = std::max(block.freed, retired_in_);
   Lane& lane = *block.lane;
+  if (kind_ != kPrivate && lies_on_frozen_pages(block)) return frozen_[block.size_class];
+  if (lane.holes_ && block.reuse == Block::kAtOnce) return (*lane.holes_)[block.size_class];
   if (!lane.holes_ || block.reuse == Block::kAfterAllStreams) {
     return lanes_.orphans(block.size_class);
   }
@@ -100,6 +103,54 @@ Bytes Heap::idle_bytes(SizeClass size_class) {
                       [&](const HoleSet& holes, const Lane* /*lane*/) { bytes += holes.bytes(); });
   for (const auto& [key, zone] : zones_) bytes += size_class == kLarge ? zone.fresh.bytes() : 0;
   return bytes;
+}
+
+bool Heap::lies_on_frozen_pages(const Block& block) const {
+  if (!is_frozen_) return false;
+  bool any = false;
+  storage_.pages_.for_each_seen(block, block.view,
+                                [&](const Page& page, Range /*seen*/) { any |= page.is_frozen; });
+  return any;
+}
+
+void Heap::refuse_as_paused(const char* what) const {
+  const std::string argument = tag_ != nullptr ? concat("'", *tag_, "'") : "";
+  fail(MILLPOND_UNSUPPORTED, what, " is paused: call millpond.resume(", argument, ") first");
+}
+
+void Heap::freeze() {
+  is_frozen_ = true;
+  if (kind_ == kPrivate) return;
+  for (const SizeClass size_class : kSizeClasses) {
+    const auto set_aside = [&](HoleSet& holes, const Lane* /*lane*/) {
+      storage_.extents_.move(holes, frozen_[size_class], ~Epoch{0});
+    };
+    set_aside(shared_[size_class], nullptr);
+    lanes_.for_each_set(size_class, set_aside);
+    for (auto& [key, zone] : zones_) {
+      if (size_class == kLarge) set_aside(zone.fresh, nullptr);
+    }
+  }
+}
+
+void Heap::thaw_holes() {
+  const PageTable& pages = storage_.pages_;
+  for (const SizeClass size_class : kSizeClasses) {
+    std::vector<Run> thawed;
+    frozen_[size_class].for_each([&](Extent* hole) {
+      pages.for_each_under(*hole, [&](PageId id) {
+        const Range home = pages[id].home;
+        if (pages[id].is_frozen) return;
+        thawed.push_back({{std::max(home.begin, hole->begin), overlap(home, *hole)}, hole});
+      });
+    });
+    std::ranges::reverse(thawed);  // Each hole from the top down.
+    for (const Run& part : thawed) {
+      const Epoch freed = part.from->freed;
+      storage_.extents_.release(storage_.extents_.take(part.from, part), lanes_.orphans(size_class),
+                                freed);
+    }
+  }
 }
 
 bool Heap::keeps_bands(SizeClass size_class) const {
@@ -183,18 +234,21 @@ Heap::Shrinking Heap::begin_shrinking(PageTable& pages, SizeClass size_class, By
     if (size_class == kLarge) storage_.extents_.move(zone.fresh, shared_[kLarge], 0);
   }
   std::vector<std::pair<PageId, Extent*>> idle;
-  shared_[size_class].for_each(kSmallPage, kEveryHole, [&](Extent* hole) {
+  const auto add_idle_pages = [&](Extent* hole) {
     pages.for_each_under(*hole, [&](PageId id) {
-      const Range home = pages[id].home;
-      const bool is_inside = hole->begin <= home.begin && home.end() <= hole->end();
-      if (is_inside && pages[id].pins == 0) idle.emplace_back(id, hole);
+      const Page& page = pages[id];
+      const bool is_inside = hole->begin <= page.home.begin && page.home.end() <= hole->end();
+      const bool has_no_work = is_shared(*hole, size_class) || page.residence == Residence::kPaused;
+      if (is_inside && has_no_work && page.pins == 0) idle.emplace_back(id, hole);
     });
-  });
+  };
+  shared_[size_class].for_each(kSmallPage, kEveryHole, add_idle_pages);
+  frozen_[size_class].for_each(kSmallPage, kEveryHole, add_idle_pages);
   std::ranges::reverse(idle);  // The smallest holes first, each from the top down.
   Shrinking shrinking;
   for (const auto& [id, hole] : idle) {
     if (wanted == 0) break;
-    wanted = excess(wanted, pages[id].home.size);
+    if (is_held(pages[id].residence)) wanted = excess(wanted, pages[id].home.size);
     shrinking.extents.push_back(storage_.extents_.take(hole, pages[id].home));
     pages.remove_page(id, shrinking.removal);
   }
@@ -214,6 +268,7 @@ void Heap::for_each_hole(const std::function<void(const Extent&, SizeClass, cons
       holes.for_each([&](const Extent* hole) { visit(*hole, size_class, lane); });
     };
     visit_all(shared_[size_class], nullptr);
+    visit_all(frozen_[size_class], nullptr);
     lanes_.for_each_set(size_class, visit_all);
     for (const auto& [key, zone] : zones_) {
       if (size_class == kLarge) visit_all(zone.fresh, nullptr);
@@ -224,6 +279,7 @@ void Heap::for_each_hole(const std::function<void(const Extent&, SizeClass, cons
 Bytes Heap::check_invariants(const PageTable& pages) {
   for (const SizeClass size_class : kSizeClasses) {
     shared_[size_class].check_invariants();
+    frozen_[size_class].check_invariants();
     lanes_.for_each_set(size_class, [](HoleSet& holes, const Lane*) { holes.check_invariants(); });
   }
   Bytes in_holes = 0;
@@ -232,6 +288,8 @@ Bytes Heap::check_invariants(const PageTable& pages) {
     pages.for_each_under(hole, [&](PageId id) {
       const Page& page = pages[id];
       ensure(page.heap == id_ && page.size_class == size_class, "a hole lies on its heap's pages");
+      ensure(!page.is_frozen || kind_ == kPrivate || hole.set == &frozen_[size_class],
+             "no request can have a hole on a frozen page");
       backed += overlap(hole, page.home);
     });
     ensure(backed == hole.size, "every byte of a hole has a page under it");

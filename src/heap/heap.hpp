@@ -1,5 +1,6 @@
 #pragma once
 
+#include "base/tag.hpp"
 #include "heap/lanes.hpp"
 #include "heap/planner.hpp"
 #include "heap/regions.hpp"
@@ -12,7 +13,7 @@ namespace millpond::core {
 class HeapStorage {
  public:
   HeapStorage(const PageTable& pages, NameOf name_of)
-      : name_of_(std::move(name_of)), planner_(pages) {
+      : pages_(pages), name_of_(std::move(name_of)), planner_(pages) {
     const Recycler<Block> blocks;
     while (shards_.size() < kShards) shards_.push_back({extents_.sibling(), blocks.sibling()});
   }
@@ -24,6 +25,7 @@ class HeapStorage {
     Recycler<Block> blocks;
   };
 
+  const PageTable& pages_;
   std::vector<Shard> shards_;
   Extents extents_;
   Recycler<Lane> lanes_;
@@ -38,7 +40,7 @@ class HeapStorage {
 class Heap {
  public:
   enum Kind : std::uint8_t {
-    kTrading,      ///< Lanes trade holes, and blocks may be stitched.
+    kTrading,   ///< Lanes trade holes, and blocks may be stitched.
     kPrivate,   ///< Each lane keeps its holes until the heap is closed.
     kOwnPages,  ///< Each block has a region to itself, which is never used again.
   };
@@ -65,6 +67,8 @@ class Heap {
   [[nodiscard]] HeapId id() const { return id_; }
   [[nodiscard]] Kind kind() const { return kind_; }
   [[nodiscard]] const std::shared_ptr<PageSource>& source() const { return source_; }
+  [[nodiscard]] Tag tag() const { return tag_; }
+  void set_tag(Tag tag) { tag_ = tag; }
   /// From now on, a private heap gives each block a region of its own, or not.
   void set_splits(bool splits) { splits_ = splits; }
   /// From now on, it adds pages to the regions that it has, or only in new ones.
@@ -130,9 +134,9 @@ class Heap {
   /// The one way to return them. No recorded stream may still use the block.
   void give_back(Block* block) {
     Lane& lane = *block->lane;
-    HoleSet& holes = block->reuse == Block::kAtOnce && lane.holes_
+    HoleSet& holes = block->reuse == Block::kAtOnce && lane.holes_ && !is_frozen_
                          ? (*lane.holes_)[block->size_class]
-                         : holes_in_grace(*block);
+                         : unusual_holes_for(*block);
     HeapStorage::Shard& shard = storage_.shards_[lane.shard_];
     for (Extent* piece = block->pieces; piece != nullptr;) {
       shard.extents.release(std::exchange(piece, piece->next), holes, block->freed);
@@ -158,6 +162,28 @@ class Heap {
   }
   Bytes orphan_bytes() { return lanes_.orphans(kSmall).bytes() + lanes_.orphans(kLarge).bytes(); }
   Bytes idle_bytes(SizeClass size_class);
+  bool has_holes_in_grace() {
+    return idle_bytes(kSmall) + idle_bytes(kLarge) >
+           shared_[kSmall].bytes() + shared_[kLarge].bytes();
+  }
+
+  // ---- Pausing
+
+  /// Whether any of its pages may be frozen. Its frees then need the whole lock.
+  [[nodiscard]] bool is_frozen() const { return is_frozen_; }
+  [[nodiscard]] bool lies_on_frozen_pages(const Block& block) const;
+  /// Throws an error that says how to resume `what`, which is of this heap.
+  [[noreturn]] void refuse_as_paused(const char* what) const;
+  /// Sets aside its holes, and those that come back on frozen pages. A private heap's stay with
+  /// their lanes, since graphs use them, so it must serve no request meanwhile.
+  void freeze();
+  /// Makes orphans of what was set aside, as far as its pages are not frozen.
+  void thaw_holes();
+  /// The same, once no transfer is under way.
+  void thaw() {
+    thaw_holes();
+    is_frozen_ = storage_.pages_.paused_by(id_) > 0;
+  }
 
   // ---- Growing and shrinking, each in two halves around the source's call
 
@@ -169,7 +195,7 @@ class Heap {
   void end_growth(Lane& lane, const Need& need, const Extension& extension, const Supply& supply);
 
   /// Takes at least `wanted` bytes of wholly shared pages out of the table, if there are that many.
-  /// No work may be left on shared holes.
+  /// No work may be left on shared holes. Paused and spilled pages do not count.
   Shrinking begin_shrinking(PageTable& pages, SizeClass size_class, Bytes wanted);
   void end_shrinking(const Shrinking& shrinking);
   /// Whether it has no lane, no region and no call in progress.
@@ -187,12 +213,13 @@ class Heap {
 
  private:
   [[nodiscard]] Extent* whole_region_for(const Lane& lane, SizeClass size_class, Bytes size) const;
-  [[gnu::noinline]] HoleSet& holes_in_grace(Block& block);
+  [[gnu::noinline]] HoleSet& unusual_holes_for(Block& block);
   [[nodiscard]] bool keeps_bands(SizeClass size_class) const;
   Zone& zone_for(const Lane& lane, const Need& need);
 
   HeapStorage& storage_;
   bool splits_;
+  bool is_frozen_ = false;
   bool regions_grow_ = true;
   const Kind kind_;
   const HeapId id_;
@@ -202,9 +229,11 @@ class Heap {
   Regions regions_;
   /// By a private lane's stream and library, and by the most that the band's blocks have.
   std::map<std::tuple<std::uint64_t, Library, Bytes>, Zone> zones_;
+  Tag tag_ = nullptr;
   Epoch retired_in_ = 0;
   int shrinkings_ = 0;
   PerClass<HoleSet> shared_;  ///< Past their grace period: any lane may have them.
+  PerClass<HoleSet> frozen_;
 };
 
 }  // namespace millpond::core

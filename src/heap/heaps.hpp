@@ -8,16 +8,13 @@ namespace millpond::core {
 /// A pool's heaps, and the index of their live blocks.
 class Heaps {
  public:
-  static constexpr HeapId kMainId = 0;
-  static constexpr HeapId kOwnPagesId = ~HeapId{0};
-
   Heaps(const PageTable& pages, std::shared_ptr<PageSource> paged, std::shared_ptr<PageSource> lone,
         NameOf name_of, const Tuning& tuning)
       : pages_(pages),
         tuning_(tuning),
         storage_(pages, std::move(name_of)),
-        main_(kMainId, Heap::kTrading, std::move(paged), storage_, tuning),
-        own_pages_(kOwnPagesId, Heap::kOwnPages, std::move(lone), storage_, tuning) {}
+        main_(kMainHeap, Heap::kTrading, std::move(paged), storage_, tuning),
+        own_pages_(kOwnPagesHeap, Heap::kOwnPages, std::move(lone), storage_, tuning) {}
 
   Heap& main() { return main_; }
   Heap& own_pages() { return own_pages_; }
@@ -27,6 +24,14 @@ class Heaps {
     // The index would scan back as far as the largest block ever made before it gave up.
     Block* block = live_.find_start(address);
     return block != nullptr || !pages_.contains(address) ? block : live_.find(address);
+  }
+  /// The same, for a call that is about to use its contents. Throws if it is paused.
+  [[nodiscard]] Block* usable_block_at(Address address) const {
+    Block* block = block_at(address);
+    if (block != nullptr && block->lane->heap().lies_on_frozen_pages(*block)) {
+      block->lane->heap().refuse_as_paused("the array");
+    }
+    return block;
   }
   template <class Visit>
   void for_each_block(const Visit& visit) {
@@ -44,8 +49,8 @@ class Heaps {
   Heap& open(const std::shared_ptr<PageSource>& source) {
     ++last_id_;
     return private_
-        .try_emplace(last_id_, last_id_, Heap::kPrivate, source ? source : main_.source(),
-                     storage_, tuning_)
+        .try_emplace(last_id_, last_id_, Heap::kPrivate, source ? source : main_.source(), storage_,
+                     tuning_)
         .first->second;
   }
   Heap& private_heap(HeapId id) {
@@ -53,12 +58,33 @@ class Heaps {
     if (found == private_.end()) fail(MILLPOND_INVALID_ARGUMENT, "there is no private pool ", id);
     return found->second;
   }
+  /// The heap of a tag, which is opened if need be and never closed. With no tag, the main one.
+  Heap& of_tag(Tag tag) {
+    if (tag == nullptr) return main_;
+    Heap*& heap = by_tag_[tag];
+    if (heap == nullptr) (heap = &open_trading(main_.source()))->set_tag(tag);
+    return *heap;
+  }
+  /// Like the main one, but that the fast path does not serve it.
+  Heap& open_trading(const std::shared_ptr<PageSource>& source) {
+    --last_trading_id_;
+    return trading_
+        .try_emplace(last_trading_id_, last_trading_id_, Heap::kTrading, source, storage_, tuning_)
+        .first->second;
+  }
+  /// The main heap first. `visit` may unlock the pool.
+  template <class Visit>
+  void for_each_trading(const Visit& visit) {
+    visit(main_);
+    for (auto& [id, heap] : trading_) visit(heap);
+  }
   std::map<HeapId, Heap>& private_heaps() { return private_; }
   /// Null once it has gone.
   Heap* find(HeapId id) {
-    if (id == kMainId || id == kOwnPagesId) return id == kMainId ? &main_ : &own_pages_;
-    const auto found = private_.find(id);
-    return found != private_.end() ? &found->second : nullptr;
+    if (id == kMainHeap || id == kOwnPagesHeap) return id == kMainHeap ? &main_ : &own_pages_;
+    auto& heaps = id >= last_trading_id_ ? trading_ : private_;
+    const auto found = heaps.find(id);
+    return found != heaps.end() ? &found->second : nullptr;
   }
 
   void close(Heap& heap) { add_once(closed_, &heap); }
@@ -78,7 +104,7 @@ class Heaps {
 
   template <class Visit>
   void for_each(const Visit& visit) {
-    visit(main_);
+    for_each_trading(visit);
     visit(own_pages_);
     for (auto& [id, heap] : private_) visit(heap);
   }
@@ -91,8 +117,12 @@ class Heaps {
   Heap main_;
   Heap own_pages_;
   std::map<HeapId, Heap> private_;
+  std::map<HeapId, Heap> trading_;
+  std::map<Tag, Heap*> by_tag_;
   std::vector<Heap*> closed_;
   HeapId last_id_ = 0;
+  HeapId last_trading_id_ =
+      kOwnPagesHeap;  ///< They count down, to leave private pools their numbers.
 };
 
 }  // namespace millpond::core

@@ -14,7 +14,7 @@ Lane& Lanes::get(const StreamRef& stream, Library library) {
   const Key key{stream ? stream->serial() : 0, library};
   auto found = lanes_.find(key);
   if (found == lanes_.end()) {
-    if (!listed_.empty() && lanes_.size() >= sweep_at_) retire_borrowed();
+    if (sweeps_ && lanes_.size() >= sweep_at_) retire_borrowed();
     Lane* lane = storage_.take();
     lane->stream_ = stream;
     lane->handle_ = stream ? stream->handle() : StreamHandle::kLegacy;

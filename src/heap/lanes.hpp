@@ -13,12 +13,15 @@ using NameOf = std::function<const char*(Library)>;
 /// A heap's lanes, and its orphans: the holes that are no lane's, but still in their grace period.
 class Lanes {
  public:
-  Lanes(Heap& heap, Extents& extents, Recycler<Lane>& storage, const NameOf& name_of, bool lists)
+  /// With `sweeps`, the lanes of borrowed streams are retired whenever they pile up.
+  Lanes(Heap& heap, Extents& extents, Recycler<Lane>& storage, const NameOf& name_of, bool lists,
+        bool sweeps)
       : listed_(lists ? std::size_t{1} << kBucketBits : 0),
         heap_(heap),
         extents_(extents),
         storage_(storage),
-        lanes_(Order{&name_of}) {}
+        lanes_(Order{&name_of}),
+        sweeps_(sweeps) {}
 
   /// The last lane that `get` returned for a stream with this handle, or null. A borrowed stream
   /// may have died since, and left its handle to another. Only if the heap lists its lanes.
@@ -87,6 +90,7 @@ class Lanes {
   Extents& extents_;
   Recycler<Lane>& storage_;
   Map lanes_;
+  const bool sweeps_;
   std::size_t sweep_at_ = 0;
   PerClass<HoleSet> orphans_;
 };

@@ -39,6 +39,7 @@ std::vector<std::pair<HeapId, Bytes>> Observer::private_pools() {
     heap->for_each_hole([&](const Extent& hole, SizeClass /*size_class*/, const Lane* /*lane*/) {
       pages_.for_each_under(hole, [&](PageId id) {
         const Range home = pages_[id].home;
+        if (!is_held(pages_[id].residence)) return;
         if ((in_holes[id] += overlap(home, hole)) == home.size) idle[heap->id()] += home.size;
       });
     });
@@ -59,13 +60,39 @@ millpond_stats Observer::stats() {
                        .pages_mapped = pages_.mappings_made(),
                        .view_pages = pages_.alias_count(),
                        .device_waits = device_waits_,
-                       .host_waits = host_waits_};
+                       .host_waits = host_waits_,
+                       .paused_bytes = pages_.paused(),
+                       .spilled_bytes = pages_.spilled()};
   for (const auto& [id, bytes] : private_pools()) stats.private_bytes += bytes;
   return stats;
 }
 
+std::vector<millpond_tag_stats> Observer::tags() {
+  std::map<Tag, millpond_tag_stats> by_tag;
+  heaps_.for_each([&](const Heap& heap) {
+    const Bytes held = pages_.held_by(heap.id());
+    const Bytes paused = pages_.paused_by(heap.id());
+    if (heap.tag() == nullptr || held + paused == 0) return;
+    millpond_tag_stats& stats = by_tag[heap.tag()];
+    stats = {sizeof(stats), heap.tag()->c_str(), 0, stats.held_bytes + held,
+             stats.paused_bytes + paused};
+  });
+  if (by_tag.empty()) return {};
+  heaps_.for_each_block([&](const Block& block) {
+    const auto found = by_tag.find(block.lane->heap().tag());
+    if (found != by_tag.end()) found->second.live_bytes += block.requested;
+  });
+  std::vector<millpond_tag_stats> all;
+  all.reserve(by_tag.size());
+  for (const auto& [tag, stats] : by_tag) all.push_back(stats);
+  std::ranges::sort(all, std::greater{}, [](const millpond_tag_stats& stats) {
+    return std::pair(stats.live_bytes, std::string_view(stats.tag));
+  });
+  return all;
+}
+
 Inventory Observer::inventory() {
-  Inventory inventory{.device = device_, .private_pools = private_pools()};
+  Inventory inventory{.device = device_, .private_pools = private_pools(), .tags = tags()};
   for (Library library = 0; library < MILLPOND_MAX_LIBRARIES; ++library) {
     const millpond_usage usage = ledger_.of(library).all;
     if (usage.blocks.peak > 0) inventory.libraries.emplace_back(name_of_(library), usage);

@@ -44,6 +44,8 @@ class Observer {
 
   /// All but the limit and the parked and shared bytes.
   millpond_stats stats();
+  /// The largest first.
+  std::vector<millpond_tag_stats> tags();
   /// All but the statistics and what only the device knows.
   Inventory inventory();
   /// Every block and hole, in address order.

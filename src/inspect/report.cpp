@@ -10,6 +10,7 @@ namespace {
 constexpr std::size_t kMostLines = 24;
 constexpr std::size_t kMostLibraries = 5;
 constexpr std::size_t kMostPools = 2;
+constexpr std::size_t kMostTags = 3;
 constexpr std::size_t kLongestName = 24;
 constexpr std::size_t kLongestSite = 64;
 /// Less than this is the driver's own bookkeeping, or a change between two queries.
@@ -124,6 +125,31 @@ std::string table(const Holders& holders) {
   return text.str();
 }
 
+std::string by_tag(const Inventory& pool) {
+  Holders holders;
+  for (const millpond_tag_stats& stats : pool.tags) {
+    holders.push_back({stats.live_bytes, brief(stats.tag, kLongestName),
+                       stats.paused_bytes > 0 ? " (paused)" : ""});
+  }
+  keep_largest(holders, kMostTags, "tags");
+  std::string line;
+  for (const auto& [bytes, name, detail] : holders) {
+    line += concat(line.empty() ? "\nLive by tag: " : ", ", name, " ", format_size(bytes), detail);
+  }
+  return line;
+}
+
+std::string held_and_live(const millpond_stats& stats) {
+  const std::string held = concat("The pool holds ", format_size(stats.held_bytes));
+  const std::string live = concat(format_size(stats.live_bytes), " is live");
+  if (stats.paused_bytes + stats.spilled_bytes == 0) return concat(held, ", of which ", live);
+  const auto part = [](Bytes bytes, const char* state) {
+    return bytes > 0 ? concat(", ", format_size(bytes), state) : "";
+  };
+  return concat(held, "; ", live, part(stats.paused_bytes, " is paused"),
+                part(stats.spilled_bytes, " is spilled to the host"));
+}
+
 std::string advice(const Inventory& pool, const Refusal& refusal) {
   const millpond_stats& stats = pool.stats;
   if (refusal.library_limit) {
@@ -135,7 +161,8 @@ std::string advice(const Inventory& pool, const Refusal& refusal) {
   }
   const Bytes ceiling = std::min(stats.limit, pool.capacity);
   const Bytes reachable = std::min(ceiling, stats.held_bytes + pool.free);
-  const Bytes needed = stats.live_bytes + refusal.size;
+  const Bytes needed =
+      excess(stats.live_bytes, stats.paused_bytes + stats.spilled_bytes) + refusal.size;
   std::string text =
       "\nTry: a smaller batch, or dropping arrays. `millpond run --record` shows whose.";
   if (stats.limit != MILLPOND_NO_LIMIT && ceiling < stats.held_bytes + pool.free) {
@@ -173,12 +200,11 @@ std::string report(const Inventory& pool, const std::optional<Refusal>& refusal)
       refusal ? concat("Tried to allocate ", format_size(refusal->size), ".\n") : "",
       "millpond on ", device_label(pool.device), " (", brief(pool.device_name, 2 * kLongestName),
       "): ", format_size(std::min(pool.free, excess(pool.capacity, stats.held_bytes))), " free of ",
-      format_size(pool.capacity), "\nThe pool holds ", format_size(stats.held_bytes), ", of which ",
-      format_size(stats.live_bytes), " is live",
+      format_size(pool.capacity), "\n", held_and_live(stats),
       has_limit ? concat(", under a limit of ", format_size(stats.limit)) : "",
       "\nPeaks: ", format_size(stats.peak_held_bytes), " held, ",
       format_size(stats.peak_live_bytes), " live", table(holders));
-  const std::string tail = concat(pool.outside.empty() ? "" : "\n", pool.outside,
+  const std::string tail = concat(pool.outside.empty() ? "" : "\n", pool.outside, by_tag(pool),
                                   blocks.empty() ? "" : "\nThe largest live blocks:", table(blocks),
                                   refusal ? advice(pool, *refusal) : "");
   const std::size_t lines = 1 + std::ranges::count(head + tail, '\n');

@@ -6,6 +6,7 @@
 
 #include "device/cuda/nvml.hpp"
 #include "heap/block.hpp"
+#include "millpond/pause.h"
 
 namespace millpond::core {
 
@@ -26,6 +27,7 @@ struct Inventory {
   millpond_stats stats{};
   std::vector<std::pair<const char*, millpond_usage>> libraries;
   std::vector<std::pair<HeapId, Bytes>> private_pools;
+  std::vector<millpond_tag_stats> tags;
   std::vector<LargeBlock> largest_blocks;
   std::string outside;  ///< One line on what this process holds outside the pool, or empty.
   std::vector<nvml::Use> processes;  ///< On the device. Empty if they are not known.
@@ -37,7 +39,8 @@ struct Refusal {
   std::optional<Bytes> library_limit;  ///< If that was the cause.
 };
 
-/// At most 24 lines. For a request that has failed, it also says what to try.
+/// At most 24 lines, and one more each for tags and the tap. For a request that has failed, it also
+/// says what to try.
 std::string report(const Inventory& pool, const std::optional<Refusal>& refusal = {});
 
 inline std::string device_label(int device) {

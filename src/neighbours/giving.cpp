@@ -38,7 +38,8 @@ Bytes lendable(Pool& pool) {
   const Settings settings = Process::get().settings();
   const millpond_stats stats = pool.stats();
   if (!settings.lends || stats.held_bytes <= lowest_target(pool, settings.keep)) return 0;
-  const Bytes staying = std::max({stats.live_bytes, stats.private_bytes, settings.keep});
+  const Bytes resident = excess(stats.live_bytes, stats.paused_bytes + stats.spilled_bytes);
+  const Bytes staying = std::max({resident, stats.private_bytes, settings.keep});
   return round_down(excess(stats.held_bytes, staying), kSmallPage);
 }
 

@@ -11,7 +11,7 @@ namespace {
 
 // So that a description fits one message.
 constexpr std::size_t kLongestLibraryName = 64;
-constexpr std::size_t kMostFiles = 8;
+constexpr std::size_t kMostParts = 8;
 
 std::string part_of(const char* group, const char* name) {
   return group + std::string(name).substr(0, kLongestLibraryName);
@@ -115,13 +115,19 @@ PoolRow Presence::describe(int device) {
     if (live > 0) row.figures[part_of("by_library/", name)] += live;
   }
 
+  if (stats.paused_bytes > 0) row.figures["paused_bytes"] = stats.paused_bytes;
+  if (stats.spilled_bytes > 0) row.figures["spilled_bytes"] = stats.spilled_bytes;
+  const std::vector<millpond_tag_stats> tags = pool.tags();
+  for (const millpond_tag_stats& tag : std::span(tags).first(std::min(tags.size(), kMostParts))) {
+    row.figures[part_of("by_tag/", tag.tag)] += tag.live_bytes;
+  }
   if (device >= 0 && intercept::is_in_force()) {
     Bytes& total = row.figures["outside_bytes"];
     const auto holders = intercept::outside().holders(device);
     for (std::size_t rank = 0; rank < holders.size(); ++rank) {
       const auto& [name, bytes] = holders[rank];
       total += bytes;
-      if (rank < kMostFiles) row.figures[part_of("by_file/", name)] += bytes;
+      if (rank < kMostParts) row.figures[part_of("by_file/", name)] += bytes;
     }
   }
 

@@ -5,6 +5,7 @@
 #include <vector>
 
 #include "device/device.hpp"
+#include "pages/pinned_pool.hpp"
 
 namespace millpond::core {
 
@@ -18,6 +19,8 @@ using PerClass = std::array<T, kSizeClasses.size()>;
 
 /// Names the heap that a page belongs to. A private pool's is its number in the C ABI.
 using HeapId = std::uint64_t;
+constexpr HeapId kMainHeap = 0;
+constexpr HeapId kOwnPagesHeap = ~HeapId{0};
 using PageId = std::uint32_t;
 constexpr PageId kNoPage = std::numeric_limits<PageId>::max();
 
@@ -25,7 +28,10 @@ enum class Residence : std::uint8_t {
   kMapped,    ///< Device memory with a handle, which can be mapped at any addresses.
   kSegment,   ///< Device memory that came with addresses of its own.
   kSupplied,  ///< A segment from a private pool's own allocator.
+  kSpilled,   ///< Host memory that is mapped in place of the device's.
+  kPaused,    ///< No memory, and mapped nowhere. Its addresses are kept for it.
 };
+constexpr bool is_held(Residence residence) { return residence < Residence::kSpilled; }
 
 struct View;
 
@@ -42,8 +48,11 @@ struct Page {
   HeapId heap = 0;
   SizeClass size_class = kSmall;
   Residence residence = Residence::kMapped;
-  int pins = 0;  ///< Views over it that are being mapped. It cannot be removed meanwhile.
+  /// From the start of a pause to the end of its resume. No new block may lie on it.
+  bool is_frozen = false;
+  int pins = 0;  ///< Transfers, and views over it that are being mapped. It stays meanwhile.
   std::vector<Alias> aliases;
+  PinnedPool::Buffer copy;  ///< Of a paused page's contents, unless they were discarded.
 };
 
 /// More addresses for pages that also stay mapped at home. A view owns no memory: whoever holds a
@@ -65,6 +74,16 @@ struct Supply {
   Residence residence = Residence::kMapped;
   std::vector<PageHandle> handles;  ///< Empty if there was no room.
   Bytes device_room = 0;            ///< In that case, the most that there is.
+};
+
+/// A page whose memory is being exchanged, as the driver's calls need it.
+struct Transfer {
+  PageId page = kNoPage;
+  Bytes size = 0;
+  std::vector<Address> places;  ///< Its home, and then its aliases.
+  PageHandle handle{};
+  bool is_lone = false;
+  PinnedPool::Buffer copy;
 };
 
 /// What has left the page table, and is still to be undone at the driver, in this order.

@@ -9,6 +9,11 @@ Bytes PageTable::held_by(HeapId heap) const {
   return found != by_heap_.end() ? found->second : 0;
 }
 
+Bytes PageTable::paused_by(HeapId heap) const {
+  const auto found = paused_by_heap_.find(heap);
+  return found != paused_by_heap_.end() ? found->second : 0;
+}
+
 bool PageTable::contains(Address address) const {
   const auto home = homes_.upper_bound(address);
   const auto view = views_.upper_bound(address);
@@ -16,25 +21,54 @@ bool PageTable::contains(Address address) const {
          (view != views_.end() && view->second.addresses.contains(address));
 }
 
+void PageTable::for_each_seen(Range range, const View* view,
+                              const std::function<void(const Page&, Range)>& visit) const {
+  if (view == nullptr) {
+    return for_each_under(range, [&](PageId id) { visit(pages_[id], pages_[id].home); });
+  }
+  const Address base = view->addresses.begin;
+  const Bytes size = view->addresses.size / view->pages.size();
+  for (Bytes slot = (range.begin - base) / size; base + slot * size < range.end(); ++slot) {
+    visit(pages_[view->pages[slot]], {base + slot * size, size});
+  }
+}
+
 std::optional<Backing> PageTable::backing_of(Range range, const View* view) const {
   Backing backing;
-  const auto add = [&](PageId id) {
-    const Page& page = pages_[id];
-    if (backing.pages.empty()) {
-      backing = {page.residence == Residence::kSegment, page.home.size, page.home.begin};
-    }
-    if (page.residence != Residence::kSupplied) backing.pages.push_back({page.serial, page.handle});
-  };
-  if (view == nullptr) {
-    for_each_under(range, add);
+  bool can_be_mapped = true;
+  for_each_seen(range, view, [&](const Page& page, Range seen) {
+    const bool is_segment = page.residence == Residence::kSegment;
+    if (backing.pages.empty()) backing = {is_segment, seen.size, seen.begin};
+    backing.pages.push_back({page.serial, page.handle});
+    can_be_mapped = can_be_mapped && (is_segment || page.residence == Residence::kMapped);
+  });
+  return can_be_mapped && !backing.pages.empty() ? std::optional(std::move(backing)) : std::nullopt;
+}
+
+void PageTable::count_in(const Page& page) {
+  const Bytes size = page.home.size;
+  if (is_held(page.residence)) {
+    totals_[page.size_class].added += size;
+    by_heap_[page.heap] += size;
+  } else if (page.residence == Residence::kPaused) {
+    paused_ += size;
+    paused_by_heap_[page.heap] += size;
   } else {
-    const Address base = view->addresses.begin;
-    const Bytes size = view->addresses.size / view->pages.size();
-    const Bytes first = (range.begin - base) / size;
-    for (Bytes slot = first; base + slot * size < range.end(); ++slot) add(view->pages[slot]);
-    backing.begin = base + first * size;
+    spilled_ += size;
   }
-  return backing.pages.empty() ? std::nullopt : std::optional(std::move(backing));
+}
+
+void PageTable::count_out(const Page& page) {
+  const Bytes size = page.home.size;
+  if (is_held(page.residence)) {
+    totals_[page.size_class].removed += size;
+    if ((by_heap_[page.heap] -= size) == 0) by_heap_.erase(page.heap);
+  } else if (page.residence == Residence::kPaused) {
+    paused_ -= size;
+    if ((paused_by_heap_[page.heap] -= size) == 0) paused_by_heap_.erase(page.heap);
+  } else {
+    spilled_ -= size;
+  }
 }
 
 void PageTable::end_growth(Bytes size, const Supply& supply, HeapId heap, SizeClass size_class) {
@@ -48,8 +82,7 @@ void PageTable::end_growth(Bytes size, const Supply& supply, HeapId heap, SizeCl
     const PageId id = homes_[home.end()] = unused_ids_.back();
     unused_ids_.pop_back();
     pages_[id] = {home, handle, next_page_serial(), heap, size_class, supply.residence};
-    totals_[size_class].added += home.size;
-    by_heap_[heap] += home.size;
+    count_in(pages_[id]);
     ++mappings_made_;
     home.begin = home.end();
   }
@@ -91,7 +124,9 @@ void PageTable::remove_alias(Page::Alias alias, Removal& removal) {
   Page& page = pages_[std::exchange(alias.view->pages[alias.slot], kNoPage)];
   std::erase_if(page.aliases, [&](const Page::Alias& other) { return other.view == alias.view; });
   const Bytes size = page.home.size;
-  removal.aliases.push_back({alias.view->addresses.begin + alias.slot * size, size});
+  if (page.residence != Residence::kPaused) {
+    removal.aliases.push_back({alias.view->addresses.begin + alias.slot * size, size});
+  }
   --alias_count_;
 }
 
@@ -128,8 +163,50 @@ void PageTable::end_removal(const Removal& removal) {
   for (View* view : removal.pinned) --view->pins;
   for (const Page& page : removal.pages) {
     leaving_ -= page.home.size;
-    totals_[page.size_class].removed += page.home.size;
-    if ((by_heap_[page.heap] -= page.home.size) == 0) by_heap_.erase(page.heap);
+    count_out(page);
+  }
+}
+
+std::vector<Transfer> PageTable::begin_transfer(const std::function<bool(const Page&)>& is_chosen) {
+  std::vector<Transfer> transfers;
+  for (const auto& [end, id] : homes_) {
+    Page& page = pages_[id];
+    if (!is_chosen(page)) continue;
+    transfers.push_back({id,
+                         page.home.size,
+                         {page.home.begin},
+                         page.handle,
+                         page.heap == kOwnPagesHeap,
+                         page.copy});
+    for (const auto& [view, slot] : page.aliases) {
+      transfers.back().places.push_back(view->addresses.begin + slot * page.home.size);
+      ++view->pins;
+    }
+    ++page.pins;
+    page.is_frozen = true;
+  }
+  return transfers;
+}
+
+void PageTable::set_residence(std::span<const Transfer> transfers, Residence residence) {
+  for (const Transfer& transfer : transfers) {
+    Page& page = pages_[transfer.page];
+    count_out(page);
+    page.residence = residence;
+    page.handle = transfer.handle;
+    page.serial = next_page_serial();
+    page.copy = residence == Residence::kPaused ? transfer.copy : nullptr;
+    count_in(page);
+    if (residence != Residence::kPaused) mappings_made_ += transfer.places.size();
+  }
+}
+
+void PageTable::end_transfer(std::span<const Transfer> transfers) {
+  for (const Transfer& transfer : transfers) {
+    Page& page = pages_[transfer.page];
+    for (const Page::Alias& alias : page.aliases) --alias.view->pins;
+    --page.pins;
+    page.is_frozen = page.residence == Residence::kPaused;
   }
 }
 
@@ -148,13 +225,14 @@ void PageTable::check_invariants() const {
     const Page& page = pages_[id];
     ensure(page.home.end() == end && page.home.begin >= std::exchange(last_end, end),
            "homes do not overlap");
+    ensure(page.is_frozen || page.residence != Residence::kPaused, "a paused page is frozen");
     bytes += page.home.size;
     aliases += page.aliases.size();
     for (const auto& [view, slot] : page.aliases) {
       ensure(view->pages[slot] == id, "a page knows its aliases");
     }
   }
-  ensure(bytes == held(), "held bytes are those of the pages");
+  ensure(bytes == held() + spilled_ + paused_, "the counts are those of the pages");
   std::size_t mapped_slots = 0;
   for (const auto& [end, view] : views_) {
     mapped_slots += view.pages.size() - std::ranges::count(view.pages, kNoPage);

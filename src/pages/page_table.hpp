@@ -1,5 +1,6 @@
 #pragma once
 
+#include <functional>
 #include <map>
 
 #include "device/port.hpp"
@@ -22,6 +23,10 @@ class PageTable {
   [[nodiscard]] const PerClass<Totals>& totals() const { return totals_; }
   [[nodiscard]] Bytes held() const { return totals_[kSmall].held() + totals_[kLarge].held(); }
   [[nodiscard]] Bytes held_by(HeapId heap) const;
+  /// These three are not held.
+  [[nodiscard]] Bytes spilled() const { return spilled_; }
+  [[nodiscard]] Bytes paused() const { return paused_; }
+  [[nodiscard]] Bytes paused_by(HeapId heap) const;
   /// With the growth that has begun, so that threads cannot pass a limit together.
   [[nodiscard]] Bytes committed() const { return held() + growing_; }
   /// The bytes that the driver is making or taking back.
@@ -49,10 +54,15 @@ class PageTable {
   }
   /// Whether the address is in a page's home or in a view.
   [[nodiscard]] bool contains(Address address) const;
-  /// What lies under a range of a block. `view` is that block's, if it has one.
+  /// Calls `visit` with each page under a range of a block, and the addresses at which the block
+  /// sees it. `view` is that block's, if it has one.
+  void for_each_seen(Range range, const View* view,
+                     const std::function<void(const Page&, Range)>& visit) const;
+  /// Empty unless other processes can map all of that.
   [[nodiscard]] std::optional<Backing> backing_of(Range range, const View* view) const;
 
   void begin_growth(Bytes size) { growing_ += size; }
+  void cancel_growth(Bytes size) { growing_ -= size; }
   /// `supply` may be empty.
   void end_growth(Bytes size, const Supply& supply, HeapId heap, SizeClass size_class);
 
@@ -71,9 +81,18 @@ class PageTable {
   /// For the end of a pool.
   Removal remove_everything();
 
+  /// Freezes and pins the pages that `is_chosen` accepts, with their views.
+  std::vector<Transfer> begin_transfer(const std::function<bool(const Page&)>& is_chosen);
+  /// The pages now have this residence, and the transfers' handles and copies.
+  void set_residence(std::span<const Transfer> transfers, Residence residence);
+  /// Unpins them. Those that are not paused thaw.
+  void end_transfer(std::span<const Transfer> transfers);
+
   void check_invariants() const;
 
  private:
+  void count_in(const Page& page);
+  void count_out(const Page& page);
   void remove_alias(Page::Alias alias, Removal& removal);
 
   std::vector<Page> pages_;
@@ -82,6 +101,9 @@ class PageTable {
   std::map<Address, View> views_;    ///< Likewise.
   PerClass<Totals> totals_;
   std::map<HeapId, Bytes> by_heap_;
+  std::map<HeapId, Bytes> paused_by_heap_;
+  Bytes spilled_ = 0;
+  Bytes paused_ = 0;
   Bytes growing_ = 0;
   Bytes leaving_ = 0;
   std::uint64_t mappings_made_ = 0;

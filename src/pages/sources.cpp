@@ -3,22 +3,11 @@
 #include <sys/resource.h>
 
 #include "base/error.hpp"
+#include "device/host/host_memory.hpp"
 #include "device/port.hpp"
 
 namespace millpond::core {
 namespace {
-
-/// One call for each stretch of adjacent mappings.
-void unmap_all(Device& device, std::vector<Range> mappings) noexcept {
-  std::ranges::sort(mappings, {}, &Range::begin);
-  for (auto mapping = mappings.begin(); mapping != mappings.end();) {
-    Range stretch = *mapping;
-    while (++mapping != mappings.end() && mapping->begin == stretch.end()) {
-      stretch.size += mapping->size;
-    }
-    device.unmap(stretch);
-  }
-}
 
 /// Empty if the process has no such range of addresses left.
 Range try_to_reserve(Device& device, Bytes size, Bytes alignment) {
@@ -65,13 +54,15 @@ class ForeignSource final : public PageSource {
 }  // namespace
 
 PageSource::Traits DevicePages::traits() const {
-  return {.is_paged = maps() && kind_ == kPaged,
+  return {.is_paged = maps() && kind_ != kLone,
           .synchronizes = !maps(),
           .has_few_addresses = has_few_addresses_};
 }
 
 Supply DevicePages::supply(const Growth& growth) {
-  if (growth.size >= tuning_.ask_device_from && device_.traits().knows_free_memory) {
+  if (kind_ == kSpilled) {
+    if (!maps() || growth.size > host_memory::available()) return {};
+  } else if (growth.size >= tuning_.ask_device_from && device_.traits().knows_free_memory) {
     if (const Bytes room = device_.free_memory(); room < growth.size) return {.device_room = room};
   }
   Supply supply;
@@ -84,10 +75,16 @@ Supply DevicePages::supply(const Growth& growth) {
   return supply;
 }
 
+std::optional<PageHandle> DevicePages::create_page(Bytes size) {
+  if (kind_ == kSpilled) return device_.create_host_page(size);
+  return kind_ == kLone ? device_.port().create_lone_page(size) : device_.create_page(size);
+}
+
 void DevicePages::map_pages(const Growth& growth, Supply& supply) {
   if (growth.at == 0 && (supply.region = reserve(growth)).size == 0) return;
   supply.begin = growth.at != 0 ? growth.at : supply.region.begin;
   supply.page_size = kind_ == kLone ? growth.size : page_size_of(growth.size_class);
+  if (kind_ == kSpilled) supply.residence = Residence::kSpilled;
   const auto undo = [&] {
     for (const PageHandle page : std::exchange(supply.handles, {})) {
       device_.destroy_page(page, supply.page_size);
@@ -96,8 +93,7 @@ void DevicePages::map_pages(const Growth& growth, Supply& supply) {
   };
   try {
     for (Bytes made = 0; made < growth.size; made += supply.page_size) {
-      const auto page = kind_ == kLone ? device_.port().create_lone_page(supply.page_size)
-                                       : device_.create_page(supply.page_size);
+      const auto page = create_page(supply.page_size);
       if (!page) return undo();
       supply.handles.push_back(*page);
     }
@@ -128,15 +124,18 @@ Range DevicePages::reserve(const Growth& growth) {
 }
 
 void DevicePages::take_back(std::span<const Page> pages) noexcept {
+  const auto is_mapped = [](const Page& page) {
+    return page.residence == Residence::kMapped || page.residence == Residence::kSpilled;
+  };
   std::vector<Range> mappings;
   for (const Page& page : pages) {
-    if (page.residence == Residence::kMapped) mappings.push_back(page.home);
+    if (is_mapped(page)) mappings.push_back(page.home);
   }
   unmap_all(device_, std::move(mappings));
   for (const Page& page : pages) {
-    if (page.residence == Residence::kMapped) {
+    if (is_mapped(page)) {
       device_.destroy_page(page.handle, page.home.size);
-    } else {
+    } else if (page.residence == Residence::kSegment) {
       device_.free_segment(page.home);
     }
   }
@@ -162,6 +161,17 @@ Range map_view(Device& device, std::span<const PageHandle> pages, Bytes page_siz
     device.unreserve(addresses);
     if (error.status() != MILLPOND_OUT_OF_MEMORY) throw;
     return {};
+  }
+}
+
+void unmap_all(Device& device, std::vector<Range> mappings) noexcept {
+  std::ranges::sort(mappings, {}, &Range::begin);
+  for (auto mapping = mappings.begin(); mapping != mappings.end();) {
+    Range stretch = *mapping;
+    while (++mapping != mappings.end() && mapping->begin == stretch.end()) {
+      stretch.size += mapping->size;
+    }
+    device.unmap(stretch);
   }
 }
 

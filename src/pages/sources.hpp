@@ -12,8 +12,9 @@ namespace millpond::core {
 /// The device's own memory: mapped pages where the machine and the settings allow, else segments.
 class DevicePages final : public PageSource {
  public:
-  /// Lone pages have the size of their growth, and sharing one exposes no other.
-  enum Kind : std::uint8_t { kPaged, kLone };
+  /// Lone pages have the size of their growth, and sharing one exposes no other. Spilled ones are
+  /// the host's memory, at the device's addresses.
+  enum Kind : std::uint8_t { kPaged, kLone, kSpilled };
 
   DevicePages(Device& device, Kind kind, bool may_map, const Tuning& tuning)
       : device_(device), kind_(kind), may_map_(may_map), tuning_(tuning) {}
@@ -25,6 +26,7 @@ class DevicePages final : public PageSource {
 
  private:
   [[nodiscard]] bool maps() const { return may_map_ && device_.can_map(); }
+  std::optional<PageHandle> create_page(Bytes size);
   void map_pages(const Growth& growth, Supply& supply);
   Range reserve(const Growth& growth);
 
@@ -41,6 +43,8 @@ std::shared_ptr<PageSource> make_foreign_source(const millpond_segment_source& f
 
 /// Maps the pages at new addresses. Empty if there are none to be had.
 Range map_view(Device& device, std::span<const PageHandle> pages, Bytes page_size) WITHOUT_LOCK;
+/// One call for each stretch of adjacent mappings.
+void unmap_all(Device& device, std::vector<Range> mappings) noexcept WITHOUT_LOCK;
 /// Undoes a removal's aliases and views.
 void unmap_views(Device& device, const Removal& removal) noexcept WITHOUT_LOCK;
 

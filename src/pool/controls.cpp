@@ -11,7 +11,9 @@ void Pool::register_stream(StreamHandle stream) {
 
 void Pool::unregister_stream(StreamHandle stream) {
   const Locked locked(lock_);
-  if (const StreamRef ended = order_.streams().remove(stream)) heaps_.main().retire_lanes(*ended);
+  if (const StreamRef ended = order_.streams().remove(stream)) {
+    heaps_.for_each_trading([&](Heap& heap) { heap.retire_lanes(*ended); });
+  }
 }
 
 bool Pool::is_registered(StreamHandle stream) {
@@ -94,6 +96,11 @@ Bytes Pool::library_limit(Library library) {
   return library_limits_[library];
 }
 
+void Pool::set_spill_limit(Bytes limit) {
+  const Locked locked(lock_);
+  slow_path_.set_spill_limit(limit);
+}
+
 void Pool::trim(Bytes kept) {
   if (const Locked locked(lock_); kept > 0 && pages_.committed() <= kept) return;
   handover_.retry_peer_uses();
@@ -106,7 +113,11 @@ void Pool::trim(Bytes kept) {
 std::size_t Pool::collect() {
   if (has_own_pages_) {
     const Locked locked(lock_);
-    if (pages_.held_by(Heaps::kOwnPagesId) > 0) slow_path_.release_own_pages();
+    if (pages_.held_by(kOwnPagesHeap) > 0) slow_path_.release_own_pages();
+  }
+  if (has_spilled_) {
+    const Locked locked(lock_);
+    if (pages_.spilled() > 0) slow_path_.release_spilled();
   }
   return handover_.collect();
 }

@@ -118,7 +118,7 @@ void Handover::order_after(const StreamRef& consumer, Block* block, Streams writ
 bool Handover::lend(Address address, std::optional<StreamHandle> consumer,
                     std::span<const HeldStream> writers) {
   const Locked locked(lock_);
-  Block* block = heaps_.block_at(address);
+  Block* block = heaps_.usable_block_at(address);
   if (consumer) {
     order_after(order_.identify(*consumer), block, writers_of(block, writers), true);
   } else if (block != nullptr) {
@@ -130,7 +130,7 @@ bool Handover::lend(Address address, std::optional<StreamHandle> consumer,
 bool Handover::lend_from(Address address, std::optional<StreamHandle> producer,
                          std::optional<StreamHandle> consumer) {
   const Locked locked(lock_);
-  Block* block = heaps_.block_at(address);
+  Block* block = heaps_.usable_block_at(address);
   const StreamRef writer = producer ? order_.identify(*producer) : nullptr;
   if (!consumer) {
     if (block != nullptr) note_left_library(*block);
@@ -159,7 +159,7 @@ bool Handover::lend_from(Address address, std::optional<StreamHandle> producer,
 void Handover::after_writers(Address address, std::span<const HeldStream> writers,
                              const std::function<void(StreamHandle)>& mark) {
   const Locked locked(lock_);
-  Block* block = heaps_.block_at(address);
+  Block* block = heaps_.usable_block_at(address);
   Streams streams = writers_of(block, writers);
   if (block != nullptr) note_left_library(*block);
   drop_after_host_wait(streams);

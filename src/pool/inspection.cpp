@@ -6,8 +6,11 @@ namespace millpond::core {
 Bytes Pool::available() {
   const Bytes on_device = device_->free_memory();
   const Locked locked(lock_);
-  return std::min(on_device, excess(slow_path_.limit(), pages_.committed())) +
-         heaps_.main().idle_bytes(kLarge) + parking_.bytes(kLarge);
+  Bytes idle = parking_.bytes(kLarge);
+  heaps_.for_each_trading([&](Heap& heap) NOT_ANALYSED {
+    if (&heap != slow_path_.spill_heap()) idle += heap.idle_bytes(kLarge);
+  });
+  return std::min(on_device, excess(slow_path_.limit(), pages_.committed())) + idle;
 }
 
 millpond_stats Pool::stats() {
@@ -21,6 +24,11 @@ millpond_stats Pool::locked_stats() {
   stats.limit = slow_path_.limit();
   stats.parked_bytes = parking_.bytes();
   return stats;
+}
+
+std::vector<millpond_tag_stats> Pool::tags() {
+  const Locked locked(lock_);
+  return observer_.tags();
 }
 
 std::vector<millpond_span> Pool::survey() {

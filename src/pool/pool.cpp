@@ -30,6 +30,7 @@ Pool::Pool(std::unique_ptr<Device> device, const Settings& settings, Surrounding
                  settings.waits),
       handover_(lock_, *device_, order_, heaps_, parking_) {
   library_limits_.fill(kUnlimited);
+  slow_path_.set_spill_limit(settings.spill);
   if (settings.context_fences) order_.streams().count_unregistered_user(true);
   surroundings_.ask_for_memory = [this, ask_libraries = surroundings_.ask_for_memory] {
     handover_.retry_peer_uses();
@@ -52,12 +53,12 @@ Address Pool::allocate_for_any_stream(Bytes size, Library library) {
 
 Address Pool::allocate_on_own_pages(Bytes size) {
   has_own_pages_ = true;
-  return allocate_slowly({.size = size, .heap = Heaps::kOwnPagesId});
+  return allocate_slowly({.size = size, .heap = kOwnPagesHeap});
 }
 
 Address Pool::allocate_privately(HeapId pool, Bytes size, StreamHandle stream, Library library,
                                  bool may_grow) {
-  if (pool == Heaps::kMainId || pool == Heaps::kOwnPagesId) {
+  if (pool == kMainHeap || pool == kOwnPagesHeap) {
     fail(MILLPOND_INVALID_ARGUMENT, "there is no private pool ", pool);
   }
   return size == 0 ? 0
@@ -68,7 +69,7 @@ Address Pool::allocate_slowly(Allocation allocation) {
   if (notes_sites_) [[unlikely]]
     allocation.site = surroundings_.current_site();
   const bool is_checked =
-      checker_ && allocation.heap == Heaps::kMainId && allocation.capture.state == Capture::kNone;
+      checker_ && allocation.heap == kMainHeap && allocation.capture.state == Capture::kNone;
   const Address address = is_checked ? allocate_checked(allocation) : try_to_allocate(allocation);
   if (address == 0) refuse(allocation);
   return address;
@@ -76,7 +77,7 @@ Address Pool::allocate_slowly(Allocation allocation) {
 
 Address Pool::try_to_allocate(const Allocation& allocation) {
   Bytes size = block_size(allocation.size);
-  if (allocation.heap == Heaps::kOwnPagesId) size = round_up(size, kSmallPage);
+  if (allocation.heap == kOwnPagesHeap) size = round_up(size, kSmallPage);
   const Bytes padded = allocation.is_guarded ? size + Checker::kPadding : size;
   const bool is_capturing = allocation.capture.state != Capture::kNone;
 
@@ -86,10 +87,14 @@ Address Pool::try_to_allocate(const Allocation& allocation) {
   Lane& lane = lane_for(allocation);
   Block* block = slow_path_.take_at_hand(lane, padded, is_capturing);
   if (block == nullptr && allocation.may_grow) block = slow_path_.serve(lane, padded, is_capturing);
+  if (block == nullptr && lane.heap().kind() == Heap::kTrading) {
+    block = slow_path_.spill(lane, padded);
+    if (block != nullptr) has_spilled_ = true;
+  }
   if (block == nullptr) return 0;
   if (!allocation.stream) {
     // No lane's holes are safe on every stream, so its own must never get this memory.
-    Heap& heap = lane.heap();
+    Heap& heap = block->lane->heap();
     heap.move_block(*block, heap.lane(order_.identify(StreamHandle::kLegacy), allocation.library));
     block->reuse = Block::kAfterAllStreams;
   }
@@ -103,19 +108,24 @@ Address Pool::try_to_allocate(const Allocation& allocation) {
 
 inline Lane& Pool::lane_for(const Allocation& allocation) {
   const auto& [state, capture_id] = allocation.capture;
-  if (!allocation.stream) return heaps_.find(allocation.heap)->lane(nullptr, allocation.library);
-  if (allocation.heap == Heaps::kMainId && state == Capture::kNone) {
-    Lane* lane = heaps_.main().find_lane(*allocation.stream, allocation.library);
+  if (allocation.heap == kOwnPagesHeap) return heaps_.own_pages().lane(nullptr, 0);
+  if (allocation.heap == kMainHeap && state == Capture::kNone) {
+    Heap& heap = heaps_.of_tag(current_tag);
+    if (!allocation.stream) return heap.lane(nullptr, allocation.library);
+    Lane* lane =
+        current_tag == nullptr ? heap.find_lane(*allocation.stream, allocation.library) : nullptr;
     if (lane != nullptr && lane->stream()->is_registered()) return *lane;
+    return heap.lane(order_.visit(*allocation.stream, allocation.capture), allocation.library);
   }
-  if (allocation.heap == Heaps::kMainId && state == Capture::kForbidden) {
+  if (allocation.heap == kMainHeap && state == Capture::kForbidden) {
     fail(MILLPOND_DEVICE_ERROR, "cannot allocate on a stream whose capture has failed");
   }
   const StreamRef stream = order_.visit(*allocation.stream, allocation.capture);
-  Heap& heap = allocation.heap != Heaps::kMainId ? heaps_.private_heap(allocation.heap)
-               : state == Capture::kActive
-                   ? private_pools_.for_capture(*allocation.stream, capture_id)
-                   : heaps_.main();
+  Heap& heap = allocation.heap != kMainHeap
+                   ? heaps_.private_heap(allocation.heap)
+                   : private_pools_.for_capture(*allocation.stream, capture_id);
+  if (heap.is_frozen()) heap.refuse_as_paused("the private pool");
+  if (heap.is_unused()) heap.set_tag(current_tag);
   return heap.lane(stream, allocation.library);
 }
 
@@ -130,7 +140,7 @@ Address Pool::make_live(Block* block, Bytes requested, Site site) {
   heaps_.live().insert(block);
   observer_.ledger().on_allocate(*block);
   observer_.on_allocate(*block);
-  slow_path_.note_live(observer_.ledger().live());
+  slow_path_.note_allocation();
   return block->begin;
 }
 
@@ -151,6 +161,9 @@ void Pool::revive(HeapId pool, Address address, Bytes size) {
   const Range range{address, block_size(size)};
   const Site site = notes_sites_ ? surroundings_.current_site() : nullptr;
   const Locked locked(lock_);
+  if (const Heap& heap = heaps_.private_heap(pool); heap.is_frozen()) {
+    heap.refuse_as_paused("the private pool");
+  }
   Block* block = heaps_.private_heap(pool).take_at(range);
   if (block == nullptr && parking_.bytes() > 0) {
     slow_path_.wait_for_freed_memory();
@@ -176,6 +189,7 @@ bool Pool::free_slowly(Address address, std::optional<StreamHandle> stream) {
     add_once(block->uses, own);
   }
   observer_.on_free(*block);
+  slow_path_.note_free(*block);
   block->peer_uses.empty() ? parking_.retire(block) : handover_.retire_after_peers(block);
   return true;
 }
@@ -232,7 +246,7 @@ std::optional<millpond_block> Pool::find(Address address) {
 
 std::optional<Backing> Pool::backing_of(Range range) {
   const Locked locked(lock_);
-  const Block* block = heaps_.block_at(range.begin);
+  const Block* block = heaps_.usable_block_at(range.begin);
   if (block == nullptr || range.end() > block->end()) return {};
   return pages_.backing_of(range, block->view);
 }

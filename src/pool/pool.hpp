@@ -58,10 +58,34 @@ class Pool {
   /// Caps that library's live blocks.
   void set_library_limit(Library library, Bytes limit) WITHOUT_LOCK;
   Bytes library_limit(Library library) WITHOUT_LOCK;
+  void set_spill_limit(Bytes limit) WITHOUT_LOCK;
   /// Gives back idle memory until no more than `kept` bytes are held.
   void trim(Bytes kept = 0) WITHOUT_LOCK;
-  /// Lets go of own pages and outside memory whose work is over. Says how many of the latter wait.
+  /// Lets go of own pages, host pages and outside memory whose work is over. Says how many of the
+  /// last wait.
   std::size_t collect() WITHOUT_LOCK;
+
+  // ---- Pausing (pausing.cpp). include/millpond/pause.h states the contracts.
+
+  struct Pause {
+    std::span<const Tag> tags;  ///< Empty for all memory.
+    bool discards;
+    PinnedPool& pinned;
+    /// An address in each block that other processes have.
+    std::function<std::vector<Address>()> shared_blocks;
+    /// Returns once no work is left, on any device that may use this one's memory.
+    std::function<void()> wait_for_work;
+  };
+  void pause(const Pause& order) WITHOUT_LOCK;
+  void resume(std::span<const Tag> tags) WITHOUT_LOCK;
+  void bring_spilled_home(PinnedPool& pinned,
+                          const std::function<void()>& wait_for_work) WITHOUT_LOCK;
+  /// False unless all of the range is in one paused block that has a copy.
+  bool read_paused(Range range, std::byte* to) WITHOUT_LOCK;
+  /// Waits for all of the device's work so far. Throws during a capture.
+  void synchronize() WITHOUT_LOCK;
+  /// What `backing_of` has given is valid while this stays the same.
+  [[nodiscard]] std::uint64_t pauses() const { return pauses_; }
 
   // ---- Looking (inspection.cpp)
 
@@ -74,6 +98,7 @@ class Pool {
     const Locked locked(lock_);
     return use(observer_.ledger());
   }
+  std::vector<millpond_tag_stats> tags() WITHOUT_LOCK;
   std::vector<millpond_span> survey() WITHOUT_LOCK;
   std::string report(const std::optional<Refusal>& refusal = {}) WITHOUT_LOCK;
   /// Null ends the recording. The last recorder is not used after this returns.
@@ -88,7 +113,7 @@ class Pool {
     Library library;
     std::optional<StreamHandle> stream;  ///< Empty for any.
     Capture capture;
-    HeapId heap = Heaps::kMainId;
+    HeapId heap = kMainHeap;
     bool may_grow = true;
     Site site = nullptr;
     bool is_guarded = false;
@@ -116,6 +141,19 @@ class Pool {
   void inspect(Checker::Scope scope) WITHOUT_LOCK;
   millpond_stats locked_stats() NEEDS_LOCK;
 
+  CaptureGate::Pass exclude_captures() NEEDS_LOCK;
+  std::set<HeapId> heaps_with(std::span<const Tag> tags) NEEDS_LOCK;
+  /// Begins the transfer of at most `most` bytes of the heaps' pages with this residence.
+  std::vector<Transfer> freeze(const std::set<HeapId>& heaps, Residence residence,
+                               Bytes most) NEEDS_LOCK;
+  void thaw(const std::set<HeapId>& heaps, std::span<const Transfer> transfers) NEEDS_LOCK;
+  void refuse_if_frozen(Address shared) WITHOUT_LOCK;
+  bool has_room_for(Bytes bytes) NEEDS_LOCK;
+  Bytes paused_in(const std::set<HeapId>& heaps) NEEDS_LOCK;
+  bool try_to_resume(const std::set<HeapId>& heaps) NEEDS_LOCK;
+  /// The bytes that do not fit, or 0.
+  Bytes resume_or_lack(std::span<const Tag> tags) WITHOUT_LOCK;
+
   PoolLock lock_;
   const std::unique_ptr<Device> device_;
   const Tuning tuning_;
@@ -123,7 +161,10 @@ class Pool {
   const std::shared_ptr<PageSource> source_;
   std::atomic<bool> notes_sites_;  ///< For the checker, or a recorder that wants stacks.
   std::atomic<bool> has_own_pages_ = false;
+  std::atomic<bool> has_spilled_ = false;
   std::mutex inspector_;
+  std::mutex transferring_;  ///< One pause or resume at a time.
+  std::atomic<std::uint64_t> pauses_ = 0;
 
   Order order_ GUARDED;
   PageTable pages_ GUARDED;
@@ -145,8 +186,8 @@ class Pool {
 inline Address Pool::allocate(Bytes size, StreamHandle stream, Library library) {
   if (size == 0) return 0;
   const Capture capture = capture_of(stream);
-  const Address address =
-      capture.state == Capture::kNone ? allocate_quickly(size, stream, library) : 0;
+  const bool is_plain = capture.state == Capture::kNone && current_tag == nullptr;
+  const Address address = is_plain ? allocate_quickly(size, stream, library) : 0;
   return address != 0 ? address : allocate_slowly({size, library, stream, capture});
 }
 
@@ -209,7 +250,8 @@ inline Pool::Freed Pool::free_quickly(Address address, std::optional<StreamHandl
   const std::optional<Epoch> epoch = order_.fences().stamped_epoch();
   const bool is_plain = block->view == nullptr && block->reuse == Block::kAtOnce &&
                         !block->is_guarded && block->uses.empty() && block->peer_uses.empty();
-  if (!is_plain || !epoch || !lane.is_listed() || (stream && *stream != lane.handle())) {
+  if (!is_plain || !epoch || !lane.is_listed() || heaps_.main().is_frozen() ||
+      (stream && *stream != lane.handle())) {
     return Freed::kDeclined;
   }
   if (Stream& own = *lane.stream();

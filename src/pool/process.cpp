@@ -138,6 +138,7 @@ void Process::connect_peers(int device) {
 std::unique_ptr<Pool> Process::new_pool(int device) {
   Settings chosen = settings();
   if (device == MILLPOND_HOST) chosen.segments = false;
+  if (device < 0) chosen.spill = 0;
   if (device == MILLPOND_DRY) chosen.checks = false;
   const Tuning tuning{.assumes_backlog = device == MILLPOND_DRY};
   return std::make_unique<Pool>(make_device(device), chosen, surroundings_of(device), tuning);
@@ -185,6 +186,13 @@ void Process::set_every_limit(std::optional<Limit> limit) {
     if (device != MILLPOND_DRY) apply_limit(pool, limit);
     return false;
   });
+}
+
+void Process::trim_pinned(Bytes kept) {
+  if (any_pool([](int device, Pool& pool) { return device >= 0 && !pool.may_synchronize(); }))
+    return;
+  const BlockingScope blocking;
+  pinned().trim(kept);
 }
 
 Library Process::library_named(const std::string& name) {

@@ -7,6 +7,7 @@
 #include <string>
 #include <vector>
 
+#include "base/of_this_process.hpp"
 #include "device/cuda/driver.hpp"
 #include "inspect/sites.hpp"
 #include "pool/pool.hpp"
@@ -33,6 +34,7 @@ class Process {
     return device >= 0 ? neighbourhood_.begin_appeal(device) : nullptr;
   }
 
+  static PinnedPool& pinned() { return of_this_process<PinnedPool>(); }
   static Process& get() {
     Process* process = made_.load(std::memory_order_acquire);
     return process != nullptr ? *process : make();
@@ -72,6 +74,8 @@ class Process {
   /// Puts an empty pool with the same limits in the place of the device's, which is abandoned.
   void replace_pool(int device);
   void set_every_limit(std::optional<Limit> limit);
+  /// Gives back the pinned pool's idle memory, down to `kept` bytes. Not during a capture.
+  void trim_pinned(Bytes kept);
   void note_all_streams_may_stall() { all_streams_may_stall_ = true; }
 
   Library library_named(const std::string& name);

@@ -31,16 +31,20 @@ Block* SlowPath::serve(Lane& lane, Bytes size, bool is_capturing) {
     const Snapshot pool = plan.place ? Snapshot{.has_place = true} : snapshot(attempt, need, plan);
     const Decision decision = next_step(pool, attempt.request, parts_.tuning);
     if (decision.step == Step::kRefuse) return nullptr;
-    if (decision.step == Step::kTake) {
-      if (lane.stream() && !is_capturing) parts_.order.fences().catch_up(*lane.stream());
-      Block* block =
-          heap.take(lane, need.size_class, {plan.place->address, size}, plan.place->pieces);
-      if ((block->view = plan.place->view) != nullptr) parts_.pages.add_block(*block->view);
-      return block;
-    }
+    if (decision.step == Step::kTake) return take(lane, need, *plan.place, is_capturing);
     attempt.request.note_step(decision.step);
     carry_out(decision, attempt, need, plan);
   }
+}
+
+Block* SlowPath::take(Lane& lane, const Heap::Need& need, const Place& place, bool is_capturing) {
+  Heap& heap = lane.heap();
+  // A pause may have begun while the request had the pool unlocked.
+  if (heap.kind() == Heap::kPrivate && heap.is_frozen()) heap.refuse_as_paused("the private pool");
+  if (lane.stream() && !is_capturing) parts_.order.fences().catch_up(*lane.stream());
+  Block* block = heap.take(lane, need.size_class, {place.address, need.size}, place.pieces);
+  if ((block->view = place.view) != nullptr) parts_.pages.add_block(*block->view);
+  return block;
 }
 
 Heap::Need SlowPath::need_of(const Attempt& attempt) {
@@ -49,7 +53,7 @@ Heap::Need SlowPath::need_of(const Attempt& attempt) {
   const Bytes held = parts_.pages.committed();
   const Bytes growth = round_up(request.size(), request.page_size());
   const bool has_no_room = growth > std::min(excess(limit_, held), request.device_room());
-  const Bytes budget = budget_.ceiling(parts_.observer.ledger().live() + request.size());
+  const Bytes budget = budget_.ceiling(resident() + request.size());
   return {.size = request.size(),
           .size_class = request.page_size() == kSmallPage ? kSmall : kLarge,
           .may_use_shared = may_use_shared(attempt.lane),
@@ -70,7 +74,7 @@ Snapshot SlowPath::snapshot(const Attempt& attempt, const Heap::Need& need, cons
                 .held = pages.committed(),
                 .capacity = device.traits().capacity,
                 .limit = limit_,
-                .budget = budget_.ceiling(ledger.live() + need.size),
+                .budget = budget_.ceiling(resident() + need.size),
                 .contended_budget = budget_.contended_ceiling(),
                 .can_afford = may_save_memory() && budget_.can_afford(device.now()),
                 .parked = parking.bytes(need.size_class),
@@ -80,8 +84,13 @@ Snapshot SlowPath::snapshot(const Attempt& attempt, const Heap::Need& need, cons
       pool.parked + lane.heap().pending_bytes(lane, need.size_class, need.may_use_shared);
 
   for (const SizeClass size_class : kSizeClasses) {
-    if (!is_out_of_reach(size_class, lane, need)) continue;
-    pool.elsewhere += heaps.main().idle_bytes(size_class) + parking.bytes(size_class);
+    if (is_out_of_reach(heaps.main(), size_class, lane, need)) {
+      pool.elsewhere += parking.bytes(size_class);
+    }
+    heaps.for_each_trading([&](Heap& heap) {
+      if (is_out_of_reach(heap, size_class, lane, need))
+        pool.elsewhere += heap.idle_bytes(size_class);
+    });
   }
   const auto count_expired = [&](Heap& heap) {
     if (!heap.source()->traits().synchronizes) pool.expired += heap.orphan_bytes();
@@ -174,9 +183,10 @@ bool SlowPath::may_use_shared(const Lane& lane) const {
          (parts_.order.fences().was_quiet() || !needs_idle_memory(lane));
 }
 
-/// Whether the main heap's idle pages of this class help a request only by being given back.
-bool SlowPath::is_out_of_reach(SizeClass size_class, const Lane& lane, const Heap::Need& need) {
-  return size_class != need.size_class || lane.heap().kind() != Heap::kTrading || !need.may_stitch ||
+/// Whether a trading heap's idle pages of this class help a request only by being given back.
+bool SlowPath::is_out_of_reach(const Heap& heap, SizeClass size_class, const Lane& lane,
+                               const Heap::Need& need) {
+  return size_class != need.size_class || &lane.heap() != &heap || !need.may_stitch ||
          !lane.heap().source()->traits().is_paged;
 }
 

@@ -1,5 +1,7 @@
 #pragma once
 
+#include <set>
+
 #include "policy/budget.hpp"
 #include "policy/policy.hpp"
 #include "pool/parking.hpp"
@@ -7,6 +9,9 @@
 #include "pool/surroundings.hpp"
 
 namespace millpond::core {
+
+/// Whether this thread's requests may spill, where the settings allow that.
+inline thread_local constinit bool may_spill = true;
 
 /// Finds memory for the requests that the fast path declines, and gives idle memory back. The
 /// policy decides, and this carries out each step: it reserves what the step needs, calls the
@@ -34,16 +39,37 @@ class SlowPath {
   Block* take_at_hand(Lane& lane, Bytes size, bool is_capturing) NEEDS_LOCK;
   /// A block by any means, or null.
   Block* serve(Lane& lane, Bytes size, bool is_capturing) NEEDS_LOCK;
-  void note_live(Bytes live) NEEDS_LOCK { budget_.note_live(live); }
+  /// A block on host pages for a request of `refused`, which is of a trading heap. Or null.
+  Block* spill(const Lane& refused, Bytes size) NEEDS_LOCK;
+  void note_allocation() NEEDS_LOCK { budget_.note_live(resident()); }
+  void note_free(const Block& block) NEEDS_LOCK {
+    if (&block.lane->heap() == spilling_.heap) spilling_.has_frees = true;
+  }
 
   /// Whether `decay` should be called now and then.
-  [[nodiscard]] bool is_decaying() const NEEDS_SHARD { return budget_.is_widened(); }
-  /// Gives back some of what the pool grew by for want of time, if that time has passed.
+  [[nodiscard]] bool is_decaying() const NEEDS_SHARD {
+    return budget_.is_widened() || spilling_.has_frees;
+  }
+  /// Gives back some of what the pool grew by for want of time, if that time has passed. Also
+  /// the host pages that have become idle.
   void decay() NEEDS_LOCK;
   /// Blocks until the work on freed memory is complete.
   void wait_for_freed_memory() NEEDS_LOCK;
   /// Waits for that, and gives back idle memory until no more than `kept` bytes are held.
   void trim(Bytes kept) NEEDS_LOCK;
+  /// The same for all that is idle in these heaps.
+  void trim_heaps(const std::set<HeapId>& heaps) NEEDS_LOCK;
+  void drop_unused_views() NEEDS_LOCK { evict_views(0); }
+  /// Forgets how large the job has been.
+  void restart_budget() NEEDS_LOCK { budget_.restart(resident(), 0); }
+  /// Asks the libraries for memory and, if the device is full, the driver's own pool.
+  void ask_others(bool is_device_full) NEEDS_LOCK;
+  /// Returns at a moment when no thread is growing, stitching or shrinking.
+  void wait_for_no_driver_call() NEEDS_LOCK {
+    while (!driver_calls_.is_empty()) wait_for_other_threads();
+  }
+  /// Gives back the host pages whose work is over by now.
+  void release_spilled() NEEDS_LOCK;
   /// Gives back the own pages whose work is over by now.
   void release_own_pages() NEEDS_LOCK;
   /// The same for all closed private pools. If a source of the program's has any, it waits first.
@@ -51,6 +77,9 @@ class SlowPath {
 
   void set_limit(Bytes limit) NEEDS_LOCK { limit_ = limit; }
   [[nodiscard]] Bytes limit() const NEEDS_LOCK { return limit_; }
+  void set_spill_limit(Bytes limit) NEEDS_LOCK { spilling_.limit = limit; }
+  /// Null until a request has spilled.
+  [[nodiscard]] const Heap* spill_heap() const NEEDS_LOCK { return spilling_.heap; }
   /// How this machine keeps the pool from getting memory in the usual way. Empty if it does not.
   [[nodiscard]] std::string fallback() const;
 
@@ -69,6 +98,15 @@ class SlowPath {
     Bytes bytes = 0;
   };
 
+  struct Spilling {
+    Bytes limit = 0;
+    Bytes growing = 0;
+    Heap* heap = nullptr;
+    bool has_frees = false;  ///< Whose pages may not have gone back yet.
+    bool has_warned = false;
+  };
+
+  Block* take(Lane& lane, const Heap::Need& need, const Place& place, bool is_capturing) NEEDS_LOCK;
   Heap::Need need_of(const Attempt& attempt) NEEDS_LOCK;
   Snapshot snapshot(const Attempt& attempt, const Heap::Need& need, const Plan& plan) NEEDS_LOCK;
   void carry_out(const Decision& decision, Attempt& attempt, const Heap::Need& need,
@@ -77,20 +115,25 @@ class SlowPath {
   void start_device() NEEDS_LOCK;
   bool reclaim(Lane& lane, SizeClass size_class) NEEDS_LOCK;
   void grow(Attempt& attempt, const Heap::Need& need, Extension extension) NEEDS_LOCK;
+  void grow_on_host(Attempt& attempt, const Heap::Need& need, Extension extension) NEEDS_LOCK;
   void stitch(Attempt& attempt, std::span<const PageId> pages) NEEDS_LOCK;
   void evict_views(std::size_t slots) NEEDS_LOCK;
   Released shrink(Heap& heap, SizeClass size_class, Bytes wanted) NEEDS_LOCK;
-  Bytes save_pages(SizeClass size_class, Bytes wanted) NEEDS_LOCK;
+  Bytes shrink_on_allowance(Heap& heap, SizeClass size_class, Bytes wanted) NEEDS_LOCK;
   void shrink_for(const Lane& lane, const Heap::Need& need, Bytes wanted) NEEDS_LOCK;
   void release_expired(bool may_synchronize) NEEDS_LOCK;
   void wait_on_device(const Decision& decision, Lane& lane, const Heap::Need& need) NEEDS_LOCK;
-  void ask_others(bool is_device_full) NEEDS_LOCK;
   void ask_neighbours(Attempt& attempt, Bytes growth) NEEDS_LOCK;
   void wait_for_other_threads() NEEDS_LOCK;
 
   [[nodiscard]] bool needs_idle_memory(const Lane& lane) const NEEDS_LOCK;
   [[nodiscard]] bool may_use_shared(const Lane& lane) const NEEDS_LOCK;
-  static bool is_out_of_reach(SizeClass size_class, const Lane& lane, const Heap::Need& need);
+  /// The live bytes that are on the device.
+  [[nodiscard]] Bytes resident() const NEEDS_LOCK {
+    return excess(parts_.observer.ledger().live(), parts_.pages.paused() + parts_.pages.spilled());
+  }
+  static bool is_out_of_reach(const Heap& heap, SizeClass size_class, const Lane& lane,
+                              const Heap::Need& need);
   [[nodiscard]] bool wants_waits() const NEEDS_LOCK;
   [[nodiscard]] bool may_save_memory() const NEEDS_LOCK;
   [[nodiscard]] std::size_t most_view_slots() const NEEDS_LOCK;
@@ -100,6 +143,7 @@ class SlowPath {
   const Parts parts_;
   const bool waits_;
   Budget budget_;
+  Spilling spilling_;
   Bytes limit_ = kUnlimited;
   bool has_started_ = false;
   std::atomic<bool> has_reported_fallback_ = false;

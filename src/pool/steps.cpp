@@ -121,13 +121,13 @@ SlowPath::Released SlowPath::shrink(Heap& heap, SizeClass size_class, Bytes want
     ticket.reset();
   });
   Released given{pages.size()};
-  for (const Page& page : pages) given.bytes += page.home.size;
+  for (const Page& page : pages) given.bytes += is_held(page.residence) ? page.home.size : 0;
   return given;
 }
 
-/// Shrinks the main heap at the allowance's cost, and says how much is still wanted.
-Bytes SlowPath::save_pages(SizeClass size_class, Bytes wanted) {
-  const Released given = shrink(parts_.heaps.main(), size_class, wanted);
+/// Says how much is still wanted.
+Bytes SlowPath::shrink_on_allowance(Heap& heap, SizeClass size_class, Bytes wanted) {
+  const Released given = shrink(heap, size_class, wanted);
   budget_.spend(parts_.device.now(), given.pages);
   return excess(wanted, given.bytes);
 }
@@ -142,13 +142,15 @@ void SlowPath::shrink_for(const Lane& lane, const Heap::Need& need, Bytes wanted
   // An extension that the device refused may have lacked addresses, not memory.
   if (!may_save_memory()) evict_views(0);
   for (const SizeClass size_class : {kLarge, kSmall}) {
-    if (!is_out_of_reach(size_class, lane, need)) continue;
-    wanted = save_pages(size_class, wanted);
+    parts_.heaps.for_each_trading([&](Heap& heap) NOT_ANALYSED {
+      if (!is_out_of_reach(heap, size_class, lane, need)) return;
+      wanted = shrink_on_allowance(heap, size_class, wanted);
+    });
   }
 }
 
 void SlowPath::release_expired(bool may_synchronize) {
-  std::vector<HeapId> ids{Heaps::kOwnPagesId};
+  std::vector<HeapId> ids{kOwnPagesHeap};
   for (const Heap* heap : parts_.heaps.closed()) ids.push_back(heap->id());
   parts_.order.fences().advance();
   for (const HeapId id : ids) {
@@ -183,25 +185,41 @@ void SlowPath::release_closed() {
 }
 
 void SlowPath::decay() {
+  if (spilling_.has_frees) release_spilled();
   const Bytes decayed = budget_.decay(parts_.device.now());
   Bytes wanted = std::min(decayed, excess(parts_.pages.committed(), budget_.ceiling(0)));
   if (wanted < kLargePage) return;
   parts_.order.fences().advance();
   for (const SizeClass size_class : {kLarge, kSmall}) {
-    wanted = save_pages(size_class, wanted);
+    parts_.heaps.for_each_trading(
+        [&](Heap& heap) NOT_ANALYSED { wanted = shrink_on_allowance(heap, size_class, wanted); });
   }
 }
 
 void SlowPath::trim(Bytes kept) {
   parts_.private_pools.collect();
-  if (parts_.pages.held() > 0) wait_for_freed_memory();
+  if (parts_.pages.held() + parts_.pages.page_count() > 0) wait_for_freed_memory();
   release_expired(true);
+  release_spilled();
   for (const SizeClass size_class : {kLarge, kSmall}) {
-    shrink(parts_.heaps.main(), size_class, excess(parts_.pages.committed(), kept));
+    parts_.heaps.for_each_trading([&](Heap& heap) NOT_ANALYSED {
+      // With nothing held, there may still be the copies of paused pages.
+      shrink(heap, size_class, kept == 0 ? kUnlimited : excess(parts_.pages.committed(), kept));
+    });
   }
   if (kept == 0) evict_views(0);
   wait_for_other_threads();
-  budget_.restart(parts_.observer.ledger().live(), kept);
+  budget_.restart(resident(), kept);
+}
+
+void SlowPath::trim_heaps(const std::set<HeapId>& heaps) {
+  parts_.private_pools.collect();
+  wait_for_freed_memory();
+  for (const HeapId id : heaps) {
+    for (const SizeClass size_class : kSizeClasses) {
+      if (Heap* heap = parts_.heaps.find(id)) shrink(*heap, size_class, kUnlimited);
+    }
+  }
 }
 
 void SlowPath::wait_on_device(const Decision& decision, Lane& lane, const Heap::Need& need) {

@@ -30,19 +30,40 @@ std::optional<StreamHandle> own_stream_of(Pool& pool, Address address) {
 
 }  // namespace
 
+void Exports::describe_pages(Export& memory, const Backing& backing) {
+  Pool& pool = Process::get().pool(memory.device);
+  const Range range = memory.range;
+  memory.pauses = pool.pauses();
+  memory.first_page = backing.begin;
+  memory.pages = pages_.pin(memory.device, backing);
+  const std::optional<millpond_block> block = pool.find(range.begin);
+  const bool is_whole = block && reinterpret_cast<Address>(block->base) == range.begin &&
+                        block->requested == range.size;
+  memory.memory_field =
+      MemoryField{memory.handle.sender, is_whole ? 0 : range.size, PageList::of(backing)}.encode(
+          pages_.lasting_tickets(*memory.pages), memory.torch_minor);
+}
+
+void Exports::renew_pages(const Export& memory) {
+  Pool& pool = Process::get().pool(memory.device);
+  const std::lock_guard alone(renewing_);
+  if (memory.pauses == pool.pauses()) return;
+  const std::optional<Backing> backing = pool.backing_of(memory.range);
+  // If they are the same, receivers may be using them. Others were paused, so that none is.
+  if (!backing || backing->pages.front().serial == memory.pages->serials().front()) return;
+  std::unique_lock guard(mutex_);
+  Export& own = entries_.at(memory.handle.number).memory;
+  guard.unlock();
+  describe_pages(own, *backing);
+}
+
 const Export& Exports::add(int device, Range range, const Backing& backing, const Secret& sender,
                            int torch_minor) {
   Export memory{.handle = Handle::make(sender, device),
                 .device = device,
                 .range = range,
-                .first_page = backing.begin,
-                .pages = pages_.pin(device, backing)};
-  const std::optional<millpond_block> block = Process::get().pool(device).find(range.begin);
-  const bool is_whole = block && reinterpret_cast<Address>(block->base) == range.begin &&
-                        block->requested == range.size;
-  memory.memory_field =
-      MemoryField{sender, is_whole ? 0 : range.size, PageList::of(backing)}.encode(
-          pages_.lasting_tickets(*memory.pages), torch_minor);
+                .torch_minor = torch_minor};
+  describe_pages(memory, backing);
   BeforeExit::arm(device != MILLPOND_HOST);
 
   const std::lock_guard guard(mutex_);
@@ -91,6 +112,7 @@ SendNote Exports::mark_writes(const Export& memory, StreamHandle stream, Sent& s
 }
 
 Sent Exports::send(const Export& memory, StreamHandle stream, Owner owner) {
+  renew_pages(memory);
   Sent sent;
   SendNote note = mark_writes(memory, stream, sent);
 
@@ -119,6 +141,7 @@ void Exports::drop(const Export& memory, Owner owner) {
     const std::lock_guard guard(mutex_);
     Entry& entry = entries_.at(memory.handle.number);
     entry.owner = owner;
+    entry.is_kept = false;
     for (auto next = entry.sends.begin(); next != entry.sends.end();) {
       const auto send = sends_.find(*next++);
       claims_.mark_dropped(send->first);  // First, so that a later return is announced.
@@ -204,6 +227,14 @@ bool Exports::has_claims(Claims::Receiver receiver) {
 Bytes Exports::bytes(int device) {
   const std::lock_guard guard(mutex_);
   return bytes_[device];
+}
+
+void Exports::list_blocks(int device, std::vector<Address>& blocks) {
+  const std::lock_guard guard(mutex_);
+  for (const auto& [number, entry] : entries_) {
+    const bool is_shared = entry.references > (entry.is_kept ? 1 : 0);
+    if (is_shared && entry.memory.device == device) blocks.push_back(entry.memory.range.begin);
+  }
 }
 
 void Exports::sweep_forever() {

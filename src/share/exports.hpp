@@ -20,6 +20,8 @@ struct Export {
   Address first_page = 0;
   std::string memory_field;
   std::unique_ptr<SharedPages::Pin> pages;
+  int torch_minor = 0;
+  std::uint64_t pauses = 0;  ///< The pool's, when the pages were looked up.
   std::uint64_t generation = fork_generation();
 };
 
@@ -59,6 +61,7 @@ class Exports {
   [[nodiscard]] bool has_claims(Claims::Receiver receiver);
   /// What is held for sends and for borrowers.
   Bytes bytes(int device);
+  void list_blocks(int device, std::vector<Address>& blocks);
 
  private:
   struct Entry {
@@ -66,6 +69,7 @@ class Exports {
     std::size_t references = 1;
     std::set<std::uint64_t> sends;
     Owner owner;
+    bool is_kept = true;  ///< By its sender, which is then one of the references.
   };
   struct SpareEvent {
     SharedEvent event;
@@ -81,6 +85,9 @@ class Exports {
   using Sends = std::map<std::uint64_t, Send>;
   using Owners = std::vector<Owner>;
 
+  void describe_pages(Export& memory, const Backing& backing);
+  /// A resume puts other pages under the memory.
+  void renew_pages(const Export& memory);
   std::optional<SharedEvent> take_event(int device, Port& port);
   SendNote mark_writes(const Export& memory, StreamHandle stream, Sent& sent);
   void sweep_forever();
@@ -103,6 +110,7 @@ class Exports {
   SharedPages& pages_;
   Worker& dropper_;
 
+  std::mutex renewing_;  ///< Taken before the other.
   std::mutex mutex_;
   std::condition_variable needs_sweeps_;
   bool has_sweeper_ = false;

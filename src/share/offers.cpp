@@ -54,6 +54,7 @@ Handle Offers::add(Array& array, std::uint32_t opens, const Secret& sender) {
   offer->handle.number = ++last_number_;
   offer->handle.seal();
   bytes_[offer->device] += array.layout().bytes();
+  blocks_[last_number_] = {offer->device, array.layout().data()};
   const OfferRef shared(offer.release(),
                         [this](const Offer* last) { dropper_.push([=, this] { retire(last); }); });
   waiting_[last_number_] = {shared, opens};
@@ -64,8 +65,10 @@ void Offers::retire(const Offer* offer) {
   const BeforeExit scope;
   const int device = offer->device;
   const Bytes bytes = offer->array->layout().bytes();
+  const std::uint64_t number = offer->handle.number;
   delete offer;
   const std::lock_guard guard(mutex_);
+  blocks_.erase(number);
   bytes_[device] -= bytes;
 }
 
@@ -90,6 +93,13 @@ void Offers::cancel(const Handle& handle) {
 void Offers::cancel_all() {
   const std::lock_guard guard(mutex_);
   waiting_.clear();
+}
+
+void Offers::list_blocks(int device, std::vector<Address>& blocks) {
+  const std::lock_guard guard(mutex_);
+  for (const auto& [number, block] : blocks_) {
+    if (block.first == device) blocks.push_back(block.second);
+  }
 }
 
 Bytes Offers::bytes(int device) {

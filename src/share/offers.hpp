@@ -35,6 +35,7 @@ class Offers {
   void cancel(const Handle& handle);
   void cancel_all();
   Bytes bytes(int device);
+  void list_blocks(int device, std::vector<Address>& blocks);
 
  private:
   struct Waiting {
@@ -52,6 +53,7 @@ class Offers {
   std::uint64_t last_number_ = 0;
   std::unordered_map<std::uint64_t, Waiting> waiting_;
   std::map<int, Bytes> bytes_;
+  std::map<std::uint64_t, std::pair<int, Address>> blocks_;  ///< Of each offer, until it retires.
 };
 
 }  // namespace millpond::core

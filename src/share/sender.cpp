@@ -45,6 +45,15 @@ Bytes Sender::shared_bytes(int device) {
   return sender != nullptr ? sender->offers_.bytes(device) + sender->exports_.bytes(device) : 0;
 }
 
+std::vector<Address> Sender::shared_blocks(int device) {
+  std::vector<Address> blocks;
+  if (Sender* sender = existing()) {
+    sender->offers_.list_blocks(device, blocks);
+    sender->exports_.list_blocks(device, blocks);
+  }
+  return blocks;
+}
+
 void Sender::abandon_writes() {
   auto& started = of_this_process<Started>();
   const std::lock_guard guard(started.mutex);

@@ -16,6 +16,8 @@ class Sender {
   static Sender* existing();
   /// What is held on a device for other processes.
   static Bytes shared_bytes(int device);
+  /// An address in each block that they have open, or may yet open.
+  static std::vector<Address> shared_blocks(int device);
   /// From now on, no write of this process counts as finished for a receiver.
   static void abandon_writes();
 

@@ -5,10 +5,12 @@
 namespace millpond::test {
 namespace {
 
-void expect_no_faults(int threads, std::uint64_t usual_seeds, bool checks = false) {
+void expect_no_faults(int threads, std::uint64_t usual_seeds, bool checks = false,
+                      bool pauses = false) {
   for (auto [seed, last] = seeds(usual_seeds); seed <= last; ++seed) {
-    ASSERT_THAT(run_random_program({.seed = seed, .threads = threads, .checks = checks}),
-                testing::IsEmpty())
+    ASSERT_THAT(
+        run_random_program({.seed = seed, .threads = threads, .checks = checks, .pauses = pauses}),
+        testing::IsEmpty())
         << "seed " << seed;
   }
 }
@@ -28,6 +30,9 @@ TEST(RandomPrograms, PassTheOrderChecker) { expect_no_faults(1, 300); }
 TEST(RandomPrograms, PassTheOrderCheckerOnFourThreads) { expect_no_faults(4, 40); }
 TEST(RandomPrograms, RaiseNoFalseAlarmWhenChecked) { expect_no_faults(1, 100, true); }
 TEST(RandomPrograms, RaiseNoFalseAlarmWhenCheckedOnFourThreads) { expect_no_faults(4, 15, true); }
+
+TEST(RandomPrograms, TagPauseAndSpill) { expect_no_faults(1, 80, false, true); }
+TEST(RandomPrograms, TagPauseAndSpillOnFourThreads) { expect_no_faults(4, 15, false, true); }
 
 TEST(RandomPrograms, FailWhenGracePeriodsEndEarly) {
   EXPECT_GE(programs_with_races({.events_lie = true}), 20);

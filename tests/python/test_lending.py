@@ -197,7 +197,7 @@ def test_a_patient_request_gets_what_an_exit_frees_even_if_that_lags(card):
     lagging("allocate_natively(2000)")
     asker.start("fits(2000)")
     wait_until_waiting(asker)
-    lagging("allocate_natively(1000)")
+    lagging("allocate_natively(900)")
     holder.kill()
     time.sleep(0.1)
     lagging.kill()
@@ -261,8 +261,8 @@ def test_ctrl_c_ends_the_wait_of_millponds_own_arrays(card):
 
 # Each driver call that a side makes during a loan of 60 pages, and how often at the least.
 KILL_POINTS = {
-    "lender": {"cuStreamIsCapturing": 4, "cuEventRecord": 1, "cuMemUnmap": 1, "cuMemRelease": 60},
-    "asker": {"cuMemGetInfo_v2": 10, "cuDeviceGetUuid_v2": 1, "cuMemCreate": 60, "cuMemMap": 60},
+    "lender": {"cuStreamIsCapturing": 2, "cuEventRecord": 1, "cuMemUnmap": 1, "cuMemRelease": 60},
+    "asker": {"cuMemGetInfo_v2": 6, "cuDeviceGetUuid_v2": 1, "cuMemCreate": 60, "cuMemMap": 60},
 }
 
 

@@ -1,4 +1,5 @@
-"""What has been released stays. A new name is added to the pinned files; no line may change."""
+"""What has been released stays. A new name is added to the pinned files; no line may change,
+but for the size of a struct that begins with `struct_size`."""
 
 import dataclasses
 import inspect
@@ -85,6 +86,7 @@ def test_the_python_names_and_flags_are_as_pinned():
         ("torch", "torch", "Wait", None),
         ("torch", "torch", "Copy", None),
         ("cuda_core", "cuda.core", "MemoryResource", ["device"]),
+        ("memory_saver", "torch", "configure_subprocess", []),
         ("rmm", "rmm", "memory_resource", ["device"]),
         ("dask", "distributed", "Plugin", ["libraries", "limit", "lend", "keep", "patience"]),
         ("ray", "ray", "setup_hook", ["libraries", "limit", "lend", "keep", "patience"]),

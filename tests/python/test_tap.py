@@ -151,6 +151,7 @@ def test_doctor_gives_the_state(driver_on_the_path, settings, line):
     source = """
         from millpond.cli import doctor, main
         doctor._torch, doctor._other = str, str  # They import every library.
+        doctor._examine = lambda gpu: True  # It polls for work that a simulated GPU never ends.
         assert main(["doctor"]) == 0
     """
     output = program(source, MILLPOND=settings, **driver_on_the_path).stdout

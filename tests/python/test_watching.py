@@ -205,7 +205,7 @@ def test_callers_that_say_nothing_get_few_descriptors_and_not_for_long(card):
 def test_another_user_neither_sees_nor_asks_a_process(card):
     lender, stranger = card.process("lend", idle=3000), card.process()
     (name,) = (name for name in socket_names(lender.process.pid) if ".process." in name)
-    stranger("import gc, socket; allocate_natively(2), os.seteuid(54321)")
+    stranger("import gc, socket\nallocate_natively(2), os.seteuid(54321)")
     assert not stranger("fits(3000)")
     assert {row[0] for row in stranger("millpond._native.list_processes()") if row[1]} == {
         stranger.process.pid

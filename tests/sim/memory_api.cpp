@@ -80,14 +80,17 @@ SIM_API cuMemAllocPitch_v2(cu::Pointer* pointer, std::size_t* pitch, std::size_t
 /// The driver's pool caches nothing here, and a graph's allocation has memory at once.
 SIM_API cuMemAllocAsync(cu::Pointer* pointer, std::size_t size, cu::Stream stream) {
   return call(__func__, kMayFail, [&](Machine& sim) {
-    *pointer = allocate(sim, sim.stream_of(stream).device, size, false);
+    const int device = sim.stream_of(stream).device;
+    *pointer = size > 0 ? allocate(sim, device, size, false) : 0;
   });
 }
 
 SIM_API cuMemFreeAsync(cu::Pointer pointer, cu::Stream stream) {
   return call(__func__, kGivesBack, [&](Machine& sim) {
     sim.stream_of(stream);
-    if (sim.mappings.erase(pointer) == 0) sim.reject(cu::kInvalidValue, "a bad cuMemFreeAsync");
+    if (pointer != 0 && sim.mappings.erase(pointer) == 0) {
+      sim.reject(cu::kInvalidValue, "a bad cuMemFreeAsync");
+    }
   });
 }
 
@@ -146,6 +149,11 @@ SIM_API cuMemCreate(cu::Allocation* page, std::size_t size,
                     const cu::AllocationProperties* properties, std::uint64_t /*flags*/) {
   return call(__func__, kMayFail, [&](Machine& sim) {
     if (size % kGranularity != 0) sim.reject(cu::kInvalidValue, "an odd page size");
+    if (properties->location.type == cu::kHostNumaLocation) {
+      if (!sim.options.has_host_pages) throw cu::Result{cu::kNotSupported};
+      sim.pages[*page = ++sim.last_handle] = std::make_shared<Physical>(Physical{.size = size});
+      return;
+    }
     auto memory = make_physical(sim, properties->location.id, size);
     memory->is_exportable =
         properties->handle_types == cu::kDescriptorHandle && properties->rdma_capable != 0;

@@ -27,6 +27,7 @@ struct Options {
   int first_visible = 0;     ///< Which of the machine's GPUs this process knows as 0.
   bool drops_waits = false;  ///< cuStreamWaitEvent does nothing, to show that the checker notices.
   bool exports_pages = true;
+  bool has_host_pages = true;
   bool has_stream_values = true;  ///< 64-bit writes and waits.
   bool events_lie = false;        ///< Every query succeeds though nothing completes, likewise.
   int driver_version = 13000;

@@ -14,7 +14,7 @@ from ..startup.lending import Lending
 from ..startup.run_options import Launch
 from .commands import CommandNotFound, resolve, split_options
 
-_WITH_VALUES = ("--limit", "--record", "--keep", "--patience")
+_WITH_VALUES = ("--limit", "--spill", "--record", "--keep", "--patience")
 _SWITCHES = ("--stacks", "--report", "--check", "--lend", "-h", "--help")
 LIMIT_HELP = "the most to hold per device, as in 20GiB or 80%%"
 
@@ -27,6 +27,9 @@ def add_to(commands: Any) -> None:
         allow_abbrev=False,
     )
     parser.add_argument("--limit", metavar="SIZE", help=LIMIT_HELP)
+    parser.add_argument(
+        "--spill", metavar="SIZE", help="use this much host memory, rather than fail"
+    )
     parser.add_argument("--report", action="store_true", help="print the peaks at exit")
     parser.add_argument("--record", metavar="FILE", help="write every allocation to this file")
     parser.add_argument("--stacks", action="store_true", help="record the Python stacks too")
@@ -54,6 +57,8 @@ def main(options: argparse.Namespace) -> int:
     lending = Lending(options.lend or None, options.keep, options.patience)
     lending.apply()  # It refuses what MILLPOND rules out.
     settings += [limit_setting(options.limit), *lending.as_settings()]
+    if options.spill is not None:
+        settings.append(f"spill={_native.parse_size(options.spill)}")
     try:
         command = resolve(options.program)
     except CommandNotFound as error:

@@ -1,6 +1,6 @@
 """What millpond needs to know about a library."""
 
-from contextlib import AbstractContextManager
+from contextlib import AbstractContextManager, nullcontext
 from typing import Any
 
 from .._native import HOST, LEGACY
@@ -52,6 +52,10 @@ class Adapter:
     def writers(self, device: int) -> list[int]:
         """The streams on which it may have written an array."""
         return [self.current_handle(device)]
+
+    def tagging(self) -> AbstractContextManager[object]:
+        """A scope in which the work that this thread begins also allocates on this thread."""
+        return nullcontext()
 
     def prepare(self) -> None:
         """Do all of installing that can fail, and change nothing."""

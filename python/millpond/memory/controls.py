@@ -30,13 +30,27 @@ class Stats:
     host_waits: int
     outside: dict[str, int] = dataclasses.field(default_factory=dict)
     """The bytes that each library holds outside the pool, by file name. Needs the driver tap."""
+    by_tag: dict[str, int] = dataclasses.field(default_factory=dict)
+    """Live bytes, paused or not."""
+    paused_by_tag: dict[str, int] = dataclasses.field(default_factory=dict)
+    """The part of `paused_bytes` of each tag that is paused."""
+    paused_bytes: int = 0
+    """Pages that `pause` has given back. Their arrays still count as live."""
+    spilled_bytes: int = 0
+    """Host pages that stand in for the GPU's. Their arrays count as live, but they are not held."""
 
 
 def stats(device: object = None) -> Stats:
     """By default, of the current GPU where there is one, else of the host."""
     keepalive.collect()
-    index = device_index(device)
-    return Stats(**_native.stats(index), outside=_native.outside(index))
+    index = _index_of(device)
+    tags = _native.tags(index).items()
+    return Stats(
+        **_native.stats(index),
+        outside=_native.outside(index),
+        by_tag={name: live for name, (live, _, _) in tags},
+        paused_by_tag={name: paused for name, (_, _, paused) in tags if paused},
+    )
 
 
 def reset_peaks(device: object = None) -> None:
@@ -48,7 +62,7 @@ def reset_peaks(device: object = None) -> None:
 def trim(device: object = None) -> None:
     """Wait for the work on freed memory and give back all idle pages, by default everywhere."""
     keepalive.collect()
-    for index in _chosen(device):
+    for index in _chosen(device) + [_native.PINNED] * (device is None):
         _native.trim(index)
 
 
@@ -59,8 +73,9 @@ def set_limit(limit: int | str | None, device: object = None) -> None:
     """
     size = parse_limit(limit)
     if device is not None:
-        index = device_index(device)
-        _native.set_limit(index, parse_limit(limit, _native.device_info(index)[1]))
+        index = _index_of(device)
+        capacity = _native.device_info(_native.HOST if index == _native.PINNED else index)[1]
+        _native.set_limit(index, parse_limit(limit, capacity))
     elif isinstance(limit, str):
         _native.set_every_limit_text(limit)
     else:
@@ -78,4 +93,10 @@ def parse_limit(limit: int | str | None, capacity: int = 0) -> int:
 
 
 def _chosen(device: object) -> list[int]:
-    return _native.devices_in_use() if device is None else [device_index(device)]
+    return _native.devices_in_use() if device is None else [_index_of(device)]
+
+
+def _index_of(device: object) -> int:
+    return (
+        _native.PINNED if isinstance(device, str) and device == "pinned" else device_index(device)
+    )

@@ -104,6 +104,16 @@ class CudaDevice final : public Device {
     driver_.check(result, "cuMemCreate");
     return PageHandle{page};
   }
+  std::optional<PageHandle> create_host_page(Bytes size) override {
+    const Relaxed scope(driver_, context());
+    int node = -1;  // It stays so on a machine without NUMA.
+    driver_.cuDeviceGetAttribute(&node, cu::kHostNumaId, device_);
+    const cu::AllocationProperties properties{
+        .location = {cu::kHostNumaLocation, std::max(node, 0)}};
+    cu::Allocation page = 0;
+    if (driver_.cuMemCreate(&page, size, &properties, 0) != cu::kSuccess) return {};
+    return PageHandle{page};
+  }
   void destroy_page(PageHandle page, Bytes /*size*/) noexcept override {
     port_->before_page_end(page);
     const Relaxed scope(driver_, context_);
@@ -171,6 +181,17 @@ class CudaDevice final : public Device {
     port_->before_page_end(PageHandle{segment.begin});
     const Relaxed scope(driver_, context_);
     driver_.cuMemFree_v2(segment.begin);
+  }
+
+  bool pin_host_memory(Range memory) noexcept override {
+    const Relaxed scope(driver_, context_);
+    return driver_.cuMemHostRegister_v2 != nullptr &&
+           driver_.cuMemHostRegister_v2(reinterpret_cast<void*>(memory.begin), memory.size,
+                                        cu::kPortable) == cu::kSuccess;
+  }
+  void unpin_host_memory(Range memory) noexcept override {
+    const Relaxed scope(driver_, context_);
+    driver_.cuMemHostUnregister(reinterpret_cast<void*>(memory.begin));
   }
 
   StreamHandle create_stream() override {

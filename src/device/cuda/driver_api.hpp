@@ -33,7 +33,8 @@ enum Attribute : int {
   kIntegrated = 18,
   kVirtualMemory = 102,
   kDescriptorExport = 103,
-  kRdmaWithVirtualMemory = 110
+  kRdmaWithVirtualMemory = 110,
+  kHostNumaId = 134
 };
 enum CaptureStatus : int { kNotCapturing = 0, kCapturing = 1, kCaptureRuined = 2 };
 enum CaptureMode : int { kGlobalMode = 0, kRelaxedMode = 2 };
@@ -48,6 +49,7 @@ constexpr unsigned kStreamNonBlocking = 1;
 constexpr unsigned kEventDisableTiming = 2;
 constexpr unsigned kNoDestructorSync = 1;
 constexpr unsigned kMoveUserObject = 1;
+constexpr unsigned kPortable = 1;
 constexpr unsigned kPortableAndMapped = 3;
 constexpr unsigned kLazyPeerAccess = 1;
 constexpr unsigned kEventInterprocess = 4;
@@ -55,6 +57,7 @@ constexpr unsigned kAtLeast = 0;
 constexpr int kPinnedAllocation = 1;
 constexpr int kDescriptorHandle = 1;
 constexpr int kDeviceLocation = 1;
+constexpr int kHostNumaLocation = 3;
 constexpr int kReadWrite = 3;
 constexpr int kPoolReserved = 5;
 constexpr int kPoolUsed = 7;

@@ -35,13 +35,17 @@ struct Shared {
   std::mutex mutex;
   std::vector<Address> mailbox;  ///< Blocks that another thread is to free.
   std::vector<std::string> faults;
+  PinnedPool pinned;
 };
 
 /// One thread's share of the program.
 class Program {
  public:
   Program(Shared& shared, int thread)
-      : shared_(shared), pool_(shared.pool), random_(shared.scenario.seed * 64 + thread) {
+      : shared_(shared),
+        pool_(shared.pool),
+        random_(shared.scenario.seed * 64 + thread),
+        tags_{tag_named(concat("first of ", thread)), tag_named(concat("second of ", thread))} {
     cuda_.enter();
     if (thread == 0) actors_.push_back(std::make_shared<Actor>(Actor{kLegacy, true}));
     if (chance(4)) actors_.push_back(std::make_shared<Actor>(Actor{StreamHandle::kPerThread}));
@@ -74,6 +78,7 @@ class Program {
       const auto* chosen = kSteps.begin();
       while ((ticket -= chosen->first) >= 0) ++chosen;
       try {
+        if (shared_.scenario.pauses && chance(6)) change_residence();
         (this->*chosen->second)();
         pool_.check_invariants();
       } catch (const Error& error) {
@@ -83,6 +88,7 @@ class Program {
     graphs_.clear();
     close_private_pool();
     for (const Live& live : live_) pool_.free(live.block.begin);
+    for (const Live& live : paused_) pool_.free(live.block.begin);
     while (!actors_.empty()) end(take(actors_));
     cuda_.leave();
   }
@@ -160,7 +166,7 @@ class Program {
 
   void allocate_privately() {
     const ActorRef home = pick(actors_);
-    if (!home->allocates) return;
+    if (!home->allocates || has_paused_) return;
     if (private_pool_ == 0) private_pool_ = pool_.open_private(nullptr);
     rejoin(*home, 0);
     const Bytes size = random_size();
@@ -317,9 +323,54 @@ class Program {
 
   void replay() {
     const Actor& actor = *pick(actors_);
-    if (graphs_.empty() || !is_covered(actor)) return;
+    if (graphs_.empty() || !is_covered(actor) || has_paused_) return;
     cuda_.launch(pick(graphs_), actor.handle);
     if (chance(3)) take(graphs_);
+  }
+
+  /// Other threads use their own tags meanwhile.
+  void change_residence() {
+    const std::span<const Tag> some =
+        std::span(tags_).first(below(2) + (is_alone() ? below(2) : 1));
+    const auto wait_for_work = [&] { pool_.synchronize(); };
+    try {
+      switch (below(6)) {
+        case 0:
+          has_paused_ = true;
+          pool_.pause({some, !chance(8), shared_.pinned, [] { return std::vector<Address>(); },
+                       wait_for_work});
+          break;
+        case 1:
+          pool_.resume(is_alone() ? std::span<const Tag>() : tags_);
+          has_paused_ = false;
+          if (is_alone() && chance(4)) pool_.bring_spilled_home(shared_.pinned, wait_for_work);
+          break;
+        case 2:
+          pool_.resume(some);
+          break;
+        case 3:
+          if (!paused_.empty()) pool_.free(take(paused_).block.begin);
+          break;
+        default:
+          current_tag = chance(3) ? nullptr : tags_.at(below(2));
+      }
+    } catch (const Error& error) {
+      const bool is_expected =
+          error.status() == MILLPOND_OUT_OF_MEMORY ||
+          (error.status() == MILLPOND_UNSUPPORTED && (!is_alone() || !pool_.stitches()));
+      if (!is_expected) throw;
+    }
+    std::ranges::move(std::exchange(paused_, {}), std::back_inserter(live_));
+    for (Live& live : std::exchange(live_, {}))
+      (is_paused(live) ? paused_ : live_).push_back(std::move(live));
+  }
+  bool is_paused(const Live& live) {
+    try {
+      pool_.backing_of(live.block);
+      return false;
+    } catch (const Error&) {
+      return true;
+    }
   }
 
   void check_accounts() {
@@ -327,7 +378,8 @@ class Program {
     Bytes surveyed = 0;
     for (const millpond_span& span : pool_.survey()) surveyed += span.size;
     const millpond_stats stats = pool_.stats();
-    if (surveyed != stats.held_bytes || stats.held_bytes != sim::census().bytes) {
+    if (surveyed != stats.held_bytes + stats.paused_bytes + stats.spilled_bytes ||
+        stats.held_bytes != sim::census().bytes) {
       report("the survey, the statistics and the driver disagree on the bytes held");
     }
   }
@@ -338,6 +390,9 @@ class Program {
   std::mt19937_64 random_;
   std::vector<ActorRef> actors_;
   std::vector<Live> live_;
+  const std::array<Tag, 2> tags_;
+  std::vector<Live> paused_;
+  bool has_paused_ = false;
   std::vector<Cuda::Graph> graphs_;
   HeapId private_pool_ = 0;
   bool is_capturing_ = false;
@@ -356,7 +411,8 @@ std::vector<std::string> run_random_program(const Scenario& scenario) {
   const Settings settings{.checks = scenario.checks,
                           .segments = random() % 8 == 0,
                           .context_fences = random() % 8 == 0,
-                          .waits = random() % 2 == 0 || scenario.drops_waits};
+                          .waits = random() % 2 == 0 || scenario.drops_waits,
+                          .spill = scenario.pauses && scenario.seed % 2 == 1 ? 128 * kMiB : 0};
   const Tuning tuning =
       std::array{kAlwaysSaves, kAlwaysSaves, kNeverSaves, kAlwaysContended}[random() % 4];
   const Bytes limit = (192 * kMiB << random() % 4) + random() % 8 * kSmallPage;
@@ -380,6 +436,11 @@ std::vector<std::string> run_random_program(const Scenario& scenario) {
   if (saw_overrun) faults.emplace_back("a false overrun");
   if (pool->stats().peak_held_bytes > limit) faults.emplace_back("the limit was exceeded");
   if (sim::census().bytes != 0) faults.emplace_back("memory was left after the last trim");
+  if (pool->stats().paused_bytes + pool->stats().spilled_bytes + shared.pinned.stats().live_bytes !=
+      0) {
+    faults.emplace_back("host memory was left after the last trim");
+  }
+  shared.pinned.trim(0);
   pool.reset();
   const sim::Census left = sim::census();
   if (left.events + left.reservations + left.streams != 0) faults.emplace_back("handles leaked");

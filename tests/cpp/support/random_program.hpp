@@ -11,6 +11,7 @@ struct Scenario {
   bool events_lie = false;
   bool drops_waits = false;
   bool checks = false;
+  bool pauses = false;  ///< It also tags, pauses, resumes and, with odd seeds, spills.
 };
 
 /// Runs a seeded program that would be right on each library's own allocator, on a fresh simulated

@@ -43,6 +43,12 @@ class _Torch(Adapter):
             self._install_allocator()  # Last, since it cannot be undone.
         inspectors.add(Inspector(allocator.shim))
 
+    def tagging(self) -> AbstractContextManager[object]:
+        if allocator.shim is not None:
+            allocator.shim.millpond_torch_expect_tags()
+        scope: AbstractContextManager[object] = torch.autograd.set_multithreading_enabled(False)
+        return scope
+
     def export(self, array: Any) -> object | None:
         if array.requires_grad:
             raise BufferError("a tensor that requires grad cannot be shared: use tensor.detach()")

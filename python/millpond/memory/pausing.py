@@ -1,0 +1,53 @@
+"""Tags, and moving memory off the GPU and back at its own addresses."""
+
+import contextlib
+from collections.abc import Iterator
+
+from .. import _native
+from ..interop import registry
+from ..streams import keepalive
+
+
+@contextlib.contextmanager
+def tag(name: str | None) -> Iterator[None]:
+    """Mark what any library allocates on this thread, with the backward passes and graphs begun.
+
+    Tagged memory has pages of its own, so it can be paused alone. Tags nest, and None is no tag.
+    """
+    outer = _native.current_tag()
+    with contextlib.ExitStack() as scopes:
+        if name is not None:
+            _checked(name)
+            for adapter in registry.with_streams():
+                scopes.enter_context(adapter.tagging())
+        _native.set_tag(name)
+        scopes.callback(_native.set_tag, outer)
+        yield
+
+
+def pause(*tags: str, discard: bool = False) -> None:
+    """Wait for the work in flight, copy the tags' memory to the host, and give its pages back.
+
+    With no tag, that is the whole pool. With `discard`, no copy is made, and the contents are lost.
+    Paused arrays may be dropped, but using one before `resume` is an illegal access.
+    """
+    keepalive.collect()
+    _native.pause(list(map(_checked, tags)), bool(discard))
+
+
+def resume(*tags: str) -> None:
+    """Restore paused memory at its own addresses, so that arrays and captured graphs work again.
+
+    If it does not fit, OutOfMemoryError is raised and nothing is lost. With no tag, all is resumed,
+    and spilled arrays move to the GPU as far as there is room.
+    """
+    keepalive.collect()
+    _native.resume(list(map(_checked, tags)))
+
+
+def _checked(name: object) -> str:
+    if not isinstance(name, str):
+        raise TypeError(f"a tag is a string, not {name!r}")
+    if not name.isprintable():
+        raise ValueError(f"a tag is printable text, not {name!r}")
+    return name

@@ -1,0 +1,64 @@
+#include <nanobind/stl/optional.h>
+#include <nanobind/stl/string.h>
+#include <nanobind/stl/vector.h>
+
+#include "interpreter.hpp"
+#include "millpond/pause.h"
+
+namespace millpond::python {
+namespace {
+
+std::vector<const char*> as_c_strings(const std::vector<std::string>& texts) {
+  std::vector<const char*> pointers;
+  pointers.reserve(texts.size());
+  for (const std::string& text : texts) pointers.push_back(text.c_str());
+  return pointers;
+}
+
+nb::dict tags_on(int device) {
+  const auto add = [](const millpond_tag_stats* stats, void* all) {
+    static_cast<std::vector<millpond_tag_stats>*>(all)->push_back(*stats);
+  };
+  std::vector<millpond_tag_stats> all;
+  check(millpond_visit_tags(device, add, &all));
+  nb::dict by_tag;
+  for (const millpond_tag_stats& stats : all) {
+    by_tag[nb::steal(PyUnicode_DecodeFSDefault(stats.tag))] =
+        nb::make_tuple(stats.live_bytes, stats.held_bytes, stats.paused_bytes);
+  }
+  return by_tag;
+}
+
+bool read_paused(Handle address, std::size_t size, Handle to) {
+  int has_copy = 0;
+  check(unlocked(
+      [&] { return millpond_read_paused(pointer_at(address), size, pointer_at(to), &has_copy); }));
+  return has_copy != 0;
+}
+
+}  // namespace
+
+void bind_pausing(nb::module_& module) {
+  module.attr("PINNED") = MILLPOND_PINNED;
+  module.def("current_tag", []() -> std::optional<std::string> {
+    const char* tag = millpond_current_tag();
+    return tag != nullptr ? std::optional(tag) : std::nullopt;
+  });
+  module.def(
+      "set_tag",
+      [](const std::optional<std::string>& tag) {
+        check(millpond_set_tag(tag ? tag->c_str() : nullptr));
+      },
+      nb::arg().none());
+  module.def("tags", tags_on);
+  module.def("pause", [](const std::vector<std::string>& tags, bool discards) {
+    const unsigned flags = discards ? MILLPOND_PAUSE_DISCARD : 0;
+    check(millpond_pause(as_c_strings(tags).data(), tags.size(), flags));
+  });
+  module.def("resume", [](const std::vector<std::string>& tags) {
+    check(with_collection([&] { return millpond_resume(as_c_strings(tags).data(), tags.size()); }));
+  });
+  module.def("read_paused", read_paused);
+}
+
+}  // namespace millpond::python

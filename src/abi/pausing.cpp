@@ -1,0 +1,99 @@
+#include "abi/boundary.hpp"
+#include "millpond/pause.h"
+#include "share/sender.hpp"
+
+namespace millpond::abi {
+namespace {
+
+std::vector<Tag> known_tags(const char* const* names, std::size_t count) {
+  std::vector<Tag> tags;
+  for (const char* name : std::span(count > 0 ? &required(names, "tags") : names, count)) {
+    tags.push_back(known_tag(&required(name, "a tag")));
+  }
+  return tags;
+}
+
+/// Beside a GPU, pausing everything must not take away the program's host arrays.
+std::vector<int> devices_for(std::span<const Tag> tags) {
+  std::vector<int> devices;
+  Process::get().any_pool([&](int device, Pool& /*pool*/) {
+    if (device >= 0 || (device == MILLPOND_HOST && (devices.empty() || !tags.empty()))) {
+      devices.push_back(device);
+    }
+    return false;
+  });
+  return devices;
+}
+
+/// A peer's kernels may use a GPU's memory too.
+void wait_for_every_device() {
+  Process::get().any_pool([](int device, Pool& pool) {
+    if (device != MILLPOND_DRY) pool.synchronize();
+    return false;
+  });
+}
+
+}  // namespace
+
+extern "C" {
+
+millpond_status millpond_set_tag(const char* tag) {
+  return guarded([&] { current_tag = tag != nullptr ? tag_named(tag) : nullptr; });
+}
+
+const char* millpond_current_tag() {
+  return current_tag != nullptr ? current_tag->c_str() : nullptr;
+}
+
+millpond_status millpond_visit_tags(int device, millpond_tag_visitor visit, void* argument) {
+  return guarded([&] {
+    required(visit, "visit");
+    if (device == MILLPOND_PINNED) return;
+    for (const millpond_tag_stats& stats : pool_of(device).tags()) visit(&stats, argument);
+  });
+}
+
+millpond_status millpond_pause(const char* const* names, size_t count, unsigned flags) {
+  return guarded([&] {
+    if ((flags & ~MILLPOND_PAUSE_DISCARD) != 0) fail(MILLPOND_INVALID_ARGUMENT, "unknown flags");
+    const std::vector<Tag> tags = known_tags(names, count);
+    if (Sender* sender = Sender::existing()) sender->collect();
+    for (const int device : devices_for(tags)) {
+      pool_of(device).pause({.tags = tags,
+                             .discards = flags != 0,
+                             .pinned = Process::pinned(),
+                             .shared_blocks = [=] { return Sender::shared_blocks(device); },
+                             .wait_for_work = wait_for_every_device});
+    }
+  });
+}
+
+millpond_status millpond_resume(const char* const* names, size_t count) {
+  return guarded([&] {
+    const std::vector<Tag> tags = known_tags(names, count);
+    Process::get().any_pool([&](int device, Pool& pool) {
+      if (device == MILLPOND_DRY) return false;
+      pool.resume(tags);
+      if (tags.empty()) pool.bring_spilled_home(Process::pinned(), wait_for_every_device);
+      return false;
+    });
+  });
+}
+
+millpond_status millpond_read_paused(const void* pointer, size_t size, void* to, int* has_copy) {
+  return guarded([&] {
+    std::byte& first = required(static_cast<std::byte*>(to), "to");
+    required(has_copy, "has_copy") = Process::get().any_pool([&](int /*device*/, Pool& pool) {
+      return pool.read_paused({address_of(pointer), size}, &first);
+    });
+  });
+}
+
+millpond_status millpond_set_spill_limit(int device, uint64_t bytes) {
+  return guarded([&] { pool_of(device).set_spill_limit(bytes); });
+}
+
+int millpond_set_may_spill(int is_allowed) { return std::exchange(may_spill, is_allowed != 0); }
+
+}  // extern "C"
+}  // namespace millpond::abi

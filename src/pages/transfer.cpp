@@ -1,0 +1,111 @@
+#include "pages/transfer.hpp"
+
+#include "base/error.hpp"
+#include "device/port.hpp"
+#include "pages/sources.hpp"
+
+namespace millpond::core {
+namespace {
+
+/// A stream for copies, none of which outlasts it.
+class Copier {
+ public:
+  explicit Copier(Device& device) : device_(device), stream_(device.create_stream()) {}
+  ~Copier() {
+    try {
+      if (is_busy_) finish();
+    } catch (const Error&) {
+      is_busy_ = false;  // The first error is on its way to the caller.
+    }
+    device_.destroy_stream(stream_);
+  }
+  Copier(const Copier&) = delete;
+  Copier& operator=(const Copier&) = delete;
+
+  void copy(Address to, Address from, Bytes size) {
+    is_busy_ = true;
+    device_.gather(stream_, to, {.from = from, .item = size});
+  }
+  void finish() {
+    const auto destroy = [this](const EventHandle* event) { device_.destroy_event(*event); };
+    const EventHandle event = device_.create_event();
+    const std::unique_ptr<const EventHandle, decltype(destroy)> until_done(&event, destroy);
+    device_.record(event, stream_);
+    device_.synchronize(event);
+    is_busy_ = false;
+  }
+
+ private:
+  Device& device_;
+  const StreamHandle stream_;
+  bool is_busy_ = false;
+};
+
+Address copy_of(const Transfer& page) { return reinterpret_cast<Address>(page.copy.get()); }
+
+void destroy_all(Device& device, std::span<const Transfer> pages) noexcept {
+  for (const Transfer& page : pages) device.destroy_page(page.handle, page.size);
+}
+
+}  // namespace
+
+void save_pages(Device& device, std::span<Transfer> pages, PinnedPool& pinned) {
+  std::vector<Bytes> sizes;
+  for (const Transfer& page : pages) sizes.push_back(page.size);
+  const std::vector<PinnedPool::Buffer> buffers = pinned.allocate(sizes, device);
+  Copier copier(device);
+  for (std::size_t index = 0; index < pages.size(); ++index) {
+    Transfer& page = pages[index];
+    page.copy = buffers[index];
+    copier.copy(copy_of(page), page.places.front(), page.size);
+  }
+  copier.finish();
+}
+
+void drop_pages(Device& device, std::span<const Transfer> pages) noexcept {
+  std::vector<Range> mappings;
+  for (const Transfer& page : pages) {
+    for (const Address place : page.places) mappings.push_back({place, page.size});
+  }
+  unmap_all(device, std::move(mappings));
+  destroy_all(device, pages);
+}
+
+bool create_pages(Device& device, std::span<Transfer> pages) {
+  std::size_t made = 0;
+  try {
+    for (Transfer& page : pages) {
+      const auto handle =
+          page.is_lone ? device.port().create_lone_page(page.size) : device.create_page(page.size);
+      if (!handle) break;
+      page.handle = *handle;
+      ++made;
+    }
+  } catch (const Error&) {
+    destroy_all(device, pages.first(made));
+    throw;
+  }
+  if (made < pages.size()) destroy_all(device, pages.first(made));
+  return made == pages.size();
+}
+
+void restore_pages(Device& device, std::span<const Transfer> pages) {
+  std::vector<Range> mappings;
+  try {
+    Copier copier(device);
+    for (const Transfer& page : pages) {  // Each is mapped while those before it are being copied.
+      for (const Address place : page.places) {
+        device.map(place, {&page.handle, 1}, page.size);
+        mappings.push_back({place, page.size});
+      }
+      if (page.copy) copier.copy(page.places.front(), copy_of(page), page.size);
+    }
+    copier.finish();
+  } catch (const Error&) {
+    unmap_all(device, std::move(mappings));
+    destroy_all(device, pages);
+    throw;
+  }
+}
+
+}  // namespace millpond::core

@@ -1,0 +1,363 @@
+"""Tags, pausing and spilling. Contents are checked on the host device, and on a GPU."""
+
+import contextlib
+import ctypes
+import importlib.util
+import threading
+
+import numpy
+import pytest
+
+import millpond
+from millpond.libraries.torch import shim_build
+from support import MIB, PROJECT, command, program, python
+from support.cards import Card, figures_of
+from support.machines import Machine
+from support.peers import Peer, eventually
+
+needs_torch = pytest.mark.skipif(not shim_build.has_cuda(), reason="needs PyTorch for CUDA")
+needs_cupy = pytest.mark.skipif(not importlib.util.find_spec("cupy"), reason="needs CuPy")
+
+
+@pytest.fixture(autouse=True)
+def _nothing_stays_paused(fresh_pool):
+    yield
+    millpond.set_limit(None)
+    millpond.set_limit(None, "pinned")
+    millpond.resume()
+
+
+def filled(tag, size, seed=0):
+    """An array of the host device, NumPy's view of it, and its contents."""
+    with millpond.tag(tag):
+        array = millpond.empty(size, "uint8", "cpu")
+    contents = numpy.random.default_rng(seed).integers(256, size=size, dtype="uint8")
+    (view := numpy.from_dlpack(array))[:] = contents
+    return array, view, contents
+
+
+def test_contents_and_addresses_survive_in_any_order_of_calls():
+    sizes = [1, 700, MIB, 3 * MIB + 1, 40 * MIB]
+    arrays = [filled(tag, size, size) for tag in ("weights", "cache") for size in sizes]
+    _, untagged, contents = filled(None, MIB)
+    before = millpond.stats("cpu")
+    assert before.by_tag == {"weights": sum(sizes), "cache": sum(sizes)}
+
+    millpond.pause("weights")
+    millpond.pause("weights", "cache")
+    paused = millpond.stats("cpu")
+    assert set(paused.paused_by_tag) == {"weights", "cache"}
+    assert paused.paused_bytes == before.held_bytes - paused.held_bytes >= 2 * sum(sizes)
+    assert paused.paused_bytes == millpond.stats("pinned").live_bytes
+    assert "\nLive by tag: weights 44.00 MiB (paused), cache" in millpond.report("cpu")
+    assert numpy.array_equal(untagged, contents)
+    del arrays[1::3]
+    arrays.append(filled("weights", 5 * MIB))
+
+    millpond.resume("cache")
+    assert set(millpond.stats("cpu").paused_by_tag) == {"weights"}
+    millpond.resume()
+    assert all(numpy.array_equal(view, contents) for _, view, contents in arrays)
+    assert millpond.stats("pinned").live_bytes == 0 < millpond.stats("pinned").held_bytes
+    millpond.trim("pinned")
+    assert millpond.stats("pinned").held_bytes == 0
+
+
+def test_a_stitched_array_survives_and_can_be_read_while_paused():
+    millpond.set_limit(millpond.stats("cpu").held_bytes + 96 * MIB, "cpu")
+    parts = [filled("weights", 32 * MIB)[0] for _ in range(3)]
+    del parts[::2]
+    array, view, contents = filled("weights", 60 * MIB)
+    part = numpy.zeros(40 * MIB, "uint8")
+    read = [array.ptr + 12345, part.size, part.ctypes.data]
+    assert not millpond._native.read_paused(*read)
+    millpond.pause("weights")
+    assert millpond._native.read_paused(*read)
+    assert numpy.array_equal(part, contents[12345:][: part.size])
+    millpond.resume("weights")
+    assert numpy.array_equal(view, contents)
+
+
+def test_a_pause_waits_for_work_that_nobody_recorded():
+    array, view, _ = filled("weights", MIB)
+    stream = millpond.new_stream("cpu")
+    millpond.sleep(0.2, stream)
+    write = ctypes.CFUNCTYPE(None, ctypes.c_void_p)(lambda _: ctypes.memset(array.ptr, 7, MIB))
+    library = ctypes.CDLL(f"{millpond.cmake_prefix()}/lib/libmillpond.so")
+    assert library.millpond_stream_enqueue(-1, ctypes.c_void_p(stream.handle), write, None) == 0
+    millpond.pause("weights")
+    millpond.resume("weights")
+    assert (view == 7).all()
+
+
+def test_what_does_not_fit_raises_and_loses_nothing():
+    _, view, contents = filled("weights", 32 * MIB)
+    millpond.set_limit("16MiB", "pinned")
+    with pytest.raises(millpond.OutOfMemoryError, match="the host cannot hold"):
+        millpond.pause("weights")
+    assert numpy.array_equal(view, contents)
+    millpond.set_limit(None, "pinned")
+    millpond.pause("weights")
+    millpond.set_limit(millpond.stats("cpu").held_bytes + 48 * MIB, "cpu")
+    other = filled(None, 32 * MIB)
+    with pytest.raises(millpond.OutOfMemoryError, match="stays paused"):
+        millpond.resume("weights")
+    del other
+    millpond.resume("weights")
+    assert numpy.array_equal(view, contents)
+
+
+def test_discarding_needs_no_host_memory():
+    array = filled("cache", 32 * MIB)[0]
+    millpond.set_limit(0, "pinned")
+    millpond.pause("cache", discard=True)
+    assert millpond.stats("cpu").paused_by_tag == {"cache": 32 * MIB}
+    millpond.resume("cache")
+    numpy.from_dlpack(array)[:] = 1
+
+
+def test_millponds_calls_refuse_a_paused_array_by_name():
+    array = filled("weights", MIB)[0]
+    millpond.pause("weights")
+    for use in (numpy.from_dlpack, millpond.share, lambda it: millpond.convert(it, "numpy")):
+        with pytest.raises(Exception, match=r"paused: call millpond\.resume\('weights'\)"):
+            use(array)
+
+
+def test_tags_nest_and_belong_to_their_thread():
+    arrays = []
+
+    def allocate(size):
+        arrays.append(millpond.empty(size, "uint8", "cpu"))
+
+    with millpond.tag("outer"):
+        with pytest.raises(KeyError), millpond.tag("inner"):
+            allocate(1)
+            with millpond.tag(None):
+                allocate(2)
+            raise KeyError
+        allocate(4)
+        (thread := threading.Thread(target=allocate, args=[8])).start()
+        thread.join()
+    allocate(16)
+    assert millpond.stats("cpu").by_tag == {"outer": 4, "inner": 1}
+
+
+@pytest.mark.parametrize(
+    ("name", "text"),
+    [("", "1 to 200 bytes"), ("x" * 201, "1 to 200 bytes"), ("a\0b", "printable"), (3, "string")],
+)
+def test_a_bad_tag_is_refused(name, text):
+    with pytest.raises((TypeError, ValueError), match=text), millpond.tag(name):
+        pass
+    assert millpond._native.current_tag() is None
+
+
+def test_an_unknown_tag_is_named_and_nothing_is_paused():
+    _kept = filled("weights", 1)
+    for call in (millpond.pause, millpond.resume):
+        with pytest.raises(ValueError, match="no tag 'wieghts'; those used include '"):
+            call("weights", "wieghts")
+    assert millpond.stats("cpu").paused_bytes == 0
+
+
+def test_memory_that_another_process_has_open_is_not_paused_until_it_lets_go():
+    array, _, contents = filled("weights", 3 * MIB)
+    with Peer() as peer:
+        for _ in range(2):
+            peer("len(opened := [handle.open()])", handle=millpond.share(array))
+            assert peer("int(np.from_dlpack(opened[0]).sum())") == contents.sum()
+            with pytest.raises(Exception, match="another process has it open"):
+                millpond.pause("weights")
+            peer("opened.clear()")
+            eventually(lambda: millpond.stats("cpu").shared_bytes == 0)
+            millpond.pause("weights")
+            millpond.resume("weights")
+
+
+def test_the_whole_pool_can_be_paused_and_used_meanwhile():
+    program("""
+        import millpond, numpy
+        def view(**options): return numpy.from_dlpack(millpond.empty(999, device="cpu", **options))
+        with millpond.tag("weights"):
+            views = [view()]
+        views += [view(), view(own_pages=True)]
+        for value, one in enumerate(views): one[:] = value
+        millpond.pause()
+        assert millpond.stats("cpu").held_bytes == 0
+        for _ in range(3): view()[:] = 9
+        millpond.resume()
+        assert [set(one) for one in views] == [{0}, {1}, {2}]
+    """)
+
+
+@pytest.mark.parametrize(("setting", "text"), [("check", "checked"), ("backing=malloc", "cuMem")])
+def test_modes_that_cannot_pause_say_so(machine, setting, text):
+    source = f"""
+        array = millpond.empty(1, device=0)
+        with pytest.raises(Exception, match="cannot be paused .*{text}"):
+            millpond.pause()
+    """
+    machine.run(source, MILLPOND=setting)
+
+
+@needs_torch
+@needs_cupy
+def test_every_librarys_arrays_and_the_backward_pass_get_the_tag(machine):
+    source = """
+        import cupy, torch
+        def empty(**options): return torch.empty(MIB, device="cuda", **options)
+        weight, gradient, pool = empty(requires_grad=True), empty(), torch.cuda.MemPool()
+        with millpond.tag("model"):
+            array = cupy.empty(MIB, "uint8")
+            (weight * 2).backward(gradient)
+            with torch.cuda.use_mem_pool(pool):
+                private = empty()
+        assert torch.autograd.is_multithreading_enabled()
+        assert millpond.stats(0).by_tag == {"model": 9 * MIB}
+        allocated = torch.cuda.memory_allocated()
+        millpond.pause("model", discard=True)
+        assert torch.cuda.memory_reserved() >= torch.cuda.memory_allocated() == allocated
+        with torch.cuda.use_mem_pool(pool):
+            pytest.raises(RuntimeError, empty).match("private pool is paused")
+        millpond.resume("model")
+    """
+    machine.run(source)
+
+
+@needs_torch
+def test_a_workspace_of_cublas_gets_no_tag(simulated, tmp_path):
+    source = f"""
+        import ctypes, pathlib, torch
+        from millpond.libraries.torch import shim_build
+        from support import shared_library
+        root = shim_build.torch_dir()
+        library = ctypes.CDLL(shared_library('''
+            #include <c10/core/Allocator.h>
+            void take(size_t n) {{ new auto(c10::GetAllocator(c10::kCUDA)->allocate(n)); }}
+            namespace at::cuda {{ void getCurrentCUDABlasHandle(char) {{ take(32); }} }}
+            extern "C" void product() {{ at::cuda::getCurrentCUDABlasHandle(0); take(8); }}
+        ''', pathlib.Path({str(tmp_path)!r}), f"-I{{root}}/include", f"{{root}}/lib/libc10.so"))
+        torch.cuda.init()
+        with millpond.tag("model"):
+            library.product()
+        assert (millpond.stats(0).by_tag, millpond.stats(0).live_bytes) == ({{"model": 8}}, 40)
+    """
+    simulated.run(source)
+
+
+@needs_torch
+def test_a_tensor_that_was_sent_and_given_back_is_sent_again_from_its_new_pages(machine):
+    source = """
+        import torch
+        with millpond.tag("weights"):
+            storage = torch.empty(MIB, device="cuda").untyped_storage()
+        handles = []
+        for _ in range(2):
+            fields = storage._share_cuda_()
+            handles.append(fields[1])
+            with pytest.raises(Exception, match="another process"):
+                millpond.pause("weights")
+            torch.UntypedStorage._release_ipc_counter_cuda(fields[4], fields[5])
+            millpond.pause("weights")
+            with pytest.raises(Exception, match="is paused"):
+                storage._share_cuda_()
+            millpond.resume("weights")
+        assert handles[0] != handles[1]
+    """
+    machine.run(source)
+
+
+@needs_torch
+def test_memory_saver_pauses_its_own_regions_and_backs_up_only_on_request(machine):
+    source = """
+        import torch
+        from millpond.memory_saver import configure_subprocess, torch_memory_saver as saver
+        def empty(): return torch.empty(4 * MIB, device="cuda")
+        with configure_subprocess(), saver.region("weights", enable_cpu_backup=True):
+            weights = empty()
+            with saver.disable():
+                outside = empty()
+        with saver.region():
+            cache = empty()
+        saver.pause("never used")
+        saver.pause()
+        stats = millpond.stats(0)
+        assert (stats.paused_bytes, stats.held_bytes) == (32 * MIB, 16 * MIB)
+        assert saver.get_cpu_backup(weights).shape == weights.shape
+        assert saver.get_cpu_backup(cache) is saver.get_cpu_backup(outside) is None
+        saver.resume("default")
+        assert millpond.stats(0).paused_by_tag == {"weights": 16 * MIB}
+        saver.resume()
+        assert millpond.stats(0).paused_bytes == millpond.stats("pinned").held_bytes == 0
+        pytest.raises(NotImplementedError, saver.region, enable_disk_backup=True)
+    """
+    machine.run(source)
+
+
+def test_ps_shows_what_is_paused_and_a_resume_borrows(tmp_path):
+    with contextlib.closing(Card(tmp_path)) as card:
+        job = card.process()
+        job("""
+            with millpond.tag("cache"): hold(3008)
+            millpond.pause("cache", discard=True)
+        """)
+        lender = card.process(idle=3008)
+        figures = figures_of(job)
+        assert (figures["paused_bytes"], figures["by_tag/cache"]) == (3008 * MIB, 3008 * MIB)
+        lender("millpond._native.set_lends(True)")
+        job("millpond.resume('cache')")
+        assert "paused_bytes" not in figures_of(job)
+
+
+def test_a_job_past_its_limit_spills_with_one_warning_and_comes_home(machine):
+    source = """
+        def block(size): return millpond.empty(size * MIB, "uint8", 0)
+        blocks = [block(64), block(32), block(16)]
+        stats = millpond.stats(0)
+        assert (stats.held_bytes, stats.spilled_bytes) == (64 * MIB, 48 * MIB)
+        assert "48.00 MiB is spilled to the host" in millpond.report(0)
+        pytest.raises(millpond.OutOfMemoryError, block, 32)
+        del blocks[0]
+        millpond.resume()
+        stats = millpond.stats(0)
+        assert (stats.held_bytes, stats.spilled_bytes) == (48 * MIB, 0)
+    """
+    assert machine.run(source, MILLPOND="limit=64MiB,spill=64MiB").stderr.count("millpond:") == 1
+
+
+def test_run_passes_spill_on(tmp_path):
+    (tmp_path / "job.py").write_text("import os; print(os.environ['MILLPOND'])")
+    assert command("run", "--spill", "1KiB", tmp_path / "job.py").stdout == "on,spill=1024\n"
+    assert "not a size" in command("run", "--spill", "lots", "job.py", status=1).stderr
+
+
+@pytest.mark.gpu
+def test_values_survive_a_pause_and_a_spill_on_the_gpu():
+    source = """
+        import cupy, torch
+        with millpond.tag("weights"):
+            tensors = [torch.randn(size, device="cuda") for size in (3, MIB, 5 * MIB + 1)]
+        expected = [tensor.cpu() for tensor in tensors]
+        torch.cuda._sleep(1 << 28)
+        tensors[0] += 1
+        expected[0] += 1
+        millpond.pause("weights")
+        millpond.resume("weights")
+        millpond.set_limit(millpond.stats().held_bytes)
+        tensors.append(torch.ones(16 * MIB, device="cuda"))
+        expected.append(torch.ones(16 * MIB))
+        assert millpond.stats().spilled_bytes > 0
+        assert int(cupy.from_dlpack(tensors[-1]).sum()) == 16 * MIB
+        millpond.set_limit(None)
+        millpond.resume()
+        assert millpond.stats().spilled_bytes == 0
+        assert all(torch.equal(one.cpu(), other) for one, other in zip(tensors, expected))
+    """
+    Machine().run(source, MILLPOND="spill=1GiB")
+
+
+@pytest.mark.gpu
+def test_a_trainer_and_a_generator_take_turns():
+    words = python(PROJECT / "examples/take_turns.py").stdout.splitlines()[-1].split()
+    assert int(words[1]) > 2000 > int(words[-3])
