@@ -9,13 +9,21 @@ ifdef VENV
 export PATH := $(CURDIR)/.venv/bin:$(PATH)
 endif
 
-.PHONY: demo test test-cpp test-python test-installs benchmark benchmark-without-gpu lint package dependencies
+.PHONY: demo wheel site test test-cpp test-python test-installs benchmark benchmark-without-gpu lint package dependencies
 
 demo: $(VENV)
 	$(call needs,$(BUILD_TOOLS) numpy)
 	if nvidia-smi -L >/dev/null 2>&1; then $(MAKE) dependencies; fi
 	$(MAKE) package
 	$(PYTHON) examples/demo.py
+
+# TORCH="2.11.0 2.16.0" leaves out the shims of other releases.
+wheel: $(VENV)
+	$(call needs,'pip>=25.1' build wheel auditwheel patchelf)
+	$(PYTHON) release/build_wheel.py $(TORCH)
+
+site: dependencies
+	$(PYTHON) -m mkdocs build -q
 
 test: test-cpp test-python $(if $(VENV),test-installs)
 
@@ -65,4 +73,5 @@ lint:
 	$(PYTHON) -m ruff check .
 	$(PYTHON) -m ruff format --check .
 	$(PYTHON) -m mypy
+	$(PYTHON) -m mkdocs build -q
 	$(PYTHON) .ci/tidy.py

@@ -9,7 +9,7 @@ from pathlib import Path
 from millpond.libraries.torch import shim_build
 
 PROJECT = Path(__file__).resolve().parents[1]
-TORCH = shim_build.flags(PROJECT, shim_build.torch_dir() / "include", shim_build.known_minor())
+TORCH = shim_build.flags(PROJECT, shim_build.installed())
 BUILD = "build/lint"
 FLAGS = {
     "tests": ["-p", BUILD],

@@ -28,7 +28,7 @@ def build(library: Path) -> None:
     """CUDA_HOME names the toolkit that has the static runtime."""
     pytorch, cuda = shim_build.torch_dir(), Path(os.environ.get("CUDA_HOME", "/usr/local/cuda"))
     package = Path(millpond.cmake_prefix())
-    flags = shim_build.flags(package, pytorch / "include", shim_build.known_minor())
+    flags = shim_build.flags(package, shim_build.installed())
     runtime = [cuda / "lib64/libcudart_static.a", "-ldl", "-lrt"]
     command = [os.environ.get("CXX", "c++"), *flags, "-std=c++20", "-O2", "-shared", "-fPIC"]
     inputs = [Path(__file__).with_suffix(".cpp"), *runtime, f"-L{pytorch / 'lib'}", "-lc10_cuda"]

@@ -64,7 +64,7 @@ def ask(server: subprocess.Popen[str], part: str) -> Any:
 
 def build_library(output: Path) -> None:
     package, torch = Path(millpond.cmake_prefix()), shim_build.torch_dir()
-    flags = shim_build.flags(package, torch / "include", shim_build.known_minor())
+    flags = shim_build.flags(package, shim_build.installed())
     libraries = [f"-L{torch / 'lib'}", f"-L{package / 'lib'}", "-lc10", "-lc10_cuda", "-lmillpond"]
     command = [os.environ.get("CXX", "c++"), *flags, "-std=c++20", "-O2", "-shared", "-fPIC"]
     sources = [HERE / name for name in ("latency.cpp", "borrowed.cpp", "scaling.cpp")]

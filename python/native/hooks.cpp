@@ -69,6 +69,25 @@ void require_known_layouts(nb::handle memory_type, nb::handle pointer_type) {
   if (!is_known) raise(PyExc_TypeError, "CuPy's memory objects have an unknown layout");
 }
 
+/// Calls one of CuPy's Cython functions. That of CuPy 13 takes no device, and means the current.
+class CurrentCupyStream {
+ public:
+  explicit CurrentCupyStream(nb::handle capsule)
+      : takes_device_(PyCapsule_IsValid(capsule.ptr(), "intptr_t (int)") != 0),
+        function_(PyCapsule_GetPointer(capsule.ptr(),
+                                       takes_device_ ? "intptr_t (int)" : "intptr_t (void)")) {
+    if (function_ == nullptr) throw nb::python_error();
+  }
+  Handle operator()(int current_device) const {
+    return takes_device_ ? reinterpret_cast<Handle (*)(int)>(function_)(current_device)
+                         : reinterpret_cast<Handle (*)()>(function_)();
+  }
+
+ private:
+  bool takes_device_;
+  void* function_;
+};
+
 /// Never destroyed, since blocks may be freed at any time. The GIL guards it.
 class CupyAllocator {
  public:
@@ -77,9 +96,7 @@ class CupyAllocator {
         current_device_(glue.attr("current_device")),
         memory_type_(glue.attr("memory_type")),
         pointer_type_(glue.attr("pointer_type")),
-        current_stream_(reinterpret_cast<Handle (*)(int)>(
-            PyCapsule_GetPointer(get_stream_ptr.ptr(), "intptr_t (int)"))) {
-    if (current_stream_ == nullptr) throw nb::python_error();
+        current_stream_(get_stream_ptr) {
     require_known_layouts(memory_type_, pointer_type_);
     instance = this;
   }
@@ -199,7 +216,7 @@ class CupyAllocator {
   nb::object current_device_;
   nb::object memory_type_;
   nb::object pointer_type_;
-  Handle (*current_stream_)(int device);
+  CurrentCupyStream current_stream_;
   millpond_library library_ = library_named("cupy");
   nb::tuple no_arguments_ = nb::make_tuple();
   bool is_hooked_ = false;

@@ -42,7 +42,7 @@ class Allocator final : public cca::CUDAAllocator {
   bool initialized() override { return device_count_ > 0; }
   void init(int device_count) override {
     if (device_count_.exchange(device_count) > 0) return;
-    const double fraction = cca::CUDAAllocatorConfig::per_process_memory_fraction();
+    const double fraction = configured_fraction();
     for (int device = 0; fraction < 1 && device < device_count; ++device) {
       setMemoryFraction(fraction, static_cast<DeviceIndex>(device));
     }
@@ -153,9 +153,6 @@ class Allocator final : public cca::CUDAAllocator {
     blocks_.statistics.reset_peaks(checked(device));
     if (old() != nullptr) old()->reset_peaks(device);
   }
-  std::vector<cca::StreamSegmentSize> getExpandableSegmentSizes(DeviceIndex /*device*/) override {
-    return {};
-  }
 
   void beginAllocateToPool(DeviceIndex device, MempoolId_t pool, Pools::Filter filter) override {
     if (old() != nullptr) return old()->begin_route(device, pool, filter);
@@ -165,10 +162,9 @@ class Allocator final : public cca::CUDAAllocator {
     if (old() != nullptr) return old()->end_route(device, pool);
     blocks_.pools.end_route(device, pool);
   }
-  void createOrIncrefPool(DeviceIndex device, MempoolId_t pool,
-                          std::shared_ptr<CUDAAllocator> source) override {
+  void createOrIncrefPool(DeviceIndex device, MempoolId_t pool, PoolSource source) override {
     if (is_old(device, pool)) return stock_.createOrIncrefPool(device, pool, source);
-    blocks_.pools.acquire(device, pool, std::move(source));
+    blocks_.pools.acquire(device, pool, as_shared(std::move(source)));
   }
   void releasePool(DeviceIndex device, MempoolId_t pool) override {
     if (blocks_.pools.has_one_user(device, pool)) blocks_.statistics.note_peaks(device);
@@ -178,14 +174,6 @@ class Allocator final : public cca::CUDAAllocator {
   int getPoolUseCount(DeviceIndex device, MempoolId_t pool) override {
     if (is_old(device, pool)) return stock_.getPoolUseCount(device, pool);
     return blocks_.pools.use_count(device, pool);
-  }
-  void setUseOnOOM(DeviceIndex device, MempoolId_t pool, bool lends) override {
-    if (is_old(device, pool)) return stock_.setUseOnOOM(device, pool, lends);
-    blocks_.pools.set_lends(device, pool, lends);
-  }
-  void setNoSplit(DeviceIndex device, MempoolId_t pool) override {
-    if (is_old(device, pool)) return stock_.setNoSplit(device, pool);
-    blocks_.pools.add_flags(device, pool, MILLPOND_PRIVATE_NO_SPLIT);
   }
   bool checkPoolLiveAllocations(DeviceIndex device, MempoolId_t pool,
                                 const std::unordered_set<void*>& expected) override {
@@ -200,44 +188,7 @@ class Allocator final : public cca::CUDAAllocator {
     return restore_checkpoint(device, *state);
   }
 
-  /// Native code with a trace tracker, as NCCL's, registers the segments of a snapshot until it
-  /// hears of their end. Outside private pools, pages move without a word, so it is not shown
-  /// those.
-  [[gnu::noinline]] cca::SnapshotInfo snapshot(MempoolId_t pool, bool include_traces) override {
-    const bool will_register =
-        blocks_.history.has_trackers() && !is_in_python_bindings(__builtin_return_address(0));
-    if (will_register && pool != kNoPool) blocks_.pools.follow(pool);
-    if (will_register && pool == kNoPool) {
-      TORCH_WARN_ONCE(
-          "millpond moves the pages of ordinary tensors, so these are not registered with NCCL "
-          "(TORCH_NCCL_USE_TENSOR_REGISTER_ALLOCATOR_HOOK). Allocate communication buffers in a "
-          "MemPool, and call register_mem_pool");
-    }
-    cca::SnapshotInfo snapshot;
-    for (const DeviceIndex device : gpus_in_use()) {
-      size_t active = 0;
-      for (cca::SegmentInfo& segment : segments_of(device, blocks_)) {
-        if (pool != kNoPool && segment.owner_private_pool_id != pool) continue;
-        if (will_register && !blocks_.segments.number_of(device, segment.address)) continue;
-        active += segment.active_size;
-        snapshot.segments.push_back(std::move(segment));
-      }
-      blocks_.history.note(Action::SNAPSHOT, {device, nullptr, active, nullptr, pool});
-    }
-    if (old() != nullptr) {
-      const auto segments = stock_.snapshot(pool, false).segments;
-      snapshot.segments.insert(snapshot.segments.end(), segments.begin(), segments.end());
-    }
-    if (include_traces) blocks_.history.add_traces(snapshot, device_count_);
-    snapshot.config_metadata = allocator_settings();
-    return snapshot;
-  }
   bool isHistoryEnabled() override { return blocks_.history.is_enabled(); }
-  void recordHistory(bool enabled, cca::CreateContextFn gather, size_t most_entries,
-                     cca::RecordContext when, bool clear,
-                     const std::vector<std::string>& skipped) override {
-    blocks_.history.configure(enabled, gather, most_entries, when, clear, skipped);
-  }
   void recordAnnotation(const std::vector<std::pair<std::string, std::string>>& metadata) override {
     blocks_.history.annotate(metadata);
   }
@@ -247,8 +198,6 @@ class Allocator final : public cca::CUDAAllocator {
   void popCompileContext() override {
     if (!History::compile_contexts().empty()) History::compile_contexts().pop_back();
   }
-  void setUserMetadata(const std::string& text) override { History::user_metadata() = text; }
-  std::string getUserMetadata() override { return History::user_metadata(); }
   void attachOutOfMemoryObserver(cca::OutOfMemoryObserver observer) override {
     if (old() != nullptr) stock_.attachOutOfMemoryObserver(observer);
     blocks_.attach(std::move(observer));
@@ -257,6 +206,48 @@ class Allocator final : public cca::CUDAAllocator {
     if (old() != nullptr) stock_.attachAllocatorTraceTracker(tracker);
     blocks_.history.attach(std::move(tracker));
   }
+
+#if MILLPOND_TORCH_MINOR >= 10
+  std::vector<cca::StreamSegmentSize> getExpandableSegmentSizes(DeviceIndex /*device*/) override {
+    return {};
+  }
+  void setNoSplit(DeviceIndex device, MempoolId_t pool) override {
+    if (is_old(device, pool)) return stock_.setNoSplit(device, pool);
+    blocks_.pools.add_flags(device, pool, MILLPOND_PRIVATE_NO_SPLIT);
+  }
+  void setUserMetadata(const std::string& text) override { History::user_metadata() = text; }
+  std::string getUserMetadata() override { return History::user_metadata(); }
+#endif
+#if MILLPOND_TORCH_MINOR >= 11
+  void setUseOnOOM(DeviceIndex device, MempoolId_t pool, bool lends) override {
+    if (is_old(device, pool)) return stock_.setUseOnOOM(device, pool, lends);
+    blocks_.pools.set_lends(device, pool, lends);
+  }
+  [[gnu::noinline]] cca::SnapshotInfo snapshot(MempoolId_t pool, bool include_traces) override {
+    return snapshot_for(__builtin_return_address(0), pool, include_traces);
+  }
+  void recordHistory(bool enabled, cca::CreateContextFn gather, size_t most_entries,
+                     cca::RecordContext when, bool clear,
+                     const std::vector<std::string>& skipped) override {
+    std::set<Action> actions;
+    for (const std::string& name : skipped) {
+      actions.insert(c10::CachingDeviceAllocator::parseTraceEntryAction(name));
+    }
+    blocks_.history.configure(enabled, gather, most_entries, when, clear, std::move(actions));
+  }
+#else
+  void setUseOnOOM(DeviceIndex device, MempoolId_t pool) override {
+    if (is_old(device, pool)) return stock_.setUseOnOOM(device, pool);
+    blocks_.pools.set_lends(device, pool, true);
+  }
+  [[gnu::noinline]] cca::SnapshotInfo snapshot(MempoolId_t pool) override {
+    return snapshot_for(__builtin_return_address(0), pool, true);
+  }
+  void recordHistory(bool enabled, cca::CreateContextFn gather, size_t most_entries,
+                     cca::RecordContext when, bool clear) override {
+    blocks_.history.configure(enabled, gather, most_entries, when, clear);
+  }
+#endif
 #if MILLPOND_TORCH_MINOR >= 12
   Context getContextForPointer(const void* pointer) override {
     return blocks_.history.context_of(block_at(pointer).base);
@@ -330,6 +321,38 @@ class Allocator final : public cca::CUDAAllocator {
   static Predecessor* old() { return Predecessor::get(); }
   static bool is_old(DeviceIndex device, MempoolId_t pool) {
     return old() != nullptr && old()->has_pool(device, pool);
+  }
+
+  /// Native code with a trace tracker, as NCCL's, registers the segments of a snapshot until it
+  /// hears of their end. Outside private pools, pages move without a word, so it is not shown
+  /// those.
+  cca::SnapshotInfo snapshot_for(const void* caller, MempoolId_t pool, bool include_traces) {
+    const bool will_register = blocks_.history.has_trackers() && !is_in_python_bindings(caller);
+    if (will_register && pool != kNoPool) blocks_.pools.follow(pool);
+    if (will_register && pool == kNoPool) {
+      TORCH_WARN_ONCE(
+          "millpond moves the pages of ordinary tensors, so these are not registered with NCCL "
+          "(TORCH_NCCL_USE_TENSOR_REGISTER_ALLOCATOR_HOOK). Allocate communication buffers in a "
+          "MemPool, and call register_mem_pool");
+    }
+    cca::SnapshotInfo snapshot;
+    for (const DeviceIndex device : gpus_in_use()) {
+      size_t active = 0;
+      for (cca::SegmentInfo& segment : segments_of(device, blocks_)) {
+        if (pool != kNoPool && segment.owner_private_pool_id != pool) continue;
+        if (will_register && !blocks_.segments.number_of(device, segment.address)) continue;
+        active += segment.active_size;
+        snapshot.segments.push_back(std::move(segment));
+      }
+      blocks_.history.note(Action::SNAPSHOT, {device, nullptr, active, nullptr, pool});
+    }
+    if (old() != nullptr) {
+      const auto segments = segments_in(stock_, pool);
+      snapshot.segments.insert(snapshot.segments.end(), segments.begin(), segments.end());
+    }
+    if (include_traces) blocks_.history.add_traces(snapshot, device_count_);
+    snapshot.config_metadata = allocator_settings();
+    return snapshot;
   }
 
   /// Programs count on a first allocation to make the device's context current, as cudaMalloc does.

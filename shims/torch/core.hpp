@@ -1,17 +1,14 @@
 #pragma once
 
-#include <c10/cuda/CUDACachingAllocator.h>
-
 #include "millpond/millpond.hpp"
 #include "millpond/private.h"
+#include "releases.hpp"
 
 /// PyTorch's CUDA allocator over millpond's C ABI. It builds as C++17 against PyTorch's own
 /// headers.
 namespace millpond::shim {
 
-namespace cca = c10::cuda::CUDACachingAllocator;
 using c10::DeviceIndex;
-using c10::MempoolId_t;
 
 constexpr MempoolId_t kNoPool{0, 0};
 
@@ -34,8 +31,8 @@ inline millpond_block block_at(const void* pointer) {
 }
 
 /// A stream as PyTorch shows it, with null for the legacy one.
-inline void* shown(millpond_stream stream) {
-  return stream == MILLPOND_STREAM_LEGACY ? nullptr : stream;
+inline cudaStream_t shown(millpond_stream stream) {
+  return stream == MILLPOND_STREAM_LEGACY ? nullptr : static_cast<cudaStream_t>(stream);
 }
 
 inline std::vector<millpond_span> spans_of(DeviceIndex device) {

@@ -49,16 +49,11 @@ std::string& History::user_metadata() {
 }
 
 void History::configure(bool enabled, cca::CreateContextFn gather, size_t most_entries,
-                        cca::RecordContext when, bool clear,
-                        const std::vector<std::string>& skipped) {
+                        cca::RecordContext when, bool clear, std::set<Action> skipped) {
   TORCH_CHECK(when == cca::RecordContext::NEVER || gather != nullptr, "no way to gather stacks");
-  std::set<Action> actions;
-  for (const std::string& name : skipped) {
-    actions.insert(c10::CachingDeviceAllocator::parseTraceEntryAction(name));
-  }
   const std::lock_guard guard(mutex_);
   if (enabled && !clock_) clock_.emplace();
-  skipped_ = std::move(actions);
+  skipped_ = std::move(skipped);
   most_entries_ = std::max<size_t>(most_entries, 1);
   gather_ = enabled ? gather : nullptr;
   when_ = enabled ? when : cca::RecordContext::NEVER;
@@ -123,8 +118,10 @@ void History::append(Action action, const Event& event, const Context& context) 
   cca::TraceEntry entry(action, event.device, reinterpret_cast<size_t>(event.address), event.size,
                         event.stream, event.pool, c10::getApproximateTime(),
                         when_.load() >= cca::RecordContext::ALLOC ? context : nullptr,
-                        compiling.empty() ? "N/A" : compiling.back(),
-                        event.metadata != nullptr ? *event.metadata : user_metadata());
+                        compiling.empty() ? "N/A" : compiling.back());
+#if MILLPOND_TORCH_MINOR >= 10
+  entry.user_metadata_ = event.metadata != nullptr ? *event.metadata : user_metadata();
+#endif
   for (const auto& tracker : trackers_) tracker(entry);
   if (!is_enabled_ || skipped_.count(action) != 0) return;
   std::deque<cca::TraceEntry>& trace = traces_[event.device];
@@ -134,8 +131,7 @@ void History::append(Action action, const Event& event, const Context& context) 
 
 void History::annotate(const std::vector<std::pair<std::string, std::string>>& metadata) {
   if (!is_enabled_) return;
-  c10::CachingDeviceAllocator::AnnotationEntry entry(c10::cuda::current_device(),
-                                                     c10::getApproximateTime());
+  AnnotationEntry entry(c10::cuda::current_device(), c10::getApproximateTime());
   for (const auto& [name, value] : metadata) entry.recordUserMetadata(name, value);
   const std::lock_guard guard(mutex_);
   annotations_.push_back(std::move(entry));

@@ -20,7 +20,7 @@ class History {
     DeviceIndex device;
     const void* address;
     size_t size;
-    void* stream;
+    cudaStream_t stream;
     MempoolId_t pool = kNoPool;
     const std::string* metadata = nullptr;  ///< In place of the thread's.
   };
@@ -31,7 +31,7 @@ class History {
   [[nodiscard]] bool has_trackers();
 
   void configure(bool enabled, cca::CreateContextFn gather, size_t most_entries,
-                 cca::RecordContext when, bool clear, const std::vector<std::string>& skipped);
+                 cca::RecordContext when, bool clear, std::set<Action> skipped = {});
   void attach(cca::AllocatorTraceTracker tracker);
   /// As `attach`, for millpond's own listeners, which `has_trackers` does not count.
   void listen(cca::AllocatorTraceTracker listener);
@@ -67,7 +67,7 @@ class History {
   size_t most_entries_ = 1;
   std::set<Action> skipped_;
   std::map<DeviceIndex, std::deque<cca::TraceEntry>> traces_;
-  std::deque<c10::CachingDeviceAllocator::AnnotationEntry> annotations_;
+  std::deque<AnnotationEntry> annotations_;
   std::unordered_map<const void*, Birth> births_;
   std::vector<cca::AllocatorTraceTracker> trackers_;
   size_t own_listeners_ = 0;

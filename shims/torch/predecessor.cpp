@@ -29,7 +29,7 @@ auto unless_refused(const Call& call) -> std::optional<decltype(call())> {
 
 void Predecessor::adopt(cca::CUDAAllocator& stock, Pools& pools) {
   stock.enable(true);  // Or it would take every block for one of cudaMalloc's.
-  stock.recordHistory(false, nullptr, 1, cca::RecordContext::NEVER, true, {});
+  stop_history(stock);
   instance_ = new Predecessor(stock, pools);
   millpond_add_release_hook(make_room, get());
 }

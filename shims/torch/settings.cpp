@@ -3,9 +3,6 @@
 namespace millpond::shim {
 namespace {
 
-using Config = c10::CachingAllocator::AcceleratorAllocatorConfig;
-using CudaConfig = cca::CUDAAllocatorConfig;
-
 std::atomic<const char*> named_backend = nullptr;
 
 void note_backend(std::string settings) {
@@ -30,6 +27,7 @@ std::string backend_name() {
 }
 
 void follow_settings() {
+#if MILLPOND_TORCH_MINOR >= 11
   auto& hook = Config::getConfigParserHook();
   if (!hook) return;
   hook = [parse = hook](const std::string& settings) {
@@ -37,6 +35,7 @@ void follow_settings() {
     note_backend(settings);
     parse(settings);
   };
+#endif
 }
 
 cca::AllocatorConfigInfo allocator_settings() {
@@ -44,10 +43,16 @@ cca::AllocatorConfigInfo allocator_settings() {
   settings.garbage_collection_threshold = Config::garbage_collection_threshold();
   settings.max_split_size = Config::max_split_size();
   settings.pinned_num_register_threads = CudaConfig::pinned_num_register_threads();
+#if MILLPOND_TORCH_MINOR >= 10
   settings.expandable_segments = Config::use_expandable_segments();
+#else
+  settings.expandable_segments = Config::expandable_segments();
+#endif
   settings.release_lock_on_malloc = CudaConfig::release_lock_on_cudamalloc();
   settings.pinned_use_host_register = CudaConfig::pinned_use_cuda_host_register();
+#if MILLPOND_TORCH_MINOR >= 9
   settings.graph_capture_record_stream_reuse = CudaConfig::graph_capture_record_stream_reuse();
+#endif
   settings.last_allocator_settings = Config::last_allocator_settings();
   settings.roundup_power2_divisions = Config::roundup_power2_divisions();
   return settings;

@@ -9,7 +9,7 @@ namespace millpond::shim {
 /// "millpond", unless PyTorch's settings name a backend. PyTorch asserts, whenever it parses them,
 /// that the allocator has that name.
 std::string backend_name();
-/// Makes `backend_name` follow the settings that are given at run time too.
+/// Makes `backend_name` follow the settings that are given at run time too, from 2.11 on.
 void follow_settings();
 
 /// Whether the environment turns PyTorch's caching off. As in PyTorch, the first answer stays.

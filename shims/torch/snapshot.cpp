@@ -53,9 +53,11 @@ std::vector<cca::SegmentInfo> segments_of(DeviceIndex device, Blocks& blocks) {
       segment.address = span.address;
       segment.is_large = span.is_small == 0;
       segment.owner_private_pool_id = blocks.pools.name_of(device, span.private_pool);
+#if MILLPOND_TORCH_MINOR >= 11
       const auto place = static_cast<int32_t>(segments.size());
       segment.registration_counter =
           blocks.segments.number_of(device, span.address).value_or(place);
+#endif
     }
     add_block(segments.back(), span, blocks.history);
     previous = span;

@@ -93,6 +93,7 @@ RMM_WHEELS = "rmm-cu13=={0} librmm-cu13=={0} rapids-logger=={1}.*"
 @pytest.mark.parametrize(
     ("library", "wheels", "source", "version", "live"),
     [
+        ("cupy", "cupy-cuda12x==13.4.0 fastrlock", CUPY, "13.4.0", MIB),
         ("cupy", "cupy-cuda13x==14.0.0", CUPY, "14.0.0", MIB),
         ("numba", NUMBA_WHEELS, NUMBA, "0.30.0", MIB),
         ("cuda.core", "cuda-core==1.2.0", CUDA_CORE, "1.2.0", MIB),
@@ -100,7 +101,7 @@ RMM_WHEELS = "rmm-cu13=={0} librmm-cu13=={0} rapids-logger=={1}.*"
         ("jax", "jax==0.10.0 jaxlib==0.10.0", JAX, "0.10.0", 0),
         ("triton", "triton==3.5.0", TRITON, "3.5.0", MIB),
     ],
-    ids=["cupy", "numba", "cuda.core", "rmm", "jax", "triton"],
+    ids=["cupy 13", "cupy 14", "numba", "cuda.core", "rmm", "jax", "triton"],
 )
 def test_the_oldest_release_works(run, library, wheels, source, version, live):
     assert run(library, wheels, source) == (version, live, 0)

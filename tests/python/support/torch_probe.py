@@ -17,7 +17,7 @@ int unknown_ends = 0;
 // Registers segments as ProcessGroupNCCL does, for one pool or, with 0, for all memory.
 void track(int pool) {
   cca::attachAllocatorTraceTracker([=](const cca::TraceEntry& entry) {
-    if (pool != 0 && entry.mempool_ != c10::MempoolId_t(0, pool)) return;
+    if (pool != 0 && entry.mempool_ != decltype(entry.mempool_)(0, pool)) return;
     if (entry.action_ == cca::TraceEntry::SEGMENT_ALLOC) registered[entry.addr_] = entry.size_;
     if (entry.action_ == cca::TraceEntry::SEGMENT_FREE) {
       unknown_ends += registered.erase(entry.addr_) == 0;
@@ -29,7 +29,11 @@ size_t register_present(int pool) {
   std::map<int, size_t> in_order;
   for (const auto& segment : cca::snapshot({0, pool}).segments) {
     registered[segment.address] = segment.total_size;
+#if MILLPOND_TORCH_MINOR >= 11
     in_order[segment.registration_counter] = segment.address;
+#else
+    in_order[in_order.size()] = segment.address;
+#endif
   }
   return in_order.empty() || in_order.begin()->first < 0 ? 0 : in_order.begin()->second;
 }
@@ -53,7 +57,7 @@ void begin_capture(int pool) {
 
 def build(folder):
     library, home = str(folder / "probe.so"), shim_build.torch_dir()
-    flags = shim_build.flags(PROJECT, home / "include", shim_build.known_minor())
+    flags = shim_build.flags(PROJECT, shim_build.installed())
     command = ["c++", *flags, "-shared", "-fPIC", "-o", library, "-xc++", "-"]
     libraries = [f"-L{home / 'lib'}", "-lc10", "-lc10_cuda"]
     subprocess.run([*command, *libraries], input=SOURCE, text=True, check=True)

@@ -75,7 +75,10 @@ class _CuPy(Adapter):
     def using(self, stream: Stream) -> Iterator[None]:
         own: Any = stream._owner
         if self.describe_stream(own) is None:
-            own = cupy.cuda.Stream.from_external(stream)
+            if hasattr(cupy.cuda.Stream, "from_external"):
+                own = cupy.cuda.Stream.from_external(stream)
+            else:  # CuPy 13.
+                own = cupy.cuda.ExternalStream(stream.handle, stream._device)
         # Leaving a Device sets the last one again, which would replace a green context.
         is_current = cupy.cuda.runtime.getDevice() == stream._device
         with contextlib.nullcontext() if is_current else cupy.cuda.Device(stream._device), own:

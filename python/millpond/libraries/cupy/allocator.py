@@ -27,7 +27,7 @@ _stock_malloc = vars(memory.MemoryPool)["malloc"]
 
 def prepare() -> Callable[[], None]:
     """Return the function that installs the allocator."""
-    require_version("cupy", cupy.__version__, (14, 0))
+    require_version("cupy", cupy.__version__, (13, 4))
     if cupy.cuda.get_allocator() != _POOL.malloc:
         raise InstallError(
             "CuPy has been given another allocator. Remove that call, or leave CuPy out with "
@@ -205,4 +205,6 @@ class _Glue:
 @functools.cache
 def _native_allocator() -> tuple[Function, Function, Function]:
     """Made only for a CuPy that is recent enough: `convert` imports this module for any."""
-    return _native.cupy_allocator(_Glue, stream_backend.__pyx_capi__["get_stream_ptr"])
+    functions = stream_backend.__pyx_capi__
+    get_stream = functions.get("get_stream_ptr") or functions["get_current_stream_ptr"]
+    return _native.cupy_allocator(_Glue, get_stream)

@@ -8,12 +8,15 @@ import hashlib
 import importlib.metadata
 import importlib.util
 import os
+import runpy
 import shlex
 import subprocess
 import sys
+from collections.abc import Sequence
 from pathlib import Path
+from typing import NamedTuple
 
-KNOWN_MINORS = range(11, 17)
+KNOWN_MINORS = range(8, 17)
 _FIRST_CXX20_MINOR = 12
 
 
@@ -21,9 +24,34 @@ class ShimError(Exception):
     """The text completes "because ..."."""
 
 
+class Target(NamedTuple):
+    """A PyTorch to compile against."""
+
+    torch: Path
+    minor: int
+    cuda_homes: tuple[Path, ...]
+
+
+def installed() -> Target:
+    """PyTorch's wheels lack CUDA's headers, so those of its dependencies or a toolkit are used."""
+    packages = torch_dir().parent
+    homes = [packages / "nvidia" / name for name in ("cu13", "cuda_runtime", "cublas", "cuda_cccl")]
+    homes += [packages / "triton/backends/nvidia", Path(os.getenv("CUDA_HOME", "/usr/local/cuda"))]
+    return Target(torch_dir(), known_minor(), tuple(homes))
+
+
+def prebuilt_name(torch: Path, cuda_major: int | None = None) -> str:
+    """A wheel's shim serves the builds of one commit. A nightly or a vendor's fork has another."""
+    facts = runpy.run_path(str(torch / "version.py"))
+    release = facts["__version__"].partition("+")[0]
+    cuda = cuda_major or str(facts["cuda"]).partition(".")[0]
+    return f"torch-{release}-{facts['git_version'][:12]}-cu{cuda}.so"
+
+
 def find(package: Path) -> Path | None:
     name = _file_name(package)
-    return next(filter(Path.exists, [package / "lib" / name, _cache() / name]), None)
+    places = [package / "lib" / name, package / "lib" / prebuilt_name(torch_dir()), _cache() / name]
+    return next(filter(Path.exists, places), None)
 
 
 def find_or_build(package: Path) -> Path:
@@ -43,35 +71,32 @@ def build(project: Path, library_dir: Path, directory: Path) -> Path:
                 file=sys.stderr,
                 flush=True,
             )
-            partial = shim.with_suffix(".partial")
-            libraries = [f"-L{torch_dir() / 'lib'}", "-lc10", "-lc10_cuda", "-ltorch_cpu"]
-            pool = [f"-L{library_dir}", "-lmillpond"]
-            compile_shim(project, ["-shared", "-o", str(partial), *libraries, *pool])
-            partial.rename(shim)
+            link(project, installed(), library_dir, shim.with_suffix(".partial"))
+            shim.with_suffix(".partial").rename(shim)
     return shim
 
 
-def flags(project: Path, torch_include: Path, minor: int) -> list[str]:
-    """PyTorch's wheels lack CUDA's headers, so those of its dependencies or a toolkit are used."""
-    nvidia = torch_dir().parent / "nvidia"
-    cuda_homes = [nvidia / "cu13", nvidia / "cuda_runtime", nvidia / "cublas", nvidia / "cuda_cccl"]
-    cuda_homes += [torch_dir().parent / "triton/backends/nvidia"]
-    cuda_homes += [Path(os.environ.get("CUDA_HOME", "/usr/local/cuda"))]
+def link(
+    project: Path, target: Target, library_dir: Path, shim: Path, more: Sequence[str] = ()
+) -> None:
+    libraries = [f"-L{target.torch / 'lib'}", "-lc10", "-lc10_cuda", "-ltorch_cpu"]
+    pool = [f"-L{library_dir}", "-lmillpond"]
+    compile_shim(project, target, ["-shared", "-o", str(shim), *libraries, *pool, *more])
+
+
+def flags(project: Path, target: Target) -> list[str]:
     return [
-        f"-std=c++{20 if minor >= _FIRST_CXX20_MINOR else 17}",
-        f"-DMILLPOND_TORCH_MINOR={minor}",
+        f"-std=c++{20 if target.minor >= _FIRST_CXX20_MINOR else 17}",
+        f"-DMILLPOND_TORCH_MINOR={target.minor}",
         f"-I{project / 'include'}",
-        f"-isystem{torch_include}",
-        *(f"-isystem{home / 'include'}" for home in cuda_homes),
+        *(f"-isystem{home / 'include'}" for home in (target.torch, *target.cuda_homes)),
     ]
 
 
-def compile_shim(project: Path, more: list[str], torch: tuple[Path, int] | None = None) -> None:
-    """`torch` is the include directory and minor version of another PyTorch than this one."""
-    include, minor = torch or (torch_dir() / "include", known_minor())
+def compile_shim(project: Path, target: Target, more: list[str]) -> None:
     command = [
         *shlex.split(os.environ.get("CXX") or "c++"),
-        *flags(project, include, minor),
+        *flags(project, target),
         *["-O2", "-fPIC", "-fno-plt", "-fvisibility=hidden"],
         *[f"-I{project / 'shims/torch'}", "-xc++", "-"],
         *more,
