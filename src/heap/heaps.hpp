@@ -33,6 +33,14 @@ class Heaps {
     }
     return block;
   }
+  /// The private heap with a mapped or paused page at `address`, or null.
+  Heap* paged_private_heap_at(Address address) {
+    Heap* heap = nullptr;
+    pages_.for_each_under({address, 1}, [&](PageId page) { heap = find(pages_[page].heap); });
+    const bool is_it =
+        heap != nullptr && heap->kind() == Heap::kPrivate && heap->source()->traits().is_paged;
+    return is_it ? heap : nullptr;
+  }
   template <class Visit>
   void for_each_block(const Visit& visit) {
     for_each([&](const Heap& heap) {

@@ -1,7 +1,7 @@
 #include "intercept/memory.hpp"
 
 #include "intercept/loaded_objects.hpp"
-#include "intercept/serving.hpp"
+#include "intercept/ranges.hpp"
 #include "intercept/state.hpp"
 #include "intercept/streams.hpp"
 
@@ -160,6 +160,8 @@ cu::Result create_handle(const Call& call, cu::Allocation* handle, std::size_t s
 }
 
 cu::Result retain_handle(const Call& call, cu::Allocation* handle, void* address) {
+  // As for memory from cuMemAlloc. A caller would take the page for the range that the tap gives.
+  if (allocation_at(reinterpret_cast<cu::Pointer>(address))) return cu::kInvalidValue;
   const cu::Result result = call.forward();
   if (result != cu::kSuccess) return result;
   attempt([&] { outside().add_handle(*handle, reinterpret_cast<core::Address>(address)); });

@@ -41,12 +41,13 @@ class ServedBlocks {
     return removed ? std::optional(removed.mapped()) : std::nullopt;
   }
 
-  std::optional<core::Range> range_at(cu::Pointer pointer) {
+  std::optional<PooledAllocation> at(cu::Pointer pointer) {
     const std::lock_guard guard(mutex_);
     const auto above = blocks_.upper_bound(pointer);
     if (above == blocks_.begin()) return {};
-    const core::Range range{std::prev(above)->first, std::prev(above)->second.size};
-    return range.contains(pointer) ? std::optional(range) : std::nullopt;
+    const auto& [begin, block] = *std::prev(above);
+    if (pointer - begin >= block.size) return {};
+    return PooledAllocation{block.context.gpu, {begin, block.size}};
   }
 
   /// Stream-ordered blocks belong to no context, and stay.
@@ -165,14 +166,7 @@ std::optional<cu::Result> take_back(cu::Pointer pointer, std::optional<cu::Strea
   return result;
 }
 
-cu::Result get_address_range(const Call& call, cu::Pointer* base, std::size_t* size,
-                             cu::Pointer pointer) {
-  const std::optional<core::Range> block = served().range_at(pointer);
-  if (!block) return call.forward();
-  if (base != nullptr) *base = block->begin;
-  if (size != nullptr) *size = block->size;
-  return cu::kSuccess;
-}
+std::optional<PooledAllocation> served_at(cu::Pointer pointer) { return served().at(pointer); }
 
 cu::Result enable_peer_access(const Call& call, cu::Context owner) {
   const cu::Result result = call.forward();

@@ -15,8 +15,12 @@ std::optional<cu::Result> serve(cu::Pointer* pointer, core::Bytes size,
 /// As cuMemFree, or with a stream as cuMemFreeAsync.
 std::optional<cu::Result> take_back(cu::Pointer pointer, std::optional<cu::Stream> stream = {});
 
-cu::Result get_address_range(const Call& call, cu::Pointer* base, std::size_t* size,
-                             cu::Pointer pointer);
+struct PooledAllocation {
+  int gpu;
+  core::Range range;
+};
+std::optional<PooledAllocation> served_at(cu::Pointer pointer);
+
 /// These two also open the pool's pages, which the driver's calls do not cover.
 cu::Result enable_peer_access(const Call& call, cu::Context owner);
 cu::Result set_pool_access(const Call& call, cu::MemoryPool pool, const cu::Access* access,

@@ -7,9 +7,10 @@
 
 #include "base/error.hpp"
 #include "intercept/contexts.hpp"
+#include "intercept/ipc.hpp"
 #include "intercept/loaded_objects.hpp"
 #include "intercept/memory.hpp"
-#include "intercept/serving.hpp"
+#include "intercept/ranges.hpp"
 #include "intercept/state.hpp"
 #include "intercept/streams.hpp"
 
@@ -83,8 +84,15 @@ std::span<const Tapped> tapped_functions() {
       tap<"cuMemRelease", release_handle>(),
       tap<"cuMemMap", map_handle, uint64_t>(),
       tap<"cuMemUnmap", unmap_range>(),
-      tap<"cuMemGetAddressRange_v2", get_address_range>(),
       tap<"cuMemPoolSetAccess", set_pool_access>(),
+
+      tap<"cuMemGetAddressRange_v2", get_address_range>(),
+      tap<"cuPointerGetAttribute", get_attribute>(),
+      tap<"cuPointerGetAttributes", get_attributes>(),
+      tap<"cuIpcGetMemHandle", get_ipc_handle>(),
+      tap<"cuIpcOpenMemHandle", open_ipc_handle, unsigned>(),
+      tap<"cuIpcOpenMemHandle_v2", open_ipc_handle, unsigned>(),
+      tap<"cuIpcCloseMemHandle", close_ipc_handle>(),
 
       tap<"cuStreamCreate", create_stream, unsigned>(),
       tap<"cuStreamCreateWithPriority", create_stream, unsigned, int>(),

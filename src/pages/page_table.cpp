@@ -14,6 +14,19 @@ Bytes PageTable::paused_by(HeapId heap) const {
   return found != paused_by_heap_.end() ? found->second : 0;
 }
 
+Range PageTable::run_at(Address address, Range bounds) const {
+  Range run;
+  for_each_under(bounds, [&](PageId page) {
+    const Range home = pages_[page].home;
+    if (home.begin == run.end()) {
+      run.size += home.size;
+    } else if (home.begin <= address) {
+      run = home;
+    }
+  });
+  return run;
+}
+
 bool PageTable::contains(Address address) const {
   const auto home = homes_.upper_bound(address);
   const auto view = views_.upper_bound(address);

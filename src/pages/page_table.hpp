@@ -52,6 +52,8 @@ class PageTable {
   void for_each_view(const Visit& visit) const {
     for (const auto& [end, view] : views_) visit(view.addresses);
   }
+  /// The pages within `bounds` that lie side by side with the one whose home has `address`.
+  [[nodiscard]] Range run_at(Address address, Range bounds) const;
   /// Whether the address is in a page's home or in a view.
   [[nodiscard]] bool contains(Address address) const;
   /// Calls `visit` with each page under a range of a block, and the addresses at which the block

@@ -103,8 +103,12 @@ void Pool::pause(const Pause& order) {
 void Pool::refuse_if_frozen(Address shared) {
   const Locked locked(lock_);
   const Block* block = heaps_.block_at(shared);
-  if (block == nullptr || !block->lane->heap().lies_on_frozen_pages(*block)) return;
-  fail(MILLPOND_UNSUPPORTED, "a block of ", format_size(block->requested),
+  const Heap* heap = heaps_.paged_private_heap_at(shared);
+  const bool is_frozen = block != nullptr ? block->lane->heap().lies_on_frozen_pages(*block)
+                                          : heap != nullptr && heap->is_frozen();
+  if (!is_frozen) return;
+  fail(MILLPOND_UNSUPPORTED,
+       block != nullptr ? "a block of " + format_size(block->requested) : "a private pool",
        " cannot be paused, because another process has it open, or has been sent it. Drop it there "
        "first, or call millpond.cancel_shares()");
 }

@@ -251,4 +251,26 @@ std::optional<Backing> Pool::backing_of(Range range) {
   return pages_.backing_of(range, block->view);
 }
 
+std::optional<Range> Pool::allocation_at(Address address) {
+  const Locked locked(lock_);
+  if (const Heap* heap = heaps_.paged_private_heap_at(address)) {
+    return pages_.run_at(address, *heap->regions().at(address));
+  }
+  const Block* block = heaps_.block_at(address);
+  if (block == nullptr || !block->lane->heap().source()->traits().is_paged) return {};
+  return Range{block->begin, block->size};
+}
+
+std::optional<Backing> Pool::backing_of_allocation(Range range) {
+  {
+    const Locked locked(lock_);
+    if (const Heap* heap = heaps_.paged_private_heap_at(range.begin)) {
+      if (heap->is_frozen()) heap->refuse_as_paused("the private pool");
+      const Range run = pages_.run_at(range.begin, *heap->regions().at(range.begin));
+      return range.end() <= run.end() ? pages_.backing_of(range, nullptr) : std::nullopt;
+    }
+  }
+  return backing_of(range);
+}
+
 }  // namespace millpond::core

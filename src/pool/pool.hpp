@@ -36,6 +36,11 @@ class Pool {
   bool record_peer_stream(Address address, const HeldStream& stream) WITHOUT_LOCK;
   std::optional<millpond_block> find(Address address) WITHOUT_LOCK;
   std::optional<Backing> backing_of(Range range) WITHOUT_LOCK;
+  /// What stands for one allocation of the driver's, on mapped pages: a block or, since a graph
+  /// still uses the blocks that its capture has freed, a run of a private pool's pages.
+  std::optional<Range> allocation_at(Address address) WITHOUT_LOCK;
+  /// As `backing_of`, for any part of such an allocation too.
+  std::optional<Backing> backing_of_allocation(Range range) WITHOUT_LOCK;
 
   // ---- Streams, private pools and limits (controls.cpp)
 

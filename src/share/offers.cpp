@@ -9,6 +9,23 @@ namespace {
 /// Leaves room in a message for the rest of the parcel.
 constexpr std::size_t kMostPages = Message::kMostBytes / sizeof(std::uint64_t) - 2048;
 
+void check_page_count(const Backing& backing) {
+  if (backing.pages.size() > kMostPages) {
+    fail(MILLPOND_UNSUPPORTED, "an array on more than ", kMostPages, " pages cannot be shared");
+  }
+}
+
+Backing backing_of_range(int device, Range range) {
+  Pool* pool = Process::get().existing(device);
+  std::optional<Backing> backing;
+  if (pool != nullptr && range.size > 0 && range.end() > range.begin) {
+    backing = pool->backing_of_allocation(range);
+  }
+  if (!backing) fail(MILLPOND_INVALID_ARGUMENT, "the pool has no such memory to share");
+  check_page_count(*backing);
+  return *std::move(backing);
+}
+
 }  // namespace
 
 std::optional<Backing> backing_of(const Array& array) {
@@ -22,12 +39,12 @@ std::optional<Backing> backing_of(const Array& array) {
 Offer Offers::describe(Array& array, const Secret& sender) {
   const std::optional<Backing> backing = backing_of(array);
   if (!backing) fail(MILLPOND_UNREPRESENTABLE, "memory that is not the pool's cannot be shared");
-  if (backing->pages.size() > kMostPages) {
-    fail(MILLPOND_UNSUPPORTED, "an array on more than ", kMostPages, " pages cannot be shared");
-  }
+  check_page_count(*backing);
   const Layout& layout = array.layout();
   const millpond_dl_tensor& tensor = layout.tensor();
-  Offer offer{.handle = Handle::make(sender, *layout.device()), .device = *layout.device()};
+  Offer offer{.handle = Handle::make(sender, *layout.device()),
+              .device = *layout.device(),
+              .memory = {layout.data(), layout.bytes()}};
   offer.parcel = {.header = {tensor.dtype, 0, layout.flags(), layout.data() - backing->begin},
                   .shape = {tensor.shape, tensor.shape + tensor.ndim},
                   .strides = {tensor.strides, tensor.strides + tensor.ndim},
@@ -51,20 +68,57 @@ Handle Offers::add(Array& array, std::uint32_t opens, const Secret& sender) {
   offer->array.reset(&array);
 
   const std::lock_guard guard(mutex_);
+  const OfferRef shared = enter(std::move(offer));
+  waiting_[shared->handle.number] = {shared, opens};
+  return shared->handle;
+}
+
+OfferRef Offers::enter(std::unique_ptr<Offer> offer) {
   offer->handle.number = ++last_number_;
   offer->handle.seal();
-  bytes_[offer->device] += array.layout().bytes();
-  blocks_[last_number_] = {offer->device, array.layout().data()};
-  const OfferRef shared(offer.release(),
-                        [this](const Offer* last) { dropper_.push([=, this] { retire(last); }); });
-  waiting_[last_number_] = {shared, opens};
-  return shared->handle;
+  bytes_[offer->device] += offer->memory.size;
+  blocks_[last_number_] = {offer->device, offer->memory.begin};
+  return {offer.release(),
+          [this](const Offer* last) { dropper_.push([=, this] { retire(last); }); }};
+}
+
+RangeHandle Offers::name_range(int device, Range range, const Secret& sender) {
+  const Backing backing = backing_of_range(device, range);
+  BeforeExit::arm(true);
+  return {.device = static_cast<std::uint16_t>(device),
+          .sender = sender,
+          .token = range_token_,
+          .range = range,
+          .digest = RangeHandle::digest_of(backing)};
+}
+
+OfferRef Offers::open(const RangeHandle& handle) {
+  // In the same time wherever they differ.
+  if (((handle.token[0] ^ range_token_[0]) | (handle.token[1] ^ range_token_[1])) != 0) {
+    fail(MILLPOND_INVALID_ARGUMENT, "the handle is altered");
+  }
+  auto offer = std::make_unique<Offer>(Offer{.device = handle.device, .memory = handle.range});
+  Offer& filled = *offer;
+  // It is listed first, so that a pause either sees it or has frozen the pages by now.
+  std::unique_lock guard(mutex_);
+  OfferRef listed = enter(std::move(offer));
+  guard.unlock();
+  const Backing backing = backing_of_range(handle.device, handle.range);
+  if (RangeHandle::digest_of(backing) != handle.digest) {
+    fail(MILLPOND_INVALID_ARGUMENT, "the handle is stale: its memory was freed or paused");
+  }
+  filled.pages = pages_.pin(handle.device, backing);
+  filled.parcel = {.header = {{MILLPOND_DL_UINT, 8, 1}, 0, 0, handle.range.begin - backing.begin},
+                   .shape = {static_cast<std::int64_t>(handle.range.size)},
+                   .strides = {1},
+                   .pages = PageList::of(backing)};
+  return listed;
 }
 
 void Offers::retire(const Offer* offer) {
   const BeforeExit scope;
   const int device = offer->device;
-  const Bytes bytes = offer->array->layout().bytes();
+  const Bytes bytes = offer->memory.size;
   const std::uint64_t number = offer->handle.number;
   delete offer;
   const std::lock_guard guard(mutex_);

@@ -5,6 +5,7 @@
 #include "device/host/worker.hpp"
 #include "exchange/array.hpp"
 #include "share/parcel.hpp"
+#include "share/range_handle.hpp"
 #include "share/shared_pages.hpp"
 
 namespace millpond::core {
@@ -13,7 +14,8 @@ namespace millpond::core {
 struct Offer {
   Handle handle;
   int device = 0;
-  Array::Ref array;
+  Range memory;      ///< An address in it, and the bytes that count as shared.
+  Array::Ref array;  ///< Null for a range, which its sender must keep alive itself.
   std::unique_ptr<SharedPages::Pin> pages;
   Parcel parcel;
 };
@@ -34,6 +36,10 @@ class Offers {
   OfferRef open(const Handle& handle);
   void cancel(const Handle& handle);
   void cancel_all();
+  /// `range` lies in one block, or in what Pool::allocation_at has given.
+  RangeHandle name_range(int device, Range range, const Secret& sender);
+  /// Throws unless the range still has the pages that it had then.
+  OfferRef open(const RangeHandle& handle);
   Bytes bytes(int device);
   void list_blocks(int device, std::vector<Address>& blocks);
 
@@ -44,11 +50,14 @@ class Offers {
   };
 
   Offer describe(Array& array, const Secret& sender);
+  /// Needs the mutex.
+  OfferRef enter(std::unique_ptr<Offer> offer);
   void retire(const Offer* offer);
 
   Counters& counters_;
   SharedPages& pages_;
   Worker& dropper_;
+  const Secret range_token_ = make_secret();
   std::mutex mutex_;
   std::uint64_t last_number_ = 0;
   std::unordered_map<std::uint64_t, Waiting> waiting_;

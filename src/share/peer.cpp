@@ -155,7 +155,16 @@ Peer::Peer(const Secret& name)
 
 Array::Ref Peer::open(const Handle& handle, StreamHandle stream) {
   const BlockingScope blocking;
-  return Visit(handle.sender)->receive(handle, stream);
+  return Visit(handle.sender)
+      ->receive(
+          Request::kOpen, handle, [&] { return handle.device(); }, stream);
+}
+
+Array::Ref Peer::open(const RangeHandle& handle, int device) {
+  const BlockingScope blocking;
+  return Visit(handle.sender)
+      ->receive(
+          Request::kOpenRange, handle, [=] { return device; }, StreamHandle::kLegacy);
 }
 
 void Peer::cancel(const Handle& handle) {
@@ -221,14 +230,16 @@ Mappings::Use Peer::map(Pool& pool, const PageList& pages, const Permit& permit)
   });
 }
 
-Array::Ref Peer::receive(const Handle& handle, StreamHandle stream) {
+template <class AnyHandle>
+Array::Ref Peer::receive(Request kind, const AnyHandle& handle,
+                         const std::function<int()>& find_device, StreamHandle stream) {
   auto turn = take_turn();
   const Permit permit{.loan = link_.next_sequence()};
   auto received = std::make_unique<Received>(*this);
   received->held().loan = permit.loan;
-  Message reply = link_.ask(Request::kOpen, handle);
+  Message reply = link_.ask(kind, handle);
   const Parcel parcel = Parcel::take_from(reply);
-  const int device = handle.device();
+  const int device = find_device();
   Layout layout({.device = dl_device_of(device),
                  .ndim = static_cast<int>(parcel.shape.size()),
                  .dtype = parcel.header.dtype,

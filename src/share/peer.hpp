@@ -5,6 +5,7 @@
 
 #include "share/link.hpp"
 #include "share/mappings.hpp"
+#include "share/range_handle.hpp"
 #include "share/receiving.hpp"
 
 namespace millpond::core {
@@ -16,6 +17,8 @@ class Peer {
   /// The array of a handle that another process made.
   static Array::Ref open(const Handle& handle, StreamHandle stream);
   static void cancel(const Handle& handle);
+  /// The bytes of a range, for `device`, which may be a peer of the one that has them.
+  static Array::Ref open(const RangeHandle& handle, int device);
 
   /// The bytes of an export. `part` counts from its first page.
   static Array::Ref open(const SendNote& note, const PageList& pages, Range part,
@@ -44,7 +47,9 @@ class Peer {
   /// Needs the turn.
   Mappings::Use map(Pool& pool, const PageList& pages, const Permit& permit);
 
-  Array::Ref receive(const Handle& handle, StreamHandle stream);
+  template <class AnyHandle>
+  Array::Ref receive(Request kind, const AnyHandle& handle, const std::function<int()>& find_device,
+                     StreamHandle stream);
   Array::Ref receive(const SendNote& note, const PageList& pages, Range part,
                      const CurrentStream& current);
   void pass_over(const SendNote& note, const CurrentStream& current);

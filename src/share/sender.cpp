@@ -135,8 +135,10 @@ bool Sender::answer(Receiver& receiver) {
 bool Sender::fill_reply(Receiver& receiver, Request kind, std::uint64_t sequence, Message& request,
                         Message& reply) {
   switch (kind) {
-    case Request::kOpen: {
-      const OfferRef offer = offers_.open(request.take<Handle>());
+    case Request::kOpen:
+    case Request::kOpenRange: {
+      const OfferRef offer = kind == Request::kOpen ? offers_.open(request.take<Handle>())
+                                                    : offers_.open(request.take<RangeHandle>());
       receiver.loans.emplace(sequence, Lent::of(offer));
       offer->parcel.put_into(reply);
       return true;

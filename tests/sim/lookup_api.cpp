@@ -13,7 +13,7 @@ struct Version {
 };
 
 /// The newest of each name comes first.
-constexpr std::array<Version, 28> kVersions{
+constexpr std::array<Version, 33> kVersions{
     {{"cuInit", 2000, "cuInit"},
      {"cuGetProcAddress", 12000, "cuGetProcAddress_v2"},
      {"cuGetProcAddress", 11030, "cuGetProcAddress"},
@@ -30,6 +30,11 @@ constexpr std::array<Version, 28> kVersions{
      {"cuMemMap", 10020, "cuMemMap"},
      {"cuMemUnmap", 10020, "cuMemUnmap"},
      {"cuMemGetAddressRange", 3020, "cuMemGetAddressRange_v2"},
+     {"cuPointerGetAttribute", 4000, "cuPointerGetAttribute"},
+     {"cuPointerGetAttributes", 7000, "cuPointerGetAttributes"},
+     {"cuIpcGetMemHandle", 4010, "cuIpcGetMemHandle"},
+     {"cuIpcOpenMemHandle", 11000, "cuIpcOpenMemHandle_v2"},
+     {"cuIpcCloseMemHandle", 4010, "cuIpcCloseMemHandle"},
      {"cuMemPoolSetAccess", 11020, "cuMemPoolSetAccess"},
      {"cuStreamCreate", 2000, "cuStreamCreate"},
      {"cuStreamCreateWithPriority", 5050, "cuStreamCreateWithPriority"},

@@ -51,6 +51,20 @@ const std::pair<const Address, Mapping>& mapping_at(const Machine& sim, Address 
   return *std::prev(sim.mappings.upper_bound(address));
 }
 
+/// A mapped page's range is that of its reservation.
+void describe(const Machine& sim, void* value, int attribute, Address address) {
+  const auto& [begin, mapping] = mapping_at(sim, address);
+  Range range{begin, mapping.size};
+  for (const auto& [first, size] : sim.reservations) {
+    if (Range{first, size}.contains(address)) range = {first, size};
+  }
+  if (attribute == cu::kPointerRangeStart || attribute == cu::kPointerRangeSize) {
+    *static_cast<Address*>(value) = attribute == cu::kPointerRangeStart ? range.begin : range.size;
+  } else {
+    *static_cast<int*>(value) = mapping.memory->device;
+  }
+}
+
 }  // namespace
 
 SIM_API cuMemGetInfo_v2(std::size_t* free, std::size_t* total) {
@@ -249,9 +263,14 @@ SIM_API cuMemcpyDtoHAsync_v2(void* to, cu::Pointer from, std::size_t size, cu::S
   });
 }
 
-SIM_API cuPointerGetAttribute(void* value, int /*attribute*/, cu::Pointer pointer) {
+SIM_API cuPointerGetAttribute(void* value, int attribute, cu::Pointer pointer) {
+  return call(__func__, kMayFail, [&](Machine& sim) { describe(sim, value, attribute, pointer); });
+}
+
+SIM_API cuPointerGetAttributes(unsigned count, const int* attributes, void** values,
+                               cu::Pointer pointer) {
   return call(__func__, kMayFail, [&](Machine& sim) {
-    *static_cast<int*>(value) = mapping_at(sim, pointer).second.memory->device;
+    for (unsigned at = 0; at < count; ++at) describe(sim, values[at], attributes[at], pointer);
   });
 }
 

@@ -62,6 +62,8 @@ constexpr int kReadWrite = 3;
 constexpr int kPoolReserved = 5;
 constexpr int kPoolUsed = 7;
 constexpr int kPointerDeviceOrdinal = 9;
+constexpr int kPointerRangeStart = 11;
+constexpr int kPointerRangeSize = 12;
 
 using Context = struct OpaqueContext*;
 using Stream = struct OpaqueStream*;

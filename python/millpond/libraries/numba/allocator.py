@@ -108,9 +108,11 @@ class _MemoryManager(cuda.HostOnlyCUDAMemoryManager):  # type: ignore[misc]
 
     def get_ipc_handle(self, memory: Any) -> Any:
         is_pooled = _native.pool_of(int(memory.handle)) is not None
-        if is_pooled and _native.device_info(gpu_of(self.context))[2]:
+        is_tapped = _native.tap_info()[0] == "in force"
+        if is_pooled and not is_tapped and _native.device_info(gpu_of(self.context))[2]:
             raise NotImplementedError(
-                "Numba's IPC handles need MILLPOND=backing=malloc; or use millpond.share(array)"
+                "Numba's IPC handles need MILLPOND=backing=malloc, or MILLPOND=native=watch in "
+                "both processes; or use millpond.share(array)"
             )
         return cuda.GetIpcHandleMixin.get_ipc_handle(self, memory)
 
