@@ -42,6 +42,7 @@ nav:
       - streams.md
       - exchange.md
       - pausing.md
+      - pinned.md
       - sharing.md
       - neighbours.md
       - inspecting.md

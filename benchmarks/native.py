@@ -1,7 +1,6 @@
 """Time a library that has no adapter, on the stock allocators and through the driver tap."""
 
 import ctypes
-import json
 import os
 import statistics
 import subprocess
@@ -9,6 +8,7 @@ import sys
 import tempfile
 from pathlib import Path
 
+import apart
 import torch
 from report import Report, spread
 
@@ -44,18 +44,16 @@ def measure(path: str, size: int | None) -> float:
     return float(step(ctypes.c_size_t(size)) if size else step())
 
 
-def in_new_process(library: Path, size: int | None, settings: str) -> float:
-    command = [sys.executable, __file__, json.dumps([str(library), size])]
-    return float(subprocess.check_output(command, env={**os.environ, "MILLPOND": settings}))
-
-
 def main() -> int:
     report, rows = Report(torch.cuda.get_device_name()), []
     with tempfile.TemporaryDirectory() as folder:
         build(library := Path(folder) / "native.so")
         for case, (mode, size, target) in CASES.items():
             pairs = [
-                [in_new_process(library, size, settings) for settings in ("off", f"native={mode}")]
+                [
+                    apart.call(settings, measure, str(library), size)
+                    for settings in ("off", f"native={mode}")
+                ]
                 for _ in range(ROUNDS)
             ]
             speedups = [stock / ours for stock, ours in pairs]
@@ -69,6 +67,4 @@ def main() -> int:
 
 
 if __name__ == "__main__":
-    if len(sys.argv) == 1:
-        sys.exit(main())
-    print(measure(*json.loads(sys.argv[1])))
+    sys.exit(main())

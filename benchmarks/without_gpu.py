@@ -1,9 +1,11 @@
 """The benchmarks that need no GPU. A whole run rewrites their tables in docs/benchmarks.md."""
 
 import argparse
+import functools
 import lzma
 import os
 import re
+import statistics
 import subprocess
 import sys
 import tempfile
@@ -12,8 +14,10 @@ import timeit
 from collections.abc import Callable
 from pathlib import Path
 
+import apart
 import churn
-from report import Report
+import pinned_sizes
+from report import Report, spread
 from scaling import add_table, step_times
 
 import millpond
@@ -43,12 +47,17 @@ def traces(report: Report, options: argparse.Namespace) -> None:
     report.table("Replayed traces", rows)
 
 
-def rules(report: Report, options: argparse.Namespace) -> None:
+def built(target: str) -> Path:
+    """The folder that has this target of the tests."""
     build = HERE.parent / "build/ablation"
     subprocess.run(["cmake", "-S", HERE.parent, "-B", build, "-DMILLPOND_TESTS=ON"], check=True)
     jobs = f"-j{os.cpu_count()}"
-    subprocess.run(["cmake", "--build", build, jobs, "--target", "ablation"], check=True)
-    report.table("Rules turned off", rule_rows(build / "tests/ablation"))
+    subprocess.run(["cmake", "--build", build, jobs, "--target", target], check=True)
+    return build / "tests"
+
+
+def rules(report: Report, options: argparse.Namespace) -> None:
+    report.table("Rules turned off", rule_rows(built("ablation") / "ablation"))
 
 
 def rule_rows(program: Path) -> list[dict[str, str]]:
@@ -77,6 +86,43 @@ def scaling(report: Report, options: argparse.Namespace) -> None:
     subprocess.run([*compiler, HERE / "scaling.cpp", "-o", library, *flags], check=True)
     rounds = [step_times(str(library), _native.DRY, 16 * MIB) for _ in range(5)]
     add_table(report, "One allocate and free through the C ABI, on the dry device, ns", rounds)
+
+
+def holes(report: Report, options: argparse.Namespace) -> None:
+    def misfit(holes: int) -> float:
+        """Every request is kept, so that none leaves a hole for the next."""
+        _native.reset_dry()
+        request = functools.partial(_native.allocate, _native.DRY)
+        blocks = [request(2 * MIB, _native.LEGACY, "holes") for _ in range(2 * holes)]
+        for block in blocks[::2]:
+            _native.free(block)
+        times = timeit.repeat(lambda: request(16 * MIB, _native.LEGACY, "holes"), number=500)
+        return min(times) / 500 * 1e9
+
+    pairs = [(misfit(2000), misfit(200_000)) for _ in range(5)]
+    ratios = [many / few for few, many in pairs]
+    report.expect(statistics.median(ratios) <= 3, "a request beside many holes")
+    few, many = (spread(list(times), ",.0f") for times in zip(*pairs, strict=True))
+    row = {"2,000 holes": few, "200,000 holes": many, "Ratio": spread(ratios, ".1f")}
+    report.table("A request that fits no hole, from Python on the dry device, ns", [row])
+
+
+def pinned(report: Report, options: argparse.Namespace) -> None:
+    driver, rows = built("millpond_sim") / "libmillpond_sim.so", []
+    for case in pinned_sizes.CASES:
+        stats = apart.call(f"driver={driver}", pinned_sizes.on_the_pool, case)
+        live, held = stats.peak_live_bytes, stats.peak_held_bytes
+        report.expect(held <= 1.05 * live + 64 * MIB, f"pinned: {case}")
+        rows.append(
+            {
+                "Buffers": case,
+                "Peak live, MiB": f"{live / MIB:,.0f}",
+                "Powers of two": f"{pinned_sizes.held_by_powers_of_two(case) / live:.2f}",
+                "millpond": f"{held / live:.2f}",
+                "Segments made": f"{stats.pages_mapped:,}",
+            }
+        )
+    report.table("Pinned memory: peak held / peak live", rows)
 
 
 def recording(report: Report, options: argparse.Namespace) -> None:
@@ -146,7 +192,8 @@ def changing_sizes(report: Report, options: argparse.Namespace) -> None:
 
 
 PARTS = {
-    part.__name__: part for part in (changing_sizes, long_traces, traces, rules, recording, scaling)
+    part.__name__: part
+    for part in (changing_sizes, long_traces, traces, rules, recording, scaling, holes, pinned)
 }
 
 

@@ -3,15 +3,11 @@
 #ifndef MILLPOND_PAUSE_H
 #define MILLPOND_PAUSE_H
 
-#include "millpond/millpond.h"
+#include "millpond/pinned.h"
 
 #ifdef __cplusplus
 extern "C" {
 #endif
-
-/* In place of a device, for millpond_get_stats, millpond_reset_peaks, millpond_set_limit,
- * millpond_trim and millpond_trim_to: the host memory that holds the copies of paused pages. */
-#define MILLPOND_PINNED (-3)
 
 /* What this thread allocates from now on has this tag, and lies on pages of that tag's own. So does
  * a graph or private pool whose first block it allocates. NULL is no tag. */

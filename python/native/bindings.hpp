@@ -42,6 +42,7 @@ void bind_arrays(nb::module_& module);
 void bind_capsules(nb::module_& module);
 void bind_exchange_table(nb::module_& module);
 void bind_pausing(nb::module_& module);
+void bind_pinned(nb::module_& module);
 void bind_sharing(nb::module_& module);
 void bind_neighbours(nb::module_& module);
 void bind_xla(nb::module_& module);

@@ -109,6 +109,14 @@ int for_c_caller(const Body& body) {
   return -1;
 }
 
+/// The result of a call whose last argument receives it.
+template <class Result, class Function, class... Arguments>
+Result result_of(Function function, Arguments... arguments) {
+  Result result{};
+  check(function(arguments..., &result));
+  return result;
+}
+
 /// Tries again after a garbage collection, as CuPy's own pool does: cycles may hold arrays.
 template <class Allocate>
 millpond_status with_collection(const Allocate& allocate) {

@@ -11,6 +11,7 @@ NB_MODULE(_native, module) {
   bind_capsules(module);
   bind_exchange_table(module);
   bind_pausing(module);
+  bind_pinned(module);
   bind_sharing(module);
   bind_neighbours(module);
   bind_xla(module);

@@ -39,7 +39,6 @@ bool read_paused(Handle address, std::size_t size, Handle to) {
 }  // namespace
 
 void bind_pausing(nb::module_& module) {
-  module.attr("PINNED") = MILLPOND_PINNED;
   module.def("current_tag", []() -> std::optional<std::string> {
     const char* tag = millpond_current_tag();
     return tag != nullptr ? std::optional(tag) : std::nullopt;

@@ -48,14 +48,6 @@ nb::list devices_in_use() {
   return found;
 }
 
-/// The result of a call whose last argument receives it.
-template <class Result, class Function, class... Arguments>
-Result result_of(Function function, Arguments... arguments) {
-  Result result{};
-  check(function(arguments..., &result));
-  return result;
-}
-
 std::intptr_t allocate_bytes(int device, std::size_t size, Handle stream,
                              const char* library_name) {
   const millpond_library library = library_named(library_name);

@@ -1,6 +1,7 @@
 #include "millpond/inspect.h"
 
 #include "abi/boundary.hpp"
+#include "intercept/memory.hpp"
 
 namespace millpond::abi {
 
@@ -33,6 +34,7 @@ millpond_status millpond_start_recording(const char* path, unsigned flags) {
       fail(MILLPOND_INVALID_ARGUMENT, "unknown flags in ", flags);
     }
     Process::get().start_recording(path, flags);
+    intercept::outside().record_all();
   });
 }
 

@@ -1,4 +1,5 @@
 #include "abi/boundary.hpp"
+#include "pool/pinned_buffers.hpp"
 #include "share/sender.hpp"
 
 namespace millpond::abi {
@@ -53,7 +54,9 @@ millpond_status millpond_trim(int device) { return millpond_trim_to(device, 0); 
 
 millpond_status millpond_trim_to(int device, uint64_t bytes) {
   return guarded([&] {
-    device == MILLPOND_PINNED ? Process::get().trim_pinned(bytes) : pool_of(device).trim(bytes);
+    if (device != MILLPOND_PINNED) return pool_of(device).trim(bytes);
+    PinnedBuffers::get().collect();
+    Process::get().trim_pinned(bytes);
   });
 }
 
@@ -63,7 +66,10 @@ millpond_status millpond_available(int device, uint64_t* bytes) {
 
 millpond_status millpond_get_stats(int device, millpond_stats* stats) {
   return guarded([&] {
-    if (device == MILLPOND_PINNED) return fill(stats, Process::pinned().stats());
+    if (device == MILLPOND_PINNED) {
+      PinnedBuffers::get().collect();
+      return fill(stats, Process::pinned().stats());
+    }
     millpond_stats found = pool_of(device).stats();
     found.shared_bytes = Sender::shared_bytes(device);
     fill(stats, found);

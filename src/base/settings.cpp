@@ -46,6 +46,8 @@ void apply(Settings& settings, std::string_view item) {
     settings.waits = is_second(name, value, "off", "on");
   } else if (name == "jax") {
     settings.redirects_xla = is_second(name, value, "cooperate", "pool");
+  } else if (name == "pinned") {
+    settings.pools_pinned = is_second(name, value, "off", "on");
   } else if (name == "native") {
     settings.native = native_mode(value);
   } else if (bare && name == "lend") {
@@ -64,8 +66,7 @@ void apply(Settings& settings, std::string_view item) {
   } else {
     fail(MILLPOND_INVALID_ARGUMENT, "unknown setting '", item,
          "'; the settings are on, off, check, lend, keep=, patience=, visible=, limit=, spill=, "
-         "backing=, "
-         "fence=, waits=, jax=, native= and driver=");
+         "backing=, fence=, waits=, jax=, pinned=, native= and driver=");
   }
 }
 

@@ -19,6 +19,7 @@ struct Settings {
   bool context_fences = false;
   bool waits = false;
   bool redirects_xla = true;
+  bool pools_pinned = false;
   NativeMode native = NativeMode::kOff;
   Bytes spill = 0;
   bool lends = false;

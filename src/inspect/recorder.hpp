@@ -23,6 +23,7 @@ class Recorder {
   Recorder& operator=(const Recorder&) = delete;
 
   [[nodiscard]] bool wants_stacks() const { return recording_.wants_stacks(); }
+  /// The texts of a row with no id need only last for the call.
   [[gnu::noinline]] void write(const Row& row, int device, Bytes held) noexcept;
   /// Puts every row so far in the file, and says how many that took.
   std::size_t flush() noexcept;

@@ -54,13 +54,17 @@ std::uint64_t Recording::number_of(Site site) {
   return entry->second;
 }
 
-/// A file stays of version 1, which every release reads, until it has a role.
+/// A file stays of version 1, which every release reads, until it has a row that this lacks.
+void Recording::use_version_2() {
+  if (!std::exchange(is_version_2_, true)) journal_->amend(kVersionOffset, '2');
+}
+
 void Recording::write_role(const Entry& entry) {
   const Row& row = entry.row;
   const std::uint64_t block = row.id.value_or(0);
   const std::pair role{row.op, row.module};
   if (std::exchange(roles_[block], role) == role) return;
-  if (!std::exchange(has_roles_, true)) journal_->amend(kVersionOffset, '2');
+  use_version_2();
   journal_->append(concat(row.op, ',', block, ",,,,", entry.device, ',', entry.time.count(), ",,,",
                           quoted(std::string_view(*row.module)), '\n'));
 }
@@ -71,7 +75,9 @@ void Recording::write(const Entry& entry) noexcept {
   try {
     if (!journal_) open();
     if (row.module != nullptr) return write_role(entry);
-    if (has_roles_ && row.id) roles_.erase(*row.id);
+    if (is_version_2_ && row.id) roles_.erase(*row.id);
+    const bool is_outside = row.op == kOutside;
+    if (is_outside) use_version_2();
     const std::uint64_t stack = number_of(row.site);
     const StreamHandle stream = row.stream.value_or(StreamHandle::kLegacy);
     const std::string_view name = row.library;
@@ -90,7 +96,7 @@ void Recording::write(const Entry& entry) noexcept {
     }
     fields.number(true, device);
     fields.number(true, time.count());
-    fields.number(std::exchange(last_held_[device], held) != held, held);
+    fields.number(!is_outside && std::exchange(last_held_[device], held) != held, held);
     fields.number(row.private_pool != 0, row.private_pool);
     fields.number(stack != 0, stack);
     fields.end[-1] = '\n';

@@ -16,6 +16,7 @@ class Recording {
  public:
   /// The op of each millpond_role.
   static constexpr std::array<std::string_view, 3> kRoles{"parameter", "gradient", "optimizer"};
+  static constexpr std::string_view kOutside = "outside";
 
   /// What does not apply to an `op` stays empty.
   struct Row {
@@ -47,6 +48,7 @@ class Recording {
  private:
   void open();
   std::uint64_t number_of(Site site);
+  void use_version_2();
   void write_role(const Entry& entry);
 
   const std::string path_;
@@ -57,7 +59,7 @@ class Recording {
   std::map<int, Bytes> last_held_;
   /// The op and the module that were last written for each live block with a role.
   std::unordered_map<std::uint64_t, std::pair<std::string_view, const std::string*>> roles_;
-  bool has_roles_ = false;
+  bool is_version_2_ = false;
   std::string line_;
 };
 

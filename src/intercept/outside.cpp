@@ -1,10 +1,23 @@
 #include "intercept/outside.hpp"
 
 #include "base/text.hpp"
+#include "intercept/call.hpp"
+#include "pool/process.hpp"
 
 namespace millpond::intercept {
 
 using core::Bytes;
+
+namespace {
+
+/// A file's name may be any bytes.
+std::string printable(std::string name) {
+  std::ranges::replace_if(
+      name, [](char byte) { return byte < ' ' || byte > '~'; }, '?');
+  return name;
+}
+
+}  // namespace
 
 /// Counts towards its owner's total while it lives.
 class OutsideMemory::Holding {
@@ -27,11 +40,13 @@ class OutsideMemory::Holding {
 };
 
 void OutsideMemory::add(Kind kind, std::uint64_t key, const Allocation& allocation) {
-  const std::lock_guard guard(mutex_);
-  std::atomic<Bytes>& total = totals_[allocation.gpu][allocation.owner];
+  std::unique_lock guard(mutex_);
+  std::atomic<Bytes>& total = totals_[allocation.gpu][allocation.owner].bytes;
   references_.at(kind).erase(key);  // Its memory has ended in some way that the tap does not see.
   references_.at(kind).emplace(
       key, std::make_shared<Holding>(total, allocation.size, allocation.context));
+  guard.unlock();
+  record_changes();
 }
 
 void OutsideMemory::add_mapping(core::Address address, cu::Allocation handle) {
@@ -65,16 +80,44 @@ void OutsideMemory::put_back(Kind kind, References& taken) {
 }
 
 void OutsideMemory::remove_all_of(cu::Context context) {
-  const std::lock_guard guard(mutex_);
+  std::unique_lock guard(mutex_);
   std::erase_if(references_[kPointer],
                 [&](const auto& reference) { return reference.second->context() == context; });
+  guard.unlock();
+  record_changes();
+}
+
+void OutsideMemory::record_all() {
+  std::unique_lock guard(mutex_);
+  for (auto& [gpu, totals] : totals_) {
+    for (auto& [name, total] : totals) total.recorded = 0;
+  }
+  guard.unlock();
+  record_changes();
+}
+
+void OutsideMemory::record_changes() noexcept {
+  attempt([&] {
+    core::Process& process = core::Process::get();
+    if (!process.is_recording()) return;
+    const std::lock_guard guard(mutex_);
+    for (auto& [gpu, totals] : totals_) {
+      for (auto& [name, total] : totals) {
+        const Bytes bytes = total.bytes;
+        if (std::exchange(total.recorded, bytes) == bytes) continue;
+        process.record(
+            {.op = core::Recording::kOutside, .bytes = bytes, .library = printable(name).c_str()},
+            gpu);
+      }
+    }
+  });
 }
 
 std::vector<OutsideMemory::Holder> OutsideMemory::holders(int gpu) {
   const std::lock_guard guard(mutex_);
   std::vector<Holder> holders;
   for (const auto& [name, total] : totals_[gpu]) {
-    if (const Bytes bytes = total; bytes > 0) holders.push_back({name.c_str(), bytes});
+    if (const Bytes bytes = total.bytes; bytes > 0) holders.push_back({name.c_str(), bytes});
   }
   std::ranges::stable_sort(holders, std::greater{}, &Holder::bytes);
   return holders;
@@ -90,9 +133,7 @@ std::string describe(const std::vector<OutsideMemory::Holder>& holders) {
       rest += holders[index].bytes;
       continue;
     }
-    std::string name = std::string(holders[index].name).substr(0, kLongestName);
-    const auto is_unprintable = [](char byte) { return byte < ' ' || byte > '~'; };
-    std::ranges::replace_if(name, is_unprintable, '?');
+    const std::string name = printable(holders[index].name).substr(0, kLongestName);
     line += core::concat(index == 0 ? "Outside, in this process: " : ", ", name, " ",
                          core::format_size(holders[index].bytes));
   }

@@ -41,22 +41,32 @@ class OutsideMemory {
     References taken = take(kind, keys);
     const cu::Result result = release();
     if (result != cu::kSuccess) put_back(kind, taken);
+    taken.clear();
+    record_changes();
     return result;
   }
   void remove_all_of(cu::Context context);
 
   /// The largest first, and none that holds nothing.
   std::vector<Holder> holders(int gpu);
+  /// Writes every holder to a recording that has just begun. Changes follow by themselves.
+  void record_all();
 
  private:
   class Holding;
   using References = std::multimap<std::uint64_t, std::shared_ptr<Holding>>;
 
+  struct Total {
+    std::atomic<core::Bytes> bytes = 0;
+    core::Bytes recorded = 0;
+  };
+
+  void record_changes() noexcept;
   References take(Kind kind, core::Range keys);
   void put_back(Kind kind, References& taken);
 
   std::mutex mutex_;
-  std::map<int, std::map<std::string, std::atomic<core::Bytes>>> totals_;
+  std::map<int, std::map<std::string, Total>> totals_;
   std::array<References, 3> references_;
 };
 

@@ -4,6 +4,17 @@
 #include "device/host/host_memory.hpp"
 
 namespace millpond::core {
+namespace {
+
+/// `merged` is the idle memory that was too small for the request. Sizes are rising then, and some
+/// headroom lets them do so in few steps. Otherwise the next requests may well be of this size.
+Bytes large_segment_for(Bytes size, Bytes merged) {
+  constexpr Bytes kHeadroomDivisor = 25;
+  if (merged > 0) return std::max(merged, size + size / kHeadroomDivisor);
+  return (kLargePage + size - 1) / size * size;
+}
+
+}  // namespace
 
 std::vector<PinnedPool::Buffer> PinnedPool::allocate(std::span<const Bytes> sizes, Device& device) {
   // A segment goes back only whole.
@@ -12,73 +23,124 @@ std::vector<PinnedPool::Buffer> PinnedPool::allocate(std::span<const Bytes> size
   std::vector<Buffer> buffers(sizes.size());
   Bytes lacking = 0;
   for (std::size_t index = 0; index < sizes.size(); ++index) {
-    if (!(buffers[index] = take(sizes[index]))) lacking += sizes[index];
+    if (!(buffers[index] = take_any(sizes[index]))) lacking += sizes[index];
   }
   if (lacking == 0) return buffers;
 
-  const millpond_stats now = stats();
-  const Bytes under_limit = excess(now.limit, now.held_bytes);
-  if (const Bytes room = std::min(under_limit, host_memory::available()); lacking > room) {
+  if (const Bytes left = room(); lacking > left) {
+    const millpond_stats now = stats();
     fail(MILLPOND_OUT_OF_MEMORY, "the host cannot hold the paused memory: it needs ",
          format_size(lacking), " more, and ",
-         room == under_limit ? "the pinned pool's limit leaves " : "this process can have ",
-         format_size(room), ". Pause less, or discard what can be made again");
+         left == excess(now.limit, now.held_bytes) ? "the pinned pool's limit leaves "
+                                                   : "this process can have ",
+         format_size(left), ". Pause less, or discard what can be made again");
   }
   for (std::size_t index = 0; index < sizes.size(); ++index) {
-    if (buffers[index] || (buffers[index] = take(sizes[index]))) continue;
-    Bytes size = 0;
-    for (std::size_t next = index; next < sizes.size() && size < kSegment; ++next) {
-      size += buffers[next] ? 0 : sizes[next];
+    // Another thread may be first to take from the new segment.
+    while (!buffers[index] && !(buffers[index] = take_any(sizes[index]))) {
+      Bytes size = 0;
+      for (std::size_t next = index; next < sizes.size() && size < kSegment; ++next) {
+        size += buffers[next] ? 0 : sizes[next];
+      }
+      const Range memory = host_memory::make(size);
+      const bool is_registered = device.pin_host_memory(memory);
+      add_segment(memory, is_registered ? &device : nullptr,
+                  is_registered ? large_holes_ : unregistered_holes_);
     }
-    grow(size, device);
-    buffers[index] = take(sizes[index]);
   }
   return buffers;
 }
 
-PinnedPool::Buffer PinnedPool::take(Bytes size) {
+PinnedPool::Buffer PinnedPool::take_registered(Bytes size) { return take(holes_for(size), size); }
+
+PinnedPool::Buffer PinnedPool::grow_and_take_registered(Bytes size, Device& device,
+                                                        bool may_synchronize) {
+  const std::lock_guard alone(changes_);
+  HoleSet& holes = holes_for(size);
+  const bool is_large = &holes == &large_holes_;
+  while (!was_refused_) {
+    if (Buffer buffer = take(holes, size)) return buffer;
+    const Bytes least = round_up(size, kSmallPage);
+    const Bytes merged = may_synchronize && is_large ? release_idle(holes, 0) : 0;
+    Bytes left = room();
+    if (left < least && may_synchronize) {
+      for (HoleSet* set : {&unregistered_holes_, &large_holes_, &small_holes_})
+        release_idle(*set, 0);
+      left = room();
+    }
+    if (left < least) return nullptr;
+    const Bytes wanted = is_large ? large_segment_for(size, merged) : least;
+    const Range memory =
+        host_memory::make(std::min(round_up(wanted, kSmallPage), round_down(left, kSmallPage)));
+    was_refused_ = !device.pin_host_memory(memory);
+    was_refused_ ? host_memory::release(memory) : add_segment(memory, &device, holes);
+  }
+  fail(MILLPOND_UNSUPPORTED, "the driver does not register this process's memory");
+}
+
+PinnedPool::Buffer PinnedPool::take_any(Bytes size) {
+  Buffer buffer = take(large_holes_, size);
+  return buffer ? buffer : take(unregistered_holes_, size);
+}
+
+PinnedPool::Buffer PinnedPool::take(HoleSet& holes, Bytes size) {
   std::unique_lock guard(mutex_);
-  Extent* hole = holes_.best_fit(size);
+  Extent* hole = holes.best_fit(size);
   if (hole == nullptr) return nullptr;
   Extent* extent = extents_.take(hole, {hole->begin, size});
   stats_.peak_live_bytes = std::max(stats_.peak_live_bytes, stats_.live_bytes += size);
   auto* const begin = reinterpret_cast<std::byte*>(extent->begin);
   guard.unlock();
-  return {begin, [this, extent](std::byte* /*begin*/) {
+  return {begin, [this, extent, &holes](std::byte* /*begin*/) {
             const std::lock_guard again(mutex_);
             stats_.live_bytes -= extent->size;
-            extents_.release(extent, holes_, 0);
+            extents_.release(extent, holes, 0);
           }};
 }
 
-void PinnedPool::grow(Bytes size, Device& device) {
-  const Range memory = host_memory::make(size);
-  Device* const registrar = device.pin_host_memory(memory) ? &device : nullptr;
+Bytes PinnedPool::room() {
+  const millpond_stats now = stats();
+  return std::min(excess(now.limit, now.held_bytes), host_memory::available());
+}
+
+void PinnedPool::add_segment(Range memory, Device* registrar, HoleSet& holes) {
   const std::lock_guard guard(mutex_);
-  segments_[memory.begin] = {size, registrar};
-  extents_.release(extents_.open(memory), holes_, 0);
-  stats_.peak_held_bytes = std::max(stats_.peak_held_bytes, stats_.held_bytes += size);
+  registrars_[memory.begin] = registrar;
+  extents_.release(extents_.open(memory), holes, 0);
+  stats_.peak_held_bytes = std::max(stats_.peak_held_bytes, stats_.held_bytes += memory.size);
   ++stats_.pages_mapped;
 }
 
 void PinnedPool::trim(Bytes kept) {
   const std::lock_guard alone(changes_);
+  was_refused_ = false;
+  for (HoleSet* holes : {&unregistered_holes_, &large_holes_, &small_holes_})
+    release_idle(*holes, kept);
+}
+
+Bytes PinnedPool::release_idle(HoleSet& holes, Bytes kept) {
   std::unique_lock guard(mutex_);
   std::vector<Extent*> idle;
-  holes_.for_each([&](Extent* hole) {
+  holes.for_each([&](Extent* hole) {
     if (is_whole(hole)) idle.push_back(hole);
   });
+  // All leave the books at once, since other threads go on taking holes.
+  std::vector<std::pair<Range, Device*>> leaving;
   for (Extent* hole : idle) {
-    if (stats_.held_bytes <= kept) return;
+    if (stats_.held_bytes <= kept) break;
     const Range memory = *hole;
-    Device* const registrar = segments_.extract(memory.begin).mapped().registrar;
+    leaving.emplace_back(memory, registrars_.extract(memory.begin).mapped());
     extents_.close(extents_.take(hole, memory));
     stats_.held_bytes -= memory.size;
-    guard.unlock();
+  }
+  guard.unlock();
+  Bytes released = 0;
+  for (const auto& [memory, registrar] : leaving) {
     if (registrar != nullptr) registrar->unpin_host_memory(memory);
     host_memory::release(memory);
-    guard.lock();
+    released += memory.size;
   }
+  return released;
 }
 
 void PinnedPool::set_limit(Bytes limit) {

@@ -11,9 +11,9 @@
 
 namespace millpond::core {
 
-/// Host memory for the copies of paused pages: huge pages that are registered with the driver,
-/// which takes a seventh of the time of cuMemHostAlloc. Idle ones are kept for the next pause, and
-/// its buffers must not outlive it. Thread-safe.
+/// Host memory for the copies of paused pages and for the libraries' pinned arrays: huge pages that
+/// are registered with the driver, which takes a seventh of the time of cuMemHostAlloc. Idle ones
+/// are kept, and its buffers must not outlive it. Thread-safe.
 class PinnedPool {
  public:
   /// Goes back to the pool with its last reference, and calls no driver then.
@@ -26,6 +26,12 @@ class PinnedPool {
 
   /// One buffer of each size, or throws. Each size is a multiple of a small page.
   std::vector<Buffer> allocate(std::span<const Bytes> sizes, Device& device) WITHOUT_LOCK;
+  /// Null unless registered memory is idle for it. The size is a multiple of kAlignment.
+  Buffer take_registered(Bytes size);
+  /// The same, in a new segment if need be. Null if the limit or the host leaves no room; throws
+  /// MILLPOND_UNSUPPORTED if the driver refuses to register it. If it `may_synchronize`, idle
+  /// segments are merged into the new one, so that rising sizes do not pile them up.
+  Buffer grow_and_take_registered(Bytes size, Device& device, bool may_synchronize) WITHOUT_LOCK;
   /// Gives back idle memory until no more than `kept` bytes are held. That may synchronise the
   /// devices, so none may be capturing.
   void trim(Bytes kept) WITHOUT_LOCK;
@@ -34,19 +40,24 @@ class PinnedPool {
   void reset_peaks();
 
  private:
-  struct Segment {
-    Bytes size;
-    Device* registrar;  ///< Null if the driver refused. Copies are then slower.
-  };
-
-  Buffer take(Bytes size);
-  void grow(Bytes size, Device& device) WITHOUT_LOCK;
+  Buffer take(HoleSet& holes, Bytes size);
+  Buffer take_any(Bytes size);
+  /// Small buffers have segments of their own, so that none keeps a large one from going.
+  HoleSet& holes_for(Bytes size) { return size <= kMiB ? small_holes_ : large_holes_; }
+  Bytes room();
+  void add_segment(Range memory, Device* registrar, HoleSet& holes);
+  /// Returns how much has gone. Needs `changes_`.
+  Bytes release_idle(HoleSet& holes, Bytes kept) WITHOUT_LOCK;
 
   std::mutex changes_;  ///< Held while it grows or shrinks, and taken before the other.
   std::mutex mutex_;
   Extents extents_;
-  HoleSet holes_;
-  std::map<Address, Segment> segments_;
+  HoleSet small_holes_;
+  HoleSet large_holes_;
+  HoleSet unregistered_holes_;
+  bool was_refused_ = false;  ///< Since the last trim. Under `changes_`.
+  /// Of each segment. Null if the driver refused, and then its copies are slower.
+  std::map<Address, Device*> registrars_;
   millpond_stats stats_{.limit = kUnlimited};
 };
 

@@ -179,6 +179,21 @@ void Handover::after_writers(Address address, std::span<const HeldStream> writer
   }
 }
 
+Handover::Mark Handover::mark(const HeldStream& stream) {
+  Handover& self = stream->handover_;
+  const Locked locked(self.lock_);
+  const Point point = self.order_.streams().mark(stream->stream_);
+  if (self.order_.streams().try_to_record(point)) return {stream, point.tick};
+  return {.stream = stream, .epoch = self.stamp_locked({&stream, 1})};
+}
+
+bool Handover::has_passed(const Mark& mark) {
+  Handover& self = mark.stream->handover_;
+  if (mark.epoch != 0) return self.poll() >= mark.epoch;
+  const Locked locked(self.lock_);
+  return self.order_.streams().has_reached({mark.stream->stream_, mark.tick});
+}
+
 Epoch Handover::stamp_locked(std::span<const HeldStream> users) {
   for (const HeldStream& user : users) {
     if (user->stream_->is_borrowed()) order_.streams().note_unregistered_work();

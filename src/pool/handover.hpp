@@ -68,6 +68,15 @@ class Handover {
   void after_writers(Address address, std::span<const HeldStream> writers,
                      const std::function<void(StreamHandle)>& mark) WITHOUT_LOCK;
 
+  /// A place in one stream's work. If that stream cannot take an event, it is an epoch.
+  struct Mark {
+    HeldStream stream;
+    Tick tick = 0;
+    Epoch epoch = 0;
+  };
+  static Mark mark(const HeldStream& stream) WITHOUT_LOCK;
+  static bool has_passed(const Mark& mark) WITHOUT_LOCK;
+
   /// An epoch that is done once the work so far on all known streams, and on `users`, is complete.
   Epoch stamp(std::span<const HeldStream> users) WITHOUT_LOCK;
   /// The last epoch that is done.

@@ -188,9 +188,12 @@ void Process::set_every_limit(std::optional<Limit> limit) {
   });
 }
 
-void Process::trim_pinned(Bytes kept) {
-  if (any_pool([](int device, Pool& pool) { return device >= 0 && !pool.may_synchronize(); }))
-    return;
+bool Process::may_synchronize() const {
+  return !any_pool([](int device, Pool& pool) { return device >= 0 && !pool.may_synchronize(); });
+}
+
+void Process::trim_pinned(Bytes kept) const {
+  if (!may_synchronize()) return;
   const BlockingScope blocking;
   pinned().trim(kept);
 }

@@ -74,8 +74,10 @@ class Process {
   /// Puts an empty pool with the same limits in the place of the device's, which is abandoned.
   void replace_pool(int device);
   void set_every_limit(std::optional<Limit> limit);
+  /// False while a capture is known on any GPU, or cannot be ruled out.
+  [[nodiscard]] bool may_synchronize() const;
   /// Gives back the pinned pool's idle memory, down to `kept` bytes. Not during a capture.
-  void trim_pinned(Bytes kept);
+  void trim_pinned(Bytes kept) const;
   void note_all_streams_may_stall() { all_streams_may_stall_ = true; }
 
   Library library_named(const std::string& name);
@@ -92,6 +94,7 @@ class Process {
   Sites& sites() { return *sites_; }
   void start_recording(const std::string& path, unsigned flags);
   void stop_recording();
+  [[nodiscard]] bool is_recording() const { return is_recording_; }
   /// Adds a row that no pool writes to the recording, if one runs.
   void record(const Recorder::Row& row, int device);
   [[nodiscard]] std::uint64_t overruns() const { return overruns_; }

@@ -118,6 +118,27 @@ def test_a_report_has_one_plain_line_for_any_libraries(tmp_path, simulated, nati
     )
 
 
+def test_a_recording_and_its_page_have_what_is_outside(tmp_path, simulated, native):
+    odd = shutil.copy(native, str(tmp_path / os.fsdecode(b'<i>,"\xff.so')))
+    source = f"""
+    early = native.allocate(3 * MIB)
+    millpond.empty(1, device="cuda:0")
+    with millpond.record({str(tmp_path / "job.csv")!r}):
+        array = millpond.empty(MIB, "uint8", "cuda:0")
+        native.allocate(2 * MIB), native.release(early)
+        native_library.load({odd!r}).allocate(MIB)
+    """
+    simulated.run(LOAD + source, MILLPOND="native=watch", NATIVE=native)
+    assert (tmp_path / "job.csv").read_text().startswith("# millpond recording 2\n")
+    assert '"peak_live_bytes": 1048576' in command("replay", tmp_path / "job.csv", "--json").stdout
+    command("view", tmp_path / "job.csv", "--snapshot")
+    command("view", tmp_path / "job.csv")
+    assert (
+        "<tr><td>libnative.so<td>3.00 MiB<td>5.00 MiB<td>2.00 MiB\n"
+        "<tr><td>&lt;i&gt;,&quot;?.so<td>0 B<td>1.00 MiB<td>1.00 MiB\n"
+    ) in (tmp_path / "job.csv.html").read_text()
+
+
 def test_a_runtime_that_started_first_keeps_working_and_the_report_says_so(machine, native):
     source = """
         assert native.release(native.allocate(MIB)) == 0

@@ -8,7 +8,8 @@ class Event(NamedTuple):
     place: int
     """Its line, or its number in a snapshot."""
     op: str
-    """alloc, free, trim (down to `size` bytes), close (a private pool), oom or role."""
+    """alloc, free, trim (down to `size` bytes), close (a private pool), oom, role, or outside
+    (`library` now holds `size` bytes outside the pool)."""
     block: str = ""
     size: int = 0
     stream: str = "0"

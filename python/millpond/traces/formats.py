@@ -10,7 +10,7 @@ from .events import Event, TraceError, shown
 from .table import Table, whole_number
 
 RECORDING_VERSION = 2
-"""The newest. Version 1 has no roles."""
+"""The newest. Version 1 has no roles, and nothing outside the pool."""
 
 _PLAIN = ("op", "id", "bytes", "stream")
 _RECORDING = (*_PLAIN, "library", "device", "time", "held", "pool", "stack")
@@ -64,7 +64,7 @@ def _recording(table: Table) -> Iterator[Event]:
             block = _required(line, "id", block)
             yield Event(line, "role", block, device=device, role=op, module=stack)
             continue
-        if op not in ("alloc", "free", "trim", "close", "oom"):
+        if op not in ("alloc", "free", "trim", "close", "oom", "outside"):
             raise TraceError(line, f"a recording has no op {shown(op)}")
         if stack not in stacks:
             raise TraceError(line, f"stack {shown(stack)} has no row of its own above")
@@ -75,7 +75,7 @@ def _recording(table: Table) -> Iterator[Event]:
             line,
             op,
             _required(line, "id", block) if op in ("alloc", "free") else "",
-            whole_number(line, "bytes", size) if size or op == "alloc" else 0,
+            whole_number(line, "bytes", size) if size or op in ("alloc", "outside") else 0,
             _required(line, "stream", stream) if op == "alloc" else "",
             library,
             device,

@@ -20,6 +20,7 @@ from .source import Trace
 from .timeline import Timeline
 
 _MOST_ROWS = 30
+_LIBRARY_HEADS = ("Library", "At the peak", "Its own peak", "At the end")
 _ROLE_COLOURS = ("#332288", "#44aa99", "#ddcc77")
 _BACKWARD = " (<backward>:0)"
 """Ends the line of a stack that names a node of autograd's graph."""
@@ -65,6 +66,7 @@ def html(trace: Trace, timeline: Timeline) -> str:
 {_holders(timeline, blocks)}
 <h2>Libraries</h2>
 {_libraries(timeline, blocks)}
+{_outside(timeline) if timeline.outside else ""}
 <template id="data">{_packed(_data(trace, timeline, holders, moments))}</template>
 <script type="module">{script}</script>
 </html>
@@ -164,7 +166,16 @@ def _libraries(timeline: Timeline, blocks: list[Event]) -> str:
         (label, *(in_units(sizes[name]) for sizes in (at_peak, timeline.peaks, timeline.live)))
         for name, label in _labels(timeline).items()
     )
-    return _table("libraries", ("Library", "At the peak", "Its own peak", "At the end"), rows)
+    return _table("libraries", _LIBRARY_HEADS, rows)
+
+
+def _outside(timeline: Timeline) -> str:
+    columns = timeline.outside_at_peak, timeline.outside_peaks, timeline.outside
+    rows = (
+        (escape(name), *(in_units(sizes.get(name, 0)) for sizes in columns))
+        for name in timeline.outside
+    )
+    return f"<h2>Outside the pool</h2>\n{_table('outside', _LIBRARY_HEADS, rows)}"
 
 
 def _holders(timeline: Timeline, blocks: list[Event]) -> str:

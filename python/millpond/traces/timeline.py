@@ -35,6 +35,10 @@ class Timeline:
         self.peaks: dict[str, int] = {}
         self.peak_live = self.peak_held = self.peak_position = self.end = 0
         self.allocations = self.failures = 0
+        self.outside: dict[str, int] = {}
+        """What each library holds outside the pool."""
+        self.outside_peaks: dict[str, int] = {}
+        self.outside_at_peak: dict[str, int] = {}
         self.history = History()
         self.is_replayed = False
         """The trace does not say what was held, so that is what millpond would hold."""
@@ -47,6 +51,9 @@ class Timeline:
         for event in events:
             if event.op == "role":
                 self._give_role(event)
+                continue
+            if event.op == "outside":
+                self._count_outside(event)
                 continue
             self._advance(len(self.history), event.time)
             earlier_peak = self.peak_live
@@ -74,6 +81,12 @@ class Timeline:
         self._blocks[event.block] = number, allocation
         self.history.amend(allocation)
 
+    def _count_outside(self, event: Event) -> None:
+        # A new dict, since the peak shares the last.
+        self.outside = {**self.outside, event.library: event.size}
+        earlier = self.outside_peaks.get(event.library, 0)
+        self.outside_peaks[event.library] = max(earlier, event.size)
+
     def _advance(self, number: int, time: int | None) -> None:
         if time is not None and self._start is None:
             self._start = time - self.end
@@ -91,6 +104,7 @@ class Timeline:
             if (total := sum(self.live.values())) > self.peak_live:
                 self.peak_live, self.peak_position = total, self.end
                 self._allocations_at_peak = self.allocations
+                self.outside_at_peak = self.outside
                 self._freed_since_peak.clear()
         elif event.op == "free":
             number, allocation = self._blocks.pop(event.block)

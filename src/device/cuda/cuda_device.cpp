@@ -184,6 +184,11 @@ class CudaDevice final : public Device {
   }
 
   bool pin_host_memory(Range memory) noexcept override {
+    try {
+      context();
+    } catch (const Error&) {
+      return false;
+    }
     const Relaxed scope(driver_, context_);
     return driver_.cuMemHostRegister_v2 != nullptr &&
            driver_.cuMemHostRegister_v2(reinterpret_cast<void*>(memory.begin), memory.size,

@@ -3,6 +3,7 @@
 #include <sys/mman.h>
 #include <unistd.h>
 
+#include <cstring>
 #include <fstream>
 #include <future>
 #include <optional>
@@ -95,5 +96,35 @@ Range make(Bytes size) {
 }
 
 void release(Range memory) noexcept { munmap(reinterpret_cast<void*>(memory.begin), memory.size); }
+
+CopyForChild::CopyForChild(std::span<const Range> parts) {
+  const auto page = static_cast<Bytes>(sysconf(_SC_PAGESIZE));
+  std::vector<Range> runs;
+  for (const Range& part : parts) {
+    const Address begin = round_down(part.begin, page);
+    if (runs.empty() || runs.back().end() < begin) runs.push_back({begin, 0});
+    runs.back().size = round_up(part.end(), page) - runs.back().begin;
+  }
+  Bytes room = runs.empty() ? 0 : available() / 2;
+  for (const Range& run : runs) {
+    if (run.size > room) continue;
+    void* copy =
+        mmap(nullptr, run.size, PROT_READ | PROT_WRITE, MAP_PRIVATE | MAP_ANONYMOUS, -1, 0);
+    if (copy == MAP_FAILED) continue;
+    room -= run.size;
+    std::memcpy(copy, reinterpret_cast<const void*>(run.begin), run.size);
+    copies_.emplace_back(run, copy);
+  }
+}
+
+void CopyForChild::drop_in_parent() noexcept {
+  for (const auto& [run, copy] : copies_) munmap(copy, run.size);
+}
+
+void CopyForChild::place_in_child() noexcept {
+  for (const auto& [run, copy] : copies_) {
+    mremap(copy, run.size, run.size, MREMAP_MAYMOVE | MREMAP_FIXED, run.begin);
+  }
+}
 
 }  // namespace millpond::core::host_memory

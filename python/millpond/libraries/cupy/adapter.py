@@ -9,7 +9,7 @@ import cupy
 from ... import _native
 from ...base.stream import Stream
 from ...interop.adapter import Adapter
-from . import allocator, patches
+from . import allocator, patches, pinned
 
 _from_dlpack = cupy.from_dlpack
 _get_current_stream = cupy.cuda.get_current_stream
@@ -32,6 +32,8 @@ class _CuPy(Adapter):
             patches.watch_streams()
             patches.follow_peer_access()
             patches.order_exchanges(self)
+            if _native.pools_pinned():
+                pinned.install()
             if self.late_start:
                 patches.meet_earlier_streams()
 

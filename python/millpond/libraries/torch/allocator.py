@@ -50,6 +50,8 @@ def prepare() -> Callable[[], None]:
             wraps_if_present(torch._C, "_cuda_changeCurrentAllocator")(_give_way)
             if not shim.millpond_torch_install():
                 raise InstallError(_TOO_LATE)
+            if _native.pools_pinned():
+                shim.millpond_torch_pool_pinned()
         is_installed = True
 
     return install

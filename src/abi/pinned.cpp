@@ -1,0 +1,50 @@
+#include "millpond/pinned.h"
+
+#include "abi/boundary.hpp"
+#include "pool/pinned_buffers.hpp"
+
+namespace millpond::abi {
+namespace {
+
+Pool& pool_of_gpu(int gpu) {
+  if (gpu < 0) fail(MILLPOND_INVALID_ARGUMENT, "pinned memory is for a GPU, not device ", gpu);
+  return pool_of(gpu);
+}
+
+}  // namespace
+
+extern "C" {
+
+millpond_status millpond_pools_pinned(int* pools) {
+  return guarded([&] { required(pools, "pools") = Process::get().settings().pools_pinned; });
+}
+
+millpond_status millpond_pinned_allocate(int gpu, size_t size, void** pointer) {
+  return guarded([&] {
+    required(pointer, "pointer") = nullptr;
+    if (size == 0) return;
+    *pointer = reinterpret_cast<void*>(PinnedBuffers::get().allocate(pool_of_gpu(gpu), size));
+  });
+}
+
+millpond_status millpond_pinned_record_stream(const void* pointer, int gpu, millpond_stream stream,
+                                              int* is_found) {
+  return guarded([&] {
+    const bool is_ours = PinnedBuffers::get().record_stream(address_of(pointer), pool_of_gpu(gpu),
+                                                            handle_of(stream));
+    if (is_found != nullptr) *is_found = is_ours;
+  });
+}
+
+millpond_status millpond_pinned_free(void* pointer) {
+  return guarded([&] {
+    if (pointer == nullptr || PinnedBuffers::get().free(address_of(pointer)) ||
+        Process::get().inherited_blocks())
+      return;
+    fail(MILLPOND_INVALID_ARGUMENT, format_address(address_of(pointer)),
+         " is not a live pinned buffer");
+  });
+}
+
+}  // extern "C"
+}  // namespace millpond::abi
