@@ -59,6 +59,8 @@ JAX = """
     import jax, jax.numpy as jnp
     array = millpond.convert(millpond.asarray(jnp.arange(64.0)), "jax")
     assert float(array.sum()) == 2016 and jax.devices()[0].memory_stats() is None
+    import numpy
+    pytest.raises(BufferError, millpond.convert, numpy.zeros(64, "float32")[1:], "jax")
     assert hasattr(jax._src.xla_bridge.backends, "__wrapped__")
     version = jax.__version__
 """
@@ -86,7 +88,7 @@ def run(tmp_path):
     shutil.rmtree(tmp_path / "site", ignore_errors=True)
 
 
-NUMBA_WHEELS = "numba-cuda==0.30.0 numba==0.64.0 llvmlite==0.46.0 cuda-core==0.7.0"
+NUMBA_WHEELS = "numba-cuda==0.22.2 numba==0.60.0 llvmlite==0.43.0 cuda-core==0.3.2 numpy==2.0.2"
 RMM_WHEELS = "rmm-cu13=={0} librmm-cu13=={0} rapids-logger=={1}.*"
 
 
@@ -95,10 +97,10 @@ RMM_WHEELS = "rmm-cu13=={0} librmm-cu13=={0} rapids-logger=={1}.*"
     [
         ("cupy", "cupy-cuda12x==13.4.0 fastrlock", CUPY, "13.4.0", MIB),
         ("cupy", "cupy-cuda13x==14.0.0", CUPY, "14.0.0", MIB),
-        ("numba", NUMBA_WHEELS, NUMBA, "0.30.0", MIB),
+        ("numba", NUMBA_WHEELS, NUMBA, "0.22.2", MIB),
         ("cuda.core", "cuda-core==1.2.0", CUDA_CORE, "1.2.0", MIB),
         ("rmm", RMM_WHEELS.format("25.12.0", "0.2"), RMM, "25.12.00", MIB),
-        ("jax", "jax==0.10.0 jaxlib==0.10.0", JAX, "0.10.0", 0),
+        ("jax", "jax==0.7.0 jaxlib==0.7.0", JAX, "0.7.0", 0),
         ("triton", "triton==3.5.0", TRITON, "3.5.0", MIB),
     ],
     ids=["cupy 13", "cupy 14", "numba", "cuda.core", "rmm", "jax", "triton"],

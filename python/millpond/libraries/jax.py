@@ -41,7 +41,11 @@ class _Jax(Adapter):
         if array.readonly:  # JAX takes only the old capsule, which has no place for the mark.
             array._lend(_native.LEGACY)
             array = type(array)(array._alias(array.__dlpack_device__(), False))
-        return jax.dlpack.from_dlpack(array, copy=False)
+        taken = jax.dlpack.from_dlpack(array, copy=False)
+        is_on_host = array._pool_device == _native.HOST and taken.size > 0
+        if is_on_host and taken.unsafe_buffer_pointer() != array.ptr:  # JAX 0.7 does not refuse.
+            raise BufferError("it would be copied, since its address is misaligned: pass copy=True")
+        return taken
 
     def alignment(self, array: Any) -> int:
         return 1 if array._pool_device == _native.HOST else _GPU_ALIGNMENT
@@ -50,7 +54,7 @@ class _Jax(Adapter):
         return _native.xla_compute_stream(device)
 
     def prepare(self) -> None:
-        require_version("jax", jax.__version__, (0, 10))
+        require_version("jax", jax.__version__, (0, 7))
         if client := jax._src.xla_bridge._backends.get("cuda"):
             self.late_start = LateStart(
                 "JAX keeps its own pool, for new arrays too, and what it has preallocated. To "

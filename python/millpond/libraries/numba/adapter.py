@@ -21,13 +21,18 @@ if not _IS_SIMULATED:
     from . import allocator
 
 
+def _handle_of(stream: Any) -> int:
+    """`stream.handle` has another type in each range of releases."""
+    return int(stream.__cuda_stream__()[1])
+
+
 def _meet_waits_on_first_use() -> None:
     """An outside stream must follow the pool's waits, but its handle may be junk until then."""
 
     def meet(stream: Any) -> None:
         gpu = vars(stream).pop("_millpond_unmet", None) if type(stream) is driver.Stream else None
         if gpu is not None:
-            _native.lend(gpu, 0, _native.NO_STREAM, int(stream.handle))
+            _native.lend(gpu, 0, _native.NO_STREAM, _handle_of(stream))
 
     def before_use(original: Function) -> Function:
         def use(stream: Any) -> Any:
@@ -37,7 +42,8 @@ def _meet_waits_on_first_use() -> None:
         return use
 
     wraps(driver, "_stream_handle")(before_use)
-    wraps(driver, "_to_core_stream")(before_use)
+    if hasattr(driver, "_to_core_stream"):  # Older releases launch kernels by the handle.
+        wraps(driver, "_to_core_stream")(before_use)
 
     @wraps(driver.MemoryPointer, "memset")
     def _(original: Function) -> Function:
@@ -51,7 +57,7 @@ def _meet_waits_on_first_use() -> None:
 def _meet_earlier_streams(gpus: list[int]) -> None:
     """Numba's own streams follow the legacy one. The others do not say which GPU is theirs."""
     for stream in _native.instances_of(driver.Stream):
-        if stream.external or int(stream.handle or 0) == _native.PER_THREAD:
+        if stream.external or _handle_of(stream) == _native.PER_THREAD:
             stream._millpond_use = [
                 Bracket(_native.begin_unkept_use, _native.end_unkept_use, gpu) for gpu in gpus
             ]
@@ -84,7 +90,7 @@ class _Numba(Adapter):
     def prepare(self) -> None:
         if _IS_SIMULATED:
             return
-        require_version("numba-cuda", importlib.metadata.version("numba-cuda"), (0, 30))
+        require_version("numba-cuda", importlib.metadata.version("numba-cuda"), (0, 22))
         gpus = list(map(allocator.gpu_of, allocator.contexts()))
         notice = "Numba's arrays so far stay with its own memory manager."
         self.late_start = LateStart(notice, gpus) if gpus else None
@@ -105,9 +111,9 @@ class _Numba(Adapter):
         def _(original: Function) -> Function:
             def create(context: Any) -> Any:
                 stream, gpu = original(context), allocator.gpu_of(context)
-                _native.keep(gpu, int(stream.handle))
+                _native.keep(gpu, _handle_of(stream))
                 # The newer finalizer runs first, so this comes before Numba destroys the stream.
-                weakref.finalize(stream, _native.let_go, gpu, int(stream.handle))
+                weakref.finalize(stream, _native.let_go, gpu, _handle_of(stream))
                 return stream
 
             return create
@@ -115,7 +121,7 @@ class _Numba(Adapter):
         def note_outside(original: Function) -> Function:
             def name_stream(context: Any, *args: Any, **kwargs: Any) -> Any:
                 stream, gpu = original(context, *args, **kwargs), allocator.gpu_of(context)
-                if _native.is_kept(gpu, handle := int(stream.handle)):
+                if _native.is_kept(gpu, handle := _handle_of(stream)):
                     self._outside_streams |= {(gpu, handle)} if handle > _native.LEGACY else set()
                 else:
                     stream._millpond_use = Bracket(
@@ -133,8 +139,8 @@ class _Numba(Adapter):
         def _(original: Function) -> Function:
             def add_callback(stream: Any, *args: Any, **kwargs: Any) -> Any:
                 gpu = allocator.gpu_of(cuda.current_context())
-                if _native.is_kept(gpu, int(stream.handle)):
-                    _native.may_stall(gpu, int(stream.handle))
+                if _native.is_kept(gpu, _handle_of(stream)):
+                    _native.may_stall(gpu, _handle_of(stream))
                 else:
                     _native.all_streams_may_stall()
                 return original(stream, *args, **kwargs)
