@@ -30,7 +30,10 @@ class Allocator final : public cca::CUDAAllocator {
   /// For when PyTorch's own allocator has started. Its settings carry over.
   void take_over() {
     device_count_ = static_cast<unsigned char>(c10::cuda::device_count());
+    // In the oldest releases, asking for a fraction makes its device current, with a context.
+    const c10::cuda::CUDAGuard restores(c10::cuda::current_device());
     for (DeviceIndex device = 0; device < c10::cuda::device_count(); ++device) {
+      if (MILLPOND_TORCH_MINOR < 10 && !c10::cuda::hasPrimaryContext(device)) continue;
       const double fraction = stock_.getMemoryFraction(device);
       if (fraction < 1) setMemoryFraction(fraction, device);
     }

@@ -44,6 +44,7 @@ def test_pytorchs_old_tensors_stay_with_their_allocator(machine):
     side, capacity = torch.cuda.Stream(), torch.cuda.mem_get_info()[1]
     torch.cuda.set_per_process_memory_fraction(0.75)
     start_late("PyTorch's 96.00 MiB of tensors")
+    assert torch.cuda.current_device() == 0
     assert memory_reserved() == memory_allocated() == 96 * MIB
     assert millpond._native.is_kept(0, side.cuda_stream)
     assert torch.cuda.get_per_process_memory_fraction() == pytest.approx(0.75)
