@@ -62,7 +62,7 @@ def measure(job: Job, is_ours: bool) -> dict[str, Any]:
             call("recorded")
     result["miscount"] = miscount()
     if job.__name__ in LIVE:
-        leave_only(1.05 * LIVE[job.__name__] + 64 * MIB)
+        leave_only(1.02 * LIVE[job.__name__] + 64 * MIB)
         try:
             call("tight")
         except (torch.OutOfMemoryError, MemoryError):

@@ -90,8 +90,9 @@ bool PinnedBuffers::drop_finished(bool checks_all) {
   // Asking a stream may let go of an interpreter's lock, so no mutex is held meanwhile.
   std::list<Freed> waiting;
   std::unique_lock guard(mutex_);
-  if (freed_.empty()) return false;
+  if (freed_.empty()) return being_checked_ > 0;
   waiting.swap(freed_);
+  ++being_checked_;
   guard.unlock();
   const auto is_finished = [](const Freed& freed) {
     try {
@@ -104,7 +105,7 @@ bool PinnedBuffers::drop_finished(bool checks_all) {
   while (!checks_all && !waiting.empty() && is_finished(waiting.front())) waiting.pop_front();
   guard.lock();
   freed_.splice(freed_.begin(), waiting);
-  return !freed_.empty();
+  return --being_checked_ > 0 || !freed_.empty();
 }
 
 void PinnedBuffers::watch_forks() {

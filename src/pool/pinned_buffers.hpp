@@ -40,6 +40,7 @@ class PinnedBuffers {
   std::mutex mutex_;
   std::map<Address, Live> live_;
   std::list<Freed> freed_;  ///< The oldest first.
+  int being_checked_ = 0;   ///< Threads that have taken some of those out.
 };
 
 }  // namespace millpond::core
