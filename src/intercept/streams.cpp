@@ -17,7 +17,7 @@ struct Origin {
     thread = std::this_thread::get_id();
     attempt([&] { context = current_context().handle; });
   }
-  auto operator<=>(const Origin&) const = default;
+  auto operator<=>(const Origin&) const = default;  // NOLINT(modernize-use-nullptr)
 
   cu::Stream stream;
   std::thread::id thread;
