@@ -7,8 +7,6 @@
 #include <cstring>
 #include <unordered_map>
 
-#include "millpond/pause.h"
-
 namespace millpond::shim {
 namespace {
 

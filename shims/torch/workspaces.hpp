@@ -3,6 +3,7 @@
 #include <atomic>
 
 #include "core.hpp"
+#include "millpond/pause.h"
 
 namespace millpond::shim {
 
