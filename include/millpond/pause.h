@@ -37,6 +37,10 @@ MILLPOND_API millpond_status millpond_visit_tags(int device, millpond_tag_visito
  * These two act on one device after another, and on each wholly or not at all. What is in that
  * state already is passed over, so a call that has failed can be repeated. */
 MILLPOND_API millpond_status millpond_pause(const char* const* tags, size_t count, unsigned flags);
+/* A pause whose copy is a file in `folder`, and takes no host memory. The file has no name, and
+ * goes once all of its pages are resumed or given back, or the process ends. */
+MILLPOND_API millpond_status millpond_pause_to_disk(const char* const* tags, size_t count,
+                                                    const char* folder);
 /* Restores it at the same addresses. With no tags, it also moves spilled blocks to the device as
  * far as they fit, and no other thread may use those meanwhile. */
 MILLPOND_API millpond_status millpond_resume(const char* const* tags, size_t count);

@@ -5,7 +5,9 @@ this calls `millpond.install()`.
 """
 
 import contextlib
+import enum
 import os
+import tempfile
 import warnings
 from collections.abc import Iterator
 from typing import Any
@@ -20,18 +22,26 @@ from .startup.installation import install
 __all__ = ["TorchMemorySaver", "configure_subprocess", "torch_memory_saver"]
 
 _DEFAULT = "default"
-_NO_DISK = "millpond keeps paused memory on the host, not on a disk: use enable_cpu_backup=True"
+
+
+class _Backup(enum.Enum):
+    """Each value ends the tag of a region, so that one pause treats all of a tag alike."""
+
+    NONE = ", no backup"
+    HOST = ""
+    DISK = ", on disk"
 
 
 class TorchMemorySaver:
-    """A region's memory is discarded by a pause, unless it has `enable_cpu_backup`."""
+    """A region's memory is discarded by a pause, unless it has a backup."""
 
     def __init__(self) -> None:
-        self.retain_cpu_backup = False
+        self.retain_cpu_backup = _is_set("TMS_RETAIN_CPU_BACKUP")
         """Whether the host memory of the backups is kept after a resume, for a faster pause."""
         self.hook_mode = "preload"
         """It has no effect, since millpond needs neither kind of hook."""
-        self._regions: set[tuple[str, bool]] = set()
+        self._regions: set[tuple[str, _Backup]] = set()
+        self._folder = os.environ.get("TMS_DISK_BACKUP_DIR")
 
     @property
     def enabled(self) -> bool:
@@ -44,13 +54,15 @@ class TorchMemorySaver:
         enable_disk_backup: bool = False,
         cpu_backup_backend: str | None = None,
     ) -> contextlib.AbstractContextManager[None]:
-        if enable_disk_backup:
-            raise NotImplementedError(_NO_DISK)
+        if enable_cpu_backup and enable_disk_backup:
+            raise ValueError("a region has enable_cpu_backup or enable_disk_backup, not both")
         if cpu_backup_backend not in (None, "pinned", "mmap"):
             raise ValueError(f"cpu_backup_backend is pinned or mmap, not {cpu_backup_backend!r}")
         if cpu_backup_backend and not enable_cpu_backup:
             raise ValueError("cpu_backup_backend needs enable_cpu_backup=True")
-        return self._region(tag, bool(enable_cpu_backup))
+        if enable_disk_backup:
+            return self._region(tag, _Backup.DISK)
+        return self._region(tag, _Backup.HOST if enable_cpu_backup else _Backup.NONE)
 
     @contextlib.contextmanager
     def cuda_graph(
@@ -69,18 +81,26 @@ class TorchMemorySaver:
         with torch.cuda.graph(cuda_graph, pool, stream, capture_error_mode), region:
             yield
 
-    def disable(self) -> contextlib.AbstractContextManager[None]:
-        """Inside a region, a scope whose memory belongs to none."""
-        return pausing.tag(None)
+    @contextlib.contextmanager
+    def disable(self) -> Iterator[None]:
+        """Inside a region, a scope whose memory belongs to none. Its end gives idle memory back."""
+        with pausing.tag(None):
+            yield
+        torch.cuda.empty_cache()
 
     def pause(self, tag: str | None = None) -> None:
         """With no tag, every region."""
-        for has_backup in (False, True):
-            if tags := self._tags(tag, has_backup):
-                pausing.pause(*tags, discard=not has_backup)
+        if tags := self._tags(tag, _Backup.NONE):
+            pausing.pause(*tags, discard=True)
+        if tags := self._tags(tag, _Backup.HOST):
+            pausing.pause(*tags)
+        if tags := self._tags(tag, _Backup.DISK):
+            folder = self._folder or tempfile.gettempdir()
+            os.makedirs(folder, exist_ok=True)
+            pausing.pause(*tags, folder=folder)
 
     def resume(self, tag: str | None = None) -> None:
-        if tags := self._tags(tag, False) + self._tags(tag, True):
+        if tags := self._tags(tag, *_Backup):
             pausing.resume(*tags)
         if not self.retain_cpu_backup:
             trim("pinned")
@@ -94,7 +114,8 @@ class TorchMemorySaver:
         return copy if has_backup else None
 
     def set_disk_backup_dir(self, path: str) -> None:
-        raise NotImplementedError(_NO_DISK)
+        os.makedirs(path, exist_ok=True)
+        self._folder = path
 
     @property
     def memory_margin_bytes(self) -> int:
@@ -111,21 +132,17 @@ class TorchMemorySaver:
             )
 
     @contextlib.contextmanager
-    def _region(self, tag: str, has_backup: bool) -> Iterator[None]:
-        with pausing.tag(_tag_of(tag, has_backup)):
-            self._regions.add((tag, has_backup))
+    def _region(self, tag: str, backup: _Backup) -> Iterator[None]:
+        with pausing.tag(tag + backup.value):
+            self._regions.add((tag, backup))
             yield
 
-    def _tags(self, tag: str | None, has_backup: bool) -> list[str]:
+    def _tags(self, tag: str | None, *backups: _Backup) -> list[str]:
         return [
-            _tag_of(name, backup)
+            name + backup.value
             for name, backup in self._regions.copy()
-            if backup == has_backup and (not tag or name == tag)
+            if backup in backups and (not tag or name == tag)
         ]
-
-
-def _tag_of(region: str, has_backup: bool) -> str:
-    return region if has_backup else f"{region}, no backup"
 
 
 def configure_subprocess() -> contextlib.AbstractContextManager[None]:
@@ -142,5 +159,8 @@ torch_memory_saver = TorchMemorySaver()
 _initial_region = contextlib.ExitStack()
 if _is_set("TMS_INIT_ENABLE"):
     _initial_region.enter_context(
-        torch_memory_saver.region(enable_cpu_backup=_is_set("TMS_INIT_ENABLE_CPU_BACKUP"))
+        torch_memory_saver.region(
+            enable_cpu_backup=_is_set("TMS_INIT_ENABLE_CPU_BACKUP"),
+            enable_disk_backup=_is_set("TMS_INIT_ENABLE_DISK_BACKUP"),
+        )
     )

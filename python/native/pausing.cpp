@@ -54,6 +54,9 @@ void bind_pausing(nb::module_& module) {
     const unsigned flags = discards ? MILLPOND_PAUSE_DISCARD : 0;
     check(millpond_pause(as_c_strings(tags).data(), tags.size(), flags));
   });
+  module.def("pause_to_disk", [](const std::vector<std::string>& tags, const nb::bytes& folder) {
+    check(millpond_pause_to_disk(as_c_strings(tags).data(), tags.size(), folder.c_str()));
+  });
   module.def("resume", [](const std::vector<std::string>& tags) {
     check(with_collection([&] { return millpond_resume(as_c_strings(tags).data(), tags.size()); }));
   });

@@ -33,6 +33,17 @@ void wait_for_every_device() {
   });
 }
 
+void pause_all(const char* const* names, std::size_t count, const Backup& backup) {
+  const std::vector<Tag> tags = known_tags(names, count);
+  if (Sender* sender = Sender::existing()) sender->collect();
+  for (const int device : devices_for(tags)) {
+    pool_of(device).pause({.tags = tags,
+                           .backup = backup,
+                           .shared_blocks = [=] { return Sender::shared_blocks(device); },
+                           .wait_for_work = wait_for_every_device});
+  }
+}
+
 }  // namespace
 
 extern "C" {
@@ -56,16 +67,13 @@ millpond_status millpond_visit_tags(int device, millpond_tag_visitor visit, void
 millpond_status millpond_pause(const char* const* names, size_t count, unsigned flags) {
   return guarded([&] {
     if ((flags & ~MILLPOND_PAUSE_DISCARD) != 0) fail(MILLPOND_INVALID_ARGUMENT, "unknown flags");
-    const std::vector<Tag> tags = known_tags(names, count);
-    if (Sender* sender = Sender::existing()) sender->collect();
-    for (const int device : devices_for(tags)) {
-      pool_of(device).pause({.tags = tags,
-                             .discards = flags != 0,
-                             .pinned = Process::pinned(),
-                             .shared_blocks = [=] { return Sender::shared_blocks(device); },
-                             .wait_for_work = wait_for_every_device});
-    }
+    pause_all(names, count, flags != 0 ? Backup() : Backup(&Process::pinned()));
   });
+}
+
+millpond_status millpond_pause_to_disk(const char* const* names, size_t count, const char* folder) {
+  return guarded(
+      [&] { pause_all(names, count, std::filesystem::path(&required(folder, "folder"))); });
 }
 
 millpond_status millpond_resume(const char* const* names, size_t count) {

@@ -1,7 +1,10 @@
 #include "pages/transfer.hpp"
 
+#include <numeric>
+
 #include "base/error.hpp"
 #include "device/port.hpp"
+#include "pages/scratch_file.hpp"
 #include "pages/sources.hpp"
 
 namespace millpond::core {
@@ -47,19 +50,41 @@ void destroy_all(Device& device, std::span<const Transfer> pages) noexcept {
   for (const Transfer& page : pages) device.destroy_page(page.handle, page.size);
 }
 
-}  // namespace
+void fill_copies(Device& device, std::span<const Transfer> pages) {
+  Copier copier(device);
+  for (const Transfer& page : pages) copier.copy(copy_of(page), page.places.front(), page.size);
+  copier.finish();
+}
 
-void save_pages(Device& device, std::span<Transfer> pages, PinnedPool& pinned) {
+void save_to_host(Device& device, std::span<Transfer> pages, PinnedPool& pinned) {
   std::vector<Bytes> sizes;
   for (const Transfer& page : pages) sizes.push_back(page.size);
   const std::vector<PinnedPool::Buffer> buffers = pinned.allocate(sizes, device);
-  Copier copier(device);
-  for (std::size_t index = 0; index < pages.size(); ++index) {
-    Transfer& page = pages[index];
-    page.copy = buffers[index];
-    copier.copy(copy_of(page), page.places.front(), page.size);
+  for (std::size_t index = 0; index < pages.size(); ++index) pages[index].copy = buffers[index];
+  fill_copies(device, pages);
+}
+
+/// The file lasts as long as any of the copies in it.
+void save_to_disk(Device& device, std::span<Transfer> pages, const std::filesystem::path& folder) {
+  const auto file = std::make_shared<ScratchFile>(folder, bytes_of(pages));
+  std::byte* next = file->data();
+  for (Transfer& page : pages) page.copy = {file, std::exchange(next, next + page.size)};
+  fill_copies(device, pages);
+  file->evict();
+}
+
+}  // namespace
+
+Bytes bytes_of(std::span<const Transfer> pages) {
+  return std::transform_reduce(pages.begin(), pages.end(), Bytes{0}, std::plus{},
+                               std::mem_fn(&Transfer::size));
+}
+
+void save_pages(Device& device, std::span<Transfer> pages, const Backup& backup) {
+  if (const auto* pinned = std::get_if<PinnedPool*>(&backup)) save_to_host(device, pages, **pinned);
+  if (const auto* folder = std::get_if<std::filesystem::path>(&backup)) {
+    save_to_disk(device, pages, *folder);
   }
-  copier.finish();
 }
 
 void drop_pages(Device& device, std::span<const Transfer> pages) noexcept {

@@ -1,5 +1,8 @@
 #pragma once
 
+#include <filesystem>
+#include <variant>
+
 #include "base/thread_safety.hpp"
 #include "pages/page.hpp"
 
@@ -7,8 +10,12 @@
 /// them, and no stream may be capturing.
 namespace millpond::core {
 
-/// Fills each page's `copy`.
-void save_pages(Device& device, std::span<Transfer> pages, PinnedPool& pinned) WITHOUT_LOCK;
+/// Where the pages' contents are kept: nowhere, in host memory, or in a file in this folder.
+using Backup = std::variant<std::monostate, PinnedPool*, std::filesystem::path>;
+
+Bytes bytes_of(std::span<const Transfer> pages);
+/// Fills each page's `copy`, unless there is to be none.
+void save_pages(Device& device, std::span<Transfer> pages, const Backup& backup) WITHOUT_LOCK;
 /// Unmaps them everywhere, and gives their memory back.
 void drop_pages(Device& device, std::span<const Transfer> pages) noexcept WITHOUT_LOCK;
 

@@ -1,16 +1,8 @@
 // Moving live memory off the device and back, at the addresses that it has.
-#include <numeric>
-
-#include "pages/transfer.hpp"
 #include "pool/pool.hpp"
 
 namespace millpond::core {
 namespace {
-
-Bytes bytes_of(std::span<const Transfer> transfers) {
-  return std::transform_reduce(transfers.begin(), transfers.end(), Bytes{0}, std::plus{},
-                               std::mem_fn(&Transfer::size));
-}
 
 void wait_for_all_work(Device& device) {
   if (!device.traits().has_context_event) return device.synchronize_context();
@@ -89,7 +81,7 @@ void Pool::pause(const Pause& order) {
     if (transfers.empty()) return;
     for (const Address shared : order.shared_blocks()) refuse_if_frozen(shared);
     order.wait_for_work();
-    if (!order.discards) save_pages(*device_, transfers, order.pinned);
+    save_pages(*device_, transfers, order.backup);
     drop_pages(*device_, transfers);
     is_paused = true;
   };
@@ -144,6 +136,8 @@ bool Pool::try_to_resume(const std::set<HeapId>& heaps) {
     if (is_resumed) pages_.set_residence(transfers, Residence::kMapped);
     thaw(heaps, transfers);
   });
+  // Deleting a file of copies takes long.
+  lock_.call_unlocked(MayBlock::kYes, [&] { transfers.clear(); });
   return is_resumed;
 }
 
@@ -197,7 +191,7 @@ void Pool::bring_spilled_home(PinnedPool& pinned, const std::function<void()>& w
   const auto exchange = [&] {
     if (spilled.empty()) return;
     wait_for_work();
-    save_pages(*device_, spilled, pinned);
+    save_pages(*device_, spilled, &pinned);
     if (!create_pages(*device_, home = spilled)) return;
     drop_pages(*device_, spilled);
     residence = Residence::kPaused;  // If the driver fails now, the copies are kept.

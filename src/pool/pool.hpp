@@ -2,6 +2,7 @@
 
 #include "base/settings.hpp"
 #include "millpond/private.h"
+#include "pages/transfer.hpp"
 #include "pool/handover.hpp"
 #include "pool/slow_path.hpp"
 
@@ -74,8 +75,7 @@ class Pool {
 
   struct Pause {
     std::span<const Tag> tags;  ///< Empty for all memory.
-    bool discards;
-    PinnedPool& pinned;
+    Backup backup;
     /// An address in each block that other processes have.
     std::function<std::vector<Address>()> shared_blocks;
     /// Returns once no work is left, on any device that may use this one's memory.

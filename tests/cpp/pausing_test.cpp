@@ -30,7 +30,8 @@ class Pausing : public OnSimulatedGpu {
   }
 
   Pool::Pause order_for(std::span<const Tag> tags, bool discards) {
-    return {tags, discards, pinned, [this] { return shared; }, [this] { pool->synchronize(); }};
+    return {tags, discards ? Backup() : Backup(&pinned), [this] { return shared; },
+            [this] { pool->synchronize(); }};
   }
   void pause(Tag tag, bool discards = true) { pool->pause(order_for({&tag, 1}, discards)); }
   void resume(Tag tag) { pool->resume({&tag, 1}); }

@@ -3,7 +3,9 @@
 import contextlib
 import ctypes
 import importlib.util
+import resource
 import threading
+from pathlib import Path
 
 import numpy
 import pytest
@@ -114,6 +116,47 @@ def test_discarding_needs_no_host_memory():
     assert millpond.stats("cpu").paused_by_tag == {"cache": 32 * MIB}
     millpond.resume("cache")
     numpy.from_dlpack(array)[:] = 1
+
+
+def files_in(folder):
+    """Those that this process has mapped, with or without a name."""
+    return sum(str(folder) in line for line in Path("/proc/self/maps").read_text().splitlines())
+
+
+def test_a_pause_to_a_disk_takes_no_host_memory_and_leaves_no_file(device, tmp_path):
+    library = numpy if device == "cpu" else pytest.importorskip("cupy")
+    (folder := tmp_path / "a földer").mkdir()
+    contents = numpy.random.default_rng(0).integers(256, size=40 * MIB, dtype="uint8")
+    with millpond.tag("weights"):
+        arrays = [millpond.empty(size, "uint8", device) for size in (700, 40 * MIB, 20 * MIB)]
+    views = [library.from_dlpack(array) for array in arrays[:2]]
+    for view in views:
+        view[:] = library.asarray(contents[-view.size :])
+    millpond.set_limit(0, "pinned")
+    millpond.pause("weights", folder=folder)
+    assert millpond.stats(device).paused_bytes >= 60 * MIB
+    assert (files_in(folder), list(folder.iterdir())) == (1, [])
+    del arrays[2]
+    millpond.resume("weights")
+    assert all(view.tobytes() == contents[-view.size :].tobytes() for view in views)
+    assert files_in(folder) == 0
+
+
+def test_a_disk_that_refuses_a_pause_is_named_and_nothing_is_lost(tmp_path):
+    _, view, contents = filled("weights", 32 * MIB)
+    with pytest.raises(ValueError, match=r"folder '.*/missing': No such file"):
+        millpond.pause("weights", folder=tmp_path / "missing")
+    pytest.raises(ValueError, millpond.pause, "weights", folder=f"{tmp_path}\0")
+    pytest.raises(ValueError, millpond.pause, "weights", folder=tmp_path, discard=True)
+    limits = resource.getrlimit(resource.RLIMIT_FSIZE)
+    resource.setrlimit(resource.RLIMIT_FSIZE, (16 * MIB, limits[1]))
+    try:
+        with pytest.raises(millpond.OutOfMemoryError, match=r"32\.00 MiB cannot be written"):
+            millpond.pause("weights", folder=tmp_path)
+    finally:
+        resource.setrlimit(resource.RLIMIT_FSIZE, limits)
+    assert numpy.array_equal(view, contents)
+    assert (millpond.stats("cpu").paused_bytes, list(tmp_path.iterdir())) == (0, [])
 
 
 def test_millponds_calls_refuse_a_paused_array_by_name():
@@ -290,9 +333,32 @@ def test_memory_saver_pauses_its_own_regions_and_backs_up_only_on_request(machin
         assert millpond.stats(0).paused_by_tag == {"weights": 16 * MIB}
         saver.resume()
         assert millpond.stats(0).paused_bytes == millpond.stats("pinned").held_bytes == 0
-        pytest.raises(NotImplementedError, saver.region, enable_disk_backup=True)
     """
     machine.run(source)
+
+
+@needs_torch
+def test_memory_saver_follows_its_variables_and_backs_up_to_a_disk(machine, tmp_path):
+    source = """
+        import os, torch
+        from millpond.memory_saver import torch_memory_saver as saver
+        assert saver.retain_cpu_backup is True
+        pytest.raises(ValueError, saver.region, enable_cpu_backup=True, enable_disk_backup=True)
+        weights = torch.empty(4 * MIB, device="cuda")
+        saver.pause()
+        assert millpond.stats(0).held_bytes == millpond.stats("pinned").held_bytes == 0
+        assert saver.get_cpu_backup(weights) is not None
+        assert os.environ["TMS_DISK_BACKUP_DIR"] in open("/proc/self/maps").read()
+        with saver.disable():
+            torch.empty(64 * MIB, device="cuda")
+        assert millpond.stats(0).held_bytes == 0
+        saver.resume()
+        assert millpond.stats(0).held_bytes == 16 * MIB
+        with saver.cuda_graph(torch.cuda.CUDAGraph()), saver.disable():
+            torch.empty(MIB, device="cuda")
+    """
+    switches = ["TMS_INIT_ENABLE", "TMS_INIT_ENABLE_DISK_BACKUP", "TMS_RETAIN_CPU_BACKUP"]
+    machine.run(source, TMS_DISK_BACKUP_DIR=str(tmp_path / "new"), **dict.fromkeys(switches, "1"))
 
 
 def test_ps_shows_what_is_paused_and_a_resume_borrows(tmp_path):

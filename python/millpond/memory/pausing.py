@@ -1,6 +1,7 @@
 """Tags, and moving memory off the GPU and back at its own addresses."""
 
 import contextlib
+import os
 from collections.abc import Iterator
 
 from .. import _native
@@ -25,14 +26,21 @@ def tag(name: str | None) -> Iterator[None]:
         yield
 
 
-def pause(*tags: str, discard: bool = False) -> None:
+def pause(*tags: str, discard: bool = False, folder: str | os.PathLike[str] | None = None) -> None:
     """Wait for the work in flight, copy the tags' memory to the host, and give its pages back.
 
     With no tag, that is the whole pool. With `discard`, no copy is made, and the contents are lost.
+    With a `folder`, the copy is a temporary file there, and takes no host memory.
     Paused arrays may be dropped, but using one before `resume` is an illegal access.
     """
+    names = list(map(_checked, tags))
+    if discard and folder is not None:
+        raise ValueError("a pause that discards makes no copy, so it takes no folder")
     keepalive.collect()
-    _native.pause(list(map(_checked, tags)), bool(discard))
+    if folder is None:
+        _native.pause(names, bool(discard))
+    else:
+        _native.pause_to_disk(names, os.fsencode(os.path.realpath(folder)))
 
 
 def resume(*tags: str) -> None:

@@ -337,8 +337,8 @@ class Program {
       switch (below(6)) {
         case 0:
           has_paused_ = true;
-          pool_.pause({some, !chance(8), shared_.pinned, [] { return std::vector<Address>(); },
-                       wait_for_work});
+          pool_.pause({some, chance(8) ? Backup(&shared_.pinned) : Backup(),
+                       [] { return std::vector<Address>(); }, wait_for_work});
           break;
         case 1:
           pool_.resume(is_alone() ? std::span<const Tag>() : tags_);
