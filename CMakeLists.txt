@@ -38,6 +38,11 @@ endfunction()
 file(GLOB_RECURSE core_sources CONFIGURE_DEPENDS src/*.cpp)
 add_library(millpond_core OBJECT ${core_sources})
 compile_by_folder(millpond_core)
+if(MILLPOND_UNITS)
+  target_precompile_headers(millpond_core PRIVATE <algorithm> <array> <atomic> <chrono>
+    <condition_variable> <deque> <filesystem> <fstream> <functional> <future> <list> <map> <memory>
+    <mutex> <optional> <set> <span> <sstream> <thread> <unordered_map> <vector>)
+endif()
 target_include_directories(millpond_core PUBLIC include src)
 # cmake/exports.map hides all but the C ABI.
 set_target_properties(millpond_core PROPERTIES CXX_VISIBILITY_PRESET default)

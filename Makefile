@@ -2,11 +2,13 @@
 PYTHON ?= .venv/bin/python
 JOBS ?= $(shell nproc)
 VENV := $(if $(filter .venv/%,$(PYTHON)),.venv/pyvenv.cfg)
-needs = $(if $(VENV),$(PYTHON) -m pip install -q $(1))
+needs = $(if $(VENV),$(PYTHON) -m pip install -q --no-compile $(1))
 sources = $(shell find $(1) -name '*.[ch]pp' -o -name '*.[ch]' -o -name '*.cu')
 BUILD_TOOLS := scikit-build-core nanobind cmake ninja
 ifdef VENV
 export PATH := $(CURDIR)/.venv/bin:$(PATH)
+# The tests import few of the installed modules, but each of those many times.
+unexport PYTHONDONTWRITEBYTECODE
 endif
 
 .PHONY: demo wheel site test test-cpp test-python test-installs benchmark benchmark-without-gpu lint package dependencies

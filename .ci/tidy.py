@@ -8,6 +8,8 @@ from pathlib import Path
 
 from millpond.libraries.torch import shim_build
 
+# Earlier releases also match every check against the system's headers, which takes twice as long.
+TIDY = "clang-tidy-22"
 PROJECT = Path(__file__).resolve().parents[1]
 TORCH = shim_build.flags(PROJECT, shim_build.installed())
 BUILD = "build/lint"
@@ -22,7 +24,7 @@ FLAGS = {
 
 
 def is_clean(file: Path) -> bool:
-    command = ["clang-tidy", "--quiet", str(file), *FLAGS[file.parts[0]]]
+    command = [TIDY, "--quiet", str(file), *FLAGS[file.parts[0]]]
     result = subprocess.run(command, capture_output=True, text=True)
     if result.returncode != 0:
         print(result.stdout or result.stderr, flush=True)

@@ -13,6 +13,12 @@ PROJECT = Path(__file__).parents[2]
 pytestmark = pytest.mark.timeout(1200)
 
 
+@pytest.fixture(autouse=True)
+def _unoptimised_builds(monkeypatch):
+    """They package the same files, in half the time."""
+    monkeypatch.setenv("SKBUILD_CMAKE_BUILD_TYPE", "None")
+
+
 def run(*command, cwd=None, **environment):
     environment = {**os.environ, **environment}
     result = subprocess.run(command, cwd=cwd, env=environment, capture_output=True, text=True)

@@ -22,9 +22,9 @@ def simulator():
             return str(library)
         partial = library.with_suffix(".partial")
         folders = [f"-I{folder}" for folder in (sim, PROJECT / "src", PROJECT / "include")]
-        sources = [file for file in inputs if file.suffix == ".cpp"]
+        unit = "".join(f'#include "{file}"\n' for file in inputs if file.suffix == ".cpp")
         flags = ["-std=c++20", "-shared", "-fPIC", "-Wl,-soname,libcuda.so.1", "-o", partial]
-        subprocess.run(["c++", *flags, *folders, *sources], check=True)
+        subprocess.run(["c++", *flags, *folders, "-xc++", "-"], input=unit, text=True, check=True)
         partial.rename(library)
     return str(library)
 
