@@ -53,10 +53,11 @@ Limit Limit::parse(std::string_view text) {
   text = strip(text);
   if (!text.ends_with('%')) return Limit(parse_size(text));
   const std::string_view number = strip(text.substr(0, text.size() - 1));
-  const char* end = number.data() + number.size();
+  const char* begin = number.data();
+  const char* end = begin + number.size();
   Limit limit(0);
   const auto [rest, failure] =
-      std::from_chars(number.data(), end, limit.percent_, std::chars_format::fixed);
+      std::from_chars(begin, end, limit.percent_, std::chars_format::fixed);
   if (failure != std::errc{} || rest != end || !(limit.percent_ >= 0) || limit.percent_ > 100) {
     fail(MILLPOND_INVALID_ARGUMENT, "'", text, "' is not a percentage from 0% to 100%");
   }

@@ -137,7 +137,7 @@ TEST_F(Serving, StreamOrderedMemoryOutlivesAReset) {
 /// The simulator checks that every kernel follows those of the memory's last owner.
 TEST_F(Serving, RandomProgramsUnderALimitHaveNoRace) {
   set_limit(0, 256 * kMiB);
-  std::mt19937 random(1);  // NOLINT(*-msc51-cpp)
+  std::mt19937 random(1);
   std::array<cu::Stream, 3> streams{new_stream(), new_stream(),
                                     reinterpret_cast<cu::Stream>(cu::kPerThreadStream)};
   for (int step = 0; step < 600; ++step) {

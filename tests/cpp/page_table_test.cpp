@@ -46,6 +46,7 @@ TEST_F(Pages, ARangeKnowsThePagesUnderIt) {
   const auto handles = [&](Range range, const View* in) {
     std::vector<PageHandle> found;
     const Backing backing = table.backing_of(range, in).value_or(Backing{});
+    found.reserve(backing.pages.size());
     for (const Backing::Page& page : backing.pages) found.push_back(page.handle);
     return found;
   };

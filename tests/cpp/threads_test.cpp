@@ -130,6 +130,7 @@ TEST_F(Threads, NeighboursNeverOverlapWhileOthersFreeAndTrim) {
     pool.unregister_stream(stream);
   };
   std::vector<std::jthread> threads;
+  threads.reserve(kThreads);
   for (std::size_t thread = 0; thread < kThreads; ++thread) threads.emplace_back(work, thread);
   threads.clear();
 

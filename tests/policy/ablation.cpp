@@ -70,6 +70,6 @@ int main(int /*count*/, char** arguments) {  // NOLINT(bugprone-exception-escape
   };
   const auto rows = millpond::core::read_trace();
   for (const auto& [rule, tuning] : variants) {
-    millpond::core::replay(rows, rule, tuning, std::chrono::microseconds(std::atoi(arguments[1])));
+    millpond::core::replay(rows, rule, tuning, std::chrono::microseconds(std::stoi(arguments[1])));
   }
 }
