@@ -36,10 +36,11 @@ def link_seconds() -> tuple[float, float]:
     return down * PAUSED / GIB, up * PAUSED / GIB
 
 
-def sleep_and_wake(module: str) -> list[tuple[float, float, float]]:
+def sleep_and_wake(module: str, keeps_copy: bool) -> list[tuple[float, float, float]]:
     """For each round: the pause's time, the resume's, and the share that the driver got back."""
     saver = importlib.import_module(module).torch_memory_saver
     saver.hook_mode = "torch"
+    saver.retain_cpu_backup = keeps_copy
     with saver.region(tag="weights", enable_cpu_backup=True):
         shape = (PAUSED // 256,)
         tensors = [torch.full(shape, n, dtype=torch.uint8, device="cuda") for n in range(256)]
@@ -56,15 +57,21 @@ def sleep_and_wake(module: str) -> list[tuple[float, float, float]]:
 
 def pausing(report: Report) -> None:
     down, up = apart.call("off", link_seconds)
-    peer = apart.call("off", sleep_and_wake, "torch_memory_saver")
-    ours = apart.call("", sleep_and_wake, "millpond.memory_saver")
+    results = {
+        (module, keeps_copy): apart.call(settings, sleep_and_wake, module, keeps_copy)
+        for keeps_copy in (False, True)
+        for module, settings in (("torch_memory_saver", "off"), ("millpond.memory_saver", ""))
+    }
+    # Each as it comes: `millpond.pause` keeps the copy's host memory, and the peer does not.
+    peer, ours = results["torch_memory_saver", False], results["millpond.memory_saver", True]
     pauses, resumes, returned = zip(*ours, strict=True)
     report.expect(5 * pauses[0] <= peer[0][0], "the first pause")
     report.expect(0.85 * max(pauses[1:]) <= down, "later pauses")
     report.expect(0.85 * max(resumes) <= up, "resumes")
     report.expect(min(returned) >= 0.99, "the bytes returned")
     rows = [{"": "The link", "Pauses, s": f"{down:.2f}", "Resumes, s": f"{up:.2f}"}]
-    for name, rounds in (("torch_memory_saver", peer), ("millpond", ours)):
+    for (module, keeps_copy), rounds in results.items():
+        name = f"{module}, keeping its host memory" if keeps_copy else module
         columns = (", ".join(f"{one:.2f}" for one in row) for row in zip(*rounds, strict=True))
         heads = "Pauses, s", "Resumes, s", "Returned"
         rows.append({"": name, **dict(zip(heads, columns, strict=True))})
