@@ -346,3 +346,27 @@ def test_two_dask_workers_finish_a_job_that_fails_without_lending(card):
     """
     outcomes = program(source, **card.environment()).stdout.split()
     assert outcomes == ["NoneType", "OutOfMemoryError", "NoneType", "NoneType"]
+
+
+@pytest.mark.gpu
+@pytest.mark.exclusive
+def test_two_cupy_workers_of_dask_take_turns_with_most_of_a_real_card():
+    pytest.importorskip("distributed")
+    source = """
+        import distributed, millpond
+        def fits():
+            import cupy
+            try:
+                return int(cupy.ones(cupy.cuda.Device().mem_info[1] * 3 // 5, "uint8")[-1]) == 1
+            except cupy.cuda.memory.OutOfMemoryError:
+                return False
+        options = {"host": "127.0.0.1", "dashboard_address": None, "threads_per_worker": 1}
+        with distributed.LocalCluster(n_workers=2, **options) as cluster:
+            client = cluster.get_client()
+            for lend in (None, True):
+                client.register_plugin(millpond.dask.Plugin(lend=lend))
+                for worker in client.scheduler_info()["workers"]:
+                    print(client.submit(fits, workers=worker, pure=False).result())
+            client.close()
+    """
+    assert program(source).stdout.split() == ["True", "False", "True", "True"]

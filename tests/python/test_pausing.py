@@ -146,8 +146,10 @@ def test_a_disk_that_refuses_a_pause_is_named_and_nothing_is_lost(tmp_path):
     _, view, contents = filled("weights", 32 * MIB)
     with pytest.raises(ValueError, match=r"folder '.*/missing': No such file"):
         millpond.pause("weights", folder=tmp_path / "missing")
-    pytest.raises(ValueError, millpond.pause, "weights", folder=f"{tmp_path}\0")
-    pytest.raises(ValueError, millpond.pause, "weights", folder=tmp_path, discard=True)
+    with pytest.raises(ValueError, match="null"):
+        millpond.pause("weights", folder=f"{tmp_path}\0")
+    with pytest.raises(ValueError, match="takes no folder"):
+        millpond.pause("weights", folder=tmp_path, discard=True)
     limits = resource.getrlimit(resource.RLIMIT_FSIZE)
     resource.setrlimit(resource.RLIMIT_FSIZE, (16 * MIB, limits[1]))
     try:

@@ -1,4 +1,8 @@
-"""The driver tap on the real driver, with NVIDIA's own libraries."""
+"""The driver tap on the real driver, with real libraries."""
+
+import shutil
+import subprocess
+from pathlib import Path
 
 import pytest
 
@@ -55,3 +59,76 @@ def test_a_graph_is_captured_and_the_profiler_sees_its_kernels(mode):
     assert any("elementwise" in event.name for event in profile.events())
     """
     program(START + source, MILLPOND=f"native={mode}")
+
+
+@pytest.fixture(scope="module")
+def static_runtime(tmp_path_factory):
+    if not shutil.which("nvcc"):
+        pytest.skip("needs nvcc")
+    source = Path(__file__).parent / "programs/static_runtime.cu"
+    library = tmp_path_factory.mktemp("native") / "libstatic_runtime.so"
+    options = ["-arch=native", "-shared", "-Xcompiler=-fPIC", "-o", library]
+    subprocess.run(["nvcc", *options, source], check=True)
+    return str(library)
+
+
+TURNS = {
+    "a static runtime": "def take(size): assert native.take_and_give_back(c_size_t(size)) == 0",
+    "drjit": """def take(size):
+        import drjit, drjit.cuda
+        drjit.eval(drjit.zeros(drjit.cuda.Float, size // 4))
+        drjit.sync_thread()
+        drjit.flush_malloc_cache()""",
+}
+
+
+@pytest.mark.exclusive
+@pytest.mark.parametrize("mode", ["watch", "pool"])
+@pytest.mark.parametrize("library", TURNS)
+def test_four_libraries_each_take_8_of_12_gib_in_turn(static_runtime, library, mode):
+    if library == "drjit":
+        pytest.importorskip(library)
+    source = f"""
+    import cupy, jax.numpy as jnp
+    from ctypes import c_size_t
+    native = ctypes.CDLL({static_runtime!r})
+    {TURNS[library]}
+    turns = [
+        lambda size: torch.ones(size, dtype=torch.uint8, device="cuda"),
+        lambda size: cupy.ones(size, "uint8"),
+        lambda size: jnp.ones((size >> 20, 1 << 18), "float32").block_until_ready().delete(),
+    ]
+    for turn in [*turns, take]:
+        turn(1 << 20)
+    ballast = torch.empty(torch.cuda.mem_get_info()[0] - (12 << 30), dtype=torch.uint8, device=0)
+    for turn in turns:
+        turn(8 << 30)
+        assert torch.cuda.mem_get_info()[0] < 8 << 30
+        take(8 << 30)
+    """
+    program(START + source, MILLPOND=f"native={mode}")
+
+
+@pytest.mark.parametrize(("mode", "seen"), [("off", 2), ("watch", 1), ("pool", 1)])
+def test_a_librarys_own_stream_reads_a_dropped_tensor_intact_with_the_tap(
+    static_runtime, mode, seen
+):
+    source = f"""
+    import ctypes, torch, millpond
+    millpond.install()
+    native, side = ctypes.CDLL({static_runtime!r}), torch.cuda.Stream()
+    def filled(value): return torch.full((16 << 20,), value, dtype=torch.int32, device="cuda")
+    def read(tensor, cycles):
+        torch.cuda.synchronize()
+        arguments = map(ctypes.c_size_t, (tensor.data_ptr(), result.data_ptr(), cycles))
+        assert native.read_on_own_stream(*arguments) == 0
+    result, tensor = filled(0), filled(1)
+    read(tensor, 0)  # Loading a kernel may wait for the others.
+    read(tensor, 10**9)
+    del tensor
+    with torch.cuda.stream(side):
+        other = filled(2)
+    torch.cuda.synchronize()
+    print(result[0].item())
+    """
+    assert int(program(source, MILLPOND=f"native={mode}").stdout) == seen
