@@ -1,6 +1,7 @@
 #pragma once
 
 #include <algorithm>
+#include <optional>
 #include <utility>
 
 #include "policy/tuning.hpp"
@@ -15,6 +16,11 @@ class Budget {
 
   void note_live(Bytes live) { live_peak_ = std::max(live_peak_, live); }
   void note_pages(std::size_t held) { page_peak_ = std::max(page_peak_, held); }
+  /// The fastest growth tells this driver's speed, since the others were held up by something else.
+  void note_growth(std::size_t pages, Time taken) {
+    const Time each = std::max(taken / static_cast<Time::rep>(pages), tuning_.page_time);
+    page_time_ = std::min(page_time_.value_or(tuning_.slowest_page_time), each);
+  }
 
   /// The budget, if `live` bytes are about to be live.
   [[nodiscard]] Bytes ceiling(Bytes live) const {
@@ -71,7 +77,7 @@ class Budget {
 
  private:
   [[nodiscard]] Time time_for(std::size_t pages) const {
-    return tuning_.page_time * static_cast<Time::rep>(pages);
+    return page_time_.value_or(tuning_.page_time) * static_cast<Time::rep>(pages);
   }
   [[nodiscard]] Time time_to_earn(Time work) const {
     return std::chrono::duration_cast<Time>(work / tuning_.time_share);
@@ -81,6 +87,7 @@ class Budget {
   Bytes live_peak_ = 0;
   Bytes widened_ = 0;
   std::size_t page_peak_ = 0;
+  std::optional<Time> page_time_;
   Time paid_at_{};  ///< When the job will have earned the work done so far.
   Time decayed_at_{};
   std::int64_t stall_debt_ = 0;

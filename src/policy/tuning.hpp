@@ -20,6 +20,8 @@ struct Tuning {
 
   /// Making and mapping a page takes 33 us, and giving it back 31 us, whether it has 2 or 16 MiB.
   Time page_time = std::chrono::microseconds(32);
+  /// A slower driver is charged its own time, up to this. kvcached reports 230 us on an A100.
+  Time slowest_page_time = std::chrono::microseconds(320);
   /// A warm job may take 1.01 times its time on the stock allocator.
   double time_share = 0.01;
   /// What may be spent ahead of that share, beside `page_time` for each page at the peak.

@@ -44,8 +44,11 @@ void SlowPath::grow(Attempt& attempt, const Heap::Need& need, Extension extensio
   parts_.pages.begin_growth(growth.size);
   InFlight::Ticket ticket = source.traits().is_foreign ? nullptr : driver_calls_.begin();
   Supply supply;
+  Time taken{};
   const auto call = [&] {
+    const Time start = parts_.device.now();
     supply = source.supply(growth);
+    taken = parts_.device.now() - start;
     if (has_reported_fallback_) return;
     const std::string text = fallback();
     if (!text.empty() && !has_reported_fallback_.exchange(true))
@@ -58,9 +61,12 @@ void SlowPath::grow(Attempt& attempt, const Heap::Need& need, Extension extensio
     ticket.reset();
   });
   budget_.note_pages(parts_.pages.page_count());
-  if (!supply.handles.empty()) return;
-  attempt.request.note_refusal(supply.device_room);
-  attempt.device_has_refused = true;
+  if (supply.handles.empty()) {
+    attempt.request.note_refusal(supply.device_room);
+    attempt.device_has_refused = true;
+  } else if (source.traits().is_paged) {
+    budget_.note_growth(supply.handles.size(), taken);
+  }
 }
 
 void SlowPath::stitch(Attempt& attempt, std::span<const PageId> pages) {
@@ -128,7 +134,7 @@ SlowPath::Released SlowPath::shrink(Heap& heap, SizeClass size_class, Bytes want
 /// Says how much is still wanted.
 Bytes SlowPath::shrink_on_allowance(Heap& heap, SizeClass size_class, Bytes wanted) {
   const Released given = shrink(heap, size_class, wanted);
-  budget_.spend(parts_.device.now(), given.pages);
+  budget_.spend(parts_.device.now(), 2 * given.pages);  // A job that repeats makes them again.
   return excess(wanted, given.bytes);
 }
 

@@ -166,6 +166,21 @@ TEST(Budget, WorkBehindABacklogGoesFourTimesAsFar) {
   EXPECT_NEAR(pages_afforded(true), 4 * pages_afforded(false), 4);
 }
 
+TEST(Budget, ASlowDriverDoesLessInTheSameTimeButAHiccupCountsForNothing) {
+  const auto pages_afforded = [](std::initializer_list<int> slowdowns) {
+    Budget budget(kTuning);
+    for (const int slowdown : slowdowns) budget.note_growth(8, 8 * slowdown * kTuning.page_time);
+    int pages = 0;
+    for (; budget.can_afford({}); ++pages) budget.spend({}, 1);
+    return pages;
+  };
+  const int usual = pages_afforded({});
+  EXPECT_NEAR(pages_afforded({5, 4, 900}), usual / 4.0, 1);
+  EXPECT_NEAR(pages_afforded({900}), usual / 10.0, 1);
+  EXPECT_EQ(pages_afforded({900, 1}), usual);
+  EXPECT_EQ(pages_afforded({0}), usual);
+}
+
 TEST(Budget, GrowthForWantOfTimeDecaysOnceThatIsPaidFor) {
   Budget budget(kTuning);
   const Bytes usual = budget.ceiling(kGiB);
