@@ -356,8 +356,9 @@ def test_memory_saver_follows_its_variables_and_backs_up_to_a_disk(machine, tmp_
         assert millpond.stats(0).held_bytes == 0
         saver.resume()
         assert millpond.stats(0).held_bytes == 16 * MIB
-        with saver.cuda_graph(torch.cuda.CUDAGraph()), saver.disable():
-            torch.empty(MIB, device="cuda")
+        if "simulated_gpus" not in dir():  # A capture needs kernels.
+            with saver.cuda_graph(torch.cuda.CUDAGraph()), saver.disable():
+                torch.ones(MIB, device="cuda")
     """
     switches = ["TMS_INIT_ENABLE", "TMS_INIT_ENABLE_DISK_BACKUP", "TMS_RETAIN_CPU_BACKUP"]
     machine.run(source, TMS_DISK_BACKUP_DIR=str(tmp_path / "new"), **dict.fromkeys(switches, "1"))
