@@ -52,6 +52,8 @@ void apply(Settings& settings, std::string_view item) {
     settings.native = native_mode(value);
   } else if (bare && name == "lend") {
     settings.lends = true;
+  } else if (name == "lend" || name == "check") {
+    fail(MILLPOND_INVALID_ARGUMENT, name, " takes no value: write it alone, or leave it out");
   } else if (name == "spill") {
     settings.spill = parse_size(value);
   } else if (name == "keep") {

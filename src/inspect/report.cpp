@@ -42,7 +42,8 @@ std::string users_frame(const std::string& site) {
   if (!frames) frame = site.substr(0, site.find('\n'));
   const auto [file, name] = std::pair(frame.find('('), frame.rfind('/'));
   if (name != std::string::npos && file < name) frame.erase(file + 1, name - file);
-  return brief(frame, kLongestSite);
+  const std::size_t place = std::min(frame.find(" ("), frame.size());
+  return brief(frame.substr(0, place), kLongestName) + brief(frame.substr(place), kLongestSite);
 }
 
 /// Sorts them, and sums up those past `most` in the last.
@@ -109,10 +110,25 @@ Holders outsiders(const Inventory& pool, std::size_t lines) {
 
 Holders largest_blocks(const Inventory& pool) {
   Holders holders;
-  for (const auto& [bytes, library, site] : pool.largest_blocks) {
-    holders.push_back(
-        {bytes, brief(library, kLongestName), site != nullptr ? users_frame(*site) : ""});
+  for (const auto& [bytes, library] : pool.largest_blocks) {
+    holders.push_back({bytes, brief(library, kLongestName)});
   }
+  return holders;
+}
+
+/// Many small blocks from one line are as likely a culprit as one large one.
+Holders largest_lines(const Inventory& pool) {
+  std::map<std::string, Inventory::Blocks> by_line;
+  for (const auto& [site, blocks] : pool.sites) {
+    Inventory::Blocks& sum = by_line[users_frame(*site)];
+    sum = {sum.bytes + blocks.bytes, sum.count + blocks.count};
+  }
+  Holders holders;
+  for (const auto& [line, blocks] : by_line) {
+    holders.push_back({blocks.bytes, line, concat("in ", blocks.count, " block(s)")});
+  }
+  std::ranges::stable_sort(holders, std::greater{}, &Holder::bytes);
+  holders.resize(std::min(holders.size(), Inventory::kMostBlocks));
   return holders;
 }
 
@@ -150,34 +166,55 @@ std::string held_and_live(const millpond_stats& stats) {
                 part(stats.spilled_bytes, " is spilled to the host"));
 }
 
-std::string advice(const Inventory& pool, const Refusal& refusal) {
+/// Rounded up, to whole pages and to the digits shown, so that it can be used as it is printed.
+std::string limit_for(Bytes needed, Bytes request) {
+  needed = round_up(needed, page_size_of(size_class_of(request)));
+  const Bytes hundredths = (100 * needed + kGiB - 1) / kGiB;
+  return format_size(needed < kGiB ? needed : hundredths * kGiB / 100);
+}
+
+std::vector<std::string> remedies(const Inventory& pool, const Refusal& refusal) {
   const millpond_stats& stats = pool.stats;
   if (refusal.library_limit) {
-    return concat("\nTry: raising ", brief(refusal.library, kLongestName), "'s own limit of ",
-                  format_size(*refusal.library_limit), ".");
+    return {concat("raise ", brief(refusal.library, kLongestName), "'s own limit of ",
+                   format_size(*refusal.library_limit))};
   }
-  if (refusal.size > pool.capacity) {
-    return "\nTry: check the shape; it is more than the whole device.";
-  }
+  if (refusal.size > pool.capacity) return {"check the shape; it is more than the whole device"};
   const Bytes ceiling = std::min(stats.limit, pool.capacity);
   const Bytes reachable = std::min(ceiling, stats.held_bytes + pool.free);
   const Bytes needed =
       excess(stats.live_bytes, stats.paused_bytes + stats.spilled_bytes) + refusal.size;
-  std::string text =
-      "\nTry: a smaller batch, or dropping arrays. `millpond run --record` shows whose.";
+  std::vector<std::string> all;
   if (stats.limit != MILLPOND_NO_LIMIT && ceiling < stats.held_bytes + pool.free) {
-    text += concat("\n  Or raise the limit; this needs ", format_size(needed), " or more.");
+    all.push_back(
+        concat("raise the limit; this needs ", limit_for(needed, refusal.size), " or more"));
   } else if (needed <= ceiling && needed > reachable) {
-    text += needed + own_outside(pool).value_or(0) > pool.capacity
-                ? "\n  Or free what this process has outside the pool: it cannot fit beside that."
-                : "\n  Or end other processes on this device, or trim them: see `millpond ps`.";
+    all.emplace_back(needed + own_outside(pool).value_or(0) > pool.capacity
+                         ? "free what this process has outside the pool: it cannot fit beside that"
+                         : "end other processes (`millpond ps`), or use `--lend` and `--patience`");
   }
+  std::string own = refusal.is_resume ? "pause another tag" : "use a smaller batch";
+  if (needed > refusal.size) {
+    own += pool.sites.empty() ? ", or drop arrays (see `run --record FILE --stacks`)"
+                              : ", or drop arrays";
+  }
+  all.push_back(pool.spill_limit > 0 && !refusal.is_resume
+                    ? concat("spill more than ", format_size(pool.spill_limit), ", or use less")
+                    : own);
   if (stats.private_bytes + stats.shared_bytes > 0) {
-    text += "\n  Or drop graphs, private pools and shared arrays that are no longer needed.";
+    all.emplace_back("drop graphs, private pools and shared arrays that are no longer needed");
   } else if (needed <= reachable) {
-    text += pool.has_few_addresses
-                ? "\n  Or raise `ulimit -v`: this process is short of addresses."
-                : "\n  Live blocks pin partly used pages: make long-lived arrays first.";
+    all.emplace_back(pool.has_few_addresses
+                         ? "raise `ulimit -v`: this process is short of addresses"
+                         : "make long-lived arrays first: live blocks pin partly used pages");
+  }
+  return all;
+}
+
+std::string advice(const Inventory& pool, const Refusal& refusal) {
+  std::string text;
+  for (const std::string& remedy : remedies(pool, refusal)) {
+    text += concat(text.empty() ? "\nTry: " : "\n  Or ", remedy, ".");
   }
   return text;
 }
@@ -194,7 +231,9 @@ std::string report(const Inventory& pool, const std::optional<Refusal>& refusal)
   if (stats.shared_bytes > 0) {
     holders.push_back({stats.shared_bytes, "of the live, kept for other processes"});
   }
-  const Holders blocks = largest_blocks(pool);
+  const Holders blocks = pool.sites.empty() ? largest_blocks(pool) : largest_lines(pool);
+  const char* title =
+      pool.sites.empty() ? "\nThe largest live blocks:" : "\nThe lines with the most live bytes:";
   const bool has_limit = stats.limit != MILLPOND_NO_LIMIT;
   const std::string head = concat(
       refusal ? concat("Tried to allocate ", format_size(refusal->size), ".\n") : "",
@@ -204,9 +243,9 @@ std::string report(const Inventory& pool, const std::optional<Refusal>& refusal)
       has_limit ? concat(", under a limit of ", format_size(stats.limit)) : "",
       "\nPeaks: ", format_size(stats.peak_held_bytes), " held, ",
       format_size(stats.peak_live_bytes), " live", table(holders));
-  const std::string tail = concat(pool.outside.empty() ? "" : "\n", pool.outside, by_tag(pool),
-                                  blocks.empty() ? "" : "\nThe largest live blocks:", table(blocks),
-                                  refusal ? advice(pool, *refusal) : "");
+  const std::string tail =
+      concat(pool.outside.empty() ? "" : "\n", pool.outside, by_tag(pool),
+             blocks.empty() ? "" : title, table(blocks), refusal ? advice(pool, *refusal) : "");
   const std::size_t lines = 1 + std::ranges::count(head + tail, '\n');
   return head + table(outsiders(pool, std::max<std::size_t>(excess(kMostLines, lines), 2))) + tail;
 }

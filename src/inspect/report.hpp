@@ -1,5 +1,6 @@
 #pragma once
 
+#include <map>
 #include <optional>
 #include <string>
 #include <vector>
@@ -16,7 +17,10 @@ struct Inventory {
   struct LargeBlock {
     Bytes requested;
     const char* library;
-    Site site;
+  };
+  struct Blocks {
+    Bytes bytes = 0;
+    std::size_t count = 0;
   };
 
   int device = 0;
@@ -24,11 +28,13 @@ struct Inventory {
   Bytes capacity = 0;
   Bytes free = 0;
   bool has_few_addresses = false;
+  Bytes spill_limit = 0;
   millpond_stats stats{};
   std::vector<std::pair<const char*, millpond_usage>> libraries;
   std::vector<std::pair<HeapId, Bytes>> private_pools;
   std::vector<millpond_tag_stats> tags;
   std::vector<LargeBlock> largest_blocks;
+  std::map<Site, Blocks> sites;  ///< Of the live blocks that have one.
   std::string outside;  ///< One line on what this process holds outside the pool, or empty.
   std::vector<nvml::Use> processes;  ///< On the device. Empty if they are not known.
 };
@@ -37,6 +43,7 @@ struct Refusal {
   Bytes size;
   const char* library;
   std::optional<Bytes> library_limit;  ///< If that was the cause.
+  bool is_resume = false;
 };
 
 /// At most 24 lines, and one more each for tags and the tap. For a request that has failed, it also

@@ -45,6 +45,7 @@ std::string Pool::report(const std::optional<Refusal>& refusal) {
     const millpond_stats stats = locked_stats();
     inventory = observer_.inventory();
     inventory.stats = stats;
+    inventory.spill_limit = slow_path_.spill_limit();
   }
   inventory.stats.shared_bytes = surroundings_.shared_bytes();
   inventory.outside = surroundings_.describe_outside();

@@ -169,7 +169,7 @@ void Pool::resume(std::span<const Tag> tags) {
   if (const Bytes lacking = resume_or_lack(tags)) {
     fail(MILLPOND_OUT_OF_MEMORY,
          "The paused memory does not fit. It stays paused, and is intact.\n",
-         report(Refusal{lacking, "millpond"}));
+         report(Refusal{.size = lacking, .library = "millpond", .is_resume = true}));
   }
 }
 

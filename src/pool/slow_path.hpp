@@ -78,6 +78,7 @@ class SlowPath {
   void set_limit(Bytes limit) NEEDS_LOCK { limit_ = limit; }
   [[nodiscard]] Bytes limit() const NEEDS_LOCK { return limit_; }
   void set_spill_limit(Bytes limit) NEEDS_LOCK { spilling_.limit = limit; }
+  [[nodiscard]] Bytes spill_limit() const NEEDS_LOCK { return spilling_.limit; }
   /// Null until a request has spilled.
   [[nodiscard]] const Heap* spill_heap() const NEEDS_LOCK { return spilling_.heap; }
   /// How this machine keeps the pool from getting memory in the usual way. Empty if it does not.

@@ -109,6 +109,7 @@ TEST_F(Pausing, AResumeTakesIdleMemoryOrElseLosesNothing) {
   pause(weights, false);
   const Owned other = tagged(cache, 4 * kGiB - 32 * kMiB);
   expect_failure(MILLPOND_OUT_OF_MEMORY, "stays paused", [&] { resume(weights); });
+  expect_failure(MILLPOND_OUT_OF_MEMORY, "pause another tag", [&] { resume(weights); });
   EXPECT_EQ(std::pair(paused(), pinned.stats().live_bytes), std::pair(48 * kMiB, 48 * kMiB));
   drop(other);
   pool->set_limit(0, 32 * kMiB);

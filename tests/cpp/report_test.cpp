@@ -1,3 +1,5 @@
+#include <cstring>
+
 #include "support/simulation.hpp"
 
 namespace millpond::test {
@@ -45,6 +47,25 @@ TEST_F(Report, TheAdviceFitsTheCause) {
   written(kGiB);
   EXPECT_THAT(error_for(kGiB), AllOf(HasSubstr("raise the limit; this needs 2.00 GiB"),
                                      testing::Not(HasSubstr("end other processes"))));
+}
+
+TEST_F(Report, TheLimitThatItNamesIsEnough) {
+  for (const Bytes size : {300 * kMiB + 1, 2100 * kMiB, 2576 * kMiB + 1}) {
+    pool->set_limit(0, 16 * kMiB);
+    const std::string error = error_for(size);
+    const std::size_t begin = error.find("this needs ") + std::strlen("this needs ");
+    pool->set_limit(0, parse_size(error.substr(begin, error.find(" or more") - begin)));
+    pool->free(written(size).begin);
+    pool->trim();
+  }
+}
+
+TEST_F(Report, AProcessWithNothingLiveIsSentToItsNeighboursFirst) {
+  sim::set_foreign_bytes(3 * kGiB);
+  EXPECT_THAT(error_for(2 * kGiB), AllOf(HasSubstr("Try: end other processes"), HasSubstr("--lend"),
+                                         testing::Not(HasSubstr("drop arrays"))));
+  pool->set_spill_limit(kMiB);
+  EXPECT_THAT(error_for(2 * kGiB), HasSubstr("spill more than 1.00 MiB"));
 }
 
 TEST_F(Report, ItFitsOneScreenWhateverThePoolHolds) {

@@ -40,6 +40,25 @@ def test_the_report_and_the_error_say_the_same(device, capsys):
     handle.cancel()
 
 
+def test_with_stacks_the_report_sums_the_blocks_of_each_line(tmp_path):
+    with millpond.record(tmp_path / "job.csv", stacks=True):
+        large = millpond.empty(9 * MIB, "uint8", "cpu")
+        leak = [millpond.empty(3 * MIB, "uint8", "cpu") for _ in range(8)]
+        first, second = millpond.report("cpu").partition("most live bytes:\n")[2].splitlines()[:2]
+    assert first.split()[:2] == ["24.00", "MiB"] and first.endswith("), in 8 block(s)")
+    assert second.split()[:2] == ["9.00", "MiB"] and "(test_inspecting.py:" in second
+    del large, leak
+
+
+def test_replay_does_not_say_that_a_job_which_failed_fits(tmp_path):
+    job = (
+        "import millpond; millpond.empty(1, 'uint8', 'cpu'); millpond.empty(2**26, 'uint8', 'cpu')"
+    )
+    command("run", "--record", tmp_path / "job.csv", "--limit", "32MiB", "-c", job, status=1)
+    output = command("replay", tmp_path / "job.csv", "--limit", "32MiB").stdout
+    assert "was refused 64.00 MiB" in output and "It fits" not in output
+
+
 def test_a_notebook_shows_the_report_once_and_as_text():
     source = """
         import json

@@ -95,6 +95,18 @@ def test_a_python_that_starts_both_ways_reports_once(python_with_the_package):
     assert result.stderr == "millpond: this process did not use the pool\n"
 
 
+@pytest.mark.parametrize(
+    ("words", "settings", "error"),
+    [
+        (["--limt", "2GiB"], "", "there is no option --limt"),
+        (["--keep", "2GiB"], "", "--keep needs --lend"),
+        ([], "lend=on", "lend takes no value"),
+    ],
+)
+def test_a_slip_in_the_options_is_named(words, settings, error):
+    assert error in command("run", *words, "-c", "pass", status=1, MILLPOND=settings).stderr
+
+
 @pytest.mark.parametrize("number", [signal.SIGTERM, signal.SIGINT, signal.SIGPIPE])
 def test_a_signal_reaches_the_command_with_its_default_action(number):
     words = [sys.executable, "-m", "millpond", "run", "sh", "-c", "echo $$; read never"]

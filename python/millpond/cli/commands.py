@@ -7,6 +7,7 @@ import sysconfig
 from pathlib import Path
 
 _PYTHON_SUFFIXES = (".py", ".pyc", ".pyz")
+_PYTHONS_LONG_OPTIONS = ("--version", "--help", "--check-hash-based-pycs")
 _LONGEST_SHEBANG = 256
 
 
@@ -31,6 +32,8 @@ def resolve(command: list[str]) -> list[str]:
     if not command:
         raise ValueError("name a script, a command, or a module with -m")
     name, path = command[0], Path(command[0])
+    if name.startswith("--") and not name.startswith(_PYTHONS_LONG_OPTIONS) and not path.exists():
+        raise ValueError(f"there is no option {name}: --help lists them")
     if path.is_file():
         if (interpreter := _interpreter_of(path)) is None:
             return [os.path.abspath(name), *command[1:]]

@@ -23,7 +23,8 @@ def add_to(commands: Any) -> None:
 def main(options: argparse.Namespace) -> int:
     limit = _native.NO_LIMIT if options.limit is None else _native.parse_size(options.limit)
     trace = trace_options.trace_of(options)
-    result = replay(trace, limit)
+    player = _played(trace, limit)
+    result = player.result()
     if options.json:
         print(json.dumps(result))
         return 0
@@ -33,14 +34,25 @@ def main(options: argparse.Namespace) -> int:
     print(f"peak live     {in_units(live)}")
     print(f"peak held     {in_units(held)}" + (f"  ({held / live:.3f} x live)" if live else ""))
     print(f"pages mapped  {result['pages_mapped']}")
-    if options.limit is not None:
+    if player.largest_refusal is not None:
+        print(
+            f"The job itself was refused {in_units(player.largest_refusal)}, which is left out. "
+            "If that stopped it, it needs more than this."
+        )
+    elif not live:
+        print("The trace allocates nothing.")
+    elif options.limit is not None:
         print(f"It fits in {in_units(limit)}. The CUDA context needs room beside that.")
     return 0
 
 
 def replay(trace: Trace, limit: int = _native.NO_LIMIT) -> dict[str, int]:
+    return _played(trace, limit).result()
+
+
+def _played(trace: Trace, limit: int) -> Player:
     player = Player(limit)
     with trace.events() as events:
         for event in events:
             player.play(event)
-    return player.result()
+    return player

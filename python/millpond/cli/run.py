@@ -51,6 +51,9 @@ def main(options: argparse.Namespace) -> int:
         raise ValueError(f"--record would overwrite {options.record}: name a file to record to")
     if options.stacks and options.record is None:
         raise ValueError("--stacks needs --record FILE")
+    is_lending = options.lend or "lend" in os.environ.get("MILLPOND", "").lower()
+    if options.keep is not None and not is_lending:
+        raise ValueError("--keep needs --lend")
     # Python would carry on past a bad setting or path that it met at start-up.
     _native.is_enabled()
     settings = ["on", os.environ.get("MILLPOND"), "check" if options.check else None]

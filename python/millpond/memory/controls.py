@@ -86,6 +86,8 @@ def parse_limit(limit: int | str | None, capacity: int = 0) -> int:
     """The bytes that a limit comes to on a device of this capacity."""
     if limit is None:
         return _native.NO_LIMIT
+    if isinstance(limit, float):
+        raise TypeError(f'a size is whole bytes, or text such as "2GiB" or "80%", not {limit!r}')
     size = _native.parse_limit(limit, capacity) if isinstance(limit, str) else operator.index(limit)
     if not 0 <= size < 2**63:
         raise ValueError(f"a limit is from 0 to 2**63 - 1 bytes, not {size}")

@@ -23,6 +23,8 @@ class Player:
         self._blocks: dict[str, int] = {}
         self._pools: dict[int, int] = {}
         self._seconds_owed = 0.0
+        self.largest_refusal: int | None = None
+        """Of the requests that failed when the trace was made. Those are not played."""
 
     def play(self, event: Event) -> None:
         if event.op == "free":
@@ -33,6 +35,8 @@ class Player:
             if self._seconds_owed >= _CLOCK_STEP:
                 _native.sleep(DRY, _native.LEGACY, self._seconds_owed)
                 self._seconds_owed = 0.0
+        elif event.op == "oom":
+            self.largest_refusal = max(self.largest_refusal or 0, event.size)
         elif event.op == "trim":
             _native.trim_to(DRY, event.size)
         elif event.op == "close" and event.pool in self._pools:

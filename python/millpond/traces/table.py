@@ -40,7 +40,8 @@ class Table:
             self.titles.append(line)
         _, kind, found = closest
         if len(found) < 2:
-            raise TraceError(1, f"no header: it must name {' or '.join(map(','.join, kinds[1:]))}")
+            headers = " or ".join(map(",".join, kinds[1:]))
+            raise TraceError(1, f"no header: use `millpond run --record FILE`, or name {headers}")
         lacking = next(name for name in kind if name not in found)
         raise TraceError(closest_line, f"the header must name the column {lacking}, once")
 
