@@ -364,6 +364,18 @@ def test_memory_saver_follows_its_variables_and_backs_up_to_a_disk(machine, tmp_
     machine.run(source, TMS_DISK_BACKUP_DIR=str(tmp_path / "new"), **dict.fromkeys(switches, "1"))
 
 
+@needs_torch
+@pytest.mark.parametrize("pooled", [False, True])
+def test_a_pause_says_when_install_was_forgotten(simulated, pooled):
+    source = """
+        import millpond, torch
+        with millpond.tag("weights"):
+            weights = torch.empty(MIB, device="cuda")
+        millpond.pause("weights")
+    """
+    assert ("cannot pause the arrays of torch" in simulated.run(source, pooled).stderr) != pooled
+
+
 def test_ps_shows_what_is_paused_and_a_resume_borrows(tmp_path):
     with contextlib.closing(Card(tmp_path)) as card:
         job = card.process()

@@ -17,6 +17,7 @@ _MOST_TYPES = 1024
 _not_yet_imported: set[str] = set()
 _with_streams: list[Adapter] = []
 _other_readers: list[Adapter] = []
+_installed: set[str] = set()
 
 
 def declare(
@@ -53,8 +54,15 @@ def with_streams() -> list[Adapter]:
 
 def install(adapter: Adapter) -> None:
     adapter.install()
+    _installed.add(adapter.name)
     if adapter.reads_interfaces and not adapter.has_streams:
         _other_readers.append(adapter)
+
+
+def outside_the_pool() -> list[str]:
+    """The libraries with streams that may have GPU arrays from an allocator of their own."""
+    others = (adapter for adapter in with_streams() if adapter.name not in _installed)
+    return [adapter.name for adapter in others if adapter.current_gpu() is not None]
 
 
 def readers() -> list[Adapter]:

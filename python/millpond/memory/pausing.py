@@ -2,6 +2,7 @@
 
 import contextlib
 import os
+import warnings
 from collections.abc import Iterator
 
 from .. import _native
@@ -36,6 +37,13 @@ def pause(*tags: str, discard: bool = False, folder: str | os.PathLike[str] | No
     names = list(map(_checked, tags))
     if discard and folder is not None:
         raise ValueError("a pause that discards makes no copy, so it takes no folder")
+    for library in registry.outside_the_pool():
+        warnings.warn(
+            f"millpond cannot pause the arrays of {library}, which is not on its pool: call "
+            "millpond.install() before making them",
+            RuntimeWarning,
+            stacklevel=2,
+        )
     keepalive.collect()
     if folder is None:
         _native.pause(names, bool(discard))
