@@ -15,7 +15,7 @@ pytestmark = pytest.mark.timeout(1200)
 
 @pytest.fixture(autouse=True)
 def _unoptimised_builds(monkeypatch):
-    """They package the same files, in half the time."""
+    """They package the same files sooner. `make package` covers the optimised build."""
     monkeypatch.setenv("SKBUILD_CMAKE_BUILD_TYPE", "None")
 
 
