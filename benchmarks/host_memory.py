@@ -88,7 +88,7 @@ def pin() -> tuple[float, float]:
 
 
 def pinning(report: Report) -> None:
-    results = {"PyTorch": apart.call("off", pin), "millpond": apart.call("pinned=on", pin)}
+    results = {"PyTorch": apart.call("off", pin), "millpond": apart.call("", pin)}
     stock, ours = results.values()
     report.expect(4 * ours[0] <= stock[0], "a first pinned buffer")
     report.expect(ours[1] <= stock[1], "a warm pinned buffer")

@@ -8,10 +8,17 @@
 extern "C" {
 #endif
 
-/* Puts the tap in place if the MILLPOND variable has native=watch or native=pool. Call it before
- * anything starts CUDA. It loads the driver, but does not start it, and cannot be undone. It fails
- * only for bad settings: whether the tap works is in its state. */
+/* Puts the tap in place, unless the MILLPOND variable has native=off. Call it before anything
+ * starts CUDA. It loads the driver, but does not start it, and cannot be undone. It fails only for
+ * bad settings: whether the tap works is in its state. If the tap is off or fails, the pools go on
+ * as with fence=context. */
 MILLPOND_API millpond_status millpond_install_tap(void);
+
+/* Lets the tap serve, as blocks of `library`, what the loaded file of this name takes from a GPU's
+ * default memory pool with cuMemAllocFromPoolAsync. Call it before that file first looks up a
+ * function of the driver's. The file must stay loaded. */
+MILLPOND_API millpond_status millpond_adopt_library(const char* file_name,
+                                                    millpond_library library);
 
 typedef enum millpond_tap_state {
   MILLPOND_TAP_OFF = 0,

@@ -125,8 +125,8 @@ class TorchMemorySaver:
     def memory_margin_bytes(self, size: int) -> None:
         if size:
             warnings.warn(
-                "millpond keeps no margin: use millpond.set_limit, or MILLPOND=native=watch, with "
-                "which idle memory yields to NCCL and other libraries",
+                "millpond keeps no margin: its idle memory yields to NCCL and other libraries. To "
+                "cap the pool, use millpond.set_limit",
                 RuntimeWarning,
                 stacklevel=2,
             )

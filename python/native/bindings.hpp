@@ -45,7 +45,6 @@ void bind_pausing(nb::module_& module);
 void bind_pinned(nb::module_& module);
 void bind_sharing(nb::module_& module);
 void bind_neighbours(nb::module_& module);
-void bind_xla(nb::module_& module);
 void bind_tap(nb::module_& module);
 void bind_inspecting(nb::module_& module);
 void bind_hooks(nb::module_& module);

@@ -32,7 +32,6 @@ const char* python_stack() {
   // A thread with no stack to give must not wait for the GIL. Autograd's are such, and hold locks
   // that threads with the GIL also take.
   if (is_exiting() || !is_running_python()) return nullptr;
-  if (GilStaysPut::depth > 0 && PyGILState_Check() == 0) return nullptr;
   const Gil gil;
   const nb::error_scope keeps_a_pending_error;
   thread_local std::string text;
@@ -100,6 +99,11 @@ void bind_inspecting(nb::module_& module) {
   });
   module.def("site_hook", [] { return address_of(python_stack); });
   module.def("find_block", find_block);
+  module.def("stream_of_block", [](Handle address) {
+    millpond_block block{.struct_size = sizeof(block)};
+    check(millpond_find_block(pointer_at(address), &block));
+    return number_of(block.stream);
+  });
   module.def("instances_of", instances_of);
   // A context that was lost has been reported already, by whoever lost it.
   nb::module_::import_("atexit").attr("register")(nb::cpp_function([] {

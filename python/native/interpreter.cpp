@@ -70,7 +70,6 @@ void set_type_attribute(const nb::type_object& type, const char* name, nb::handl
 }  // namespace
 
 void* release_gil() {
-  if (GilStaysPut::depth > 0) return nullptr;
   return Py_IsInitialized() != 0 && PyGILState_Check() != 0 ? PyEval_SaveThread() : nullptr;
 }
 

@@ -41,17 +41,6 @@ template <class Body>
 void* release_gil();
 void restore_gil(void* state);
 
-/// Keeps `release_gil` from doing anything on this thread, for a scope.
-class GilStaysPut {
- public:
-  GilStaysPut() { ++depth; }
-  ~GilStaysPut() { --depth; }
-  GilStaysPut(const GilStaysPut&) = delete;
-  GilStaysPut& operator=(const GilStaysPut&) = delete;
-
-  static inline thread_local int depth = 0;
-};
-
 /// Runs a call of the C ABI without the GIL. The driver may hold a call up until a pending host
 /// function has returned, and that function may need the GIL.
 template <class Call>

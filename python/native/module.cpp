@@ -14,7 +14,6 @@ NB_MODULE(_native, module) {
   bind_pinned(module);
   bind_sharing(module);
   bind_neighbours(module);
-  bind_xla(module);
   bind_tap(module);
   bind_inspecting(module);
   bind_hooks(module);

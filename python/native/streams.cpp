@@ -126,7 +126,6 @@ void bind_streams(nb::module_& module) {
     check(unlocked([&] { return millpond_stream_destroy(device, pointer_at(stream)); }));
   });
   module.def("keep", on_stream<millpond_stream_keep>);
-  module.def("let_go", on_stream<millpond_stream_let_go>);
   module.def("is_kept", [](int device, Handle stream) {
     return millpond_stream_is_kept(device, pointer_at(stream)) != 0;
   });

@@ -35,6 +35,9 @@ nb::dict outside(int device) {
 
 void bind_tap(nb::module_& module) {
   module.def("install_tap", [] { check(millpond_install_tap()); });
+  module.def("adopt_library", [](const char* file_name, const char* library) {
+    check(millpond_adopt_library(file_name, library_named(library)));
+  });
   module.def("tap_info", tap_info);
   module.def("outside", outside);
 }

@@ -1,4 +1,5 @@
 #include "abi/boundary.hpp"
+#include "intercept/adopted.hpp"
 #include "intercept/memory.hpp"
 #include "intercept/state.hpp"
 #include "intercept/tap.hpp"
@@ -9,6 +10,15 @@ namespace millpond::abi {
 extern "C" {
 
 millpond_status millpond_install_tap() { return guarded(intercept::install_tap); }
+
+millpond_status millpond_adopt_library(const char* file_name, millpond_library library) {
+  return guarded([&] {
+    if (Process::get().name_of(library) == nullptr) {
+      fail(MILLPOND_INVALID_ARGUMENT, "library ", +library, " is not registered");
+    }
+    intercept::adopt(&required(file_name, "file_name"), library);
+  });
+}
 
 millpond_status millpond_get_tap_info(millpond_tap_info* info) {
   return guarded([&] {

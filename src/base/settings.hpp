@@ -19,8 +19,8 @@ struct Settings {
   bool context_fences = false;
   bool waits = false;
   bool redirects_xla = true;
-  bool pools_pinned = false;
-  NativeMode native = NativeMode::kOff;
+  bool pools_pinned = true;
+  NativeMode native = NativeMode::kWatch;
   Bytes spill = 0;
   bool lends = false;
   Bytes keep = 0;

@@ -84,6 +84,11 @@ void check_written(int error) {
   }
 }
 
+std::string_view file_name_of(const Object& object) {
+  const std::string_view path = object.dlpi_name;
+  return path.empty() ? program_invocation_short_name : path.substr(path.rfind('/') + 1);
+}
+
 struct Code {
   Range addresses;
   std::string_view file;  ///< Valid while the code is on this thread's stack.
@@ -94,9 +99,7 @@ Code code_at(Address address) {
   any_object([&](const Object& object) {
     const Segment* segment = segment_at(object, address);
     if (segment == nullptr) return false;
-    const std::string_view path = object.dlpi_name;
-    code = {range_of(object, *segment),
-            path.empty() ? program_invocation_short_name : path.substr(path.rfind('/') + 1)};
+    code = {range_of(object, *segment), file_name_of(object)};
     return true;
   });
   return code;
@@ -169,6 +172,20 @@ std::string calling_file(const void* return_address) {
   const Code code = code_at(address_of(return_address));
   const Address outer = code.file.starts_with("libcudart") ? caller_of(code.addresses) : 0;
   return std::string(outer != 0 ? code_at(outer).file : code.file);
+}
+
+std::vector<Range> code_of(std::string_view file_name) {
+  std::vector<Range> code;
+  any_object([&](const Object& object) {
+    if (file_name_of(object) != file_name) return false;
+    for (const Segment& segment : segments_of(object)) {
+      if (segment.p_type == PT_LOAD && (segment.p_flags & PF_X) != 0) {
+        code.push_back(range_of(object, segment));
+      }
+    }
+    return false;
+  });
+  return code;
 }
 
 }  // namespace millpond::intercept

@@ -2,6 +2,9 @@
 
 #include <span>
 #include <string>
+#include <vector>
+
+#include "base/units.hpp"
 
 /// Reads and changes what the dynamic loader has made of the process's ELF objects.
 namespace millpond::intercept {
@@ -23,5 +26,8 @@ void rebind_references(std::span<const Redirection> functions);
 /// The file name of the library or program that made the call in progress, which returns to
 /// `return_address`. CUDA's shared runtime calls for others, so its own caller counts.
 std::string calling_file(const void* return_address);
+
+/// Where the loaded objects of this file name have their code.
+std::vector<core::Range> code_of(std::string_view file_name);
 
 }  // namespace millpond::intercept

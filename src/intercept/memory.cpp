@@ -131,8 +131,10 @@ cu::Result allocate_async(const Call& call, cu::Pointer* pointer, std::size_t si
 }
 
 cu::Result allocate_from_pool(const Call& call, cu::Pointer* pointer, std::size_t size,
-                              cu::MemoryPool /*pool*/, cu::Stream stream) {
-  return forward_stream_ordered(call, pointer, size, call.explicit_stream(stream));
+                              cu::MemoryPool pool, cu::Stream named) {
+  const cu::Stream stream = call.explicit_stream(named);
+  const auto served = serve_adopted(call, pointer, size, pool, stream);
+  return served ? *served : forward_stream_ordered(call, pointer, size, stream);
 }
 
 cu::Result free_pointer(const Call& call, cu::Pointer pointer) {

@@ -5,6 +5,7 @@
 
 #include "base/error.hpp"
 #include "device/cuda/scopes.hpp"
+#include "intercept/adopted.hpp"
 #include "intercept/state.hpp"
 #include "intercept/streams.hpp"
 
@@ -96,16 +97,38 @@ bool uses_default_pool(int gpu) {
 }
 
 /// 0 if the request is the driver's. What a capture allows, and what its graph owns, always is.
-cu::Pointer take_from_pool(const Context& context, Bytes size, std::optional<cu::Stream> stream) {
+cu::Pointer take_on_stream(const Context& context, Bytes size, cu::Stream stream,
+                           core::Library library) {
   Pool& pool = pool_of(context.gpu);
-  if (stream) {
-    const bool is_ours = !is_capturing(*stream) && belongs_to(context, *stream, pool) &&
-                         uses_default_pool(context.gpu);
-    return is_ours ? pool.allocate(size, handle_of(*stream), native_library()) : 0;
-  }
+  const bool is_ours = !is_capturing(stream) && belongs_to(context, stream, pool);
+  return is_ours ? pool.allocate(size, handle_of(stream), library) : 0;
+}
+
+cu::Pointer take_for_any_stream(const Context& context, Bytes size) {
+  Pool& pool = pool_of(context.gpu);
   if (!exclude_captures()) return 0;
   served().demand_idle_memory(pool);
   return pool.allocate_for_any_stream(size, native_library());
+}
+
+/// `take` gives a block for the request's context, or 0.
+template <class Take>
+std::optional<cu::Result> serve_with(cu::Pointer* pointer, Bytes size,
+                                     std::optional<cu::Stream> stream, const Take& take) {
+  if (pointer == nullptr || size == 0) return {};
+  try {
+    const Context context = stream ? context_of(*stream) : current_context();
+    const cu::Pointer block = is_primary(context) ? take(context) : 0;
+    if (block == 0) return {};
+    served().add(block, {&pool_of(context.gpu), context, size, stream.has_value()});
+    *pointer = block;
+    return cu::kSuccess;
+  } catch (const core::Error& error) {
+    if (error.status() == MILLPOND_OUT_OF_MEMORY) return cu::kOutOfMemory;
+    return {};
+  } catch (const std::exception&) {
+    return {};
+  }
 }
 
 /// During a capture this would be fatal to it. The pool still reuses the block only after all work.
@@ -139,20 +162,21 @@ cu::Result free_block(cu::Pointer pointer, const ServedBlock& block,
 
 std::optional<cu::Result> serve(cu::Pointer* pointer, Bytes size,
                                 std::optional<cu::Stream> stream) {
-  if (!serves_from_pool() || pointer == nullptr || size == 0) return {};
-  try {
-    const Context context = stream ? context_of(*stream) : current_context();
-    const cu::Pointer block = is_primary(context) ? take_from_pool(context, size, stream) : 0;
-    if (block == 0) return {};
-    served().add(block, {&pool_of(context.gpu), context, size, stream.has_value()});
-    *pointer = block;
-    return cu::kSuccess;
-  } catch (const core::Error& error) {
-    if (error.status() == MILLPOND_OUT_OF_MEMORY) return cu::kOutOfMemory;
-    return {};
-  } catch (const std::exception&) {
-    return {};
-  }
+  if (!serves_from_pool()) return {};
+  return serve_with(pointer, size, stream, [&](const Context& context) -> cu::Pointer {
+    if (!stream) return take_for_any_stream(context, size);
+    if (!uses_default_pool(context.gpu)) return 0;
+    return take_on_stream(context, size, *stream, native_library());
+  });
+}
+
+std::optional<cu::Result> serve_adopted(const Call& call, cu::Pointer* pointer, Bytes size,
+                                        cu::MemoryPool pool, cu::Stream stream) {
+  const std::optional<core::Library> library = adopted_caller(call);
+  if (!library) return {};
+  return serve_with(pointer, size, stream, [&](const Context& context) -> cu::Pointer {
+    return is_default_pool(context.gpu, pool) ? take_on_stream(context, size, stream, *library) : 0;
+  });
 }
 
 std::optional<cu::Result> take_back(cu::Pointer pointer, std::optional<cu::Stream> stream) {

@@ -5,13 +5,16 @@
 #include "intercept/call.hpp"
 #include "intercept/gpus.hpp"
 
-/// native=pool: answers the driver's allocation calls from the pool. An empty result means that the
-/// call is not the pool's to answer, and goes to the driver.
+/// Answers the driver's allocation calls from the pool: anyone's with native=pool, and an adopted
+/// library's always. An empty result means that the call goes to the driver.
 namespace millpond::intercept {
 
 /// As cuMemAlloc, or with a stream as cuMemAllocAsync.
 std::optional<cu::Result> serve(cu::Pointer* pointer, core::Bytes size,
                                 std::optional<cu::Stream> stream = {});
+/// As cuMemAllocFromPoolAsync, if the caller is adopted and names its GPU's default pool.
+std::optional<cu::Result> serve_adopted(const Call& call, cu::Pointer* pointer, core::Bytes size,
+                                        cu::MemoryPool pool, cu::Stream stream);
 /// As cuMemFree, or with a stream as cuMemFreeAsync.
 std::optional<cu::Result> take_back(cu::Pointer pointer, std::optional<cu::Stream> stream = {});
 

@@ -3,6 +3,8 @@
 #include <atomic>
 #include <memory>
 
+#include "pool/process.hpp"
+
 namespace millpond::intercept {
 namespace {
 
@@ -30,6 +32,7 @@ void note_failure(const std::string& reason) {
   const auto* const text = new std::string(reason);
   const std::string* none = nullptr;
   if (!failure.compare_exchange_strong(none, text)) delete text;
+  core::Process::get().fence_whole_contexts();
 }
 
 }  // namespace millpond::intercept

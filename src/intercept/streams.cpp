@@ -3,6 +3,7 @@
 #include <map>
 #include <thread>
 
+#include "intercept/adopted.hpp"
 #include "intercept/state.hpp"
 
 namespace millpond::intercept {
@@ -118,7 +119,7 @@ void remove_capture_if_over(cu::Stream stream) {
 
 cu::Result create_stream(const Call& call, cu::Stream* stream) {
   const cu::Result result = call.forward();
-  if (result != cu::kSuccess || !is_in_force()) return result;
+  if (result != cu::kSuccess || !(is_in_force() || adopted_caller(call))) return result;
   attempt([&] {
     if (const Context context = current_context(); is_primary(context)) {
       announced().add_stream(*stream, context);
@@ -136,7 +137,8 @@ cu::Result destroy_stream(const Call& call, cu::Stream stream) {
 
 cu::Result begin_capture(const Call& call, cu::Stream named) {
   const cu::Stream stream = call.explicit_stream(named);
-  if (is_in_force()) attempt([&] { announced().add_capture(Origin(stream), context_of(stream)); });
+  // Also out of force: whoever has this function from the tap has cuStreamEndCapture from it too.
+  attempt([&] { announced().add_capture(Origin(stream), context_of(stream)); });
   const cu::Result result = call.forward();
   if (result != cu::kSuccess) remove_capture_if_over(stream);
   return result;

@@ -247,7 +247,8 @@ void put_in_place(const core::Settings& settings) {
 
 void install_tap() {
   const core::Settings settings = core::Process::get().settings();
-  if (!settings.enabled || settings.native == core::NativeMode::kOff) return;
+  if (!settings.enabled) return;
+  if (settings.native == core::NativeMode::kOff) return core::Process::get().fence_whole_contexts();
   static std::once_flag once;
   std::call_once(once, [&] {
     core::Process::get().set_outside_source(describe_outside);

@@ -152,6 +152,7 @@ void Process::replace_pool(int device) {
     made->set_library_limit(library, old.library_limit(library));
   }
   const std::scoped_lock guard(peers_mutex_, mutex_);
+  if (fences_whole_contexts_) made->count_unregistered_user(true);
   std::erase(allocating_gpus_, device);
   old.set_recorder(nullptr);
   made->set_recorder(recorder_);
@@ -166,6 +167,7 @@ Pool& Process::make_pool(int device) {
     apply_limit(*made, settings_->limit);
     made->set_recorder(recorder_);
   }
+  if (device >= 0 && fences_whole_contexts_) made->count_unregistered_user(true);
   pools_[slot_of(device)] = made.get();
   in_use_ |= std::uint64_t{1} << slot_of(device);
   return *made.release();
@@ -184,6 +186,17 @@ void Process::set_every_limit(std::optional<Limit> limit) {
   }
   any_pool([&](int device, Pool& pool) {
     if (device != MILLPOND_DRY) apply_limit(pool, limit);
+    return false;
+  });
+}
+
+void Process::fence_whole_contexts() {
+  {
+    const std::lock_guard guard(mutex_);
+    if (std::exchange(fences_whole_contexts_, true)) return;
+  }
+  any_pool([](int device, Pool& pool) {
+    if (device >= 0) pool.count_unregistered_user(true);
     return false;
   });
 }

@@ -78,6 +78,8 @@ class Process {
   [[nodiscard]] bool may_synchronize() const;
   /// Gives back the pinned pool's idle memory, down to `kept` bytes. Not during a capture.
   void trim_pinned(Bytes kept) const;
+  /// As with fence=context, on every GPU, because nothing tells the pools of all streams.
+  void fence_whole_contexts();
   void note_all_streams_may_stall() { all_streams_may_stall_ = true; }
 
   Library library_named(const std::string& name);
@@ -141,6 +143,7 @@ class Process {
   std::vector<std::pair<millpond_release_hook, void*>> release_hooks_;
   Recorder* recorder_ = nullptr;
   std::vector<const void*> parents_objects_;  ///< Kept only for leak checkers.
+  bool fences_whole_contexts_ = false;
   bool inherited_blocks_ = false;
   bool inherited_driver_ = false;
 };

@@ -41,12 +41,11 @@ def test_pytorchs_old_tensors_stay_with_their_allocator(machine):
     source = """
     old, resized, raw = block(64 * MIB), block(0), torch.cuda.caching_allocator_alloc(32 * MIB)
     block(256 * MIB)
-    side, capacity = torch.cuda.Stream(), torch.cuda.mem_get_info()[1]
+    capacity = torch.cuda.mem_get_info()[1]
     torch.cuda.set_per_process_memory_fraction(0.75)
     start_late("PyTorch's 96.00 MiB of tensors")
     assert torch.cuda.current_device() == 0
     assert memory_reserved() == memory_allocated() == 96 * MIB
-    assert millpond._native.is_kept(0, side.cuda_stream)
     assert torch.cuda.get_per_process_memory_fraction() == pytest.approx(0.75)
     with pytest.raises(torch.OutOfMemoryError):
         block(int(0.8 * capacity))
@@ -217,34 +216,51 @@ def test_cupys_old_arrays_stay_with_its_pool(machine):
 @needs_cupy
 def test_cupy_gets_what_its_old_arrays_leave_when_the_card_is_full(simulated):
     source = """
-    import cupy, ctypes
+    import cupy
     old = cupy.empty(3072 * MIB, "uint8")
-    simulated_gpus.driver.cuStreamCreate(ctypes.byref(handle := ctypes.c_void_p()), 1)
-    stream = cupy.cuda.Stream.__new__(cupy.cuda.Stream)
-    cupy.cuda.stream._BaseStream.__init__(stream, handle.value, 0)
     start_late()
-    assert millpond._native.is_kept(0, stream.ptr)
     with pytest.raises(cupy.cuda.memory.OutOfMemoryError):
         cupy.empty(2048 * MIB, "uint8")
     del old
     assert is_pooled((new := cupy.empty(2048 * MIB, "uint8")).data.ptr)
-    stream.ptr = 0  # CuPy's runtime cannot destroy a simulated stream.
-    del stream._millpond_keeps
     """
     run(simulated, source)
+
+
+@needs_cupy
+@pytest.mark.gpu
+def test_after_a_late_start_other_threads_do_not_ruin_a_capture_on_an_earlier_stream():
+    source = """
+    import concurrent.futures, cupy
+    x, (stream, other) = cupy.ones(MIB), (cupy.cuda.Stream(non_blocking=True) for _ in range(2))
+    x += 1
+    cupy.cuda.Device().synchronize()
+    start_late()
+    def churn():
+        for size in range(1, 30):
+            with (other, cupy.cuda.Stream.null)[size % 2]:
+                cupy.empty(size * 16 * MIB, "uint8")
+    with stream, concurrent.futures.ThreadPoolExecutor() as threads:
+        stream.begin_capture()
+        x += 1
+        threads.submit(churn).result()
+        stream.end_capture().launch()
+        assert x.max().item() == 3
+    """
+    run(Machine(), source)
 
 
 def test_numbas_old_arrays_stay_with_its_manager(machine):
     pytest.importorskip("numba.cuda")
     source = """
     from numba import cuda
-    old, outside = cuda.device_array(64 * MIB, "uint8"), cuda.per_thread_default_stream()
+    old = cuda.device_array(64 * MIB, "uint8")
     cuda.device_array(MIB, "uint8")
     context = cuda.current_context()
     earlier = context.memory_manager
     assert len(earlier.deallocations) == 1
     start_late("Numba's arrays")
-    assert len(earlier.deallocations) == 0 and outside._millpond_use
+    assert len(earlier.deallocations) == 0
     new = cuda.device_array(MIB, "uint8")
     assert is_pooled(new.gpu_data.handle) and not is_pooled(old.gpu_data.handle)
     context.reset()

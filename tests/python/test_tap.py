@@ -148,6 +148,33 @@ def test_a_runtime_that_started_first_keeps_working_and_the_report_says_so(machi
     machine.run(source, before=LOAD, MILLPOND="native=pool", NATIVE=native)
 
 
+@pytest.mark.parametrize(
+    ("settings", "before"), [("", ""), ("native=off", ""), ("", LOAD)], ids=["tap", "off", "late"]
+)
+def test_memory_waits_for_a_native_stream_with_the_tap_or_its_fallback(
+    simulated, native, settings, before
+):
+    source = """
+    import ctypes
+    first, second = millpond.new_stream(0), millpond.new_stream(0)
+    with millpond.use_stream(first):
+        address = (array := millpond.empty(64 * MIB, "uint8", 0)).ptr
+    stream = ctypes.c_void_p(native.new_stream())
+    simulated_gpus.driver.cuMemsetD8Async(ctypes.c_size_t(address), 0, ctypes.c_size_t(1), stream)
+    del array
+    millpond.set_limit(64 * MIB, 0)
+    with millpond.use_stream(second):
+        assert millpond.empty(64 * MIB, "uint8", 0).ptr == address
+    assert simulated_gpus.driver.cuStreamQuery(ctypes.c_void_p(second.handle)) != 0
+    """
+    simulated.run(LOAD + source, before=before, MILLPOND=settings, NATIVE=native)
+
+
+def test_only_a_loaded_library_can_be_adopted():
+    with pytest.raises(ValueError, match=r"no loaded library is named absent\.so"):
+        millpond._native.adopt_library("absent.so", "jax")
+
+
 def test_a_forked_child_has_none_of_its_parents_books(simulated, native):
     source = """
     native.allocate(MIB)
@@ -161,9 +188,9 @@ def test_a_forked_child_has_none_of_its_parents_books(simulated, native):
 @pytest.mark.parametrize(
     ("settings", "line"),
     [
-        ("", "off; MILLPOND=native=watch"),
-        ("native=watch,off", "off;"),
-        ("native=watch", "in force; other libraries allocate from the driver"),
+        ("native=off", "off, so only libraries"),
+        ("off", "off,"),
+        ("", "in force; other libraries allocate from the driver"),
         ("native=pool", "in force; other libraries allocate from the pool"),
         ("native=watch,driver=/no/such/libcuda.so", "adapter are seen: no CUDA driver"),
     ],

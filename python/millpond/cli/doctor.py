@@ -86,7 +86,7 @@ def _allocate_launch_and_free(gpu: int) -> None:
 def _tap() -> str:
     state, serves, reason = _native.tap_info()
     if state == "off":
-        return "off; MILLPOND=native=watch lets the pool see libraries that have no adapter"
+        return "off, so only libraries with an adapter are seen"
     if state == "waiting":
         return "in place, but the driver did not start"
     if state == "failed":

@@ -24,6 +24,7 @@ class Bracket:
 
 
 def announced_capture(device: int) -> Bracket:
+    """For a capture that the tap cannot see."""
     return Bracket(_native.begin_capture, _native.end_capture, device)
 
 

@@ -1,5 +1,6 @@
 """JAX: its allocator, and its exchanges."""
 
+import contextlib
 import ctypes
 import os
 import warnings
@@ -17,7 +18,6 @@ from ..interop.monkeypatch import Function, wraps
 from ..interop.versions import require_version
 
 PLUGIN = "xla_cuda_plugin.so"
-_MOST_SIDE_STREAMS = 32
 _GPU_ALIGNMENT = 16  # XLA checks this when it runs a computation, and not when it takes an array.
 _STOCK_FRACTION = 0.75
 _MEMORY_POOLS_SUPPORTED = 115  # CUdevice_attribute
@@ -34,6 +34,7 @@ class _Jax(Adapter):
     def __init__(self) -> None:
         self._shares: dict[int, int] = {}
         """The bytes that JAX's memory fraction comes to, on each GPU whose allocator we chose."""
+        self._compute_streams: dict[int, int] = {}
 
     def from_array(self, array: Any) -> Any:
         if jax.dtypes.canonicalize_dtype(array.dtype).name != array.dtype:
@@ -51,7 +52,8 @@ class _Jax(Adapter):
         return 1 if array._pool_device == _native.HOST else _GPU_ALIGNMENT
 
     def current_handle(self, device: int) -> int:
-        return _native.xla_compute_stream(device)
+        handle = self._compute_streams.get(device, _native.LEGACY)
+        return handle if _native.is_kept(device, handle) else _native.LEGACY
 
     def prepare(self) -> None:
         require_version("jax", jax.__version__, (0, 7))
@@ -102,8 +104,9 @@ class _Jax(Adapter):
             _warn("leaves JAX alone: a GPU lacks the memory pools that XLA's cuda_async needs")
             return options
         self.mode = "cooperating"
-        if _native.redirects_xla():
-            _native.redirect_xla(PLUGIN)
+        if _wants_the_pool():
+            with contextlib.suppress(ValueError):  # A plug-in of another name fails the proof.
+                _native.adopt_library(PLUGIN, "jax")
         return {**options, "allocator": "cuda_async", "preallocate": False}
 
     def _adopt(self, client: Any, options: dict[str, Any]) -> None:
@@ -117,16 +120,15 @@ class _Jax(Adapter):
             if self.mode != "left alone":
                 capacity = _native.device_info(gpu)[1]
                 self._shares[gpu] = int(options.get("memory_fraction", _STOCK_FRACTION) * capacity)
-            if self.mode != "left alone" and _allocates_from_pool(device):
+            if self.mode != "left alone" and (stream := _stream_on_the_pool(device)) is not None:
                 self.mode = "one pool"
+                self._compute_streams[gpu] = stream
                 _native.set_library_limit(
                     gpu, "jax", self._shares[gpu] if is_capped else _native.NO_LIMIT
                 )
-                for _ in range(_MOST_SIDE_STREAMS):  # JAX takes arrays in on these, in turn.
-                    _native.keep_xla_stream(gpu, device.get_stream_for_external_ready_events())
             else:
-                _native.begin_unkept_use(gpu)  # JAX's streams cannot be seen.
-        if self.mode == "cooperating" and _native.redirects_xla():
+                _native.begin_unkept_use(gpu)  # Nothing tells which stream JAX computes on.
+        if self.mode == "cooperating" and _wants_the_pool():
             _warn(
                 "could not put this JAX on its pool. JAX keeps a pool of its own, which "
                 "preallocates nothing, has no cap, and is trimmed when the card is full"
@@ -134,7 +136,7 @@ class _Jax(Adapter):
         elif self.mode == "cooperating" and is_capped:
             _warn(
                 "cannot cap a cooperating JAX at its memory fraction. For a cap, remove "
-                "jax=cooperate from MILLPOND, or set XLA_PYTHON_CLIENT_ALLOCATOR=bfc"
+                "jax=cooperate and native=off from MILLPOND, or set XLA_PYTHON_CLIENT_ALLOCATOR=bfc"
             )
 
     def _complete_statistics(self) -> None:
@@ -168,6 +170,10 @@ class _Jax(Adapter):
         order_interface(array.ArrayImpl, self)
 
 
+def _wants_the_pool() -> bool:
+    return _native.redirects_xla() and _native.tap_info()[0] != "off"
+
+
 def _asks_for_another_allocator(options: dict[str, Any]) -> bool:
     """Only XLA's default allocator spills to the host, and only its default client has ours."""
     return bool(
@@ -198,12 +204,12 @@ def _warn(text: str) -> None:
     warnings.warn(f"millpond {text}", RuntimeWarning, stacklevel=3)
 
 
-def _allocates_from_pool(device: Any) -> bool:
-    before = _native.stats(device.local_hardware_id)["by_library"].get("jax", 0)
+def _stream_on_the_pool(device: Any) -> int | None:
+    """XLA allocates on its compute stream. None if that memory is not the pool's."""
     with jax.ensure_compile_time_eval(), jax.transfer_guard("allow"):
         witness = jax.device_put(numpy.ones(64, "float32"), device).block_until_ready()
-    after = _native.stats(device.local_hardware_id)["by_library"].get("jax", 0)
-    return bool(after >= before + witness.nbytes)
+    address = witness.unsafe_buffer_pointer()
+    return _native.stream_of_block(address) if _native.find_block(address) else None
 
 
 ADAPTER = _Jax()

@@ -119,28 +119,11 @@ def test_reduce_overhead_with_a_graph_break_and_backward():
     torch._dynamo.reset()
 
 
-def capture_with_cupy(stream, body):
-    stream.begin_capture()
-    body()
-    graph = stream.end_capture()
-    return lambda: graph.launch(stream)
-
-
-def capture_unannounced(stream, body):
-    kind = type(stream)
-    kind.begin_capture.__wrapped__(stream, cupy.cuda.runtime.streamCaptureModeGlobal)
-    body()
-    graph = kind.end_capture.__wrapped__(stream)
-    return lambda: graph.launch(stream)
-
-
-@pytest.mark.parametrize("capture", [capture_with_cupy, capture_unannounced])
 @pytest.mark.parametrize("is_kept", [True, False])
-def test_other_captures_own_their_temporaries(capture, is_kept):
+def test_other_captures_own_their_temporaries(is_kept):
     stream = cupy.cuda.Stream(non_blocking=True)
     if not is_kept:
-        handle = cupy.cuda.runtime.streamCreateWithFlags(1)
-        stream = cupy.cuda.Stream.from_external(millpond.Stream(0, handle))
+        stream = cupy.cuda.Stream.ptds
     x, y = cupy.ones(4 * MIB, "float32"), cupy.zeros(4 * MIB, "float32")
 
     def body():
@@ -149,17 +132,19 @@ def test_other_captures_own_their_temporaries(capture, is_kept):
     body()
     before = graph_bytes()
     with stream:
-        replay = capture(stream, body)
+        stream.begin_capture()
+        body()
+        graph = stream.end_capture()
     assert graph_bytes() - before >= 32 * MIB
     others = sentinels()
     for value in range(10):
         x.fill(value)
         torch.cuda.synchronize()
-        replay()
+        graph.launch(stream)
         stream.synchronize()
         assert float(y.max()) == 2 * value + 3
     assert are_intact(others)
-    del replay
+    del graph
     for _ in range(100):  # The driver reports a graph's death from a thread of its own.
         if graph_bytes() == before:
             break

@@ -2,6 +2,7 @@
 
 import shutil
 import subprocess
+import sys
 from pathlib import Path
 
 import pytest
@@ -61,6 +62,32 @@ def test_a_graph_is_captured_and_the_profiler_sees_its_kernels(mode):
     program(START + source, MILLPOND=f"native={mode}")
 
 
+JOB = """
+import torch
+x = torch.ones(1 << 20, device="cuda")
+with torch.cuda.stream(torch.cuda.Stream()):
+    torch.ones(8 << 20, device="cuda")
+print("sum", (x + x).sum().item())
+"""
+
+
+@pytest.mark.parametrize(
+    ("tool", "verdict"),
+    [
+        ("ncu --clock-control none --metrics gpu__time_duration.sum", "reduce_kernel"),
+        ("compute-sanitizer", "ERROR SUMMARY: 0 errors"),
+    ],
+)
+def test_nvidias_tools_work_on_a_job(tmp_path, tool, verdict):
+    if not shutil.which(name := tool.split()[0]):
+        pytest.skip(f"needs {name}")
+    (job := tmp_path / "job.py").write_text(JOB)
+    command = [*tool.split(), sys.executable, "-m", "millpond", "run", job]
+    result = subprocess.run(command, capture_output=True, text=True, timeout=280)
+    assert result.returncode == 0, result.stdout + result.stderr
+    assert "sum 2097152.0" in result.stdout and verdict in result.stdout
+
+
 @pytest.fixture(scope="module")
 def static_runtime(tmp_path_factory):
     if not shutil.which("nvcc"):
@@ -109,12 +136,20 @@ def test_four_libraries_each_take_8_of_12_gib_in_turn(static_runtime, library, m
     program(START + source, MILLPOND=f"native={mode}")
 
 
-@pytest.mark.parametrize(("mode", "seen"), [("off", 2), ("watch", 1), ("pool", 1)])
-def test_a_librarys_own_stream_reads_a_dropped_tensor_intact_with_the_tap(
-    static_runtime, mode, seen
-):
+@pytest.mark.parametrize(
+    ("mode", "before", "seen"),
+    [
+        ("watch", "", 1),
+        ("pool", "", 1),
+        pytest.param("off", "", 1, id="the fallback"),
+        pytest.param("watch", "torch.cuda.is_available()", 1, id="a runtime that started first"),
+        pytest.param("watch", "millpond._native.install_tap = int", 2, id="with neither"),
+    ],
+)
+def test_a_librarys_own_stream_reads_a_dropped_tensor_intact(static_runtime, mode, before, seen):
     source = f"""
     import ctypes, torch, millpond
+    {before}
     millpond.install()
     native, side = ctypes.CDLL({static_runtime!r}), torch.cuda.Stream()
     def filled(value): return torch.full((16 << 20,), value, dtype=torch.int32, device="cuda")

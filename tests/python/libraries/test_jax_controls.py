@@ -12,36 +12,46 @@ pytest.importorskip("jax")
 
 PLUGIN = """
 #include <dlfcn.h>
-extern "C" void* look_up(const char* name) { return dlsym(dlopen("libcuda.so.1", RTLD_NOW), name); }
+template <class... Arguments>
+int call(const char* name, Arguments... arguments) {
+  void* function = dlsym(dlopen("libcuda.so.1", RTLD_NOW), name);
+  return reinterpret_cast<int (*)(Arguments...)>(function)(arguments...);
+}
+extern "C" void* allocate(int gpu, unsigned long size) {
+  static void* streams[2];
+  void *block = nullptr, *pool = nullptr;
+  if (streams[gpu] == nullptr) call("cuStreamCreate", &streams[gpu], 1U);
+  call("cuDeviceGetDefaultMemPool", &pool, gpu);
+  call("cuMemAllocFromPoolAsync", &block, size, pool, streams[gpu]);
+  return block;
+}
 """
 
 CLIENT = """
     import ctypes, os, types, jax
     from jax._src import xla_bridge
     from jaxlib import xla_client
-    plugin = ctypes.CDLL(os.environ["PLUGIN"]); plugin.look_up.restype = ctypes.c_void_p
+    plugin = ctypes.CDLL(os.environ["PLUGIN"]); plugin.allocate.restype = ctypes.c_void_p
+    if "CUDA_STARTS_FIRST" in os.environ:
+        simulated_gpus.set_gpu(0)
     if "OLD_GPUS" in os.environ:
         simulated_gpus.driver.simulate_old_gpus()
 
     def allocate(gpu, size):
-        function = ctypes.CFUNCTYPE(ctypes.c_int, *[ctypes.c_void_p] * 4)
         simulated_gpus.set_gpu(gpu)
-        function(plugin.look_up(b"cuMemAllocFromPoolAsync"))(
-            ctypes.byref(block := ctypes.c_void_p()), size, gpu + 1, 1)
-        return block.value
+        return plugin.allocate(gpu, ctypes.c_size_t(size))
 
     def make_client(plugin_name, options):
         devices = [
-            types.SimpleNamespace(
-                local_hardware_id=gpu, platform="gpu",
-                get_stream_for_external_ready_events=lambda: 1)
+            types.SimpleNamespace(local_hardware_id=gpu, platform="gpu")
             for gpu in range(int(os.environ.get("GPUS", 1)))]
         return types.SimpleNamespace(
             options=options, local_devices=lambda: devices, device_count=lambda: len(devices))
 
     def device_put(array, device):
-        allocate(device.local_hardware_id, array.nbytes)
-        return types.SimpleNamespace(block_until_ready=lambda: array)
+        address = allocate(device.local_hardware_id, array.nbytes)
+        ready = types.SimpleNamespace(unsafe_buffer_pointer=lambda: address)
+        return types.SimpleNamespace(block_until_ready=lambda: ready)
 
     xla_client.make_c_api_client, jax.device_put = make_client, device_put
     jax.Device.memory_stats = lambda device: {"bytes_in_use": 1, "peak_bytes_in_use": 2}
@@ -93,6 +103,24 @@ def test_a_fraction_caps_jax_alone(run, variable):
     assert (stats["bytes_limit"], stats["peak_pool_bytes"]) == (1024 * MIB, 2)
     """
     run(source, TF_FORCE_UNIFIED_MEMORY="0", **{variable: "0.25"})
+
+
+@pytest.mark.parametrize(
+    ("settings", "tap"), [({}, "in force"), ({"CUDA_STARTS_FIRST": "1"}, "failed")]
+)
+def test_jax_is_on_the_pool_and_its_stream_is_kept_whether_or_not_the_tap_is_in_force(
+    run, settings, tap
+):
+    source = f"""
+    assert (mode, millpond._native.tap_info()[0]) == ("one pool", {tap!r})
+    assert adapter.ADAPTER.current_handle(0) > millpond._native.PER_THREAD
+    assert allocate(0, MIB) and millpond.stats("cuda:0").by_library["jax"] > MIB
+    """
+    assert not run(source, **settings).stderr
+
+
+def test_jax_cooperates_without_a_word_when_the_tap_is_off(run):
+    assert not run("assert mode == 'cooperating'", MILLPOND="native=off").stderr
 
 
 def test_a_fraction_is_no_cap_for_a_program_that_chose_cuda_async(run):

@@ -34,8 +34,6 @@ class _CuPy(Adapter):
             patches.order_exchanges(self)
             if _native.pools_pinned():
                 pinned.install()
-            if self.late_start:
-                patches.meet_earlier_streams()
 
     def export(self, array: Any) -> object | None:
         return patches.unordered_capsule(array, True) if self.has_streams else None

@@ -13,47 +13,16 @@ from ...errors import DeviceError
 from ...interop.adapter import Adapter
 from ...interop.cuda_array_interface import lend_to_others
 from ...interop.monkeypatch import Function, replace, wraps
-from ...interop.stream_tracking import CurrentStreams, announced_capture
+from ...interop.stream_tracking import CurrentStreams
 
 _export = cupy.ndarray.__dlpack__
 _NCCL = "cupy_backends.cuda.libs.nccl"
 
 
-def _keep(stream: Any) -> None:
-    if stream.ptr > _native.PER_THREAD:
-        _native.keep(stream.device_id, stream.ptr)
-        stream._millpond_keeps = True
-
-
-def meet_earlier_streams() -> None:
-    """After `watch_streams`, tell the pool what that would have seen."""
-    for stream in _native.instances_of(cupy.cuda.Stream):
-        _keep(stream)
-    cupy.cuda.get_current_stream().use()
-
-
 def watch_streams() -> None:
+    """For what the tap cannot see: the use of a borrowed stream, and host functions."""
     base = cupy.cuda.stream._BaseStream
     current = CurrentStreams()
-
-    @wraps(cupy.cuda.Stream, "__init__")
-    def _(original: Function) -> Function:
-        def create(self: Any, *args: Any, **kwargs: Any) -> None:
-            original(self, *args, **kwargs)
-            _keep(self)
-
-        return create
-
-    @wraps(cupy.cuda.Stream, "__del__")
-    def _(original: Function) -> Function:
-        let_go = _native.let_go  # Globals may be gone at exit.
-
-        def destroy(self: Any) -> None:
-            if self.__dict__.pop("_millpond_keeps", False):
-                let_go(self.device_id, self.ptr)
-            original(self)
-
-        return destroy
 
     def note_current(original: Function) -> Function:
         def switch(self: Any, *args: Any) -> Any:
@@ -78,28 +47,6 @@ def watch_streams() -> None:
         wraps(base, name)(note_current)
     for name in ("launch_host_func", "add_callback"):
         wraps(base, name)(note_host_function)
-
-    @wraps(base, "begin_capture")
-    def _(original: Function) -> Function:
-        def begin_capture(self: Any, *args: Any, **kwargs: Any) -> None:
-            announcement = announced_capture(_device_of(self))
-            try:
-                original(self, *args, **kwargs)
-                self._millpond_capture = announcement
-            finally:
-                del announcement  # A traceback would keep it.
-
-        return begin_capture
-
-    @wraps(base, "end_capture")
-    def _(original: Function) -> Function:
-        def end_capture(self: Any) -> Any:
-            try:
-                return original(self)
-            finally:
-                self._millpond_capture = None
-
-        return end_capture
 
     if _NCCL in sys.modules:
         _native.all_streams_may_stall()

@@ -1,7 +1,6 @@
 """Numba's streams and exchanges."""
 
 import importlib.metadata
-import weakref
 from typing import Any
 
 from numba import cuda
@@ -54,15 +53,6 @@ def _meet_waits_on_first_use() -> None:
         return memset
 
 
-def _meet_earlier_streams(gpus: list[int]) -> None:
-    """Numba's own streams follow the legacy one. The others do not say which GPU is theirs."""
-    for stream in _native.instances_of(driver.Stream):
-        if stream.external or _handle_of(stream) == _native.PER_THREAD:
-            stream._millpond_use = [
-                Bracket(_native.begin_unkept_use, _native.end_unkept_use, gpu) for gpu in gpus
-            ]
-
-
 class _Numba(Adapter):
     name = "numba"
     reads_interfaces = not _IS_SIMULATED
@@ -103,21 +93,8 @@ class _Numba(Adapter):
         _meet_waits_on_first_use()
         follow_peer_access()
         order_interface(devicearray.DeviceNDArray, self)
-        if self.late_start:
-            _meet_earlier_streams(self.late_start.gpus)
 
     def _watch_streams(self) -> None:
-        @wraps(driver.Context, "create_stream")
-        def _(original: Function) -> Function:
-            def create(context: Any) -> Any:
-                stream, gpu = original(context), allocator.gpu_of(context)
-                _native.keep(gpu, _handle_of(stream))
-                # The newer finalizer runs first, so this comes before Numba destroys the stream.
-                weakref.finalize(stream, _native.let_go, gpu, _handle_of(stream))
-                return stream
-
-            return create
-
         def note_outside(original: Function) -> Function:
             def name_stream(context: Any, *args: Any, **kwargs: Any) -> Any:
                 stream, gpu = original(context, *args, **kwargs), allocator.gpu_of(context)

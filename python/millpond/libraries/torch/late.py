@@ -46,8 +46,6 @@ def _has_graph_trees() -> bool:
 
 def catch_up(gpus: list[int]) -> None:
     """Tell the pool what the wrappers would have seen."""
-    for stream in _native.instances_of(torch.cuda.Stream):
-        patches.keep_if_pooled(stream)
     if torch.cuda.current_device() in gpus:
         torch.cuda.set_stream(torch.cuda.current_stream())
     if torch.distributed.is_available() and torch.distributed.is_initialized():

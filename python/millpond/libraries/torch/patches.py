@@ -44,18 +44,6 @@ def keep_if_pooled(stream: Any) -> int:
 def watch_streams() -> None:
     to_undo(watch_streams.cache_clear)
     current = CurrentStreams()
-    new_base = torch._C._CudaStreamBase.__new__
-
-    @wraps_if_present(torch.cuda.Stream, "__new__")
-    def _(original: Function) -> Function:
-        def new(cls: type, *args: Any, **kwargs: Any) -> Any:
-            if not args and "stream_id" in kwargs and "device" not in kwargs:
-                return new_base(cls, **kwargs)  # Only another name for a stream, and a hot path.
-            stream = original(cls, *args, **kwargs)
-            keep_if_pooled(stream)
-            return stream
-
-        return new
 
     def note_current(original: Function) -> Function:
         def set_stream(*args: Any, **kwargs: Any) -> Any:

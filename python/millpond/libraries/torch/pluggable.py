@@ -7,14 +7,12 @@ import itertools
 import os
 import re
 import warnings
-import weakref
 from typing import Any
 
 import torch
 
 from ... import _native
-from ...interop.monkeypatch import Function, replace, wraps
-from ...interop.stream_tracking import Bracket, announced_capture
+from ...interop.monkeypatch import Function, replace
 from .wrapping import wraps_if_present
 
 LOST = (
@@ -33,7 +31,6 @@ _GRANULE = 2 << 20  # The pool has no segments; it counts these.
 
 
 def install() -> None:
-    _announce_captures()
     _answer_statistics()
     _answer_fractions()
     _hide_backend()
@@ -46,29 +43,6 @@ def install() -> None:
     _decline("_cuda_changeCurrentAllocator", "change_current_allocator")
     change_allocator(allocator)  # Last, since it cannot be undone.
     torch.cuda._lazy_call(_when_cuda_starts)
-
-
-def _announce_captures() -> None:
-    captures: weakref.WeakKeyDictionary[object, Bracket] = weakref.WeakKeyDictionary()
-
-    @wraps(torch.cuda.CUDAGraph, "capture_begin")
-    def _(original: Function) -> Function:
-        def capture_begin(self: Any, *args: Any, **kwargs: Any) -> None:
-            announcement = announced_capture(torch.cuda.current_device())
-            original(self, *args, **kwargs)
-            captures[self] = announcement
-
-        return capture_begin
-
-    @wraps(torch.cuda.CUDAGraph, "capture_end")
-    def _(original: Function) -> Function:
-        def capture_end(self: Any) -> None:
-            try:
-                original(self)
-            finally:
-                captures.pop(self, None)
-
-        return capture_end
 
 
 def _statistics(device: int) -> dict[str, Any]:
