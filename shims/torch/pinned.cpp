@@ -22,11 +22,8 @@ class PinnedAllocator final : public at::HostAllocator {
 
   at::DataPtr allocate(size_t size) override {
     if (size == 0 || is_stocks_turn()) return stock_.allocate(size);
-    // Any GPU's context will do, so none is made if there is one.
-    const auto started = c10::cuda::getDeviceIndexWithPrimaryContext();
     void* buffer = nullptr;
-    const millpond_status status =
-        millpond_pinned_allocate(started ? *started : c10::cuda::current_device(), size, &buffer);
+    const millpond_status status = millpond_pinned_allocate(registrar(), size, &buffer);
     if (status == MILLPOND_UNSUPPORTED) return stock_.allocate(size);
     TORCH_CHECK_WITH(OutOfMemoryError, status != MILLPOND_OUT_OF_MEMORY,
                      "millpond: ", millpond_last_error());
@@ -129,6 +126,15 @@ class PinnedAllocator final : public at::HostAllocator {
     pthread_atfork([] { get().mutex_.lock(); }, unlock, unlock);
   }
 
+  /// Any GPU's context will do, so none is made if there is one.
+  int registrar() {
+    if (registrar_ < 0) {
+      const auto started = c10::cuda::getDeviceIndexWithPrimaryContext();
+      registrar_ = started ? *started : c10::cuda::current_device();
+    }
+    return registrar_;
+  }
+
   static void release(void* buffer) {
     PinnedAllocator& self = get();
     {
@@ -154,6 +160,7 @@ class PinnedAllocator final : public at::HostAllocator {
   }
 
   at::HostAllocator& stock_ = *at::getHostAllocator(at::kCUDA);
+  std::atomic<int> registrar_ = -1;
   std::atomic<int> open_pools_ = 0;
   std::mutex mutex_;
   std::unordered_map<void*, size_t> sizes_;

@@ -6,6 +6,7 @@
 #include <span>
 #include <string>
 
+#include "base/error.hpp"
 #include "base/thread_safety.hpp"
 #include "base/units.hpp"
 
@@ -80,6 +81,12 @@ class StreamBackend {
   virtual void record_context(EventHandle event) = 0;
   virtual bool is_done(EventHandle event) = 0;
   virtual void wait(StreamHandle stream, EventHandle event) = 0;
+
+  // Only a GPU has streams that are never named.
+  /// The stream must not be capturing.
+  virtual bool is_idle(StreamHandle /*stream*/) { fail(MILLPOND_UNSUPPORTED, "not a GPU"); }
+  /// Makes all later work wait, that of unknown and future streams too. Ruins any capture.
+  virtual void wait_in_context(EventHandle /*event*/) { fail(MILLPOND_UNSUPPORTED, "not a GPU"); }
 };
 
 /// All that the pool asks of a device. Nothing here orders memory against work: the caller proves

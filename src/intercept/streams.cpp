@@ -29,7 +29,7 @@ struct Origin {
 class Announced {
  public:
   void add_stream(cu::Stream stream, const Context& context) {
-    pool_of(context.gpu).register_stream(handle_of(stream));
+    pool_of(context.gpu).register_unnamed_stream(handle_of(stream));
     const std::lock_guard guard(mutex_);
     streams_[stream] = context;
   }

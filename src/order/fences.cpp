@@ -41,12 +41,19 @@ void Fences::drop_reached(std::vector<Point>& points) {
   std::erase_if(points, StreamRegistry::was_reached);
 }
 
-Epoch Fences::safe_for(const Stream& stream) {
+Epoch Fences::safe_for(const Stream& stream, bool asks_unnamed) {
   const auto is_passed = [&](const Point& point) {
     return point.stream.get() == &stream || streams_.has_reached(point);
   };
+  const auto is_passed_or_contexts = [&](const Point& point) {
+    return point.stream == streams_.context() || is_passed(point);
+  };
   for (auto fence = fences_.rbegin(); fence != fences_.rend(); ++fence) {
-    if (std::ranges::all_of(fence->points, is_passed)) return std::max(safe_, fence->epoch);
+    if (!std::ranges::all_of(fence->points, is_passed_or_contexts)) continue;
+    if (std::ranges::all_of(fence->points, is_passed) ||
+        (std::exchange(asks_unnamed, false) && streams_.is_the_rest_idle())) {
+      return std::max(safe_, fence->epoch);
+    }
   }
   return safe_;
 }
@@ -83,6 +90,7 @@ bool Fences::barrier(std::span<const Point> points) {
   ++barriers_;
   if (!is_quiet()) {
     for (const auto& [handle, stream] : streams_.registered()) meet_barriers(*stream);
+    if (streams_.unnamed_count() > 0) catch_up_context();
   }
   for (const auto& [stream, tick] : points) stream->ordered_ = std::max(stream->ordered_, tick);
   return true;
@@ -101,6 +109,17 @@ void Fences::meet_barriers(Stream& stream) {
     }
   }
   stream.barriers_met_ = barriers_;
+}
+
+bool Fences::catch_up_context() {
+  Stream& context = *streams_.context();
+  if (is_caught_up(context) || is_quiet()) return true;
+  if (!gate_.is_open()) return false;
+  for (const auto& [other, tick] : barrier_points_) {
+    device_.wait_in_context(other->timeline_.event_for(tick));
+  }
+  context.barriers_met_ = barriers_;
+  return true;
 }
 
 void Fences::check_invariants() const {

@@ -38,8 +38,9 @@ class Fences {
 
   /// Up to this epoch, no work on freed memory can run after new work on the device.
   [[nodiscard]] Epoch safe() const { return safe_; }
-  /// The same for new work on `stream`, which need not wait for itself.
-  Epoch safe_for(const Stream& stream);
+  /// The same for new work on `stream`, which need not wait for itself. A context-wide event
+  /// includes its work too, unless this `asks_unnamed` streams one by one.
+  Epoch safe_for(const Stream& stream, bool asks_unnamed);
   /// Up to this epoch, the fences are complete.
   [[nodiscard]] Epoch done() const { return done_; }
   /// Whether the work that barriers wait for is complete, so that what is safe is also idle.
@@ -61,6 +62,8 @@ class Fences {
   void catch_up(Stream& stream) {
     if (!is_caught_up(stream)) meet_barriers(stream);
   }
+  /// Applies them to the unnamed streams, present and future. False if a capture rules that out.
+  bool catch_up_context();
   [[nodiscard]] bool is_caught_up(const Stream& stream) const {
     return stream.barriers_met_ == barriers_;
   }

@@ -38,7 +38,25 @@ void StreamRegistry::add(const StreamRef& stream) {
   if (registered_.emplace(stream->handle_, stream).second) gate_.watch_stream(stream->handle_);
 }
 
+void StreamRegistry::add_unnamed(StreamHandle handle) {
+  unnamed_.insert(handle);
+  has_only_one_ = false;
+}
+
+bool StreamRegistry::remove_unnamed(StreamHandle handle) {
+  if (unnamed_.erase(handle) == 0) return false;
+  note_unregistered_work();
+  return true;
+}
+
+bool StreamRegistry::is_the_rest_idle() {
+  const auto is_idle = [&](StreamHandle stream) { return device_.is_idle(stream); };
+  return !has_unregistered_users() && gate_.is_open() &&
+         has_reached({context_, unregistered_work_}) && std::ranges::all_of(unnamed_, is_idle);
+}
+
 StreamRef StreamRegistry::remove(StreamHandle handle) {
+  if (remove_unnamed(handle)) return nullptr;
   const auto found = registered_.find(handle);
   if (found == registered_.end() || found->second->registrations_ == 0) {
     fail(MILLPOND_INVALID_ARGUMENT, "stream ", format_address(static_cast<Address>(handle)),
@@ -60,8 +78,13 @@ const StreamRef* StreamRegistry::find(StreamHandle handle) const {
   return found != registered_.end() ? &found->second : nullptr;
 }
 
+const StreamRef* StreamRegistry::name(StreamHandle handle) {
+  if (remove_unnamed(handle)) add(make(handle));
+  return find(handle);
+}
+
 StreamRef StreamRegistry::resolve(StreamHandle handle, const Capture& capture) {
-  if (const StreamRef* registered = find(handle)) return *registered;
+  if (const StreamRef* registered = name(handle)) return *registered;
   if (borrowed_.size() >= sweep_borrowed_at_) {
     std::erase_if(borrowed_, [](const auto& entry) { return entry.second.expired(); });
     sweep_borrowed_at_ = next_sweep(borrowed_.size());
@@ -81,7 +104,7 @@ StreamRef StreamRegistry::resolve(StreamHandle handle, const Capture& capture) {
 }
 
 void StreamRegistry::note_may_stall(StreamHandle handle) {
-  const StreamRef* stream = find(handle);
+  const StreamRef* stream = name(handle);
   if (stream == nullptr) fail(MILLPOND_INVALID_ARGUMENT, "only a kept stream can be marked");
   (*stream)->may_stall_ = true;
 }
@@ -140,7 +163,7 @@ void StreamRegistry::record_by_context(std::span<const Point> points) {
 
 std::vector<Point> StreamRegistry::mark_all() {
   std::vector<Point> points;
-  if (has_unregistered_users() || owes_event(*context_)) {
+  if (has_unregistered_users() || !unnamed_.empty() || owes_event(*context_)) {
     points.push_back(ask(context_));
     record_by_context(points);
   }
@@ -182,6 +205,7 @@ void StreamRegistry::drop_drained() {
 void StreamRegistry::check_invariants() const {
   for (const auto& [handle, stream] : registered_) {
     ensure(stream->is_registered() && stream->handle_ == handle, "a stream is under its handle");
+    ensure(!unnamed_.contains(handle), "a stream is registered or unnamed, not both");
   }
   for (const auto& [id, known] : borrowed_) {
     const StreamRef stream = known.lock();

@@ -1,6 +1,7 @@
 #pragma once
 
 #include <map>
+#include <set>
 #include <span>
 #include <unordered_map>
 
@@ -16,9 +17,18 @@ class StreamRegistry {
 
   /// Promises that the stream's handle stays valid until a matching `remove`. Calls nest.
   void add(const StreamRef& stream);
+  /// The same promise, with all of the stream's captures announced. Until a call names the stream,
+  /// context-wide events stand for it: PyTorch makes 128 at once, and marking those takes 250 us.
+  void add_unnamed(StreamHandle handle);
+  [[nodiscard]] std::size_t unnamed_count() const { return unnamed_.size(); }
+  /// Whether the context's points need wait for no stream that lacks points of its own. It asks
+  /// each unnamed stream.
+  bool is_the_rest_idle();
   /// Undoes one `add`. Returns the stream if it is no longer registered.
   StreamRef remove(StreamHandle handle);
   [[nodiscard]] const StreamRef* find(StreamHandle handle) const;
+  /// The same, for a call that names the stream: an unnamed one is registered from now on.
+  const StreamRef* name(StreamHandle handle);
   [[nodiscard]] const auto& registered() const { return registered_; }
   /// The stream that `handle` names right now. `capture` is its capture state.
   StreamRef resolve(StreamHandle handle, const Capture& capture);
@@ -59,7 +69,7 @@ class StreamRegistry {
   /// Stands for every stream at once, known or not.
   [[nodiscard]] const StreamRef& context() const { return context_; }
   /// Makes the next `mark_all` cover the whole context.
-  void note_unregistered_work() { ask(context_); }
+  void note_unregistered_work() { unregistered_work_ = ask(context_).tick; }
   /// While work may go to streams that cannot be registered, every `mark_all` does.
   void count_unregistered_user(bool arriving);
   [[nodiscard]] bool has_unregistered_users() const { return unregistered_users_ > 0; }
@@ -68,6 +78,7 @@ class StreamRegistry {
 
  private:
   StreamRef make(StreamHandle handle);
+  bool remove_unnamed(StreamHandle handle);
   void start_draining(const StreamRef& stream);
   void drop_drained();
 
@@ -76,12 +87,14 @@ class StreamRegistry {
   CaptureGate& gate_;
   std::uint64_t last_serial_ = 0;
   std::map<StreamHandle, StreamRef> registered_;
+  std::set<StreamHandle> unnamed_;
   std::unordered_map<std::uint64_t, std::weak_ptr<Stream>> borrowed_;
   std::size_t sweep_borrowed_at_ = 0;
   /// Streams that are not registered and may still have recorded work in flight.
   std::vector<StreamRef> draining_;
   std::size_t sweep_draining_at_ = 0;
   StreamRef context_;
+  Tick unregistered_work_ = 0;  ///< The context's last tick for a stream that cannot be asked.
   int unregistered_users_ = 0;
   bool has_only_one_ = true;
 };

@@ -16,7 +16,8 @@ Bytes large_segment_for(Bytes size, Bytes merged) {
 
 }  // namespace
 
-std::vector<PinnedPool::Buffer> PinnedPool::allocate(std::span<const Bytes> sizes, Device& device) {
+void PinnedPool::allocate(std::span<const Bytes> sizes, Device& device,
+                          const std::function<void(std::size_t, Buffer)>& use) {
   // A segment goes back only whole.
   constexpr Bytes kSegment = kGiB;
   const std::lock_guard alone(changes_);
@@ -25,9 +26,7 @@ std::vector<PinnedPool::Buffer> PinnedPool::allocate(std::span<const Bytes> size
   for (std::size_t index = 0; index < sizes.size(); ++index) {
     if (!(buffers[index] = take_any(sizes[index]))) lacking += sizes[index];
   }
-  if (lacking == 0) return buffers;
-
-  if (const Bytes left = room(); lacking > left) {
+  if (const Bytes left = lacking > 0 ? room() : 0; lacking > left) {
     const millpond_stats now = stats();
     fail(MILLPOND_OUT_OF_MEMORY, "the host cannot hold the paused memory: it needs ",
          format_size(lacking), " more, and ",
@@ -47,8 +46,8 @@ std::vector<PinnedPool::Buffer> PinnedPool::allocate(std::span<const Bytes> size
       add_segment(memory, is_registered ? &device : nullptr,
                   is_registered ? large_holes_ : unregistered_holes_);
     }
+    use(index, std::move(buffers[index]));
   }
-  return buffers;
 }
 
 PinnedPool::Buffer PinnedPool::take_registered(Bytes size) { return take(holes_for(size), size); }

@@ -1,5 +1,6 @@
 #pragma once
 
+#include <functional>
 #include <map>
 #include <memory>
 #include <mutex>
@@ -24,8 +25,10 @@ class PinnedPool {
   PinnedPool(const PinnedPool&) = delete;
   PinnedPool& operator=(const PinnedPool&) = delete;
 
-  /// One buffer of each size, or throws. Each size is a multiple of a small page.
-  std::vector<Buffer> allocate(std::span<const Bytes> sizes, Device& device) WITHOUT_LOCK;
+  /// Gives `use` a buffer for each index in turn. Each size is a multiple of a small page. If there
+  /// is no room for them all, it throws first.
+  void allocate(std::span<const Bytes> sizes, Device& device,
+                const std::function<void(std::size_t, Buffer)>& use) WITHOUT_LOCK;
   /// Null unless registered memory is idle for it. The size is a multiple of kAlignment.
   Buffer take_registered(Bytes size);
   /// The same, in a new segment if need be. Null if the limit or the host leaves no room; throws

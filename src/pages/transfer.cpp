@@ -3,6 +3,7 @@
 #include <numeric>
 
 #include "base/error.hpp"
+#include "device/marker.hpp"
 #include "device/port.hpp"
 #include "pages/scratch_file.hpp"
 #include "pages/sources.hpp"
@@ -30,11 +31,7 @@ class Copier {
     device_.gather(stream_, to, {.from = from, .item = size});
   }
   void finish() {
-    const auto destroy = [this](const EventHandle* event) { device_.destroy_event(*event); };
-    const EventHandle event = device_.create_event();
-    const std::unique_ptr<const EventHandle, decltype(destroy)> until_done(&event, destroy);
-    device_.record(event, stream_);
-    device_.synchronize(event);
+    device_.synchronize(Marker(device_, stream_).event());
     is_busy_ = false;
   }
 
@@ -50,26 +47,29 @@ void destroy_all(Device& device, std::span<const Transfer> pages) noexcept {
   for (const Transfer& page : pages) device.destroy_page(page.handle, page.size);
 }
 
-void fill_copies(Device& device, std::span<const Transfer> pages) {
-  Copier copier(device);
-  for (const Transfer& page : pages) copier.copy(copy_of(page), page.places.front(), page.size);
-  copier.finish();
-}
-
 void save_to_host(Device& device, std::span<Transfer> pages, PinnedPool& pinned) {
   std::vector<Bytes> sizes;
   for (const Transfer& page : pages) sizes.push_back(page.size);
-  const std::vector<PinnedPool::Buffer> buffers = pinned.allocate(sizes, device);
-  for (std::size_t index = 0; index < pages.size(); ++index) pages[index].copy = buffers[index];
-  fill_copies(device, pages);
+  Copier copier(device);
+  // Each is copied while the host memory for those after it is being made.
+  pinned.allocate(sizes, device, [&](std::size_t index, PinnedPool::Buffer buffer) {
+    Transfer& page = pages[index];
+    page.copy = std::move(buffer);
+    copier.copy(copy_of(page), page.places.front(), page.size);
+  });
+  copier.finish();
 }
 
 /// The file lasts as long as any of the copies in it.
 void save_to_disk(Device& device, std::span<Transfer> pages, const std::filesystem::path& folder) {
   const auto file = std::make_shared<ScratchFile>(folder, bytes_of(pages));
   std::byte* next = file->data();
-  for (Transfer& page : pages) page.copy = {file, std::exchange(next, next + page.size)};
-  fill_copies(device, pages);
+  Copier copier(device);
+  for (Transfer& page : pages) {
+    page.copy = {file, std::exchange(next, next + page.size)};
+    copier.copy(copy_of(page), page.places.front(), page.size);
+  }
+  copier.finish();
   file->evict();
 }
 

@@ -9,6 +9,15 @@ void Pool::register_stream(StreamHandle stream) {
   order_.streams().add(order_.identify(stream));
 }
 
+void Pool::register_unnamed_stream(StreamHandle stream) {
+  const Locked locked(lock_);
+  StreamRegistry& streams = order_.streams();
+  const bool can_stay_unnamed = device_->traits().has_context_event &&
+                                streams.find(stream) == nullptr &&
+                                order_.fences().catch_up_context();
+  can_stay_unnamed ? streams.add_unnamed(stream) : streams.add(order_.identify(stream));
+}
+
 void Pool::unregister_stream(StreamHandle stream) {
   const Locked locked(lock_);
   if (const StreamRef ended = order_.streams().remove(stream)) {
@@ -18,7 +27,7 @@ void Pool::unregister_stream(StreamHandle stream) {
 
 bool Pool::is_registered(StreamHandle stream) {
   const Locked locked(lock_);
-  return order_.streams().find(stream) != nullptr;
+  return order_.streams().name(stream) != nullptr;
 }
 
 void Pool::note_may_stall(StreamHandle stream) {

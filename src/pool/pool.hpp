@@ -46,6 +46,8 @@ class Pool {
   // ---- Streams, private pools and limits (controls.cpp)
 
   void register_stream(StreamHandle stream) WITHOUT_LOCK;
+  /// For a stream that is new, and whose captures will all be announced.
+  void register_unnamed_stream(StreamHandle stream) WITHOUT_LOCK;
   void unregister_stream(StreamHandle stream) WITHOUT_LOCK;
   bool is_registered(StreamHandle stream) WITHOUT_LOCK;
   void note_may_stall(StreamHandle stream) WITHOUT_LOCK;

@@ -195,6 +195,7 @@ void Process::fence_whole_contexts() {
     const std::lock_guard guard(mutex_);
     if (std::exchange(fences_whole_contexts_, true)) return;
   }
+  // A pool that is made meanwhile counts twice, which changes nothing.
   any_pool([](int device, Pool& pool) {
     if (device >= 0) pool.count_unregistered_user(true);
     return false;

@@ -31,7 +31,9 @@ bool SlowPath::reclaim(Lane& lane, SizeClass size_class) {
   const bool has_lent_holes =
       Heap::lent_bytes(lane, size_class) > 0 && (!needs_idle_memory(lane) || fences.is_quiet());
   if (has_lent_holes) {
-    heap.return_lent_holes(lane, size_class, fences.safe_for(*lane.stream()));
+    const Bytes cost = parts_.order.streams().unnamed_count() * parts_.tuning.query_cost;
+    const bool asks_unnamed = cost <= Heap::lent_bytes(lane, size_class);
+    heap.return_lent_holes(lane, size_class, fences.safe_for(*lane.stream(), asks_unnamed));
     if (heap.pending_bytes(lane, size_class, true) == 0) return true;
   }
   return heap.promote_safe_holes(size_class, fences.safe()) || has_lent_holes;

@@ -37,9 +37,9 @@ class Tap : public Tapped {
   }
 };
 
-TEST_F(Tap, IsOffUnlessTheSettingsAskForIt) {
+TEST_F(Tap, LeavesTheDriverAloneWhenItIsOff) {
   void* const before = symbol("cuMemAlloc_v2");
-  check(millpond_install_tap());
+  install("off");
   EXPECT_EQ(symbol("cuMemAlloc_v2"), before);
   EXPECT_EQ(info().state, MILLPOND_TAP_OFF);
   EXPECT_EQ(sim::calls(), 0);
@@ -324,19 +324,24 @@ TEST_F(Tap, AStreamIsKnownFromItsCreationToItsDestruction) {
       << "the pool's events are not of its context";
 }
 
-class UnnamedStream : public Tapped, public testing::WithParamInterface<std::tuple<bool, bool>> {};
-INSTANTIATE_TEST_SUITE_P(, UnnamedStream, testing::Combine(testing::Bool(), testing::Bool()));
+/// With no mode, nobody asks for the tap.
+class UnnamedStream : public Tapped,
+                      public testing::WithParamInterface<std::tuple<std::string, bool>> {};
+INSTANTIATE_TEST_SUITE_P(, UnnamedStream,
+                         testing::Combine(testing::Values("watch", "off", ""), testing::Bool()));
 
-TEST_P(UnnamedStream, ReadsADroppedBlockIntactOnlyWithTheTap) {
-  const auto [is_tapped, is_destroyed] = GetParam();
-  start(is_tapped ? "watch" : "off");
+TEST_P(UnnamedStream, ReadsADroppedBlockIntactOnlyWithTheTapOrItsFallback) {
+  const auto [mode, is_destroyed] = GetParam();
+  if (!mode.empty()) install(mode);
+  call("cuInit", 0U);
+  enter(0);
   set_limit(0, 64 * kMiB);
   const cu::Stream own = new_stream();
   use(Buffer(64 * kMiB, StreamView(0), library_named("first")), StreamView(0, own),
       sim::new_owner());
   if (is_destroyed) call("cuStreamDestroy_v2", own);
   use(Buffer(64 * kMiB, StreamView(0), library_named("second")), StreamView(0), sim::new_owner());
-  EXPECT_EQ(sim::take_violations().empty(), is_tapped);
+  EXPECT_EQ(sim::take_violations().empty(), !mode.empty());
 }
 
 TEST_F(Tap, ACaptureOnAStreamThatThePoolCannotAskIsKnown) {

@@ -98,6 +98,24 @@ TEST_P(Conformance, AContextEventCoversADestroyedStream) {
   EXPECT_FALSE(device->is_done(event));
 }
 
+TEST_P(Conformance, AContextsWaitHoldsUpTheKernelsOfOldAndNewStreams) {
+  device->sleep(other, 0);  // Loading the kernel may wait for the others.
+  keep_busy(stream);
+  device->record(event, stream);
+  device->wait_in_context(event);
+  const std::array waiters{other, cuda->stream()};
+  for (const StreamHandle waiter : waiters) device->sleep(waiter, 0);
+  cuda->synchronize(waiters[1]);
+  EXPECT_TRUE(device->is_done(event));
+}
+
+TEST_P(Conformance, ABlockingStreamIsIdleWhileOnlyTheLegacyOneIsBusy) {
+  const StreamHandle blocking = cuda->stream(true);
+  keep_busy(kLegacy);
+  EXPECT_TRUE(device->is_idle(blocking));
+  EXPECT_FALSE(device->is_idle(kLegacy));
+}
+
 TEST_P(Conformance, AFillCanBeReadBackThroughAnotherStream) {
   const Range segment{device->allocate_segment(kSmallPage).value_or(0), kSmallPage};
   device->fill(stream, {segment.begin, 3}, 7);

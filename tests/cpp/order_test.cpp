@@ -49,10 +49,10 @@ TEST_F(OrderTest, AStreamNeedNotWaitForItself) {
   const StreamRef other = busy_stream();
   const Epoch epoch = fences.stamp();
   fences.advance();
-  EXPECT_LT(fences.safe_for(*own), epoch);
+  EXPECT_LT(fences.safe_for(*own, false), epoch);
   cuda.synchronize(other->handle());
-  EXPECT_EQ(fences.safe_for(*own), epoch);
-  EXPECT_LT(fences.safe_for(*other), epoch);
+  EXPECT_EQ(fences.safe_for(*own, false), epoch);
+  EXPECT_LT(fences.safe_for(*other, false), epoch);
 }
 
 TEST_F(OrderTest, ABarrierMakesAnEpochSafeBeforeItIsDoneAndReachesLaterStreams) {

@@ -220,6 +220,53 @@ TEST_F(Reuse, OneBusyStreamThatMayStallRulesOutWaits) {
   EXPECT_FALSE(sim::is_ordered_after(raw(second), raw(first)));
 }
 
+TEST_F(Reuse, UnnamedStreamsAddNoCallsHoweverManyTheyAre) {
+  const auto calls_beside = [&](int unnamed) {
+    restart();
+    pool->set_limit(0, 64 * kMiB);
+    for (int made = 0; made < unnamed; ++made) pool->register_unnamed_stream(cuda.stream());
+    const std::array streams{registered_stream(), registered_stream()};
+    const std::uint64_t before = sim::calls();
+    for (int turn = 0; turn < 8; ++turn) pool->free(written(64 * kMiB, streams[turn % 2]).begin);
+    return sim::calls() - before;
+  };
+  EXPECT_EQ(calls_beside(128), calls_beside(1));
+}
+
+TEST_F(Reuse, ABarrierHoldsUpUnnamedStreamsEvenThoseMadeAfterIt) {
+  for (const bool is_made_first : {true, false}) {
+    restart();
+    pool->set_limit(0, 64 * kMiB);
+    const StreamHandle unnamed = cuda.stream();
+    if (is_made_first) pool->register_unnamed_stream(unnamed);
+    pool->free(written(64 * kMiB, registered_stream()).begin);
+    const Owned block{{pool->allocate(64 * kMiB, kLegacy, 0), 64 * kMiB}, sim::new_owner()};
+    if (!is_made_first) pool->register_unnamed_stream(unnamed);
+    block.use_on(unnamed);
+    EXPECT_THAT(sim::take_violations(), testing::IsEmpty());
+  }
+}
+
+TEST_F(Reuse, ALentBlockWaitsForAnUnnamedStreamOnlyIfThatIsOrWasBusy) {
+  enum Reader : std::uint8_t { kNone, kUnnamed, kEnded, kNamedLater };
+  for (const Reader reader : {kNone, kUnnamed, kEnded, kNamedLater}) {
+    restart();
+    const StreamHandle other = cuda.stream();
+    pool->register_unnamed_stream(other);
+    const Owned block = written(64 * kMiB);
+    pool->handover().lend_from(block.begin, {}, kLegacy);
+    if (reader != kNone) {
+      order(other, kLegacy);
+      block.use_on(other);
+    }
+    pool->free(block.begin);
+    pool->handover().poll();
+    if (reader == kEnded) pool->unregister_stream(other);
+    if (reader == kNamedLater) pool->register_stream(other);
+    EXPECT_EQ(written(64 * kMiB).begin == block.begin, reader == kNone) << +reader;
+  }
+}
+
 TEST_F(Reuse, ContextFencesCoverAStreamThatIsNeverNamed) {
   const auto races = [&](bool context_fences) {
     restart({}, {.context_fences = context_fences, .waits = true});

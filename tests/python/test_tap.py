@@ -165,7 +165,10 @@ def test_memory_waits_for_a_native_stream_with_the_tap_or_its_fallback(
     millpond.set_limit(64 * MIB, 0)
     with millpond.use_stream(second):
         assert millpond.empty(64 * MIB, "uint8", 0).ptr == address
-    assert simulated_gpus.driver.cuStreamQuery(ctypes.c_void_p(second.handle)) != 0
+    query = simulated_gpus.driver.cuStreamQuery
+    assert query(stream) != 0
+    second.synchronize()
+    assert query(stream) == 0
     """
     simulated.run(LOAD + source, before=before, MILLPOND=settings, NATIVE=native)
 

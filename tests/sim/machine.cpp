@@ -74,6 +74,7 @@ Stream& Machine::enter(cu::Stream handle) {
   Stream& stream = stream_of(handle);
   Context& context = contexts.at(stream.device);
   if (stream.capture && stream.capture->is_ruined) throw cu::Result{cu::kCaptureInvalidated};
+  stream.clock.join(context.awaited);
   if (stream.is_blocking) stream.clock.join(context.legacy.clock);
   if (&stream != &context.legacy) return stream;
   if (Stream* capturer = blocking_capturer(stream.device)) {

@@ -72,6 +72,7 @@ struct Context {
   Stream legacy;
   std::map<std::thread::id, Stream> per_thread;
   Clock all_work;
+  Clock awaited;  ///< By all later work.
   Bytes bytes = 0;
 };
 

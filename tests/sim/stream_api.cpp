@@ -21,6 +21,14 @@ const Event& event_for_host(Machine& sim, cu::Event handle, std::string_view nam
   return event;
 }
 
+void query(Machine& sim, const Clock& work) {
+  if (sim.options.events_lie) return;
+  const Pace pace = sim.options.pace;
+  const bool is_lucky = pace == Pace::kEarly || (pace == Pace::kRandom && sim.random() % 4 == 0);
+  if (!is_lucky && !sim.seen.covers(work)) throw cu::Result{cu::kNotReady};
+  sim.seen.join(work);
+}
+
 }  // namespace
 
 SIM_API cuStreamCreate(cu::Stream* stream, unsigned flags) {
@@ -46,6 +54,15 @@ SIM_API cuStreamGetId(cu::Stream handle, std::uint64_t* id) {
     const Stream& stream = sim.stream_of(handle);
     if (stream.capture) sim.ruin(*stream.capture, cu::kCaptureUnsupported, "cuStreamGetId");
     *id = stream.id;
+  });
+}
+
+SIM_API cuStreamQuery(cu::Stream handle) {
+  return call(__func__, kMayFail, [&](Machine& sim) {
+    const Stream& stream = sim.stream_of(handle);
+    if (stream.capture) sim.ruin(*stream.capture, cu::kCaptureUnsupported, "cuStreamQuery");
+    sim.require_safe("cuStreamQuery");
+    query(sim, stream.clock);
   });
 }
 
@@ -113,15 +130,20 @@ SIM_API cuCtxRecordEvent(cu::Context /*context*/, cu::Event handle) {
   });
 }
 
-SIM_API cuEventQuery(cu::Event handle) {
+SIM_API cuCtxWaitEvent(cu::Context /*context*/, cu::Event handle) {
   return call(__func__, kMayFail, [&](Machine& sim) {
-    const Event& event = event_for_host(sim, handle, "cuEventQuery");
-    if (sim.options.events_lie) return;
-    const Pace pace = sim.options.pace;
-    const bool is_lucky = pace == Pace::kEarly || (pace == Pace::kRandom && sim.random() % 4 == 0);
-    if (!is_lucky && !sim.seen.covers(event.clock)) throw cu::Result{cu::kNotReady};
-    sim.seen.join(event.clock);
+    if (sim.options.driver_version < cu::kContextEventsSince) {
+      sim.reject(cu::kUnknown, "this driver has no cuCtxWaitEvent");
+    }
+    const int device = sim.current_device();
+    sim.require_no_capture(device, "cuCtxWaitEvent");
+    if (!sim.options.drops_waits) sim.contexts.at(device).awaited.join(sim.event_of(handle).clock);
   });
+}
+
+SIM_API cuEventQuery(cu::Event handle) {
+  return call(__func__, kMayFail,
+              [&](Machine& sim) { query(sim, event_for_host(sim, handle, "cuEventQuery").clock); });
 }
 
 SIM_API cuEventSynchronize(cu::Event handle) {

@@ -293,14 +293,19 @@ class CudaDevice final : public Device {
   }
   bool is_done(EventHandle event) override {
     const Relaxed scope(driver_, context());
-    const cu::Result result = driver_.cuEventQuery(raw(event));
-    if (result == cu::kNotReady) return false;
-    driver_.check(result, "cuEventQuery");
-    return true;
+    return is_ready(driver_.cuEventQuery(raw(event)), "cuEventQuery");
+  }
+  bool is_idle(StreamHandle stream) override {
+    const Relaxed scope(driver_, context());
+    return is_ready(driver_.cuStreamQuery(raw(stream)), "cuStreamQuery");
   }
   void wait(StreamHandle stream, EventHandle event) override {
     const InContext scope(driver_, context());
     CHECKED(cuStreamWaitEvent, raw(stream), raw(event), 0);
+  }
+  void wait_in_context(EventHandle event) override {
+    const Relaxed scope(driver_, context());
+    CHECKED(cuCtxWaitEvent, context(), raw(event));
   }
   void synchronize(EventHandle event) override {
     const Relaxed scope(driver_, context());
@@ -308,6 +313,11 @@ class CudaDevice final : public Device {
   }
 
  private:
+  bool is_ready(cu::Result result, const char* query) const {
+    if (result != cu::kNotReady) driver_.check(result, query);
+    return result == cu::kSuccess;
+  }
+
   /// A real stream knows its context, and checking ours would take half as long as the query.
   template <class Query, class Answer>
   cu::Result ask(Query query, StreamHandle stream, Answer* answer) {

@@ -144,6 +144,7 @@ struct Access {
     unsigned, Stream, void**, void**)                                                        \
   X(cuStreamCreate, Stream*, unsigned)                                                       \
   X(cuStreamDestroy_v2, Stream)                                                              \
+  X(cuStreamQuery, Stream)                                                                   \
   X(cuStreamSynchronize, Stream)                                                             \
   X(cuStreamGetId, Stream, std::uint64_t*)                                                   \
   X(cuStreamWaitEvent, Stream, Event, unsigned)                                              \
@@ -172,9 +173,10 @@ struct Access {
   X(cuStreamWriteValue64_v2, Stream, Pointer, std::uint64_t, unsigned)   \
   X(cuStreamWaitValue64_v2, Stream, Pointer, std::uint64_t, unsigned)
 
-// The first is missing from drivers before 12.5.
+// The first two are missing from drivers before 12.5.
 #define MILLPOND_OPTIONAL_DRIVER_FUNCTIONS(X)      \
   X(cuCtxRecordEvent, Context, Event)              \
+  X(cuCtxWaitEvent, Context, Event)                \
   X(cuDeviceGetDefaultMemPool, MemoryPool*, int)   \
   X(cuDeviceGetMemPool, MemoryPool*, int)          \
   X(cuMemPoolGetAttribute, MemoryPool, int, void*) \

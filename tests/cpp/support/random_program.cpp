@@ -32,6 +32,7 @@ struct Shared {
   Pool& pool;
   Settings settings;
   Bytes limit;
+  bool has_tap;  ///< Streams are kept from their creation, and all captures are announced.
   std::mutex mutex;
   std::vector<Address> mailbox;  ///< Blocks that another thread is to free.
   std::vector<std::string> faults;
@@ -270,9 +271,11 @@ class Program {
     if (actors_.size() >= 6) return;
     const bool blocking = chance(4);
     const bool is_kept = !chance(4);
-    actors_.push_back(std::make_shared<Actor>(
-        Actor{cuda_.stream(blocking), is_kept, !chance(4), !blocking || is_alone()}));
-    if (is_kept) pool_.register_stream(actors_.back()->handle);
+    const bool is_tapped = is_kept && shared_.has_tap;
+    actors_.push_back(std::make_shared<Actor>(Actor{
+        cuda_.stream(blocking), is_kept, !chance(is_tapped ? 2 : 4), !blocking || is_alone()}));
+    const StreamHandle stream = actors_.back()->handle;
+    if (is_kept) is_tapped ? pool_.register_unnamed_stream(stream) : pool_.register_stream(stream);
   }
 
   void end_stream() {
@@ -298,7 +301,8 @@ class Program {
     Actor& origin = *pick(actors_);
     if (!origin.can_capture) return;
     // No allocator can see a capture begin on another thread, or outside its calls.
-    const bool announces = !is_alone() || shared_.settings.context_fences || chance(2);
+    const bool announces =
+        !is_alone() || shared_.settings.context_fences || shared_.has_tap || chance(2);
     if (announces) pool_.announce_capture(true);
     cuda_.begin_capture(origin.handle, is_alone() ? cu::kGlobalMode : cu::kRelaxedMode);
     is_capturing_ = true;
@@ -422,7 +426,7 @@ std::vector<std::string> run_random_program(const Scenario& scenario) {
       Surroundings{.on_overrun = [&](const std::string&) { saw_overrun = true; }}, tuning);
   pool->set_limit(0, limit);
 
-  Shared shared{scenario, *pool, settings, limit};
+  Shared shared{scenario, *pool, settings, limit, random() % 2 == 0};
   {
     std::vector<std::jthread> threads;
     threads.reserve(scenario.threads);

@@ -33,7 +33,7 @@ CLIENT = """
     from jaxlib import xla_client
     plugin = ctypes.CDLL(os.environ["PLUGIN"]); plugin.allocate.restype = ctypes.c_void_p
     if "CUDA_STARTS_FIRST" in os.environ:
-        simulated_gpus.set_gpu(0)
+        simulated_gpus.driver.cuInit(0)
     if "OLD_GPUS" in os.environ:
         simulated_gpus.driver.simulate_old_gpus()
 
