@@ -64,7 +64,7 @@ def _examine(gpu: int) -> bool:
         return False
     print("  allocating, launching and freeing work")
     if _native.device_info(gpu)[2]:
-        print("  mode: mapped pages; cudaIpcGetMemHandle on them needs the tap or backing=malloc")
+        print("  mode: mapped pages")
     else:
         print("  mode: cuMemAlloc; scattered memory cannot be joined, so the pool will hold more")
     if fallback := _native.describe_fallback(gpu):
