@@ -99,10 +99,9 @@ Inventory Observer::inventory() {
   }
   auto& largest = inventory.largest_blocks;
   heaps_.for_each_block([&](const Block& block) {
-    if (block.site != nullptr && !block.site->empty()) {
-      Inventory::Blocks& sum = inventory.sites[block.site];
-      sum = {sum.bytes + block.requested, sum.count + 1};
-    }
+    const bool has_site = block.site != nullptr && !block.site->empty();
+    Inventory::Blocks& sum = has_site ? inventory.sites[block.site] : inventory.without_site;
+    sum = {sum.bytes + block.requested, sum.count + 1};
     const auto place = std::ranges::upper_bound(largest, block.requested, std::greater{},
                                                 &Inventory::LargeBlock::requested);
     if (place - largest.begin() == Inventory::kMostBlocks) return;

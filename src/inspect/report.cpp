@@ -119,6 +119,7 @@ Holders largest_blocks(const Inventory& pool) {
 /// Many small blocks from one line are as likely a culprit as one large one.
 Holders largest_lines(const Inventory& pool) {
   std::map<std::string, Inventory::Blocks> by_line;
+  if (pool.without_site.count > 0) by_line["no recorded stack"] = pool.without_site;
   for (const auto& [site, blocks] : pool.sites) {
     Inventory::Blocks& sum = by_line[users_frame(*site)];
     sum = {sum.bytes + blocks.bytes, sum.count + blocks.count};

@@ -35,6 +35,7 @@ struct Inventory {
   std::vector<millpond_tag_stats> tags;
   std::vector<LargeBlock> largest_blocks;
   std::map<Site, Blocks> sites;  ///< Of the live blocks that have one.
+  Blocks without_site;
   std::string outside;  ///< One line on what this process holds outside the pool, or empty.
   std::vector<nvml::Use> processes;  ///< On the device. Empty if they are not known.
 };

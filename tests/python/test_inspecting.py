@@ -50,6 +50,16 @@ def test_with_stacks_the_report_sums_the_blocks_of_each_line(tmp_path):
     del large, leak
 
 
+def test_with_stacks_the_report_still_counts_blocks_that_have_none(tmp_path):
+    older = millpond.empty(200 * MIB, "uint8", "cpu")
+    with millpond.record(tmp_path / "job.csv", stacks=True):
+        newer = millpond.empty(9 * MIB, "uint8", "cpu")
+        first, second = millpond.report("cpu").partition("most live bytes:\n")[2].splitlines()[:2]
+    assert "no recorded stack" in first and float(first.split()[0]) >= 200
+    assert second.split()[:2] == ["9.00", "MiB"]
+    del older, newer
+
+
 def test_replay_does_not_say_that_a_job_which_failed_fits(tmp_path):
     job = (
         "import millpond; millpond.empty(1, 'uint8', 'cpu'); millpond.empty(2**26, 'uint8', 'cpu')"
