@@ -1,5 +1,5 @@
 #include "abi/boundary.hpp"
-#include "intercept/memory.hpp"
+#include "intercept/room.hpp"
 
 namespace millpond::abi {
 

@@ -74,6 +74,28 @@ void Heap::return_lent_holes(Lane& lane, SizeClass size_class, Epoch safe) {
   storage_.extents_.move((*lane.lent_)[size_class], (*lane.holes_)[size_class], safe);
 }
 
+std::vector<HoleSet*> Heap::other_sets_on_stream(const Lane& lane, SizeClass size_class) {
+  std::vector<HoleSet*> sets;
+  if (kind_ != kTrading || !lane.stream_) return sets;
+  lanes_.for_each_set(size_class, [&](HoleSet& holes, const Lane* owner) {
+    const bool is_on_stream = owner != nullptr && owner->stream_ == lane.stream_;
+    if (is_on_stream && &holes != &(*lane.holes_)[size_class]) sets.push_back(&holes);
+  });
+  return sets;
+}
+
+void Heap::take_holes_on_stream(Lane& lane, SizeClass size_class, Epoch safe) {
+  for (HoleSet* holes : other_sets_on_stream(lane, size_class)) {
+    storage_.extents_.move(*holes, (*lane.holes_)[size_class], safe);
+  }
+}
+
+Bytes Heap::bytes_on_stream(const Lane& lane, SizeClass size_class) {
+  Bytes bytes = 0;
+  for (const HoleSet* holes : other_sets_on_stream(lane, size_class)) bytes += holes->bytes();
+  return bytes;
+}
+
 void Heap::adopt_largest_hole(Lane& lane, SizeClass size_class, Bytes size, Epoch safe) {
   Extent* largest = nullptr;
   const auto consider = [&](HoleSet& holes, const Lane* /*lane*/) {

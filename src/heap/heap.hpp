@@ -152,6 +152,9 @@ class Heap {
   bool promote_safe_holes(SizeClass size_class, Epoch safe);
   /// Gives a lane its lent holes that were freed up to `safe`.
   void return_lent_holes(Lane& lane, SizeClass size_class, Epoch safe);
+  /// The same for the holes of all libraries on its stream.
+  void take_holes_on_stream(Lane& lane, SizeClass size_class, Epoch safe);
+  Bytes bytes_on_stream(const Lane& lane, SizeClass size_class);
   /// Makes the largest hole freed up to `safe` the lane's own, if it has `size` bytes.
   void adopt_largest_hole(Lane& lane, SizeClass size_class, Bytes size, Epoch safe);
 
@@ -213,6 +216,7 @@ class Heap {
 
  private:
   [[nodiscard]] Extent* whole_region_for(const Lane& lane, SizeClass size_class, Bytes size) const;
+  std::vector<HoleSet*> other_sets_on_stream(const Lane& lane, SizeClass size_class);
   [[gnu::noinline]] HoleSet& unusual_holes_for(Block& block);
   [[nodiscard]] bool keeps_bands(SizeClass size_class) const;
   Zone& zone_for(const Lane& lane, const Need& need);

@@ -7,7 +7,7 @@ namespace millpond::core {
 namespace {
 
 // With these, the report fits a screen. Other processes get the lines that are left.
-constexpr std::size_t kMostLines = 24;
+constexpr std::size_t kMostLines = 23;  ///< With a library's own line, a terminal's 24.
 constexpr std::size_t kMostLibraries = 5;
 constexpr std::size_t kMostPools = 2;
 constexpr std::size_t kMostTags = 3;

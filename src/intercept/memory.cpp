@@ -2,6 +2,7 @@
 
 #include "intercept/loaded_objects.hpp"
 #include "intercept/ranges.hpp"
+#include "intercept/room.hpp"
 #include "intercept/state.hpp"
 #include "intercept/streams.hpp"
 
@@ -10,61 +11,9 @@ namespace {
 
 using core::Bytes;
 
-std::uint64_t calls_so_far(core::Pool& pool) {
-  return pool.with_ledger(
-      [](const core::Ledger& ledger) { return ledger.allocations() + ledger.frees(); });
-}
-
-/// Other threads may take the memory back, or hold up the trim, so this goes on while they are
-/// active.
-cu::Result retry_after_trims(const Call& call, core::Pool& pool) {
-  constexpr int kMostRounds = 16;
-  thread_local bool is_retrying = false;  // A trim calls segment sources, which may allocate.
-  cu::Result result = cu::kOutOfMemory;
-  if (std::exchange(is_retrying, true)) return result;
-  for (int round = 0; round < kMostRounds; ++round) {
-    const std::uint64_t calls = calls_so_far(pool);
-    attempt([&] { pool.trim(); });
-    result = call.forward();
-    if (result != cu::kOutOfMemory || calls_so_far(pool) == calls) break;
-  }
-  is_retrying = false;
-  return result;
-}
-
-cu::Result retry_after_loans(const Call& call, int gpu, Bytes size) {
-  cu::Result result = cu::kOutOfMemory;
-  attempt([&] {
-    const core::Surroundings::Appeal appeal = core::Process::begin_appeal(gpu);
-    while (result == cu::kOutOfMemory && appeal(core::round_up(size, core::kSmallPage))) {
-      result = call.forward();
-    }
-  });
-  return result;
-}
-
-/// `find_gpu` says whose memory was wanted, or nothing if the pool has no part in the failure.
-template <class FindGpu>
-cu::Result forward_with_room(const Call& call, Bytes size, const FindGpu& find_gpu) {
-  cu::Result result = call.forward();
-  if (result != cu::kOutOfMemory) return result;
-  std::optional<int> gpu;
-  core::Pool* pool = nullptr;
-  attempt([&] {
-    if ((gpu = find_gpu())) pool = &pool_of(*gpu);
-  });
-  if (pool == nullptr || size > pool->device().traits().capacity) return result;
-  result = retry_after_trims(call, *pool);
-  // The pool asks the neighbours itself, once a segment source has failed.
-  const bool may_borrow = result == cu::kOutOfMemory && !AllocatingForPool::is_active();
-  return may_borrow ? retry_after_loans(call, *gpu, size) : result;
-}
-
 bool counts_as_outside(cu::Result result) {
   return result == cu::kSuccess && is_in_force() && !AllocatingForPool::is_active();
 }
-
-int current_gpu() { return current_context().gpu; }
 
 void note_contexts_memory(const Call& call, cu::Pointer pointer, Bytes size) {
   attempt([&] {

@@ -26,19 +26,4 @@ cu::Result unmap_range(const Call& call, cu::Pointer address, std::size_t size);
 
 inline OutsideMemory& outside() { return core::of_this_process<OutsideMemory>(); }
 
-/// Marks a scope in which the pool asks the program's own allocator for memory. What this thread
-/// gets from the driver there becomes the pool's, so it is neither served from it nor outside it.
-class AllocatingForPool {
- public:
-  AllocatingForPool() { ++depth; }
-  ~AllocatingForPool() { --depth; }
-  AllocatingForPool(const AllocatingForPool&) = delete;
-  AllocatingForPool& operator=(const AllocatingForPool&) = delete;
-
-  static bool is_active() { return depth > 0; }
-
- private:
-  static inline thread_local constinit int depth = 0;
-};
-
 }  // namespace millpond::intercept

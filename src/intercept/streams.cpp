@@ -4,6 +4,7 @@
 #include <thread>
 
 #include "intercept/adopted.hpp"
+#include "intercept/room.hpp"
 #include "intercept/state.hpp"
 
 namespace millpond::intercept {
@@ -118,7 +119,7 @@ void remove_capture_if_over(cu::Stream stream) {
 }  // namespace
 
 cu::Result create_stream(const Call& call, cu::Stream* stream) {
-  const cu::Result result = call.forward();
+  const cu::Result result = set_up(call);
   if (result != cu::kSuccess || !(is_in_force() || adopted_caller(call))) return result;
   attempt([&] {
     if (const Context context = current_context(); is_primary(context)) {

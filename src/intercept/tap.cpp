@@ -11,6 +11,7 @@
 #include "intercept/loaded_objects.hpp"
 #include "intercept/memory.hpp"
 #include "intercept/ranges.hpp"
+#include "intercept/room.hpp"
 #include "intercept/state.hpp"
 #include "intercept/streams.hpp"
 
@@ -85,6 +86,20 @@ std::span<const Tapped> tapped_functions() {
       tap<"cuMemMap", map_handle, uint64_t>(),
       tap<"cuMemUnmap", unmap_range>(),
       tap<"cuMemPoolSetAccess", set_pool_access>(),
+
+      tap<"cuModuleLoad", load_code, char*>(),
+      tap<"cuModuleLoadData", load_code, void*>(),
+      tap<"cuModuleLoadDataEx", load_code, void*, unsigned, void*, void*>(),
+      tap<"cuModuleLoadFatBinary", load_code, void*>(),
+      tap<"cuModuleGetFunction", load_code, void*, char*>(),
+      tap<"cuLibraryLoadData", load_code, void*, void*, void*, unsigned, void*, void*, unsigned>(),
+      tap<"cuLibraryLoadFromFile", load_code, char*, void*, void*, unsigned, void*, void*,
+          unsigned>(),
+      tap<"cuLibraryGetModule", load_code, void*>(),
+      tap<"cuLibraryGetKernel", load_code, void*, char*>(),
+      tap<"cuKernelGetFunction", load_code, void*>(),
+      tap<"cuCtxSetLimit", set_up, int, size_t>(),
+      tap<"cuGraphInstantiateWithFlags", set_up, void*, cu::Graph, uint64_t>(),
 
       tap<"cuMemGetAddressRange_v2", get_address_range>(),
       tap<"cuPointerGetAttribute", get_attribute>(),
@@ -219,7 +234,9 @@ void put_in_place(const core::Settings& settings) {
   if (library == nullptr) fail(MILLPOND_NO_DEVICE, "no CUDA driver: ", dlerror());
   count_devices = function_named<int*>("cuDeviceGetCount");
   get_version = function_named<int*>("cuDriverGetVersion");
-  function_named<>("cuGetProcAddress_v2");  // It came with CUDA 12.
+  int version = 0;
+  get_version(&version);
+  if (version < cu::kOldestDriver) fail(MILLPOND_NO_DEVICE, "the driver is older than CUDA 12");
 
   std::vector<Redirection> functions;
   for (const Tapped& tapped : tapped_functions()) {

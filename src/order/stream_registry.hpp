@@ -21,6 +21,7 @@ class StreamRegistry {
   /// context-wide events stand for it: PyTorch makes 128 at once, and marking those takes 250 us.
   void add_unnamed(StreamHandle handle);
   [[nodiscard]] std::size_t unnamed_count() const { return unnamed_.size(); }
+  [[nodiscard]] std::size_t kept_count() const { return registered_.size() + unnamed_.size(); }
   /// Whether the context's points need wait for no stream that lacks points of its own. It asks
   /// each unnamed stream.
   bool is_the_rest_idle();

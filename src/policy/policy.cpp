@@ -52,6 +52,11 @@ struct Stages {
     if (pool.waits_before_growing) {
       if (const Choice wait = wait_on_device()) return wait;
     }
+    const bool pays = pool.can_afford || pool.extension > room() ||
+                      pool.streams * tuning.query_cost <= request.size();
+    if (const Choice take = once(Step::kTakeFromStream, pays && is_useful(pool.on_stream))) {
+      return take;
+    }
     const bool is_far_ahead =
         pool.is_for_any_stream && pool.pending > share_of(pool.capacity, tuning.any_stream_share);
     return once(Step::kWaitOnHost,

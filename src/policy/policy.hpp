@@ -14,6 +14,7 @@ enum class Step : std::uint8_t {
   kStartDevice,     ///< Find out how this machine can make pages.
   kReclaim,         ///< Fence the streams, and gather the holes whose work is over.
   kAdoptHole,       ///< The same for one hole only, which becomes the lane's own.
+  kTakeFromStream,  ///< Take other libraries' holes on the same stream, which need not wait.
   kFenceContext,    ///< Record a context-wide event for blocks parked on borrowed streams.
   kReleaseExpired,  ///< Give back the idle pages of closed private pools.
   kExtend,          ///< Add `bytes` of pages, so that the block fits in one piece.
@@ -82,9 +83,11 @@ struct Snapshot {
 
   Bytes pending = 0;    ///< Freed on the request's page size, and not yet safe for it.
   Bytes parked = 0;     ///< The part of that in parked blocks.
+  Bytes on_stream = 0;  ///< The part of it that any library freed on the request's stream.
   Bytes elsewhere = 0;  ///< Freed where the request cannot use it.
   Bytes expired = 0;    ///< Newly freed in closed private pools.
 
+  std::size_t streams = 1;  ///< Kept ones, named or not.
   bool is_for_any_stream = false;
   bool can_wait_on_device = true;
   /// The user asked for waits, or there is only one stream; and none that is busy may stall.

@@ -83,6 +83,9 @@ Snapshot SlowPath::snapshot(const Attempt& attempt, const Heap::Need& need, cons
   pool.pending =
       pool.parked + lane.heap().pending_bytes(lane, need.size_class, need.may_use_shared);
 
+  pool.on_stream = lane.heap().bytes_on_stream(lane, need.size_class);
+  pool.streams = order.streams().kept_count();
+
   for (const SizeClass size_class : kSizeClasses) {
     if (is_out_of_reach(heaps.main(), size_class, lane, need)) {
       pool.elsewhere += parking.bytes(size_class);
@@ -132,6 +135,8 @@ void SlowPath::carry_out(const Decision& decision, Attempt& attempt, const Heap:
       if (!may_use_shared(lane)) return;
       return lane.heap().adopt_largest_hole(lane, need.size_class, need.size,
                                             parts_.order.fences().safe());
+    case Step::kTakeFromStream:
+      return take_from_stream(lane, need.size_class);
     case Step::kFenceContext:
       parts_.order.streams().record_by_context(parts_.parking.last_points());
       parts_.parking.collect();

@@ -115,6 +115,7 @@ class SlowPath {
 
   void start_device() NEEDS_LOCK;
   bool reclaim(Lane& lane, SizeClass size_class) NEEDS_LOCK;
+  void take_from_stream(Lane& lane, SizeClass size_class) NEEDS_LOCK;
   void grow(Attempt& attempt, const Heap::Need& need, Extension extension) NEEDS_LOCK;
   void grow_on_host(Attempt& attempt, const Heap::Need& need, Extension extension) NEEDS_LOCK;
   void stitch(Attempt& attempt, std::span<const PageId> pages) NEEDS_LOCK;

@@ -39,6 +39,16 @@ bool SlowPath::reclaim(Lane& lane, SizeClass size_class) {
   return heap.promote_safe_holes(size_class, fences.safe()) || has_lent_holes;
 }
 
+/// A stream's own backlog is no reason to grow: it runs before whatever uses the memory next.
+void SlowPath::take_from_stream(Lane& lane, SizeClass size_class) {
+  Fences& fences = parts_.order.fences();
+  if (needs_idle_memory(lane) && !fences.is_quiet()) return;
+  fences.advance();
+  lane.heap().take_holes_on_stream(lane, size_class, fences.safe_for(*lane.stream(), true));
+  const Bytes cost = parts_.order.streams().kept_count() * parts_.tuning.query_cost;
+  budget_.spend(parts_.device.now(), round_up(cost, kLargePage) / kLargePage, true);
+}
+
 void SlowPath::grow(Attempt& attempt, const Heap::Need& need, Extension extension) {
   Heap& heap = attempt.lane.heap();
   PageSource& source = *heap.source();

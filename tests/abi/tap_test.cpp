@@ -165,6 +165,25 @@ TEST_F(Tap, IdleMemoryYieldsAgainIfThePoolHasTakenItBack) {
   EXPECT_EQ(calls, 6) << "once more is enough while the pool is at rest";
 }
 
+TEST_F(Tap, ANewKernelFindsRoomForItsLaunchOnAFullCard) {
+  start("watch");
+  const auto load = [] {
+    cu::Module module = nullptr;
+    call("cuModuleLoadData", &module, "");
+    return module;
+  };
+  leave_idle(3 * kGiB);
+  const cu::Module module = load();
+  EXPECT_EQ(stats(0).held_bytes, 3 * kGiB) << "the card has room";
+
+  sim::set_foreign_bytes(kGiB - 128 * kMiB);
+  cu::Function function = nullptr;
+  call("cuModuleGetFunction", &function, module, "");  // The simulator gives the module's handle.
+  EXPECT_EQ(stats(0).held_bytes, 3 * kGiB) << "that code is not new";
+  load();
+  EXPECT_EQ(stats(0).held_bytes, 3 * kGiB - 384 * kMiB);
+}
+
 TEST_F(Tap, YieldingRuinsNoCapture) {
   start("watch");
   check(millpond_begin_unkept_use(0));

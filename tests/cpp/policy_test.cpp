@@ -43,6 +43,19 @@ TEST(Policy, WithRoomNoStreamWaits) {
   EXPECT_THAT(steps(pool), ElementsAre(kReclaim, kFenceContext, kExtend));
 }
 
+TEST(Policy, ItTakesWhatOthersFreedOnItsStreamIfAskingTheStreamsPays) {
+  Snapshot pool = kAtBudget;
+  pool.pending = pool.on_stream = kGiB;
+  pool.streams = 1000;
+  EXPECT_THAT(steps(pool), ElementsAre(kReclaim, kTakeFromStream, kExtend));
+  pool.can_afford = false;
+  EXPECT_THAT(steps(pool), ElementsAre(kReclaim, kExtend));
+  pool.streams = 100;
+  EXPECT_THAT(steps(pool), ElementsAre(kReclaim, kTakeFromStream, kExtend));
+  pool.budget = 2 * kGiB;
+  EXPECT_THAT(steps(pool), ElementsAre(kReclaim, kExtend));
+}
+
 TEST(Policy, WithWaitsOnItWaitsBeforeAnyGrowth) {
   Snapshot pool = kAtBudget;
   pool.budget = 2 * kGiB;

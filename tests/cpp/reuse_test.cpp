@@ -267,6 +267,25 @@ TEST_F(Reuse, ALentBlockWaitsForAnUnnamedStreamOnlyIfThatIsOrWasBusy) {
   }
 }
 
+TEST_F(Reuse, LibrariesOnOneBusyStreamShareMemoryUnlessAnotherStreamIsBusy) {
+  for (const bool is_named : {false, true}) {
+    for (const bool is_read : {false, true}) {
+      restart();
+      const StreamHandle other = cuda.stream();
+      is_named ? pool->register_stream(other) : pool->register_unnamed_stream(other);
+      const Owned block = written(256 * kMiB, kLegacy, 1);
+      if (is_read) {
+        order(other, kLegacy);
+        block.use_on(other);
+      }
+      pool->free(block.begin);
+      written(256 * kMiB, kLegacy, 2);
+      EXPECT_EQ(pool->stats().held_bytes, (is_read ? 512 : 256) * kMiB) << is_named;
+      EXPECT_EQ(sim::calls("cuCtxWaitEvent"), 0);
+    }
+  }
+}
+
 TEST_F(Reuse, ContextFencesCoverAStreamThatIsNeverNamed) {
   const auto races = [&](bool context_fences) {
     restart({}, {.context_fences = context_fences, .waits = true});

@@ -87,7 +87,7 @@ def test_a_library_that_is_too_old_cannot_be_asked_for_by_name(tmp_path):
     [
         ("del torch._C._accelerator_setStream", "millpond", ""),
         ("torch.__version__ = '2.6.0'", "native", "torch 2.6.0 is too old"),
-        ("del torch._C._CudaStreamBase", "native", "it is not as millpond expects"),
+        ("del torch.Stream", "native", "it is not as millpond expects"),
     ],
 )
 def test_an_unexpected_pytorch_imports_and_is_never_half_installed(change, backend, text):

@@ -167,7 +167,7 @@ def test_memory_waits_for_a_native_stream_with_the_tap_or_its_fallback(
         assert millpond.empty(64 * MIB, "uint8", 0).ptr == address
     query = simulated_gpus.driver.cuStreamQuery
     assert query(stream) != 0
-    second.synchronize()
+    simulated_gpus.driver.cuStreamSynchronize(ctypes.c_void_p(second.handle))
     assert query(stream) == 0
     """
     simulated.run(LOAD + source, before=before, MILLPOND=settings, NATIVE=native)

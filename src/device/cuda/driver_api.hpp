@@ -40,6 +40,7 @@ enum CaptureStatus : int { kNotCapturing = 0, kCapturing = 1, kCaptureRuined = 2
 enum CaptureMode : int { kGlobalMode = 0, kRelaxedMode = 2 };
 
 constexpr int kContextEventsSince = 12050;
+constexpr int kOldestDriver = 12000;
 constexpr int kLookUpsSince = 11030;
 constexpr std::uint64_t kLegacyVariant = 1;
 constexpr std::uint64_t kPerThreadVariant = 2;
