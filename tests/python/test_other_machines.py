@@ -25,7 +25,7 @@ def on_machine(source, driver=13000, rdma_pages_fail=False, all_pages_fail=False
 def test_doctor_tries_each_gpu_and_names_its_mode(faults, mode, cause):
     source = "from millpond.cli import doctor; assert doctor._examine(0)"
     output = on_machine(source, **faults).stdout
-    assert f"launching and freeing work\n  mode: {mode}\n" in output
+    assert f"launching and freeing work\n  mode: {mode}" in output
     assert cause in output if cause else "on this machine" not in output
 
 

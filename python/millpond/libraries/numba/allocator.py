@@ -111,8 +111,9 @@ class _MemoryManager(cuda.HostOnlyCUDAMemoryManager):  # type: ignore[misc]
         is_tapped = _native.tap_info()[0] == "in force"
         if is_pooled and not is_tapped and _native.device_info(gpu_of(self.context))[2]:
             raise NotImplementedError(
-                "Numba's IPC handles need millpond's driver tap in both processes, and it is not in "
-                "force (see `millpond doctor`). Set MILLPOND=backing=malloc, or use millpond.share(array)"
+                "Numba's IPC handles need millpond's driver tap in both processes, and it is not "
+                "in force (see `millpond doctor`). Set MILLPOND=backing=malloc, or use "
+                "millpond.share(array)"
             )
         return cuda.GetIpcHandleMixin.get_ipc_handle(self, memory)
 
