@@ -1,4 +1,4 @@
-// Host time of one allocate and free that both name a stream which the pool may not keep, beside
+// Host time of one allocate and free that both name a stream made by native code, beside
 // the driver's own pool. measure.py loads it.
 #include <cuda.h>
 #include <dlfcn.h>

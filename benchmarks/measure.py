@@ -45,12 +45,12 @@ def measure_latency(library: str) -> dict[str, Any]:
     return result
 
 
-def measure_borrowed(library: str) -> dict[str, float]:
+def measure_borrowed(library: str, is_ours: bool) -> dict[str, float]:
     stream = cupy.cuda.runtime.streamCreateWithFlags(cupy.cuda.runtime.streamNonBlocking)
     step_time = ctypes.CDLL(library).borrowed_step_time
     step_time.restype = ctypes.c_double
-    routes = {"cuMemAllocAsync": False, "millpond": True}
-    return {name: step_time(ctypes.c_void_p(stream), is_ours) for name, is_ours in routes.items()}
+    routes = {"cuMemAllocAsync": False} | ({"millpond": True} if is_ours else {})
+    return {name: step_time(ctypes.c_void_p(stream), route) for name, route in routes.items()}
 
 
 def measure_exchange(is_ours: bool) -> dict[str, float]:
@@ -77,7 +77,7 @@ def measure(part: str, is_ours: bool, library: str) -> Any:
         case "latency":
             return measure_latency(library)
         case "borrowed":
-            return measure_borrowed(library)
+            return measure_borrowed(library, is_ours)
         case "scaling":
             return scaling.step_times(library, device=0, largest=2**20)
         case "exchange":

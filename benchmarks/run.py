@@ -31,7 +31,7 @@ PAIR = ["PyTorch", "millpond"]
 
 def schedule(part: str, options: argparse.Namespace) -> list[str]:
     """Whose turn each process is. Pairs take turns to go first."""
-    if part in ("borrowed", "scaling"):
+    if part == "scaling":
         return ["millpond"] * options.pairs
     if part in ("sending", "jax"):
         return PAIR

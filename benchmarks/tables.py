@@ -159,13 +159,17 @@ class Tables(Report):
         self.table("One allocate and free through PyTorch's interface, ns", rows)
 
     def _borrowed(self, runs: Runs) -> None:
-        times = {key: _each(runs["millpond"], key) for key in ("cuMemAllocAsync", "millpond")}
-        speedups = _ratios(*times.values())
-        self.expect(median(speedups) >= 2, "a borrowed handle, against cuMemAllocAsync")
-        self.expect(median(times["millpond"]) < RMM_POOL_NS, "a borrowed handle, against RMM")
+        times = {
+            "cuMemAllocAsync": _each(runs["PyTorch"], "cuMemAllocAsync"),
+            "through the tap": _each(runs["millpond"], "cuMemAllocAsync"),
+            "millpond": _each(runs["millpond"], "millpond"),
+        }
+        speedups = _ratios(times["cuMemAllocAsync"], times["millpond"])
+        self.expect(median(speedups) >= 2, "a native stream, against cuMemAllocAsync")
+        self.expect(median(times["millpond"]) < RMM_POOL_NS, "a native stream, against RMM")
         row = {key: spread(values, ",.0f") for key, values in times.items()}
         row["cuMemAllocAsync / millpond"] = spread(speedups, ".1f")
-        self.table("One allocate and free on a borrowed handle, ns", [row])
+        self.table("One allocate and free on a native stream, ns", [row])
 
     def _scaling(self, runs: Runs) -> None:
         title = "One allocate and free of up to 1 MiB through the C ABI, ns"

@@ -94,7 +94,7 @@ struct Code {
   std::string_view file;  ///< Valid while the code is on this thread's stack.
 };
 
-Code code_at(Address address) {
+Code find_code(Address address) {
   Code code{.file = "generated code"};
   any_object([&](const Object& object) {
     const Segment* segment = segment_at(object, address);
@@ -103,6 +103,24 @@ Code code_at(Address address) {
     return true;
   });
   return code;
+}
+
+/// A search takes 7 us with PyTorch loaded, which is ten times a cuMemAllocAsync.
+Code code_at(Address address) {
+  struct Recent {
+    std::array<Code, 8> found{};
+    std::size_t next = 0;
+    std::uint64_t unloads = 0;
+  };
+  thread_local constinit Recent recent;
+  any_object([](const Object& first) {
+    if (first.dlpi_subs != recent.unloads) recent = {.unloads = first.dlpi_subs};
+    return true;
+  });
+  for (const Code& code : recent.found) {
+    if (code.addresses.contains(address)) return code;
+  }
+  return recent.found.at(recent.next++ % recent.found.size()) = find_code(address);
 }
 
 /// The first return address on the stack that is above the frames of `code`, or 0.

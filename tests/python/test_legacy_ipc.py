@@ -147,3 +147,26 @@ def test_a_receiver_on_another_gpu_does_not_start_the_senders(simulated):
         assert there(pools_in_use) == [1]
     """
     run(simulated, source)
+
+
+def test_numbas_handle_opens_in_another_process(machine):
+    pytest.importorskip("numba.cuda")
+    source = """
+        import ctypes
+        from numba import cuda
+        arrays = [cuda.device_array(MIB, "uint8") for _ in range(2)]
+        handle = arrays[1].get_ipc_handle()._ipc_handle
+        opened = there(open_handle, ctypes.string_at(handle.handle.getPtr(), 64)) + handle.offset
+        assert_shared(int(arrays[1].gpu_data.handle), opened, MIB)
+    """
+    run(machine, source)
+
+
+def test_without_the_tap_numba_says_what_its_handles_need(machine):
+    pytest.importorskip("numba.cuda")
+    source = """
+        from numba import cuda
+        with pytest.raises(NotImplementedError, match="backing=malloc"):
+            cuda.device_array(MIB, "uint8").get_ipc_handle()
+    """
+    run(machine, source, mode="off")

@@ -173,6 +173,25 @@ def test_memory_waits_for_a_native_stream_with_the_tap_or_its_fallback(
     simulated.run(LOAD + source, before=before, MILLPOND=settings, NATIVE=native)
 
 
+def test_a_library_in_the_place_of_an_unloaded_one_has_its_own_name(simulated, tmp_path):
+    code = """
+        extern "C" int cuMemAlloc_v2(void**, unsigned long);
+        extern "C" int take() { void* pointer; return cuMemAlloc_v2(&pointer, 512); }
+    """
+    paths = [native_library.build(tmp_path, name, code) for name in ("one.so", "two.so")]
+    source = f"""
+        import _ctypes, ctypes
+        simulated_gpus.driver.cuInit(0)
+        simulated_gpus.set_gpu(0)
+        for path in {paths}:
+            library = ctypes.CDLL(path)
+            assert library.take() == 0
+            _ctypes.dlclose(library._handle)
+        assert millpond.stats(0).outside == {{"one.so": 512, "two.so": 512}}
+    """
+    simulated.run(source)
+
+
 def test_only_a_loaded_library_can_be_adopted():
     with pytest.raises(ValueError, match=r"no loaded library is named absent\.so"):
         millpond._native.adopt_library("absent.so", "jax")

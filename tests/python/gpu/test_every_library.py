@@ -1,7 +1,6 @@
 import importlib
 import itertools
 import json
-import pickle
 import subprocess
 import threading
 
@@ -152,25 +151,6 @@ def test_numba_blocks_are_safe_on_a_stream_that_the_pool_does_not_keep(libraries
         others = [libraries["numba"]().full(COUNT, 7) for _ in range(8)]
         cuda.synchronize()
         assert (seen.copy_to_host().max(), len(others)) == (1, 8)
-
-
-def test_numbas_ipc_handle_opens_in_another_process_and_needs_the_tap(libraries):
-    from numba import cuda
-
-    arrays = [libraries["numba"]().full(COUNT, value) for value in (3, 5)]
-    cuda.synchronize()
-    source = f"""
-        import pickle, pytest, millpond; millpond.install()
-        from numba import cuda
-        if millpond._native.tap_info()[0] == "in force":
-            with pickle.loads({pickle.dumps(arrays[1].get_ipc_handle())!r}) as array:
-                print(int(array.copy_to_host().min()))
-        else:
-            with pytest.raises(NotImplementedError, match="backing=malloc"):
-                cuda.device_array(16).get_ipc_handle()
-    """
-    assert program(source).stdout == "5\n"
-    assert program(source, MILLPOND="native=off").stdout == ""
 
 
 def test_numba_touches_no_handle_that_is_only_wrapped_and_knows_a_blocks_size(libraries):
