@@ -99,11 +99,6 @@ void bind_inspecting(nb::module_& module) {
   });
   module.def("site_hook", [] { return address_of(python_stack); });
   module.def("find_block", find_block);
-  module.def("stream_of_block", [](Handle address) {
-    millpond_block block{.struct_size = sizeof(block)};
-    check(millpond_find_block(pointer_at(address), &block));
-    return number_of(block.stream);
-  });
   module.def("instances_of", instances_of);
   // A context that was lost has been reported already, by whoever lost it.
   nb::module_::import_("atexit").attr("register")(nb::cpp_function([] {

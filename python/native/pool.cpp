@@ -109,6 +109,10 @@ void bind_pool(nb::module_& module) {
     const std::optional<millpond_block> block = block_at(address);
     return block ? nb::cast(block->requested) : nb::none();
   });
+  module.def("stream_of", [](std::intptr_t address) {
+    const std::optional<millpond_block> block = block_at(address);
+    return block ? nb::cast(number_of(block->stream)) : nb::none();
+  });
   module.def("free_on", [](std::intptr_t address, Handle stream) {
     check(millpond_free_on(pointer_at(address), pointer_at(stream)));
   });

@@ -2,22 +2,13 @@
 
 #include <atomic>
 
+#include "base/thread_scope.hpp"
+
 namespace millpond::core {
 
 /// Marks a scope in which this thread serves a library that believes it has called the driver. That
 /// library may hold locks of its own, so an interpreter's lock is neither let go nor taken.
-class ForeignCall {
- public:
-  ForeignCall() { ++depth; }
-  ~ForeignCall() { --depth; }
-  ForeignCall(const ForeignCall&) = delete;
-  ForeignCall& operator=(const ForeignCall&) = delete;
-
-  static bool is_active() { return depth > 0; }
-
- private:
-  static inline thread_local constinit int depth = 0;
-};
+using ForeignCall = ThreadScope<struct ForeignCallKind>;
 
 /// Marks a scope in which this thread may block on the device. An embedding interpreter lets go
 /// of its global lock there, since queued host functions may need it. Hold no lock on entry or

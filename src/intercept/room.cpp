@@ -13,7 +13,7 @@ using core::Bytes;
 constexpr Bytes kRoomForKernel = 512 * core::kMiB;
 
 /// A trim calls segment sources, which may allocate or load code.
-thread_local bool is_making_room = false;
+using MakingRoom = core::ThreadScope<struct MakingRoomKind>;
 
 std::uint64_t calls_so_far(core::Pool& pool) {
   return pool.with_ledger(
@@ -25,14 +25,14 @@ std::uint64_t calls_so_far(core::Pool& pool) {
 cu::Result retry_after_trims(const Call& call, core::Pool& pool) {
   constexpr int kMostRounds = 16;
   cu::Result result = cu::kOutOfMemory;
-  if (std::exchange(is_making_room, true)) return result;
+  if (MakingRoom::is_active()) return result;
+  const MakingRoom scope;
   for (int round = 0; round < kMostRounds; ++round) {
     const std::uint64_t calls = calls_so_far(pool);
     attempt([&] { pool.trim(); });
     result = call.forward();
     if (result != cu::kOutOfMemory || calls_so_far(pool) == calls) break;
   }
-  is_making_room = false;
   return result;
 }
 
@@ -94,14 +94,13 @@ cu::Result set_up(const Call& call) { return forward_with_room(call, kRoomForKer
 
 cu::Result load_code(const Call& call, void** handle) {
   const cu::Result result = set_up(call);
-  if (result != cu::kSuccess || AllocatingForPool::is_active() ||
-      std::exchange(is_making_room, true)) {
+  if (result != cu::kSuccess || AllocatingForPool::is_active() || MakingRoom::is_active()) {
     return result;
   }
+  const MakingRoom scope;
   attempt([&] {
     if (core::of_this_process<SeenCode>().is_new(*handle)) leave_room_for_kernel();
   });
-  is_making_room = false;
   return result;
 }
 

@@ -3,6 +3,7 @@
 #include <functional>
 #include <optional>
 
+#include "base/thread_scope.hpp"
 #include "base/units.hpp"
 #include "intercept/call.hpp"
 
@@ -25,17 +26,6 @@ cu::Result load_code(const Call& call, void** handle);
 
 /// Marks a scope in which the pool asks the program's own allocator for memory. What this thread
 /// gets from the driver there becomes the pool's, so it is neither served from it nor outside it.
-class AllocatingForPool {
- public:
-  AllocatingForPool() { ++depth; }
-  ~AllocatingForPool() { --depth; }
-  AllocatingForPool(const AllocatingForPool&) = delete;
-  AllocatingForPool& operator=(const AllocatingForPool&) = delete;
-
-  static bool is_active() { return depth > 0; }
-
- private:
-  static inline thread_local constinit int depth = 0;
-};
+using AllocatingForPool = core::ThreadScope<struct AllocatingForPoolKind>;
 
 }  // namespace millpond::intercept

@@ -48,7 +48,7 @@ struct Tuning {
   /// But only if it has this much for each stream: a fence takes as long as writing that.
   Bytes fence_cost = kMiB;
   /// Asking an unnamed stream takes 1.7 us, as long as writing and reading this. So they are asked
-  /// only for this much each, in blocks that other libraries have used.
+  /// only to gain this much each, or else at the allowance's cost.
   Bytes query_cost = 2 * kMiB;
   /// While there is room, a request looks only at each set's largest holes, and at more of them if
   /// it may be stitched. No trace holds or maps more for it.

@@ -17,9 +17,9 @@ def on_machine(source, driver=13000, rdma_pages_fail=False, all_pages_fail=False
 @pytest.mark.parametrize(
     ("faults", "mode", "cause"),
     [
-        ({}, "mapped pages", None),
-        ({"rdma_pages_fail": True}, "mapped pages", "without the flag for RDMA"),
-        ({"all_pages_fail": True}, "cuMemAlloc", "so the pool uses cuMemAlloc"),
+        ({}, "mapped pages\n", None),
+        ({"rdma_pages_fail": True}, "mapped pages\n", "without the flag for RDMA"),
+        ({"all_pages_fail": True}, "cuMemAlloc;", "so the pool uses cuMemAlloc"),
     ],
 )
 def test_doctor_tries_each_gpu_and_names_its_mode(faults, mode, cause):

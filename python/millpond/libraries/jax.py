@@ -208,8 +208,7 @@ def _stream_on_the_pool(device: Any) -> int | None:
     """XLA allocates on its compute stream. None if that memory is not the pool's."""
     with jax.ensure_compile_time_eval(), jax.transfer_guard("allow"):
         witness = jax.device_put(numpy.ones(64, "float32"), device).block_until_ready()
-    address = witness.unsafe_buffer_pointer()
-    return _native.stream_of_block(address) if _native.find_block(address) else None
+    return _native.stream_of(witness.unsafe_buffer_pointer())
 
 
 ADAPTER = _Jax()
