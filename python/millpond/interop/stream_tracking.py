@@ -1,10 +1,20 @@
 """Telling the pool while a library captures a graph, or uses a stream that is not registered."""
 
 import functools
-import threading
 from collections.abc import Callable
 
 from .. import _native
+
+
+def note_stream(device: int, handle: int) -> None:
+    """A library may use this stream. If it is not kept, context-wide events cover it from now on."""
+    if not _native.is_kept(device, handle):
+        _fence_whole_context(device)
+
+
+@functools.cache
+def _fence_whole_context(device: int) -> None:
+    _native.begin_unkept_use(device)
 
 
 class Bracket:
@@ -28,16 +38,7 @@ def announced_capture(device: int) -> Bracket:
     return Bracket(_native.begin_capture, _native.end_capture, device)
 
 
-class CurrentStreams(threading.local):
-    """Tells the pool while one library's current stream, on any thread, is not registered."""
+class CurrentStreams:
+    """For adapters that were written for release 0.1.0."""
 
-    def __init__(self) -> None:
-        self._unregistered: dict[int, Bracket] = {}
-
-    def note(self, device: int, handle: int) -> None:
-        if _native.is_kept(device, handle):
-            self._unregistered.pop(device, None)
-        elif device not in self._unregistered:
-            self._unregistered[device] = Bracket(
-                _native.begin_unkept_use, _native.end_unkept_use, device
-            )
+    note = staticmethod(note_stream)

@@ -13,22 +13,20 @@ from ...errors import DeviceError
 from ...interop.adapter import Adapter
 from ...interop.cuda_array_interface import lend_to_others
 from ...interop.monkeypatch import Function, replace, wraps
-from ...interop.stream_tracking import CurrentStreams
+from ...interop.stream_tracking import note_stream
 
 _export = cupy.ndarray.__dlpack__
 _NCCL = "cupy_backends.cuda.libs.nccl"
 
 
 def watch_streams() -> None:
-    """For what the tap cannot see: the use of a borrowed stream, and host functions."""
+    """For what the tap cannot see: streams that it does not keep, and host functions."""
     base = cupy.cuda.stream._BaseStream
-    current = CurrentStreams()
 
     def note_current(original: Function) -> Function:
         def switch(self: Any, *args: Any) -> Any:
             result = original(self, *args)
-            device = _device_of(self)
-            current.note(device, cupy.cuda.get_current_stream(device).ptr)
+            note_stream(_device_of(self), self.ptr)
             return result
 
         return switch
@@ -43,7 +41,7 @@ def watch_streams() -> None:
 
         return launch
 
-    for name in ("__enter__", "__exit__", "use"):
+    for name in ("__enter__", "use"):
         wraps(base, name)(note_current)
     for name in ("launch_host_func", "add_callback"):
         wraps(base, name)(note_host_function)

@@ -11,7 +11,7 @@ from ... import _native
 from ...interop.adapter import Adapter
 from ...interop.cuda_array_interface import lend_to_others
 from ...interop.monkeypatch import Function, replace, to_undo
-from ...interop.stream_tracking import CurrentStreams
+from ...interop.stream_tracking import note_stream
 from .wrapping import builtin_like, uncompiled, wraps_if_present
 
 _CUDA = 1  # c10::DeviceType
@@ -42,26 +42,20 @@ def keep_if_pooled(stream: Any) -> int:
 
 @functools.cache  # Once is enough.
 def watch_streams() -> None:
+    """For what the tap cannot see: streams that it does not keep, and collectives."""
     to_undo(watch_streams.cache_clear)
-    current = CurrentStreams()
 
-    def note_current(original: Function) -> Function:
-        def set_stream(*args: Any, **kwargs: Any) -> Any:
-            result = original(*args, **kwargs)
-            if torch.cuda.is_initialized():
-                device = torch._C._cuda_getDevice()
-                handle = torch._C._cuda_getCurrentRawStream(device)
-                if not _native.is_kept(device, handle):
-                    keep_if_pooled(torch.cuda.current_stream(device))
-                current.note(device, handle)
-            return result
+    def note_result(original: Function) -> Function:
+        def make_stream(*args: Any, **kwargs: Any) -> Any:
+            stream = original(*args, **kwargs)
+            note_stream(stream.device_index, as_cuda_stream(stream).cuda_stream)
+            return stream
 
-        return set_stream
+        return make_stream
 
-    wraps_if_present(torch._C, "_cuda_setStream")(note_current)
-    wraps_if_present(torch._C, "_accelerator_setStream")(note_current)
-    wraps_if_present(torch.Stream, "__enter__")(note_current)
-    wraps_if_present(torch.Stream, "__exit__")(note_current)
+    wraps_if_present(torch.cuda.ExternalStream, "__new__")(note_result)
+    wraps_if_present(torch.cuda, "get_stream_from_external")(note_result)
+    wraps_if_present(getattr(torch._C, "_CUDAGreenContext", None), "Stream")(note_result)
 
     if torch.distributed.is_available():
 
