@@ -29,7 +29,9 @@ SPEEDUPS = {
     "8 threads, own streams, 250 live each": 40,
 }
 # Mapping costs by the page, so these need only match the time of PyTorch's own mapped pages.
-RIVALS = dict.fromkeys(("empty_cache_each_step", "refusal", "send_a_model"), "expandable")
+RIVALS = dict.fromkeys(
+    ("empty_cache_each_step", "empty_cache_with_survivors", "refusal", "send_a_model"), "expandable"
+)
 RMM_POOL_NS = 373
 # Each call, the stock call that it stands for, and the most of that call's time it may take.
 CALLS = {

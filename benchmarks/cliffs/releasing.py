@@ -1,11 +1,12 @@
 """Giving memory back, and being refused it."""
 
 import contextlib
+import random
 import statistics
 
 import torch
 
-from .tools import MIB, Figures, block, case, figures, timed
+from .tools import MIB, Figures, block, case, figures, filled, log_uniform, timed
 
 
 def _held_by_survivors(temporary: int, survivor: int) -> Figures:
@@ -42,6 +43,21 @@ def empty_cache_each_step() -> Figures:
         torch.cuda.empty_cache()
 
     return figures(statistics.median(timed(step) for _ in range(15)))
+
+
+@case
+def empty_cache_with_survivors() -> Figures:
+    """Each step has 3 GiB of changing temporaries, and one result among them stays for good."""
+    chooser, results = random.Random(6), []
+
+    def step() -> None:
+        batch = [filled(log_uniform(chooser, 18 * MIB, 200 * MIB)) for _ in range(40)]
+        results.append(min(batch, key=len))
+        batch.clear()
+        torch.cuda.empty_cache()
+
+    ms = statistics.median(timed(step) for _ in range(40))
+    return figures(ms, torch.cuda.memory_reserved())
 
 
 @case

@@ -35,10 +35,8 @@ def growing_cat() -> Figures:
     return figures(timed(steps) + timed(steps))
 
 
-@case
-def drifting_sizes() -> Figures:
-    """Four lagging streams, and a new range of sizes every 300 allocations."""
-    chooser, streams = random.Random(1), [torch.cuda.Stream() for _ in range(4)]
+def _drift(stream_count: int, seed: int) -> Figures:
+    chooser, streams = random.Random(seed), [torch.cuda.Stream() for _ in range(stream_count)]
     live: list[torch.Tensor | None] = [None] * 24
 
     def steps() -> None:
@@ -50,6 +48,18 @@ def drifting_sizes() -> Figures:
 
     filled(KIB)
     return figures(timed(steps))
+
+
+@case
+def drifting_sizes() -> Figures:
+    """Four lagging streams, and a new range of sizes every 300 allocations."""
+    return _drift(4, seed=1)
+
+
+@case
+def drifting_on_one_stream() -> Figures:
+    """The same where nothing waits for another stream, so that stitching could save the most."""
+    return _drift(1, seed=5)
 
 
 @case
