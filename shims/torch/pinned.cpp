@@ -29,10 +29,9 @@ class PinnedAllocator final : public at::HostAllocator {
                      "millpond: ", millpond_last_error());
     require(status);
     const std::lock_guard guard(mutex_);
-    sizes_[buffer] = size;
     requests_.increase(1);
     bytes_.increase(size);
-    return {buffer, buffer, release, at::kCPU};
+    return {buffer, new Allocation{buffer, size}, release, at::kCPU};
   }
 
   bool record_event(void* pointer, void* context, c10::Stream stream) override {
@@ -120,6 +119,11 @@ class PinnedAllocator final : public at::HostAllocator {
 #endif
 
  private:
+  struct Allocation {
+    void* buffer;
+    size_t size;
+  };
+
   /// A loader's worker frees the tensors that it inherits, so it must find the mutex unlocked.
   PinnedAllocator() {
     const auto unlock = [] { get().mutex_.unlock(); };
@@ -135,14 +139,15 @@ class PinnedAllocator final : public at::HostAllocator {
     return registrar_;
   }
 
-  static void release(void* buffer) {
+  static void release(void* context) {
+    const std::unique_ptr<Allocation> allocation(static_cast<Allocation*>(context));
     PinnedAllocator& self = get();
     {
       const std::lock_guard guard(self.mutex_);
       self.requests_.decrease(1);
-      self.bytes_.decrease(self.sizes_.extract(buffer).mapped());
+      self.bytes_.decrease(allocation->size);
     }
-    millpond_pinned_free(buffer);
+    millpond_pinned_free(allocation->buffer);
   }
 
   static void add(Stat& sum, const Stat& ours) {
@@ -163,7 +168,6 @@ class PinnedAllocator final : public at::HostAllocator {
   std::atomic<int> registrar_ = -1;
   std::atomic<int> open_pools_ = 0;
   std::mutex mutex_;
-  std::unordered_map<void*, size_t> sizes_;
   Stat requests_;
   Stat bytes_;
 };

@@ -83,7 +83,7 @@ PinnedPool::Buffer PinnedPool::take_any(Bytes size) {
 }
 
 PinnedPool::Buffer PinnedPool::take(HoleSet& holes, Bytes size) {
-  std::unique_lock guard(mutex_);
+  std::unique_lock guard(lock_);
   Extent* hole = holes.best_fit(size);
   if (hole == nullptr) return nullptr;
   Extent* extent = extents_.take(hole, {hole->begin, size});
@@ -91,7 +91,7 @@ PinnedPool::Buffer PinnedPool::take(HoleSet& holes, Bytes size) {
   auto* const begin = reinterpret_cast<std::byte*>(extent->begin);
   guard.unlock();
   return {begin, [this, extent, &holes](std::byte* /*begin*/) {
-            const std::lock_guard again(mutex_);
+            const std::lock_guard again(lock_);
             stats_.live_bytes -= extent->size;
             extents_.release(extent, holes, 0);
           }};
@@ -103,7 +103,7 @@ Bytes PinnedPool::room() {
 }
 
 void PinnedPool::add_segment(Range memory, Device* registrar, HoleSet& holes) {
-  const std::lock_guard guard(mutex_);
+  const std::lock_guard guard(lock_);
   registrars_[memory.begin] = registrar;
   extents_.release(extents_.open(memory), holes, 0);
   stats_.peak_held_bytes = std::max(stats_.peak_held_bytes, stats_.held_bytes += memory.size);
@@ -118,7 +118,7 @@ void PinnedPool::trim(Bytes kept) {
 }
 
 Bytes PinnedPool::release_idle(HoleSet& holes, Bytes kept) {
-  std::unique_lock guard(mutex_);
+  std::unique_lock guard(lock_);
   std::vector<Extent*> idle;
   holes.for_each([&](Extent* hole) {
     if (is_whole(hole)) idle.push_back(hole);
@@ -143,17 +143,17 @@ Bytes PinnedPool::release_idle(HoleSet& holes, Bytes kept) {
 }
 
 void PinnedPool::set_limit(Bytes limit) {
-  const std::lock_guard guard(mutex_);
+  const std::lock_guard guard(lock_);
   stats_.limit = limit;
 }
 
 millpond_stats PinnedPool::stats() {
-  const std::lock_guard guard(mutex_);
+  const std::lock_guard guard(lock_);
   return stats_;
 }
 
 void PinnedPool::reset_peaks() {
-  const std::lock_guard guard(mutex_);
+  const std::lock_guard guard(lock_);
   stats_.peak_live_bytes = stats_.live_bytes;
   stats_.peak_held_bytes = stats_.held_bytes;
 }

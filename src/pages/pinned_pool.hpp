@@ -53,7 +53,7 @@ class PinnedPool {
   Bytes release_idle(HoleSet& holes, Bytes kept) WITHOUT_LOCK;
 
   std::mutex changes_;  ///< Held while it grows or shrinks, and taken before the other.
-  std::mutex mutex_;
+  SpinLock lock_;
   Extents extents_;
   HoleSet small_holes_;
   HoleSet large_holes_;

@@ -9,11 +9,11 @@ namespace millpond::core {
 
 Address PinnedBuffers::allocate(Pool& pool, Bytes size) {
   size = block_size(size);
-  drop_finished(false);
+  if (has_freed_.load(std::memory_order_relaxed)) drop_finished(false);
   PinnedPool::Buffer memory = Process::pinned().take_registered(size);
   if (!memory) memory = take_slowly(pool, size);
   const auto address = reinterpret_cast<Address>(memory.get());
-  const std::lock_guard guard(mutex_);
+  const std::lock_guard guard(lock_);
   live_.emplace(address, Live{std::move(memory), size});
   return address;
 }
@@ -49,7 +49,7 @@ PinnedBuffers::Live* PinnedBuffers::at(Address address) {
 }
 
 bool PinnedBuffers::record_stream(Address address, Pool& pool, StreamHandle stream) {
-  std::unique_lock guard(mutex_);
+  std::unique_lock guard(lock_);
   const Live* found = at(address);
   if (found == nullptr) return false;
   const PinnedPool::Buffer memory = found->memory;
@@ -65,7 +65,7 @@ bool PinnedBuffers::record_stream(Address address, Pool& pool, StreamHandle stre
   }
   const HeldStream user = pool.handover().hold(stream);
   const auto is_known = [&](const HeldStream& known) { return known->is_same_as(*user); };
-  const std::lock_guard again(mutex_);
+  const std::lock_guard again(lock_);
   Live* buffer = at(address);
   if (buffer != nullptr && std::ranges::none_of(buffer->users, is_known))
     buffer->users.push_back(user);
@@ -73,23 +73,24 @@ bool PinnedBuffers::record_stream(Address address, Pool& pool, StreamHandle stre
 }
 
 bool PinnedBuffers::free(Address address) {
-  std::unique_lock guard(mutex_);
+  std::unique_lock guard(lock_);
   const auto removed = live_.extract(address);
   guard.unlock();
   if (!removed || removed.mapped().users.empty()) return !removed.empty();
   Freed freed{removed.mapped().memory};
   for (const HeldStream& user : removed.mapped().users) freed.marks.push_back(Handover::mark(user));
-  const std::lock_guard again(mutex_);
+  const std::lock_guard again(lock_);
   freed_.push_back(std::move(freed));
+  has_freed_ = true;
   return true;
 }
 
 bool PinnedBuffers::collect() { return drop_finished(true); }
 
 bool PinnedBuffers::drop_finished(bool checks_all) {
-  // Asking a stream may let go of an interpreter's lock, so no mutex is held meanwhile.
+  // Asking a stream may let go of an interpreter's lock, so no lock is held meanwhile.
   std::list<Freed> waiting;
-  std::unique_lock guard(mutex_);
+  std::unique_lock guard(lock_);
   if (freed_.empty()) return being_checked_ > 0;
   waiting.swap(freed_);
   ++being_checked_;
@@ -105,6 +106,7 @@ bool PinnedBuffers::drop_finished(bool checks_all) {
   while (!checks_all && !waiting.empty() && is_finished(waiting.front())) waiting.pop_front();
   guard.lock();
   freed_.splice(freed_.begin(), waiting);
+  has_freed_ = !freed_.empty();
   return --being_checked_ > 0 || !freed_.empty();
 }
 
@@ -113,14 +115,14 @@ void PinnedBuffers::watch_forks() {
   // child has buffers of its own from then on.
   static thread_local host_memory::CopyForChild copy;
   const auto prepare = [] {
-    get().mutex_.lock();
+    get().lock_.lock();
     std::vector<Range> parts;
     for (const auto& [begin, buffer] : get().live_) parts.push_back({begin, buffer.size});
     copy = host_memory::CopyForChild(parts);
   };
   const auto in_parent = [] {
     copy.drop_in_parent();
-    get().mutex_.unlock();
+    get().lock_.unlock();
   };
   [[maybe_unused]] static const int once =
       pthread_atfork(prepare, in_parent, [] { copy.place_in_child(); });

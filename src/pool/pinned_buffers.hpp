@@ -32,15 +32,16 @@ class PinnedBuffers {
 
   static void watch_forks();
   PinnedPool::Buffer take_slowly(Pool& pool, Bytes size);
-  /// The live buffer that contains `address`, or null. Needs the mutex.
+  /// The live buffer that contains `address`, or null. Needs the lock.
   Live* at(Address address);
   /// Stops at the first that is in use, unless it `checks_all`. Says if any are left.
   bool drop_finished(bool checks_all);
 
-  std::mutex mutex_;
+  SpinLock lock_;
   std::map<Address, Live> live_;
-  std::list<Freed> freed_;  ///< The oldest first.
-  int being_checked_ = 0;   ///< Threads that have taken some of those out.
+  std::list<Freed> freed_;               ///< The oldest first.
+  std::atomic<bool> has_freed_ = false;  ///< A hint, for reading without the lock.
+  int being_checked_ = 0;                ///< Threads that have taken some of those out.
 };
 
 }  // namespace millpond::core
