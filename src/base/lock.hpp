@@ -18,6 +18,7 @@ class SpinLock {
     if (locked_.exchange(true)) [[unlikely]]
       wait_and_lock();
   }
+  bool try_lock() { return !is_locked() && !locked_.exchange(true); }
   void unlock() { locked_.store(false, std::memory_order_release); }
   [[nodiscard]] bool is_locked() const { return locked_; }
 

@@ -4,6 +4,7 @@
 #include <optional>
 
 #include "base/blocking.hpp"
+#include "base/containers.hpp"
 #include "base/lock.hpp"
 #include "base/thread_safety.hpp"
 
@@ -46,6 +47,12 @@ class PoolLock {
     }
     lock();
     if (error) std::rethrow_exception(error);
+  }
+
+  /// For the holder of a shard: runs `call` with another shard too, unless that is taken.
+  template <class Call>
+  void try_with(ShardIndex other, const Call& call) NEEDS_SHARD {
+    if (const std::unique_lock guard(shards_[other], std::try_to_lock); guard) call();
   }
 
   /// How often the whole has held up a shard.
@@ -116,15 +123,22 @@ class MILLPOND_ANNOTATION(scoped_lockable) ShardLocked {
     if (wanted == shard_) [[likely]]
       return true;
     lock_.unlock(shard_);
-    lock_.lock(last_shard = shard_ = wanted);
+    last_shard().store(wanted, std::memory_order_relaxed);
+    lock_.lock(shard_ = wanted);
     return false;
   }
 
  private:
-  static inline thread_local constinit ShardIndex last_shard = 0;
+  /// Only a hint, so two threads may share one. In a shared library, a thread_local takes a call.
+  static std::atomic<ShardIndex>& last_shard() {
+    constexpr int kBits = 14;
+    static constinit std::array<std::atomic<ShardIndex>, 1U << kBits> by_thread{};
+    return by_thread[hash_to_bits(reinterpret_cast<std::uintptr_t>(__builtin_thread_pointer()),
+                                  kBits)];
+  }
 
   PoolLock& lock_;
-  ShardIndex shard_ = last_shard;
+  ShardIndex shard_ = last_shard().load(std::memory_order_relaxed);
 };
 
 }  // namespace millpond::core

@@ -38,6 +38,7 @@ Tag tag_named(const std::string& name) {
   if (names.all.size() == kMost && !names.all.contains(name)) {
     fail(MILLPOND_INVALID_ARGUMENT, "there can be only ", kMost, " tags");
   }
+  are_tags_in_use = true;
   return &*names.all.insert(name).first;
 }
 

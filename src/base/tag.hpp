@@ -1,5 +1,6 @@
 #pragma once
 
+#include <atomic>
 #include <string>
 
 namespace millpond::core {
@@ -14,5 +15,7 @@ Tag known_tag(const std::string& name);
 
 /// What this thread's allocations get.
 inline thread_local constinit Tag current_tag = nullptr;
+/// Whether any tag has a name yet. Reading this is faster than finding a thread's variable.
+inline std::atomic<bool> are_tags_in_use = false;
 
 }  // namespace millpond::core

@@ -59,6 +59,7 @@ class alignas(kCacheLine) Lane {
   Heap* heap_ = nullptr;
   Holes lent_;  ///< Freed by blocks that had left their library. Null until there is one.
   int pins_ = 0;
+  std::size_t area_ = 0;  ///< Where its largest blocks get new pages. From 1, once it has asked.
 };
 
 /// An allocation, from the request until its memory is a hole again.

@@ -60,14 +60,27 @@ HoleSet& Heap::unusual_holes_for(Block& block) {
   return (*lane.lent_)[block.size_class];
 }
 
-bool Heap::promote_safe_holes(SizeClass size_class, Epoch safe) {
+bool Heap::promote_safe_holes(SizeClass size_class, Epoch safe, Bytes least) {
   bool any = false;
   lanes_.for_each_set(size_class, [&](HoleSet& holes, const Lane* lane) {
     const bool stays =
         lane != nullptr && (kind_ == kPrivate || (kind_ != kTrading && lane->pins_ > 0));
-    if (!stays && storage_.extents_.move(holes, shared_[size_class], safe)) any = true;
+    if (!stays && storage_.extents_.move(holes, shared_[size_class], safe, least)) any = true;
   });
   return any;
+}
+
+void Heap::give_hole(Extent* hole, HoleSet& holes) {
+  const Epoch freed = hole->freed;
+  storage_.extents_.release(storage_.extents_.take(hole, *hole), holes, freed);
+}
+
+void Heap::return_home_holes(Lane& lane) {
+  std::vector<Extent*> home;
+  shared_[kLarge].for_each(kLargePage, tuning_.holes_searched, [&](Extent* hole) {
+    if (lane.area_ != 0 && regions_.at(hole->begin)->zone->area == lane.area_) home.push_back(hole);
+  });
+  for (Extent* hole : home) give_hole(hole, (*lane.holes_)[kLarge]);
 }
 
 void Heap::return_lent_holes(Lane& lane, SizeClass size_class, Epoch safe) {
@@ -104,10 +117,7 @@ void Heap::adopt_largest_hole(Lane& lane, SizeClass size_class, Bytes size, Epoc
     });
   };
   lanes_.for_each_set(size_class, consider);
-  if (largest == nullptr) return;
-  const Epoch freed = largest->freed;
-  storage_.extents_.release(storage_.extents_.take(largest, *largest), (*lane.holes_)[size_class],
-                            freed);
+  if (largest != nullptr) give_hole(largest, (*lane.holes_)[size_class]);
 }
 
 Bytes Heap::pending_bytes(const Lane& lane, SizeClass size_class, bool may_use_shared) {
@@ -124,6 +134,19 @@ Bytes Heap::idle_bytes(SizeClass size_class) {
   lanes_.for_each_set(size_class,
                       [&](const HoleSet& holes, const Lane* /*lane*/) { bytes += holes.bytes(); });
   for (const auto& [key, zone] : zones_) bytes += size_class == kLarge ? zone.fresh.bytes() : 0;
+  return bytes;
+}
+
+Bytes Heap::idle_pages_bytes(SizeClass size_class) {
+  const Bytes page = page_size_of(size_class);
+  Bytes bytes = 0;
+  const auto count = [&](const HoleSet& holes, const Lane* /*lane*/) {
+    holes.for_each(page, tuning_.holes_searched, [&](const Extent* hole) {
+      bytes += excess(round_down(hole->end(), page), round_up(hole->begin, page));
+    });
+  };
+  count(shared_[size_class], nullptr);
+  lanes_.for_each_set(size_class, count);
   return bytes;
 }
 
@@ -180,32 +203,36 @@ bool Heap::keeps_bands(SizeClass size_class) const {
          source_->traits().is_paged;
 }
 
-Zone& Heap::zone_for(const Lane& lane, const Need& need) {
+Zone& Heap::zone_for(Lane& lane, const Need& need) {
   Bytes band = need.size_class == kSmall ? kMiB : kUnlimited;
-  if (keeps_bands(need.size_class) && need.size <= kLargePage) {
+  if (keeps_bands(need.size_class) && need.size <= kLargePage && !need.is_contended) {
     band = need.size < tuning_.medium_block ? tuning_.medium_block : kLargePage;
   }
-  if (kind_ != kPrivate) return zones_[{0, 0, band}];
-  Zone& zone = zones_[{lane.stream_->serial(), lane.library_, band}];
-  zone.stream = lane.stream_;
-  zone.library = lane.library_;
+  const bool is_lanes = kind_ == kPrivate;
+  const bool is_spread = id_ == kMainHeap && keeps_bands(need.size_class) && band == kUnlimited;
+  if (is_spread && lane.area_ == 0) lane.area_ = 1 + areas_given_++ % tuning_.areas;
+  const std::uint64_t area = is_lanes ? lane.stream_->serial() : is_spread ? lane.area_ : 0;
+  Zone& zone = zones_[{area, is_lanes ? lane.library_ : 0, band, need.page_size}];
+  std::tie(zone.area, zone.band) = std::pair(area, band);
+  if (is_lanes) std::tie(zone.stream, zone.library) = std::tie(lane.stream_, lane.library_);
   return zone;
 }
 
 Plan Heap::plan(Lane& lane, const Need& need) {
-  const Bytes page_size = page_size_of(need.size_class);
+  const Bytes page_size = need.page_size;
   const bool is_paged = source_->traits().is_paged;
   Zone& own = zone_for(lane, need);
   std::vector<const HoleSet*> sets{&(*lane.holes_)[need.size_class]};
   if (need.may_use_shared) sets.push_back(&shared_[need.size_class]);
   for (const auto& [key, zone] : zones_) {
-    const bool may_use = &zone == &own || (need.is_over_budget && need.size_class == kLarge);
+    const bool may_use = (zone.band == own.band && zone.area == own.area) ||
+                         (need.is_over_budget && !need.is_contended && need.size_class == kLarge);
     if (may_use && zone.fresh.bytes() > 0) sets.push_back(&zone.fresh);
   }
   Plan plan;
   if (splits_) {
-    const bool may_stitch =
-        need.may_stitch && kind_ == kTrading && is_paged && size_class_of(need.size) == kLarge;
+    const bool may_stitch = need.may_stitch && kind_ == kTrading && is_paged &&
+                            need.size > (need.has_no_room ? kMiB : tuning_.largest_unstitched);
     const std::size_t most_holes = need.has_no_room && may_stitch ? kEveryHole
                                    : may_stitch ? tuning_.holes_stitched + need.size / page_size
                                                 : tuning_.holes_searched;
@@ -228,11 +255,11 @@ Extension Heap::any_extension(Lane& lane, const Need& need, Bytes size) {
 Growth Heap::begin_growth(const Need& need, Extension& extension, Bytes capacity) {
   if (extension.gap != nullptr) extension.gap = regions_.take_gap(extension.gap, extension.range);
   // The main heap gets twice the card, so that trimmed gaps seldom force a block to be stitched.
-  const bool is_modest =
-      need.size_class == kSmall || (keeps_bands(kLarge) && need.size <= kLargePage);
+  const bool is_modest = need.size_class == kSmall ||
+                         (keeps_bands(kLarge) && need.size <= kLargePage && !need.is_contended);
   const Bytes region = is_modest ? tuning_.region : kind_ == kTrading ? 2 * capacity : capacity;
-  return {extension.range.size, need.size_class, extension.range.begin,
-          splits_ && regions_grow_ ? region : 0};
+  return {extension.range.size, need.page_size, extension.range.begin,
+          splits_ && regions_grow_ ? region : 0, need.spills};
 }
 
 void Heap::end_growth(Lane& lane, const Need& need, const Extension& extension,
@@ -251,7 +278,8 @@ void Heap::end_growth(Lane& lane, const Need& need, const Extension& extension,
   storage_.extents_.release(extent, holes, 0);
 }
 
-Heap::Shrinking Heap::begin_shrinking(PageTable& pages, SizeClass size_class, Bytes wanted) {
+Heap::Shrinking Heap::begin_shrinking(PageTable& pages, SizeClass size_class, Bytes wanted,
+                                      bool only_wide) {
   for (auto& [key, zone] : zones_) {
     if (size_class == kLarge) storage_.extents_.move(zone.fresh, shared_[kLarge], 0);
   }
@@ -259,6 +287,7 @@ Heap::Shrinking Heap::begin_shrinking(PageTable& pages, SizeClass size_class, By
   const auto add_idle_pages = [&](Extent* hole) {
     pages.for_each_under(*hole, [&](PageId id) {
       const Page& page = pages[id];
+      if (only_wide && !page.is_wide()) return;
       const bool is_inside = hole->begin <= page.home.begin && page.home.end() <= hole->end();
       const bool has_no_work = is_shared(*hole, size_class) || page.residence == Residence::kPaused;
       if (is_inside && has_no_work && page.pins == 0) idle.emplace_back(id, hole);

@@ -47,10 +47,14 @@ class Heap {
   struct Need {
     Bytes size;
     SizeClass size_class;
+    /// Of new pages and views. A region or a view has pages of one size, and so has any block.
+    Bytes page_size = page_size_of(size_class);
     bool may_use_shared = true;
     bool may_stitch = true;
     bool is_over_budget = false;  ///< It may take the fresh memory of other bands.
     bool has_no_room = false;     ///< It looks at every hole.
+    bool is_contended = false;    ///< It grows in its lane's area, whatever its band.
+    bool spills = false;          ///< New pages are the host's.
   };
   /// Pages on their way back to the source.
   struct Shrinking {
@@ -147,9 +151,11 @@ class Heap {
 
   // ---- Holes that change hands
 
-  /// Makes the holes freed up to `safe` shared, and says whether there were any. Those of a private
-  /// heap's lanes stay theirs.
-  bool promote_safe_holes(SizeClass size_class, Epoch safe);
+  /// Makes the holes of `least` bytes or more that were freed up to `safe` shared, and says whether
+  /// there were any. Those of a private heap's lanes stay theirs.
+  bool promote_safe_holes(SizeClass size_class, Epoch safe, Bytes least = 0);
+  /// Gives a lane the largest shared holes that lie in its own area.
+  void return_home_holes(Lane& lane);
   /// Gives a lane its lent holes that were freed up to `safe`.
   void return_lent_holes(Lane& lane, SizeClass size_class, Epoch safe);
   /// The same for the holes of all libraries on its stream.
@@ -165,6 +171,8 @@ class Heap {
   }
   Bytes orphan_bytes() { return lanes_.orphans(kSmall).bytes() + lanes_.orphans(kLarge).bytes(); }
   Bytes idle_bytes(SizeClass size_class);
+  /// The part of that in whole pages within the largest holes.
+  Bytes idle_pages_bytes(SizeClass size_class);
   bool has_holes_in_grace() {
     return idle_bytes(kSmall) + idle_bytes(kLarge) >
            shared_[kSmall].bytes() + shared_[kLarge].bytes();
@@ -199,7 +207,8 @@ class Heap {
 
   /// Takes at least `wanted` bytes of wholly shared pages out of the table, if there are that many.
   /// No work may be left on shared holes. Paused and spilled pages do not count.
-  Shrinking begin_shrinking(PageTable& pages, SizeClass size_class, Bytes wanted);
+  Shrinking begin_shrinking(PageTable& pages, SizeClass size_class, Bytes wanted,
+                            bool only_wide = false);
   void end_shrinking(const Shrinking& shrinking);
   /// Whether it has no lane, no region and no call in progress.
   [[nodiscard]] bool is_unused() const {
@@ -218,8 +227,9 @@ class Heap {
   [[nodiscard]] Extent* whole_region_for(const Lane& lane, SizeClass size_class, Bytes size) const;
   std::vector<HoleSet*> other_sets_on_stream(const Lane& lane, SizeClass size_class);
   [[gnu::noinline]] HoleSet& unusual_holes_for(Block& block);
+  void give_hole(Extent* hole, HoleSet& holes);
   [[nodiscard]] bool keeps_bands(SizeClass size_class) const;
-  Zone& zone_for(const Lane& lane, const Need& need);
+  Zone& zone_for(Lane& lane, const Need& need);
 
   HeapStorage& storage_;
   bool splits_;
@@ -231,8 +241,9 @@ class Heap {
   const Tuning& tuning_;
   Lanes lanes_;
   Regions regions_;
-  /// By a private lane's stream and library, and by the most that the band's blocks have.
-  std::map<std::tuple<std::uint64_t, Library, Bytes>, Zone> zones_;
+  /// By area or a private lane's stream, that lane's library, band and page size.
+  std::map<std::tuple<std::uint64_t, Library, Bytes, Bytes>, Zone> zones_;
+  std::size_t areas_given_ = 0;
   Tag tag_ = nullptr;
   Epoch retired_in_ = 0;
   int shrinkings_ = 0;

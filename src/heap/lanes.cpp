@@ -22,10 +22,11 @@ Lane& Lanes::get(const StreamRef& stream, Library library) {
     lane->shard_ = stream ? stream->shard() : 0;
     lane->holes_ = std::make_unique<PerClass<HoleSet>>();
     lane->heap_ = &heap_;
+    lane->area_ = 0;
     found = lanes_.emplace(key, lane).first;
   }
   Lane& lane = *found->second;
-  if (stream && !listed_.empty() && !lane.is_listed_) list(lane);
+  if (stream && stream->is_registered() && !listed_.empty() && !lane.is_listed_) list(lane);
   return lane;
 }
 
@@ -64,7 +65,6 @@ Lanes::Map::iterator Lanes::retire(Map::iterator entry, Epoch epoch) {
 }
 
 void Lanes::list(Lane& lane) {
-  if (Lane* last = find(lane.handle_, lane.library_)) unlist(*last);
   lane.is_listed_ = true;
   lane.next_listed_ = std::exchange(listed_[bucket_of(lane.handle_)], &lane);
 }

@@ -23,8 +23,7 @@ class Lanes {
         lanes_(Order{&name_of}),
         sweeps_(sweeps) {}
 
-  /// The last lane that `get` returned for a stream with this handle, or null. A borrowed stream
-  /// may have died since, and left its handle to another. Only if the heap lists its lanes.
+  /// A lane that `get` has made for a registered stream, or null. Only if the heap lists its lanes.
   [[nodiscard]] Lane* find(StreamHandle handle, Library library) const {
     Lane* lane = listed_[bucket_of(handle)];
     while (lane != nullptr && (lane->handle_ != handle || lane->library_ != library)) {
@@ -75,8 +74,7 @@ class Lanes {
   static constexpr int kBucketBits = 12;
 
   static std::size_t bucket_of(StreamHandle handle) {
-    constexpr std::uint64_t kFibonacciMixer = 0x9e3779b97f4a7c15;
-    return static_cast<std::uint64_t>(handle) * kFibonacciMixer >> (64 - kBucketBits);
+    return hash_to_bits(static_cast<std::uint64_t>(handle), kBucketBits);
   }
 
   void retire_borrowed();

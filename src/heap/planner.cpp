@@ -1,5 +1,6 @@
 #include "heap/planner.hpp"
 
+#include <ranges>
 #include <tuple>
 
 namespace millpond::core {
@@ -30,7 +31,7 @@ Plan Planner::plan(const Query& query) {
 
 void Planner::find_runs(const Query& query) {
   // Holes far smaller than the request seldom add up to it.
-  const Bytes least = std::min(query.size, query.page_size) / 8;
+  const Bytes least = std::min({query.size, query.page_size, kLargePage}) / 8;
   runs_.clear();
   std::vector<std::pair<std::pair<std::uint64_t, Address>, Run>> found;
   const auto add = [&](Extent* hole) {
@@ -97,15 +98,16 @@ std::optional<Place> Planner::find_in_views(const Query& query) const {
   for (const PageId first : vacant_pages_) {
     const Bytes tail = vacancies_[first].tail;
     if (tail == 0) continue;
+    const Bytes page_size = pages_[first].home.size;
     for (const Page::Alias& start : pages_[first].aliases) {
       const std::vector<PageId>& pages = start.view->pages;
       const bool goes_on =
-          tail == query.page_size && start.slot > 0 && vacancy(pages[start.slot - 1]).tail > 0;
-      if (goes_on || (pages.size() - start.slot) * query.page_size < query.size) continue;
+          tail == page_size && start.slot > 0 && vacancy(pages[start.slot - 1]).tail > 0;
+      if (goes_on || (pages.size() - start.slot) * page_size < query.size) continue;
       Bytes room = tail;
       for (const PageId page : std::span(pages).subspan(start.slot + 1)) {
         room += vacancy(page).head;
-        if (vacancy(page).head < query.page_size) break;
+        if (vacancy(page).head < page_size) break;
       }
       if (room >= query.size && room < best_room)
         std::tie(best, best_room) = std::pair(start, room);
@@ -116,13 +118,14 @@ std::optional<Place> Planner::find_in_views(const Query& query) const {
 
 Place Planner::place_in(Page::Alias start, const Query& query) const {
   Place place{.view = start.view};
+  const Bytes page_size = start.view->addresses.size / start.view->pages.size();
   for (Bytes left = query.size, slot = start.slot; left > 0; ++slot) {
     const PageId page = start.view->pages[slot];
     const bool is_first = slot == start.slot;
-    const Bytes skipped = is_first ? query.page_size - vacancies_[page].tail : 0;
-    const Run piece{{pages_[page].home.begin + skipped, std::min(left, query.page_size - skipped)},
+    const Bytes skipped = is_first ? page_size - vacancies_[page].tail : 0;
+    const Run piece{{pages_[page].home.begin + skipped, std::min(left, page_size - skipped)},
                     is_first ? vacancies_[page].tail_from : vacancies_[page].head_from};
-    if (is_first) place.address = start.view->addresses.begin + slot * query.page_size + skipped;
+    if (is_first) place.address = start.view->addresses.begin + slot * page_size + skipped;
     if (!is_first && place.pieces.back().from == piece.from &&
         place.pieces.back().end() == piece.begin) {
       place.pieces.back().size += piece.size;
@@ -145,7 +148,10 @@ void Planner::choose_pages(const Query& query, Plan& plan) const {
   Fragment first;
   Fragment last;
   std::vector<std::vector<PageId>> idle;  // The idle pages of each run.
-  for (const PageId page : vacant_pages_) {
+  auto usable = vacant_pages_ | std::views::filter([&](PageId page) {
+                  return pages_[page].home.size == query.page_size;
+                });
+  for (const PageId page : usable) {
     const Vacancy& free = vacancies_[page];
     if (free.head == query.page_size) {
       if (idle.empty() || vacancies_[idle.back().back()].head_from != free.head_from) {
@@ -156,7 +162,7 @@ void Planner::choose_pages(const Query& query, Plan& plan) const {
       first = {page, free.tail};
     }
   }
-  for (const PageId page : vacant_pages_) {
+  for (const PageId page : usable) {
     const Bytes head = vacancies_[page].head;
     if (head > last.size && head < query.page_size && page != first.page) last = {page, head};
   }

@@ -7,10 +7,12 @@
 
 namespace millpond::core {
 
-/// The regions that grow for one band of sizes, or for one lane of a private pool.
+/// The regions that grow for one band of sizes, and in some heaps for only some of the lanes.
 struct Zone {
-  HoleSet gaps;   ///< Reserved addresses with no pages under them.
-  HoleSet fresh;  ///< New pages' memory that no block has had yet. It is kept for this band.
+  HoleSet gaps;    ///< Reserved addresses with no pages under them.
+  HoleSet fresh;   ///< New pages' memory that no block has had yet. It is kept for this band.
+  Bytes band = 0;  ///< The most that its blocks have.
+  std::uint64_t area = 0;  ///< Tells the zones of one band apart.
   StreamRef stream;
   Library library = 0;
 };

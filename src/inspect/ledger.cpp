@@ -43,6 +43,26 @@ void Ledger::make_room(Tally& asking, Amount needed, std::uint64_t& peak, const 
   room_of(asking) += spare % count;
 }
 
+bool Ledger::borrow_and_count(PoolLock& lock, const Lane& lane, Bytes size, Bytes requested) {
+  Tally& own = tallies_[lane.shard()];
+  for (Tally* other : counting_) {
+    // A single unit stays: it is often that of a thread between a free and its next allocation.
+    const auto even_out = [&](const auto& room_of) {
+      const Amount moved = std::max<Amount>((room_of(*other) - room_of(own)) / 2, 0);
+      room_of(*other) -= moved;
+      room_of(own) += moved;
+    };
+    lock.try_with(static_cast<ShardIndex>(other - tallies_.data()), [&] {
+      even_out(kLiveRoom);
+      for_each_gauge(libraries_[lane.library()], [&](auto& /*gauge*/, auto usage, auto measure) {
+        even_out(room_in(lane.library(), usage, measure));
+      });
+    });
+    if (try_to_count(lane, size, requested)) return true;
+  }
+  return false;
+}
+
 void Ledger::make_room_and_count(const Block& block) {
   const Lane& lane = *block.lane;
   Tally& asking = tallies_[lane.shard()];
@@ -60,6 +80,16 @@ PageTable::Totals Ledger::held(std::size_t usage) const {
   const auto& [small, large] = pages_.totals();
   if (usage != kAll) return pages_.totals()[usage];
   return {small.added + large.added, small.removed + large.removed};
+}
+
+Bytes Ledger::bytes_allocated() const {
+  Amount bytes = 0;
+  for (const Tally* tally : counting_) {
+    for (const Shares& shares : tally->libraries) {
+      bytes += shares.added[kSmall][kBytes] + shares.added[kLarge][kBytes];
+    }
+  }
+  return bytes;
 }
 
 void Ledger::on_growth() {

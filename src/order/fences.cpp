@@ -34,6 +34,7 @@ void Fences::poll() {
     fences_.pop_front();
   }
   safe_ = std::max(safe_, done_);
+  has_lagged_ = has_lagged_ || was_lagging();
 }
 
 void Fences::drop_reached(std::vector<Point>& points) {
@@ -90,7 +91,8 @@ bool Fences::barrier(std::span<const Point> points) {
   ++barriers_;
   if (!is_quiet()) {
     for (const auto& [handle, stream] : streams_.registered()) meet_barriers(*stream);
-    if (streams_.unnamed_count() > 0) catch_up_context();
+    const bool has_others = streams_.unnamed_count() > 0 || streams_.has_unregistered_users();
+    if (has_others && device_.traits().has_context_event) catch_up_context();
   }
   for (const auto& [stream, tick] : points) stream->ordered_ = std::max(stream->ordered_, tick);
   return true;

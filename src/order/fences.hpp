@@ -43,6 +43,9 @@ class Fences {
   Epoch safe_for(const Stream& stream, bool asks_unnamed);
   /// Up to this epoch, the fences are complete.
   [[nodiscard]] Epoch done() const { return done_; }
+  /// Whether a fence was incomplete at the last poll, and at any.
+  [[nodiscard]] bool was_lagging() const { return !fences_.empty(); }
+  [[nodiscard]] bool has_lagged() const { return has_lagged_; }
   /// Whether the work that barriers wait for is complete, so that what is safe is also idle.
   bool is_quiet();
   /// The same as of the last such check, with no call to the device.
@@ -87,6 +90,7 @@ class Fences {
   Epoch safe_ = 0;
   Epoch done_ = 0;
   bool is_stamped_ = false;
+  bool has_lagged_ = false;
   std::uint64_t barriers_ = 0;
   std::vector<Point> barrier_points_;
   std::deque<Fence> fences_;

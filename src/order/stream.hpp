@@ -52,7 +52,6 @@ class Stream {
   bool may_stall_ = false;
   std::optional<ShardIndex> shard_;
   int registrations_ = 0;
-  std::uint64_t driver_id_ = 0;
   Timeline timeline_;
   Tick ordered_ = 0;  ///< All streams' later work comes after this tick.
   Precedence precedence_;

@@ -96,7 +96,6 @@ StreamRef StreamRegistry::resolve(StreamHandle handle, const Capture& capture) {
   StreamRef stream = known.lock();
   if (!stream || stream->kind_ == Stream::kEnded) {
     known = stream = make(handle);
-    stream->driver_id_ = id;
     stream->is_capture_ = is_capture;
     has_only_one_ = false;
   }
@@ -126,17 +125,6 @@ void StreamRegistry::cover(const StreamRef& stream) {
   if (!stream->is_borrowed()) return;
   stream->timeline_.record(stream->handle_);
   start_draining(stream);
-}
-
-bool StreamRegistry::try_to_cover(Stream& stream) const noexcept {
-  if (!stream.is_draining_ || !stream.timeline_.can_move_event()) return false;
-  try {
-    if (!gate_.may_touch(stream.handle_) || !is_still_named(stream)) return false;
-    stream.timeline_.record(stream.handle_);
-    return true;
-  } catch (const Error&) {
-    return false;  // The caller's other way meets the same failure, and knows what to do.
-  }
 }
 
 bool StreamRegistry::try_to_record(const Point& point) noexcept {

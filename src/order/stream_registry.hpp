@@ -60,13 +60,6 @@ class StreamRegistry {
   /// Points after all known work so far.
   std::vector<Point> mark_all();
 
-  /// These two need only the stream's shard. Is a borrowed stream still what its handle names?
-  [[nodiscard]] bool is_still_named(const Stream& stream) const {
-    return device_.stream_id(stream.handle_) == stream.driver_id_;
-  }
-  /// Does what `cover` would, if that only takes recording the stream's last event again.
-  [[gnu::noinline]] bool try_to_cover(Stream& stream) const noexcept;
-
   /// Stands for every stream at once, known or not.
   [[nodiscard]] const StreamRef& context() const { return context_; }
   /// Makes the next `mark_all` cover the whole context.

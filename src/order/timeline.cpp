@@ -32,7 +32,7 @@ bool Timeline::append(const Record& record) {
 }
 
 void Timeline::record(StreamHandle stream) {
-  if (can_move_event()) {
+  if (has_events() && asked_ < marks_.back().tick) {  // Nobody asked for that tick.
     device_.record(marks_.back().event, stream);
     marks_.back().tick = recorded_ = next_tick();
     return;

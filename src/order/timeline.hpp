@@ -27,8 +27,6 @@ class Timeline {
   [[nodiscard]] bool owes() const { return asked_ > recorded_; }
   [[nodiscard]] bool is_recorded(Tick tick) const { return tick <= recorded_; }
   [[nodiscard]] bool has_events() const { return !marks_.empty(); }
-  /// Whether nobody asked for the last tick, so that `record` moves its event and takes no new one.
-  [[nodiscard]] bool can_move_event() const { return has_events() && asked_ < marks_.back().tick; }
 
   /// Records the next tick on a stream that nobody can start capturing meanwhile.
   void record(StreamHandle stream);

@@ -42,6 +42,10 @@ struct Page {
     std::size_t slot;
   };
 
+  [[nodiscard]] bool is_wide() const {
+    return home.size == kWidePage && heap == kMainHeap && residence == Residence::kMapped;
+  }
+
   Range home;
   PageHandle handle{};  ///< Of a segment, its address.
   std::uint64_t serial = 0;

@@ -8,16 +8,17 @@ namespace millpond::core {
 /// A heap's order for more memory.
 struct Growth {
   Bytes size = 0;
-  SizeClass size_class = kSmall;
-  Address at = 0;    ///< In a region that the source reserved before, or 0 for a new one.
-  Bytes region = 0;  ///< How many addresses the heap would like a new one to have.
+  Bytes page_size = kSmallPage;
+  Address at = 0;           ///< In a region that the source reserved before, or 0 for a new one.
+  Bytes region = 0;         ///< How many addresses the heap would like a new one to have.
+  bool is_spilled = false;  ///< The host's memory, at the device's addresses.
 };
 
 /// Where a heap gets its memory. A new kind of memory is a new source. Thread-safe.
 class PageSource {
  public:
   struct Traits {
-    /// It maps pages of the class's size at the addresses that the heap picks, so that holes grow
+    /// It maps pages of the size and at the addresses that the heap picks, so that holes grow
     /// in place and can be stitched. Else each growth is one segment, and a region of its own.
     bool is_paged = false;
     /// Taking memory back synchronises the device, and so would ruin a capture.

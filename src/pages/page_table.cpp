@@ -63,6 +63,7 @@ void PageTable::count_in(const Page& page) {
   if (is_held(page.residence)) {
     totals_[page.size_class].added += size;
     by_heap_[page.heap] += size;
+    if (page.is_wide()) wide_ += size;
   } else if (page.residence == Residence::kPaused) {
     paused_ += size;
     paused_by_heap_[page.heap] += size;
@@ -76,6 +77,7 @@ void PageTable::count_out(const Page& page) {
   if (is_held(page.residence)) {
     totals_[page.size_class].removed += size;
     if ((by_heap_[page.heap] -= size) == 0) by_heap_.erase(page.heap);
+    if (page.is_wide()) wide_ -= size;
   } else if (page.residence == Residence::kPaused) {
     paused_ -= size;
     if ((paused_by_heap_[page.heap] -= size) == 0) paused_by_heap_.erase(page.heap);

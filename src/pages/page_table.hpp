@@ -23,6 +23,8 @@ class PageTable {
   [[nodiscard]] const PerClass<Totals>& totals() const { return totals_; }
   [[nodiscard]] Bytes held() const { return totals_[kSmall].held() + totals_[kLarge].held(); }
   [[nodiscard]] Bytes held_by(HeapId heap) const;
+  /// The part of the main heap's that is in wide pages.
+  [[nodiscard]] Bytes wide() const { return wide_; }
   /// These three are not held.
   [[nodiscard]] Bytes spilled() const { return spilled_; }
   [[nodiscard]] Bytes paused() const { return paused_; }
@@ -104,6 +106,7 @@ class PageTable {
   PerClass<Totals> totals_;
   std::map<HeapId, Bytes> by_heap_;
   std::map<HeapId, Bytes> paused_by_heap_;
+  Bytes wide_ = 0;
   Bytes spilled_ = 0;
   Bytes paused_ = 0;
   Bytes growing_ = 0;

@@ -60,10 +60,14 @@ PageSource::Traits DevicePages::traits() const {
 }
 
 Supply DevicePages::supply(const Growth& growth) {
-  if (kind_ == kSpilled) {
+  if (growth.is_spilled) {
     if (!maps() || growth.size > host_memory::available()) return {};
   } else if (growth.size >= tuning_.ask_device_from && device_.traits().knows_free_memory) {
-    if (const Bytes room = device_.free_memory(); room < growth.size) return {.device_room = room};
+    const Bytes spared = growth.page_size == kWidePage
+                             ? share_of(device_.traits().capacity, tuning_.wide_room_share)
+                             : 0;
+    const Bytes room = device_.free_memory();
+    if (room < growth.size + spared) return {.device_room = room};
   }
   Supply supply;
   if (maps()) {
@@ -75,16 +79,16 @@ Supply DevicePages::supply(const Growth& growth) {
   return supply;
 }
 
-std::optional<PageHandle> DevicePages::create_page(Bytes size) {
-  if (kind_ == kSpilled) return device_.create_host_page(size);
+std::optional<PageHandle> DevicePages::create_page(Bytes size, bool is_spilled) {
+  if (is_spilled) return device_.create_host_page(size);
   return kind_ == kLone ? device_.port().create_lone_page(size) : device_.create_page(size);
 }
 
 void DevicePages::map_pages(const Growth& growth, Supply& supply) {
   if (growth.at == 0 && (supply.region = reserve(growth)).size == 0) return;
   supply.begin = growth.at != 0 ? growth.at : supply.region.begin;
-  supply.page_size = kind_ == kLone ? growth.size : page_size_of(growth.size_class);
-  if (kind_ == kSpilled) supply.residence = Residence::kSpilled;
+  supply.page_size = kind_ == kLone ? growth.size : growth.page_size;
+  if (growth.is_spilled) supply.residence = Residence::kSpilled;
   const auto undo = [&] {
     for (const PageHandle page : std::exchange(supply.handles, {})) {
       device_.destroy_page(page, supply.page_size);
@@ -93,7 +97,7 @@ void DevicePages::map_pages(const Growth& growth, Supply& supply) {
   };
   try {
     for (Bytes made = 0; made < growth.size; made += supply.page_size) {
-      const auto page = create_page(supply.page_size);
+      const auto page = create_page(supply.page_size, growth.is_spilled);
       if (!page) return undo();
       supply.handles.push_back(*page);
     }
@@ -105,7 +109,7 @@ void DevicePages::map_pages(const Growth& growth, Supply& supply) {
 }
 
 Range DevicePages::reserve(const Growth& growth) {
-  const Bytes page = page_size_of(growth.size_class);
+  const Bytes page = growth.page_size;
   const auto up_to = [&](Bytes most) {
     const Bytes size = std::max(growth.size, round_up(std::min(growth.region, most), page));
     return try_to_reserve(device_, size, page);

@@ -12,9 +12,8 @@ namespace millpond::core {
 /// The device's own memory: mapped pages where the machine and the settings allow, else segments.
 class DevicePages final : public PageSource {
  public:
-  /// Lone pages have the size of their growth, and sharing one exposes no other. Spilled ones are
-  /// the host's memory, at the device's addresses.
-  enum Kind : std::uint8_t { kPaged, kLone, kSpilled };
+  /// Lone pages have the size of their growth, and sharing one exposes no other.
+  enum Kind : std::uint8_t { kPaged, kLone };
 
   DevicePages(Device& device, Kind kind, bool may_map, const Tuning& tuning)
       : device_(device), kind_(kind), may_map_(may_map), tuning_(tuning) {}
@@ -26,7 +25,7 @@ class DevicePages final : public PageSource {
 
  private:
   [[nodiscard]] bool maps() const { return may_map_ && device_.can_map(); }
-  std::optional<PageHandle> create_page(Bytes size);
+  std::optional<PageHandle> create_page(Bytes size, bool is_spilled);
   void map_pages(const Growth& growth, Supply& supply);
   Range reserve(const Growth& growth);
 

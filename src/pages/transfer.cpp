@@ -1,5 +1,6 @@
 #include "pages/transfer.hpp"
 
+#include <deque>
 #include <numeric>
 
 #include "base/error.hpp"
@@ -30,6 +31,7 @@ class Copier {
     is_busy_ = true;
     device_.gather(stream_, to, {.from = from, .item = size});
   }
+  [[nodiscard]] StreamHandle stream() const { return stream_; }
   void finish() {
     device_.synchronize(Marker(device_, stream_).event());
     is_busy_ = false;
@@ -47,7 +49,10 @@ void destroy_all(Device& device, std::span<const Transfer> pages) noexcept {
   for (const Transfer& page : pages) device.destroy_page(page.handle, page.size);
 }
 
-void save_to_host(Device& device, std::span<Transfer> pages, PinnedPool& pinned) {
+void save_to_host(Device& device, std::span<Transfer> pages, PinnedPool& pinned,
+                  const OnSaved& on_saved) {
+  constexpr std::size_t kBatch = 16;
+  std::deque<Marker> batches;
   std::vector<Bytes> sizes;
   for (const Transfer& page : pages) sizes.push_back(page.size);
   Copier copier(device);
@@ -56,8 +61,15 @@ void save_to_host(Device& device, std::span<Transfer> pages, PinnedPool& pinned)
     Transfer& page = pages[index];
     page.copy = std::move(buffer);
     copier.copy(copy_of(page), page.places.front(), page.size);
+    if (index % kBatch == kBatch - 1) batches.emplace_back(device, copier.stream());
   });
+  for (const Marker& batch : batches) {
+    device.synchronize(batch.event());
+    on_saved(pages.first(kBatch));
+    pages = pages.subspan(kBatch);
+  }
   copier.finish();
+  on_saved(pages);
 }
 
 /// The file lasts as long as any of the copies in it.
@@ -80,11 +92,15 @@ Bytes bytes_of(std::span<const Transfer> pages) {
                                std::mem_fn(&Transfer::size));
 }
 
-void save_pages(Device& device, std::span<Transfer> pages, const Backup& backup) {
-  if (const auto* pinned = std::get_if<PinnedPool*>(&backup)) save_to_host(device, pages, **pinned);
+void save_pages(Device& device, std::span<Transfer> pages, const Backup& backup,
+                const OnSaved& on_saved) {
+  if (const auto* pinned = std::get_if<PinnedPool*>(&backup)) {
+    return save_to_host(device, pages, **pinned, on_saved);
+  }
   if (const auto* folder = std::get_if<std::filesystem::path>(&backup)) {
     save_to_disk(device, pages, *folder);
   }
+  on_saved(pages);
 }
 
 void drop_pages(Device& device, std::span<const Transfer> pages) noexcept {

@@ -1,6 +1,7 @@
 #pragma once
 
 #include <filesystem>
+#include <functional>
 #include <variant>
 
 #include "base/thread_safety.hpp"
@@ -14,8 +15,11 @@ namespace millpond::core {
 using Backup = std::variant<std::monostate, PinnedPool*, std::filesystem::path>;
 
 Bytes bytes_of(std::span<const Transfer> pages);
-/// Fills each page's `copy`, unless there is to be none.
-void save_pages(Device& device, std::span<Transfer> pages, const Backup& backup) WITHOUT_LOCK;
+using OnSaved = std::function<void(std::span<const Transfer>)>;
+/// Fills each page's `copy`, unless there is to be none. Once all have room, `on_saved` gets them
+/// in order, a batch at a time, while the later ones are still being copied.
+void save_pages(Device& device, std::span<Transfer> pages, const Backup& backup,
+                const OnSaved& on_saved) WITHOUT_LOCK;
 /// Unmaps them everywhere, and gives their memory back.
 void drop_pages(Device& device, std::span<const Transfer> pages) noexcept WITHOUT_LOCK;
 

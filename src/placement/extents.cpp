@@ -21,8 +21,8 @@ Extent* Extents::take_inside(Extent* from, Range range) {
   return taken;
 }
 
-bool Extents::move(HoleSet& from, HoleSet& to, Epoch epoch) {
-  from.extract_freed_by(epoch, moving_);
+bool Extents::move(HoleSet& from, HoleSet& to, Epoch epoch, Bytes size) {
+  from.extract_freed_by(epoch, size, moving_);
   for (Extent* hole : moving_) release(hole, to, hole->freed);
   return !moving_.empty();
 }

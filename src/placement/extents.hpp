@@ -43,8 +43,8 @@ class Extents {
     set.insert(extent);
   }
 
-  /// Moves the holes freed up to `epoch`, and says whether there were any.
-  bool move(HoleSet& from, HoleSet& to, Epoch epoch);
+  /// Moves the holes of at least `size` freed up to `epoch`, and says whether there were any.
+  bool move(HoleSet& from, HoleSet& to, Epoch epoch, Bytes size = 0);
 
  private:
   explicit Extents(Recycler<Extent> nodes) : nodes_(std::move(nodes)) {}

@@ -97,12 +97,13 @@ class alignas(kCacheLine) HoleSet {
     for_each(0, kEveryHole, visit);
   }
 
-  /// Erases the holes freed up to `epoch`, and lists them. Looks at none unless there may be one.
-  void extract_freed_by(Epoch epoch, std::vector<Extent*>& holes) {
+  /// Erases and lists the holes of at least `size` that were freed up to `epoch`. Looks at none
+  /// unless there may be one.
+  void extract_freed_by(Epoch epoch, Bytes size, std::vector<Extent*>& holes) {
     holes.clear();
     if (oldest_ > epoch) return;
-    oldest_ = ~Epoch{0};
-    for_each([&](Extent* hole) {
+    if (size == 0) oldest_ = ~Epoch{0};
+    for_each(size, kEveryHole, [&](Extent* hole) {
       if (hole->freed <= epoch) return holes.push_back(hole);
       oldest_ = std::min(oldest_, hole->freed);
     });

@@ -32,10 +32,10 @@ struct Stages {
   /// Shared holes take the whole lock, so threads that allocate without a pause keep their own.
   [[nodiscard]] Choice avoid_contention() const {
     if (request.size() > kLargePage || !pool.was_contended) return {};
-    const Choice adopt = once(Step::kAdoptHole, true);
-    const bool may_grow = pool.extension <= room_under(pool.contended_budget);
-    return may_grow && (pool.is_contended || !adopt) ? Decision{Step::kExtend, pool.extension}
-                                                     : adopt;
+    const Decision extend{Step::kExtend, pool.extension};
+    if (pool.extension <= room_under(pool.contended_budget)) return extend;
+    if (const Choice adopt = once(Step::kAdoptHole, true)) return adopt;
+    return pool.extension <= room() && !pool.waits_before_growing ? Choice(extend) : Choice();
   }
 
   [[nodiscard]] Choice wait_on_device() const {

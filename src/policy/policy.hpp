@@ -47,6 +47,7 @@ class BlockRequest {
   [[nodiscard]] Bytes size() const { return size_; }
   [[nodiscard]] Bytes page_size() const { return page_size_; }
   [[nodiscard]] bool has_tried(Step step) const { return tried_[static_cast<std::size_t>(step)]; }
+  [[nodiscard]] bool is_new() const { return tried_.none() && page_size_ == kLargePage; }
   [[nodiscard]] int rounds() const { return rounds_; }
   /// What the device had left when it last refused, unless it may have more by now.
   [[nodiscard]] Bytes device_room() const { return device_room_; }
@@ -93,8 +94,7 @@ struct Snapshot {
   /// The user asked for waits, or there is only one stream; and none that is busy may stall.
   bool waits_before_growing = false;
   bool only_host_can_fence = false;  ///< The driver lacks the context-wide event that is needed.
-  bool is_contended = false;
-  bool was_contended = false;
+  bool was_contended = false;        ///< Threads have held each other up since the last trim.
   /// Other threads are calling the driver, or have freed or grown since the round began.
   bool others_are_active = false;
 };

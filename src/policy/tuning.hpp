@@ -18,17 +18,25 @@ struct Tuning {
 
   // ---- The allowance: the time that stitching and shrinking may take while there is room.
 
+  bool saves = true;
   /// Making and mapping a page takes 33 us, and giving it back 31 us, whether it has 2 or 16 MiB.
   Time page_time = std::chrono::microseconds(32);
   /// A slower driver is charged its own time, up to this. kvcached reports 230 us on an A100.
   Time slowest_page_time = std::chrono::microseconds(320);
   /// A warm job may take 1.01 times its time on the stock allocator.
   double time_share = 0.01;
-  /// What may be spent ahead of that share, beside `page_time` for each page at the peak.
+  /// What may be spent ahead of that share: this, or in a large job the time to map `burst_share`
+  /// of its pages.
   Time burst = std::chrono::milliseconds(50);
+  double burst_share = 0.5;
   /// Stitching behind a stream's backlog costs only if the host falls behind later. Counting a
   /// quarter of it bounds that loss at 4%.
   int hidden_discount = 4;
+  /// While new views are more than this share of all bytes allocated, their sizes tell whether they
+  /// will be used again. One for a size that was stitched before counts half, and any other several
+  /// times. The checkpointing trace has 9%, drifting_sizes 30%, and many_streams 50% at first.
+  double new_view_share = 0.1;
+  int new_size_weight = 3;
   /// For replays: a trace does not say how far its host ran ahead.
   bool assumes_backlog = false;
   /// Once all is paid for, what the pool grew by instead halves this often.
@@ -43,13 +51,21 @@ struct Tuning {
   /// that survives then pins no page of a large temporary. PyTorch separates sizes here too.
   Bytes medium_block = 10 * kMiB;
   bool separates_sizes = true;
+  /// For blocks of over a page, up to this many lanes grow at addresses of their own, so that each
+  /// one's holes merge while the streams lag. In one area, four such streams held 20% more.
+  std::size_t areas = 8;
   /// A block of over a page looks in other lanes first if it would leave this much of its hole.
   Bytes loose_fit = 8 * kMiB;
-  /// But only if it has this much for each stream: a fence takes as long as writing that.
-  Bytes fence_cost = kMiB;
+  /// That takes a fence, at this for each stream. Looks have an allowance of their own, with this
+  /// burst. Without a limit they slowed drifting_sizes by 18%.
+  Time fence_time = std::chrono::microseconds(3);
+  Time look_burst = std::chrono::milliseconds(3);
   /// Asking an unnamed stream takes 1.7 us, as long as writing and reading this. So they are asked
   /// only to gain this much each, or else at the allowance's cost.
   Bytes query_cost = 2 * kMiB;
+  /// While there is room, blocks of up to this are not stitched. Such a view is seldom used again:
+  /// 2,000 blocks of random sizes took 15% longer with them, and held no less.
+  Bytes largest_unstitched = kLargePage;
   /// While there is room, a request looks only at each set's largest holes, and at more of them if
   /// it may be stitched. No trace holds or maps more for it.
   std::size_t holes_searched = 16;
@@ -63,6 +79,16 @@ struct Tuning {
 
   /// From this size on, growth asks the device first, and so makes no pages only to undo them.
   Bytes ask_device_from = 64 * kMiB;
+  /// A wide page takes 120 us to make and give back, and four large ones 408. But it pins more, so
+  /// it needs this share of the card to stay free, and one of the next two reasons.
+  double wide_room_share = 0.5;
+  /// The pool holds this much more than its aim, so that a page's rounding no longer counts.
+  Bytes wide_surplus = 2 * kGiB;
+  /// Or the job trims this much so often that growing again takes `regrowth_share` of its time,
+  /// and its survivors pin at most `pinned_share` of what it trims.
+  Bytes wide_regrowth = kGiB;
+  double regrowth_share = 0.05;
+  double pinned_share = 0.05;
   /// The addresses reserved at a time: for blocks of up to a page, and where addresses are scarce.
   Bytes region = kGiB;
   Bytes scarce_region = 64 * kMiB;
@@ -80,8 +106,9 @@ struct Tuning {
   /// A stall takes about as long as four allocations, so one in this many slows them by a quarter.
   std::int64_t allocations_per_stall = 16;
   std::int64_t stall_burst = 1024;
-  /// They may add this share of the live peak. PyTorch holds 0.57 more in the 8-thread benchmark.
-  double contention_share = 0.5;
+  /// They may add this share of the live peak. The 8-thread benchmark needs 0.55, as on PyTorch's
+  /// allocator; with 0.5 its threads kept trading holes, and took twice as long.
+  double contention_share = 0.75;
 
   // ---- Parked blocks
 

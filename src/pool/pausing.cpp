@@ -76,17 +76,18 @@ void Pool::pause(const Pause& order) {
   slow_path_.drop_unused_views();
   std::vector<Transfer> transfers = freeze(heaps, Residence::kMapped, kUnlimited);
   ++pauses_;
-  bool is_paused = false;
+  std::size_t dropped = 0;  // All or none, unless the driver fails.
   const auto move_out = [&] {
     if (transfers.empty()) return;
     for (const Address shared : order.shared_blocks()) refuse_if_frozen(shared);
     order.wait_for_work();
-    save_pages(*device_, transfers, order.backup);
-    drop_pages(*device_, transfers);
-    is_paused = true;
+    save_pages(*device_, transfers, order.backup, [&](std::span<const Transfer> saved) {
+      drop_pages(*device_, saved);
+      dropped += saved.size();
+    });
   };
   lock_.call_unlocked(MayBlock::kYes, move_out, [&]() NEEDS_LOCK {
-    if (is_paused) pages_.set_residence(transfers, Residence::kPaused);
+    pages_.set_residence(std::span(transfers).first(dropped), Residence::kPaused);
     thaw(heaps, transfers);
     slow_path_.restart_budget();
   });
@@ -191,7 +192,7 @@ void Pool::bring_spilled_home(PinnedPool& pinned, const std::function<void()>& w
   const auto exchange = [&] {
     if (spilled.empty()) return;
     wait_for_work();
-    save_pages(*device_, spilled, &pinned);
+    save_pages(*device_, spilled, &pinned, [](std::span<const Transfer> /*saved*/) {});
     if (!create_pages(*device_, home = spilled)) return;
     drop_pages(*device_, spilled);
     residence = Residence::kPaused;  // If the driver fails now, the copies are kept.

@@ -114,7 +114,7 @@ inline Lane& Pool::lane_for(const Allocation& allocation) {
     if (!allocation.stream) return heap.lane(nullptr, allocation.library);
     Lane* lane =
         current_tag == nullptr ? heap.find_lane(*allocation.stream, allocation.library) : nullptr;
-    if (lane != nullptr && lane->stream()->is_registered()) return *lane;
+    if (lane != nullptr) return *lane;
     return heap.lane(order_.visit(*allocation.stream, allocation.capture), allocation.library);
   }
   if (allocation.heap == kMainHeap && state == Capture::kForbidden) {

@@ -193,7 +193,9 @@ class Pool {
 inline Address Pool::allocate(Bytes size, StreamHandle stream, Library library) {
   if (size == 0) return 0;
   const Capture capture = capture_of(stream);
-  const bool is_plain = capture.state == Capture::kNone && current_tag == nullptr;
+  const bool is_plain =
+      capture.state == Capture::kNone &&
+      (!are_tags_in_use.load(std::memory_order_relaxed) || current_tag == nullptr);
   const Address address = is_plain ? allocate_quickly(size, stream, library) : 0;
   return address != 0 ? address : allocate_slowly({size, library, stream, capture});
 }
@@ -218,10 +220,6 @@ inline Address Pool::allocate_quickly(Bytes requested, StreamHandle stream, Libr
       ledger.allocations(lane->shard()) % tuning_.calls_between_decays == 0) {
     return 0;
   }
-  if (!own.is_registered() &&
-      (StreamRegistry::owes_event(own) || !order_.streams().is_still_named(own))) {
-    return 0;
-  }
   const SizeClass size_class = size_class_of(size);
   Extent* hole =
       heap.best_hole(*lane, size_class, size, order_.fences().was_quiet() || !own.is_host());
@@ -230,7 +228,10 @@ inline Address Pool::allocate_quickly(Bytes requested, StreamHandle stream, Libr
     return 0;
   }
   Published<Block>* slot = heaps_.live().ready_slot({hole->begin, size});
-  if (slot == nullptr || !ledger.try_to_count(*lane, size, requested)) return 0;
+  if (slot == nullptr || !(ledger.try_to_count(*lane, size, requested) ||
+                           ledger.borrow_and_count(lock_, *lane, size, requested))) {
+    return 0;
+  }
   Block* block = heap.take_front(*lane, size_class, hole, size);
   block->requested = requested;
   *slot = block;
@@ -259,11 +260,6 @@ inline Pool::Freed Pool::free_quickly(Address address, std::optional<StreamHandl
                         !block->is_guarded && block->uses.empty() && block->peer_uses.empty();
   if (!is_plain || !epoch || !lane.is_listed() || heaps_.main().is_frozen() ||
       (stream && *stream != lane.handle())) {
-    return Freed::kDeclined;
-  }
-  if (Stream& own = *lane.stream();
-      !own.is_registered() &&
-      !(stream && order_.fences().is_caught_up(own) && order_.streams().try_to_cover(own))) {
     return Freed::kDeclined;
   }
   *slot = nullptr;

@@ -118,7 +118,13 @@ void Process::on_start(int device) {
 
 std::vector<nvml::Use> Process::processes_on(int device) {
   if (device < 0 || !nvml::is_available()) return {};
-  return nvml::processes_on(driver().uuid_of(device));
+  // Asking takes 3 ms, and a search for a batch size is refused many times in a row.
+  using Key = std::tuple<int, Bytes, std::chrono::seconds>;
+  thread_local std::pair<Key, std::vector<nvml::Use>> last;
+  Device& gpu = pool(device).device();
+  const Key key{device, gpu.free_memory(), std::chrono::floor<std::chrono::seconds>(gpu.now())};
+  if (key != last.first) last = {key, nvml::processes_on(driver().uuid_of(device))};
+  return last.second;
 }
 
 /// Enabling peer access between contexts does not cover mapped pages, and most libraries do it

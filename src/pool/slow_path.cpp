@@ -8,11 +8,17 @@ Block* SlowPath::take_at_hand(Lane& lane, Bytes size, bool is_capturing) {
   Heap& heap = lane.heap();
   const SizeClass size_class = size_class_of(size);
   Extent* hole = heap.best_hole(lane, size_class, size, may_use_shared(lane));
-  const Tuning& tuning = parts_.tuning;
-  if (hole != nullptr && is_loose_fit(hole->size, size, tuning) && heap.kind() == Heap::kTrading &&
-      parts_.order.streams().registered().size() * tuning.fence_cost <= size &&
-      heap.pending_bytes(lane, kLarge, true) > 0 && reclaim(lane, kLarge)) {
+  if (hole != nullptr && is_loose_fit(hole->size, size, parts_.tuning) &&
+      look_for_tighter_hole(lane)) {
     hole = heap.best_hole(lane, size_class, size, may_use_shared(lane));
+  }
+  // Where streams lag, a piece of another lane's area keeps that lane's holes from merging.
+  const Fences& fences = parts_.order.fences();
+  if (hole != nullptr && heap.is_shared(*hole, kLarge) && fences.has_lagged() &&
+      (fences.was_lagging() || hole->size - size > parts_.tuning.loose_fit)) {
+    heap.return_home_holes(lane);
+    Extent* own = heap.best_hole(lane, kLarge, size, false);
+    hole = own != nullptr ? own : hole;
   }
   if (hole == nullptr) return nullptr;
   if (lane.stream() && !is_capturing) parts_.order.fences().catch_up(*lane.stream());
@@ -24,8 +30,11 @@ Block* SlowPath::serve(Lane& lane, Bytes size, bool is_capturing) {
   if (size > parts_.device.traits().capacity && !heap.source()->traits().is_foreign) return nullptr;
   const Heap::Pin pin = Heap::pin(lane);
   parts_.private_pools.collect();
+  budget_.note_stalls(static_cast<std::int64_t>(parts_.lock.stalls()),
+                      static_cast<std::int64_t>(parts_.observer.ledger().allocations()));
   const SizeClass size_class = heap.kind() == Heap::kOwnPages ? kSmall : size_class_of(size);
   for (Attempt attempt{lane, {size, page_size_of(size_class)}};;) {
+    choose_page_size(attempt);
     const Heap::Need need = need_of(attempt);
     const Plan plan = heap.plan(lane, need);
     const Snapshot pool = plan.place ? Snapshot{.has_place = true} : snapshot(attempt, need, plan);
@@ -47,6 +56,21 @@ Block* SlowPath::take(Lane& lane, const Heap::Need& need, const Place& place, bo
   return block;
 }
 
+void SlowPath::choose_page_size(Attempt& attempt) {
+  const Bytes size = attempt.request.size();
+  const Heap& heap = attempt.lane.heap();
+  if (size <= kLargePage || heap.id() != kMainHeap) return;
+  const DeviceTraits& device = parts_.device.traits();
+  const bool is_wide = has_room_for_wide_pages_ && heap.source()->traits().is_paged &&
+                       may_save_memory() && device.knows_free_memory &&
+                       excess(limit_, parts_.pages.committed() + size) >=
+                           share_of(device.capacity, parts_.tuning.wide_room_share) &&
+                       budget_.wants_wide_pages(parts_.device.now());
+  if (is_wide ? attempt.request.is_new() : attempt.request.page_size() == kWidePage) {
+    attempt.request = {size, is_wide ? kWidePage : kLargePage};
+  }
+}
+
 Heap::Need SlowPath::need_of(const Attempt& attempt) {
   const BlockRequest& request = attempt.request;
   if (needs_idle_memory(attempt.lane)) parts_.order.fences().is_quiet();  // Polls.
@@ -56,17 +80,18 @@ Heap::Need SlowPath::need_of(const Attempt& attempt) {
   const Bytes budget = budget_.ceiling(resident() + request.size());
   return {.size = request.size(),
           .size_class = request.page_size() == kSmallPage ? kSmall : kLarge,
+          .page_size = request.page_size(),
           .may_use_shared = may_use_shared(attempt.lane),
           .may_stitch = attempt.may_stitch,
           .is_over_budget = has_no_room || held + request.page_size() > budget,
-          .has_no_room = has_no_room};
+          .has_no_room = has_no_room,
+          .is_contended = !has_no_room && attempt.lane.is_listed() && budget_.was_contended()};
 }
 
 Snapshot SlowPath::snapshot(const Attempt& attempt, const Heap::Need& need, const Plan& plan) {
   const auto& [lock, device, order, pages, heaps, parking, private_pools, observer, surroundings,
                tuning] = parts_;
   const Lane& lane = attempt.lane;
-  const Ledger& ledger = observer.ledger();
   Snapshot pool{.has_started = has_started_ || lane.heap().source()->traits().is_foreign,
                 .extension = plan.extension.range.size,
                 .view_shortfall = plan.view_shortfall,
@@ -91,10 +116,12 @@ Snapshot SlowPath::snapshot(const Attempt& attempt, const Heap::Need& need, cons
       pool.elsewhere += parking.bytes(size_class);
     }
     heaps.for_each_trading([&](Heap& heap) {
-      if (is_out_of_reach(heap, size_class, lane, need))
-        pool.elsewhere += heap.idle_bytes(size_class);
+      if (!is_out_of_reach(heap, size_class, lane, need)) return;
+      pool.elsewhere +=
+          need.has_no_room ? heap.idle_bytes(size_class) : heap.idle_pages_bytes(size_class);
     });
   }
+  pool.elsewhere += idle_on_wide_pages(lane, need);
   const auto count_expired = [&](Heap& heap) {
     if (!heap.source()->traits().synchronizes) pool.expired += heap.orphan_bytes();
     if (need.has_no_room) pool.elsewhere += heap.idle_bytes(kSmall) + heap.idle_bytes(kLarge);
@@ -110,11 +137,7 @@ Snapshot SlowPath::snapshot(const Attempt& attempt, const Heap::Need& need, cons
     pool.only_host_can_fence = std::ranges::any_of(parking.last_points(), needs_host) ||
                                std::ranges::any_of(order.fences().unreached(), needs_host);
   }
-  if (lane.is_listed()) {
-    pool.is_contended = budget_.is_contended(static_cast<std::int64_t>(lock.stalls()),
-                                             static_cast<std::int64_t>(ledger.allocations()));
-    pool.was_contended = budget_.was_contended();
-  }
+  pool.was_contended = lane.is_listed() && budget_.was_contended();
   pool.others_are_active = !driver_calls_.is_empty() || changes() != attempt.changes_seen;
   return pool;
 }
@@ -193,6 +216,14 @@ bool SlowPath::is_out_of_reach(const Heap& heap, SizeClass size_class, const Lan
                                const Heap::Need& need) {
   return size_class != need.size_class || &lane.heap() != &heap || !need.may_stitch ||
          !lane.heap().source()->traits().is_paged;
+}
+
+/// The most that the request's own heap and class may have on pages that it cannot stitch.
+Bytes SlowPath::idle_on_wide_pages(const Lane& lane, const Heap::Need& need) const {
+  Heap& main = parts_.heaps.main();
+  const Bytes wide = need.page_size == kWidePage ? 0 : parts_.pages.wide();
+  if (wide == 0 || is_out_of_reach(main, kLarge, lane, need)) return 0;
+  return std::min(wide, main.idle_bytes(kLarge) + parts_.parking.bytes(kLarge));
 }
 
 /// With one stream, a barrier makes nothing wait.

@@ -39,7 +39,8 @@ class SlowPath {
   Block* take_at_hand(Lane& lane, Bytes size, bool is_capturing) NEEDS_LOCK;
   /// A block by any means, or null.
   Block* serve(Lane& lane, Bytes size, bool is_capturing) NEEDS_LOCK;
-  /// A block on host pages for a request of `refused`, which is of a trading heap. Or null.
+  /// A block at least partly on host pages, for a request of `refused`, which is of a trading heap.
+  /// Or null.
   Block* spill(const Lane& refused, Bytes size) NEEDS_LOCK;
   void note_allocation() NEEDS_LOCK { budget_.note_live(resident()); }
   void note_free(const Block& block) NEEDS_LOCK {
@@ -94,6 +95,13 @@ class SlowPath {
     Surroundings::Appeal appeal;
   };
 
+  /// Which idle pages a shrink gives back.
+  enum Search : std::uint8_t {
+    kAll,
+    /// Those that lie within one hole. Smaller holes stay with their lanes, where they can merge.
+    kWithinHoles,
+    kWide,
+  };
   struct Released {
     std::size_t pages = 0;
     Bytes bytes = 0;
@@ -108,6 +116,7 @@ class SlowPath {
   };
 
   Block* take(Lane& lane, const Heap::Need& need, const Place& place, bool is_capturing) NEEDS_LOCK;
+  void choose_page_size(Attempt& attempt) NEEDS_LOCK;
   Heap::Need need_of(const Attempt& attempt) NEEDS_LOCK;
   Snapshot snapshot(const Attempt& attempt, const Heap::Need& need, const Plan& plan) NEEDS_LOCK;
   void carry_out(const Decision& decision, Attempt& attempt, const Heap::Need& need,
@@ -115,13 +124,16 @@ class SlowPath {
 
   void start_device() NEEDS_LOCK;
   bool reclaim(Lane& lane, SizeClass size_class) NEEDS_LOCK;
+  bool look_for_tighter_hole(Lane& lane) NEEDS_LOCK;
   void take_from_stream(Lane& lane, SizeClass size_class) NEEDS_LOCK;
   void grow(Attempt& attempt, const Heap::Need& need, Extension extension) NEEDS_LOCK;
+  void fill_device(Lane& lane, const BlockRequest& request) NEEDS_LOCK;
   void grow_on_host(Attempt& attempt, const Heap::Need& need, Extension extension) NEEDS_LOCK;
   void stitch(Attempt& attempt, std::span<const PageId> pages) NEEDS_LOCK;
   void evict_views(std::size_t slots) NEEDS_LOCK;
-  Released shrink(Heap& heap, SizeClass size_class, Bytes wanted) NEEDS_LOCK;
-  Bytes shrink_on_allowance(Heap& heap, SizeClass size_class, Bytes wanted) NEEDS_LOCK;
+  Released shrink(Heap& heap, SizeClass size_class, Bytes wanted, Search search = kAll) NEEDS_LOCK;
+  Bytes shrink_on_allowance(Heap& heap, SizeClass size_class, Bytes wanted,
+                            Search search) NEEDS_LOCK;
   void shrink_for(const Lane& lane, const Heap::Need& need, Bytes wanted) NEEDS_LOCK;
   void release_expired(bool may_synchronize) NEEDS_LOCK;
   void wait_on_device(const Decision& decision, Lane& lane, const Heap::Need& need) NEEDS_LOCK;
@@ -136,6 +148,8 @@ class SlowPath {
   }
   static bool is_out_of_reach(const Heap& heap, SizeClass size_class, const Lane& lane,
                               const Heap::Need& need);
+  [[nodiscard]] Bytes idle_on_wide_pages(const Lane& lane, const Heap::Need& need) const NEEDS_LOCK;
+  [[nodiscard]] bool may_spill_more(Bytes bytes) const NEEDS_LOCK;
   [[nodiscard]] bool wants_waits() const NEEDS_LOCK;
   [[nodiscard]] bool may_save_memory() const NEEDS_LOCK;
   [[nodiscard]] std::size_t most_view_slots() const NEEDS_LOCK;
@@ -148,6 +162,7 @@ class SlowPath {
   Spilling spilling_;
   Bytes limit_ = kUnlimited;
   bool has_started_ = false;
+  bool has_room_for_wide_pages_ = true;  ///< Until the device says no, and again after a trim.
   std::atomic<bool> has_reported_fallback_ = false;
   std::uint64_t shrinks_ = 0;
   InFlight driver_calls_;

@@ -39,6 +39,14 @@ bool SlowPath::reclaim(Lane& lane, SizeClass size_class) {
   return heap.promote_safe_holes(size_class, fences.safe()) || has_lent_holes;
 }
 
+/// Says whether there may be one now.
+bool SlowPath::look_for_tighter_hole(Lane& lane) {
+  Heap& heap = lane.heap();
+  if (heap.kind() != Heap::kTrading || heap.pending_bytes(lane, kLarge, true) == 0) return false;
+  return budget_.try_to_look(parts_.device.now(), parts_.order.streams().registered().size()) &&
+         reclaim(lane, kLarge);
+}
+
 /// A stream's own backlog is no reason to grow: it runs before whatever uses the memory next.
 void SlowPath::take_from_stream(Lane& lane, SizeClass size_class) {
   Fences& fences = parts_.order.fences();
@@ -46,7 +54,8 @@ void SlowPath::take_from_stream(Lane& lane, SizeClass size_class) {
   fences.advance();
   lane.heap().take_holes_on_stream(lane, size_class, fences.safe_for(*lane.stream(), true));
   const Bytes cost = parts_.order.streams().kept_count() * parts_.tuning.query_cost;
-  budget_.spend(parts_.device.now(), round_up(cost, kLargePage) / kLargePage, true);
+  budget_.spend(parts_.device.now(), budget_.time_for(round_up(cost, kLargePage) / kLargePage),
+                true);
 }
 
 void SlowPath::grow(Attempt& attempt, const Heap::Need& need, Extension extension) {
@@ -72,11 +81,13 @@ void SlowPath::grow(Attempt& attempt, const Heap::Need& need, Extension extensio
     parts_.observer.ledger().on_growth();
     ticket.reset();
   });
-  budget_.note_pages(parts_.pages.page_count());
-  if (supply.handles.empty()) {
+  budget_.note_held(parts_.pages.held(), parts_.pages.page_count());
+  if (supply.handles.empty() && need.page_size == kWidePage) {
+    has_room_for_wide_pages_ = false;
+  } else if (supply.handles.empty()) {
     attempt.request.note_refusal(supply.device_room);
     attempt.device_has_refused = true;
-  } else if (source.traits().is_paged) {
+  } else if (source.traits().is_paged && !need.spills) {
     budget_.note_growth(supply.handles.size(), taken);
   }
 }
@@ -96,8 +107,10 @@ void SlowPath::stitch(Attempt& attempt, std::span<const PageId> pages) {
         ticket.reset();
       });
   attempt.may_stitch = addresses.size > 0;
-  const bool was_hidden = backlog.stream && !streams.has_reached(backlog);
-  budget_.spend(parts_.device.now(), pages.size(), was_hidden || parts_.tuning.assumes_backlog);
+  const bool was_hidden =
+      parts_.tuning.assumes_backlog || (backlog.stream && !streams.has_reached(backlog));
+  budget_.spend_on_view(parts_.device.now(), {attempt.request.size(), pages.size(), was_hidden},
+                        parts_.observer.ledger().bytes_allocated());
 }
 
 void SlowPath::evict_views(std::size_t slots) {
@@ -113,13 +126,15 @@ void SlowPath::evict_views(std::size_t slots) {
 }
 
 /// Returns the pages that it gave back. Unmapping is in no stream's order, so they must be idle.
-SlowPath::Released SlowPath::shrink(Heap& heap, SizeClass size_class, Bytes wanted) {
+SlowPath::Released SlowPath::shrink(Heap& heap, SizeClass size_class, Bytes wanted, Search search) {
   if (wanted == 0 || heap.is_unused() || !parts_.order.fences().is_quiet()) return {};
   PageSource& source = *heap.source();
   CaptureGate::Pass pass;
   if (source.traits().synchronizes && !(pass = parts_.order.gate().pass())) return {};
-  heap.promote_safe_holes(size_class, parts_.order.fences().safe());
-  const Heap::Shrinking shrinking = heap.begin_shrinking(parts_.pages, size_class, wanted);
+  heap.promote_safe_holes(size_class, parts_.order.fences().safe(),
+                          search == kWithinHoles ? page_size_of(size_class) : 0);
+  const Heap::Shrinking shrinking =
+      heap.begin_shrinking(parts_.pages, size_class, wanted, search == kWide);
   const std::vector<Page>& pages = shrinking.removal.pages;
   if (pages.empty() && shrinking.regions.empty()) {
     heap.end_shrinking(shrinking);
@@ -138,15 +153,17 @@ SlowPath::Released SlowPath::shrink(Heap& heap, SizeClass size_class, Bytes want
     ++shrinks_;
     ticket.reset();
   });
+  budget_.note_held(parts_.pages.held(), parts_.pages.page_count());
   Released given{pages.size()};
   for (const Page& page : pages) given.bytes += is_held(page.residence) ? page.home.size : 0;
   return given;
 }
 
 /// Says how much is still wanted.
-Bytes SlowPath::shrink_on_allowance(Heap& heap, SizeClass size_class, Bytes wanted) {
-  const Released given = shrink(heap, size_class, wanted);
-  budget_.spend(parts_.device.now(), 2 * given.pages);  // A job that repeats makes them again.
+Bytes SlowPath::shrink_on_allowance(Heap& heap, SizeClass size_class, Bytes wanted, Search search) {
+  const Released given = shrink(heap, size_class, wanted, search);
+  // A job that repeats makes them again.
+  budget_.spend(parts_.device.now(), budget_.time_for(2 * given.pages));
   return excess(wanted, given.bytes);
 }
 
@@ -159,10 +176,14 @@ void SlowPath::shrink_for(const Lane& lane, const Heap::Need& need, Bytes wanted
   }
   // An extension that the device refused may have lacked addresses, not memory.
   if (!may_save_memory()) evict_views(0);
+  if (idle_on_wide_pages(lane, need) > 0) {
+    wanted = shrink_on_allowance(parts_.heaps.main(), kLarge, wanted, kWide);
+  }
   for (const SizeClass size_class : {kLarge, kSmall}) {
     parts_.heaps.for_each_trading([&](Heap& heap) NOT_ANALYSED {
       if (!is_out_of_reach(heap, size_class, lane, need)) return;
-      wanted = shrink_on_allowance(heap, size_class, wanted);
+      wanted =
+          shrink_on_allowance(heap, size_class, wanted, need.has_no_room ? kAll : kWithinHoles);
     });
   }
 }
@@ -209,12 +230,14 @@ void SlowPath::decay() {
   if (wanted < kLargePage) return;
   parts_.order.fences().advance();
   for (const SizeClass size_class : {kLarge, kSmall}) {
-    parts_.heaps.for_each_trading(
-        [&](Heap& heap) NOT_ANALYSED { wanted = shrink_on_allowance(heap, size_class, wanted); });
+    parts_.heaps.for_each_trading([&](Heap& heap) NOT_ANALYSED {
+      wanted = shrink_on_allowance(heap, size_class, wanted, kAll);
+    });
   }
 }
 
 void SlowPath::trim(Bytes kept) {
+  const Bytes before = parts_.pages.held();
   parts_.private_pools.collect();
   if (parts_.pages.held() + parts_.pages.page_count() > 0) wait_for_freed_memory();
   release_expired(true);
@@ -228,6 +251,9 @@ void SlowPath::trim(Bytes kept) {
   if (kept == 0) evict_views(0);
   wait_for_other_threads();
   budget_.restart(resident(), kept);
+  budget_.note_trim(parts_.device.now(), excess(before, parts_.pages.held()),
+                    parts_.heaps.main().idle_bytes(kLarge));
+  has_room_for_wide_pages_ = true;
 }
 
 void SlowPath::trim_heaps(const std::set<HeapId>& heaps) {

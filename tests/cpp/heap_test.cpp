@@ -10,7 +10,7 @@ class MadeUpPages final : public PageSource {
  public:
   [[nodiscard]] Traits traits() const override { return {.is_paged = true}; }
   Supply supply(const Growth& growth) override {
-    Supply supply{.begin = growth.at, .page_size = page_size_of(growth.size_class)};
+    Supply supply{.begin = growth.at, .page_size = growth.page_size};
     if (growth.at == 0) {
       supply.region = {supply.begin = next_, std::max(growth.region, growth.size)};
       next_ = supply.region.end();
@@ -124,6 +124,16 @@ TEST_F(HeapTest, AnEmptyRegionIsGivenBack) {
 TEST_F(HeapTest, TheCheckNoticesAHoleWithNoPageUnderIt) {
   free(allocate(kLargePage), 1);
   EXPECT_THROW(heap.check_invariants(PageTable()), Error);
+}
+
+TEST_F(HeapTest, HolesUnderTheSizeAskedForStayWithTheirLane) {
+  const std::array blocks{allocate(20 * kMiB), allocate(20 * kMiB), allocate(40 * kMiB)};
+  free(blocks[0], 1);
+  free(blocks[2], 1);
+  heap.promote_safe_holes(kLarge, 1, 32 * kMiB);
+  EXPECT_EQ(heap.pending_bytes(lane(1), kLarge, true), 20 * kMiB);
+  heap.promote_safe_holes(kLarge, 1);
+  EXPECT_EQ(heap.pending_bytes(lane(1), kLarge, true), 0U);
 }
 
 }  // namespace

@@ -72,7 +72,7 @@ TEST_F(Memory, AnEmptyPoolServesItsWholeLimitAfterMixedSizesOnTwoStreams) {
   EXPECT_EQ(pool->stats().peak_held_bytes, kGiB);
 }
 
-TEST_F(Memory, ContendedStreamsGrowByHalfAndThenTradeHoles) {
+TEST_F(Memory, ContendedStreamsGrowByThreeQuartersAndThenTradeHoles) {
   restart({}, {.waits = true}, {}, kAlwaysContended);
   const std::array streams{registered_stream(), registered_stream(), registered_stream()};
   for (int round = 0; round < 9; ++round) {
@@ -82,7 +82,7 @@ TEST_F(Memory, ContendedStreamsGrowByHalfAndThenTradeHoles) {
     for (const Address block : blocks) pool->free(block);
     cuda.synchronize(stream);
   }
-  EXPECT_EQ(pool->stats().peak_held_bytes, 192 * kMiB);
+  EXPECT_EQ(pool->stats().peak_held_bytes, 224 * kMiB);
 }
 
 TEST_F(Memory, AScalarPinsOnlyASmallPage) {
@@ -192,6 +192,71 @@ TEST_F(Memory, ARefusalMakesNoPages) {
   const std::uint64_t made = sim::calls("cuMemCreate");
   expect_failure(MILLPOND_OUT_OF_MEMORY, "Tried to allocate", [&] { written(1100 * kMiB); });
   EXPECT_EQ(sim::calls("cuMemCreate"), made);
+}
+
+TEST_F(Memory, TheHolesOfLaggingStreamsMergeThoughTheyGrewInTurn) {
+  restart({}, {}, {}, kNeverSaves);
+  const std::array streams{registered_stream(), registered_stream()};
+  std::vector<Address> blocks(8);
+  for (std::size_t index = 0; index < blocks.size(); ++index) {
+    blocks[index] = written(32 * kMiB, streams.at(index % 2)).begin;
+  }
+  for (const Address block : blocks) pool->free(block);
+  for (const StreamHandle stream : streams) written(128 * kMiB, stream);
+  EXPECT_EQ(held(), 256 * kMiB);
+}
+
+class WidePages : public Memory {
+ protected:
+  WidePages() { restart({}, {}, {}, {.burst = std::chrono::hours(1), .wide_surplus = 0}); }
+  Bytes page_size_under(Range block) {
+    return pool->backing_of(block).value_or(Backing{}).page_size;
+  }
+};
+
+TEST_F(WidePages, ServeLargeBlocksOnlyWhileHalfTheCardStaysFree) {
+  EXPECT_EQ(page_size_under(written(kLargePage)), kLargePage);
+  EXPECT_EQ(page_size_under(written(kGiB)), kWidePage);
+  EXPECT_EQ(page_size_under(written(kGiB)), kLargePage);
+  EXPECT_EQ(held(), 2 * kGiB + kLargePage);
+}
+
+TEST_F(WidePages, AreNotMadeUnderALimitThatIsNear) {
+  pool->set_limit(0, 2 * kGiB);
+  EXPECT_EQ(page_size_under(written(256 * kMiB)), kLargePage);
+}
+
+TEST_F(WidePages, AreStitchedWithEachOther) {
+  const std::array blocks{written(kWidePage), written(kWidePage), written(kWidePage)};
+  pool->free(blocks[0].begin);
+  pool->free(blocks[2].begin);
+  EXPECT_EQ(page_size_under(written(2 * kWidePage)), kWidePage);
+  EXPECT_EQ(held(), 3 * kWidePage);
+}
+
+TEST_F(WidePages, GiveWayWhenThereIsNoRoom) {
+  const std::array blocks{written(kWidePage), written(kWidePage), written(kWidePage)};
+  pool->set_limit(0, 3 * kWidePage);
+  pool->free(blocks[0].begin);
+  pool->free(blocks[2].begin);
+  EXPECT_EQ(page_size_under(written(2 * kWidePage)), kLargePage);
+}
+
+TEST(Regrowth, AJobThatTrimsAfterEachShortStepMapsAQuarterOfThePages) {
+  Pool pool(make_dry_device(), {});
+  const auto pages_of_step = [&] {
+    const std::uint64_t before = pool.stats().pages_mapped;
+    std::vector<Address> blocks(16);
+    for (Address& block : blocks) block = pool.allocate(128 * kMiB, kLegacy, 0);
+    for (const Address block : blocks) pool.free(block);
+    pool.trim();
+    EXPECT_EQ(pool.stats().held_bytes, 0U);
+    return pool.stats().pages_mapped - before;
+  };
+  EXPECT_THAT((std::array{pages_of_step(), pages_of_step(), pages_of_step(), pages_of_step()}),
+              testing::ElementsAre(128, 128, 32, 32));
+  pool.device().sleep(kLegacy, 1'000'000'000);
+  EXPECT_EQ(pages_of_step(), 128U);
 }
 
 TEST(Allowance, SizesThatNeverRepeatGrowThePoolAndItShrinksOnceTheyHavePassed) {

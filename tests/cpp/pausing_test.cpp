@@ -210,6 +210,16 @@ TEST_F(Spilling, OnlyWhatDoesNotFitGoesToTheHostAndOnlyUpToTheSetting) {
   EXPECT_THAT(warnings, testing::ElementsAre(testing::HasSubstr("goes to the host")));
 }
 
+TEST_F(Spilling, ABlockLiesOnTheDeviceAsFarAsThereIsRoom) {
+  tagged(nullptr, 64 * kMiB);
+  drop(tagged(nullptr, 128 * kMiB));
+  const Owned large = tagged(nullptr, 288 * kMiB);
+  EXPECT_EQ(std::pair(held(), spilled()), std::pair(256 * kMiB, 96 * kMiB));
+  drop(large);
+  expect_failure(MILLPOND_OUT_OF_MEMORY, "Tried", [&] { written(336 * kMiB); });
+  EXPECT_EQ(std::pair(held(), spilled()), std::pair(64 * kMiB, Bytes{0}));
+}
+
 TEST_F(Spilling, HostPagesGoOnceTheirWorkIsOverWithNoCallFromTheProgram) {
   const Owned most = tagged(nullptr, 224 * kMiB);
   const Owned extra = tagged(nullptr, 64 * kMiB);

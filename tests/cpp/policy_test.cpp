@@ -162,7 +162,7 @@ TEST(Budget, SavingMemoryTakesItsShareOfTheTimeAndNoMore) {
   constexpr seconds kJob{1000};
   for (Time now{}; now < kJob; now += milliseconds(10)) {
     if (!budget.can_afford(now)) continue;
-    budget.spend(now, 100);
+    budget.spend(now, budget.time_for(100));
     worked += 100 * kTuning.page_time;
   }
   EXPECT_GE(worked, kJob / 100);
@@ -173,7 +173,7 @@ TEST(Budget, WorkBehindABacklogGoesFourTimesAsFar) {
   const auto pages_afforded = [](bool was_hidden) {
     Budget budget(kTuning);
     int pages = 0;
-    for (; budget.can_afford({}); ++pages) budget.spend({}, 1, was_hidden);
+    for (; budget.can_afford({}); ++pages) budget.spend({}, budget.time_for(1), was_hidden);
     return pages;
   };
   EXPECT_NEAR(pages_afforded(true), 4 * pages_afforded(false), 4);
@@ -184,7 +184,7 @@ TEST(Budget, ASlowDriverDoesLessInTheSameTimeButAHiccupCountsForNothing) {
     Budget budget(kTuning);
     for (const int slowdown : slowdowns) budget.note_growth(8, 8 * slowdown * kTuning.page_time);
     int pages = 0;
-    for (; budget.can_afford({}); ++pages) budget.spend({}, 1);
+    for (; budget.can_afford({}); ++pages) budget.spend({}, budget.time_for(1));
     return pages;
   };
   const int usual = pages_afforded({});
@@ -197,7 +197,7 @@ TEST(Budget, ASlowDriverDoesLessInTheSameTimeButAHiccupCountsForNothing) {
 TEST(Budget, GrowthForWantOfTimeDecaysOnceThatIsPaidFor) {
   Budget budget(kTuning);
   const Bytes usual = budget.ceiling(kGiB);
-  budget.spend({}, 1000);
+  budget.spend({}, budget.time_for(1000));
   budget.widen(kGiB);
   EXPECT_EQ(budget.decay(seconds(3)), 0);
   EXPECT_EQ(budget.decay(seconds(5)), kGiB / 2);
@@ -205,14 +205,71 @@ TEST(Budget, GrowthForWantOfTimeDecaysOnceThatIsPaidFor) {
   EXPECT_EQ(budget.ceiling(kGiB), usual);
 }
 
+TEST(Budget, FrequentViewsCountByWhetherTheirSizesRepeat) {
+  const auto views_afforded = [](Bytes allocated_for_each, Bytes step, bool was_hidden) {
+    Budget budget(kTuning);
+    Bytes views = 0;
+    while (budget.can_afford({})) {
+      ++views;
+      budget.spend_on_view({}, {kGiB + views * step, 1, was_hidden}, views * allocated_for_each);
+    }
+    return static_cast<double>(views);
+  };
+  const double in_full = kTuning.burst / std::chrono::duration<double>(kTuning.page_time);
+  EXPECT_NEAR(views_afforded(2 * kGiB, 0, false), in_full * 2, 12);
+  EXPECT_NEAR(views_afforded(2 * kGiB, 0, true), in_full * 4, 12);
+  EXPECT_NEAR(views_afforded(2 * kGiB, kAlignment, true), in_full / 3, 3);
+  EXPECT_NEAR(views_afforded(20 * kGiB, kAlignment, false), in_full, 3);
+  EXPECT_NEAR(views_afforded(20 * kGiB, kAlignment, true), in_full * 4, 12);
+}
+
+TEST(Budget, LooksTakeTheirShareOfTheTimeAndLeaveTheAllowanceAlone) {
+  Budget budget(kTuning);
+  Time worked{};
+  for (Time now{}; now < seconds(10); now += std::chrono::microseconds(20)) {
+    if (budget.try_to_look(now, 4)) worked += 4 * kTuning.fence_time;
+  }
+  EXPECT_GE(worked, milliseconds(100));
+  EXPECT_LE(worked, milliseconds(100) + 2 * kTuning.look_burst);
+  EXPECT_TRUE(budget.can_afford({}));
+}
+
+TEST(Budget, WidePagesAreForAPoolFarOverItsAim) {
+  Budget budget(kTuning);
+  budget.note_live(8 * kGiB);
+  budget.note_held(10 * kGiB, 640);
+  EXPECT_FALSE(budget.wants_wide_pages({}));
+  budget.note_held(11 * kGiB, 704);
+  EXPECT_TRUE(budget.wants_wide_pages({}));
+}
+
+TEST(Budget, WidePagesAreForAJobThatTrimsOftenAndLeavesLittlePinned) {
+  const auto wants_after = [](Time cycle, Bytes trimmed, Bytes pinned, Time later = {}) {
+    Budget budget(kTuning);
+    budget.note_trim({}, trimmed, pinned);
+    EXPECT_FALSE(budget.wants_wide_pages({}));
+    budget.note_trim(cycle, trimmed, pinned);
+    budget.note_trim(cycle, 0, pinned);  // As from a second call of empty_cache().
+    return budget.wants_wide_pages(cycle + later);
+  };
+  EXPECT_TRUE(wants_after(milliseconds(20), 4 * kGiB, 16 * kMiB));
+  EXPECT_FALSE(wants_after(seconds(1), 4 * kGiB, 16 * kMiB));
+  EXPECT_FALSE(wants_after(milliseconds(20), 512 * kMiB, 0));
+  EXPECT_FALSE(wants_after(milliseconds(20), 4 * kGiB, 512 * kMiB));
+  EXPECT_FALSE(wants_after(milliseconds(20), 4 * kGiB, 0, seconds(1)));
+}
+
 TEST(Budget, OnlyStallsThatPersistAreContention) {
   Budget budget(kTuning);
-  EXPECT_FALSE(budget.is_contended(500, 500));
-  EXPECT_FALSE(budget.is_contended(10'000, 1'000'000));
-  EXPECT_TRUE(budget.is_contended(20'000, 1'050'000));
-  EXPECT_FALSE(budget.is_contended(20'000, 1'100'000));
-  budget.note_live(2 * kGiB);
-  EXPECT_EQ(budget.contended_ceiling(), 3 * kGiB);
+  budget.note_stalls(500, 500);
+  budget.note_stalls(10'000, 1'000'000);
+  EXPECT_FALSE(budget.was_contended());
+  budget.note_stalls(20'000, 1'050'000);
+  budget.note_stalls(20'000, 1'100'000);
+  EXPECT_TRUE(budget.was_contended());
+  budget.restart(4 * kGiB, 0);
+  EXPECT_FALSE(budget.was_contended());
+  EXPECT_EQ(budget.contended_ceiling(), 7 * kGiB);
 }
 
 }  // namespace

@@ -60,9 +60,12 @@ int main(int /*count*/, char** arguments) {  // NOLINT(bugprone-exception-escape
   const std::vector<std::pair<const char*, Tuning>> variants{
       {"All rules", {}},
       {"No slack", {.slack_share = 0, .slack = 0}},
-      {"Never stitch or shrink", {.burst = -hours(1)}},
+      {"Never stitch or shrink", {.saves = false}},
       {"No limit on their time", {.burst = hours(1)}},
       {"No discount behind a backlog", {.hidden_discount = 1}},
+      {"New sizes count as others do", {.new_size_weight = 1}},
+      {"No wide pages", {.wide_room_share = 2}},
+      {"One area for all lanes", {.areas = 1}},
       {"No bands of sizes", {.separates_sizes = false}},
       {"No look for a tighter hole", {.loose_fit = kUnlimited}},
       {"No bound on the holes searched", {.holes_searched = 1 << 30, .holes_stitched = 1 << 30}},

@@ -417,8 +417,12 @@ std::vector<std::string> run_random_program(const Scenario& scenario) {
                           .context_fences = random() % 8 == 0,
                           .waits = random() % 2 == 0 || scenario.drops_waits,
                           .spill = scenario.pauses && scenario.seed % 2 == 1 ? 128 * kMiB : 0};
-  const Tuning tuning =
+  Tuning tuning =
       std::array{kAlwaysSaves, kAlwaysSaves, kNeverSaves, kAlwaysContended}[random() % 4];
+  if (scenario.seed % 3 == 0) {  // Pages are wide until the pool is near its limit.
+    tuning.wide_surplus = 0;
+    tuning.wide_room_share = 0.02;
+  }
   const Bytes limit = (192 * kMiB << random() % 4) + random() % 8 * kSmallPage;
   std::atomic<bool> saw_overrun = false;
   auto pool = std::make_unique<Pool>(

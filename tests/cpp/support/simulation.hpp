@@ -38,7 +38,7 @@ void expect_failure(millpond_status status, const std::string& text, const Body&
 
 /// With these, no test depends on how fast it runs.
 constexpr Tuning kAlwaysSaves{.burst = std::chrono::hours(1)};
-constexpr Tuning kNeverSaves{.burst = -std::chrono::hours(1)};
+constexpr Tuning kNeverSaves{.saves = false};
 constexpr Tuning kAlwaysContended{.burst = std::chrono::hours(1), .stall_burst = -1};
 
 /// A pool on a fresh simulated GPU whose work completes only when it is waited for.
