@@ -70,7 +70,6 @@ class Allocator final : public cca::CUDAAllocator {
   void* raw_alloc(size_t size) override { return allocate(size).release_context(); }
   void* raw_alloc_with_stream(size_t size, cudaStream_t stream) override {
     const DeviceIndex device = current_device_with_context();
-    Blocks::announce(c10::cuda::getCurrentCUDAStream(device));
     if (!caches()) return Blocks::allocate_uncached(size);
     if (old() != nullptr && old()->serves(device, stream)) {
       return stock_.raw_alloc_with_stream(size, stream);

@@ -49,7 +49,7 @@ inline Address address_of(const void* pointer) { return reinterpret_cast<Address
 inline Pool& pool_of(int device) { return Process::get().pool(device); }
 
 inline Library checked(Library library) {
-  if (Process::get().name_of(library) == nullptr) {
+  if (!Process::get().has_library(library)) {
     fail(MILLPOND_INVALID_ARGUMENT, "there is no library ", library);
   }
   return library;

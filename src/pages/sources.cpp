@@ -116,7 +116,9 @@ Range DevicePages::reserve(const Growth& growth) {
   };
   Range region;
   if (!has_few_addresses_ && !has_address_limit(device_.traits().capacity)) {
-    region = up_to(reserved_ < tuning_.most_addresses ? kUnlimited : 8 * growth.size);
+    const Bytes most = std::max(tuning_.most_addresses,
+                                tuning_.most_cards_of_addresses * device_.traits().capacity);
+    region = up_to(reserved_ < most ? kUnlimited : 8 * growth.size);
   }
   if (region.size == 0) {
     has_few_addresses_ = true;

@@ -61,6 +61,7 @@ class Budget {
   }
   /// Whether there is time for a fence on this many streams, only to find a tighter hole.
   bool try_to_look(Time now, std::size_t streams) {
+    if (streams == 1) return true;  // That takes less time than writing the block.
     if (looks_paid_at_ - now >= time_to_earn(tuning_.look_burst)) return false;
     const Time work = tuning_.fence_time * static_cast<Time::rep>(streams);
     looks_paid_at_ = std::max(looks_paid_at_, now) + time_to_earn(work);

@@ -92,9 +92,11 @@ struct Tuning {
   /// The addresses reserved at a time: for blocks of up to a page, and where addresses are scarce.
   Bytes region = kGiB;
   Bytes scarce_region = 64 * kMiB;
-  /// Past this many reserved addresses, a region has eight times its first request. A process has
-  /// 128 TiB for all its GPUs, and a graph's region is as large as the card.
+  /// Past this many reserved addresses, or this many cards' worth if that is more, a region has
+  /// eight times its first request. A process has 128 TiB for all its GPUs. A graph's region is as
+  /// large as the card, and an area's twice that.
   Bytes most_addresses = 4096 * kGiB;
+  Bytes most_cards_of_addresses = 24;
   /// Blocks for any stream wait on the host once this share of the card awaits reuse. Their one
   /// user is Numba, whose own manager synchronises at the same share.
   double any_stream_share = 0.2;

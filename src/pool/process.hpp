@@ -83,9 +83,10 @@ class Process {
   void note_all_streams_may_stall() { all_streams_may_stall_ = true; }
 
   Library library_named(const std::string& name);
+  [[nodiscard]] bool has_library(Library library) const { return library < library_count_; }
   /// Null if there is none.
   [[nodiscard]] const char* name_of(Library library) const {
-    return library < library_count_ ? library_names_[library].c_str() : nullptr;
+    return has_library(library) ? library_names_[library].c_str() : nullptr;
   }
   void add_release_hook(millpond_release_hook hook, void* argument);
   /// Tells the pools' reports how many of a device's bytes are kept for other processes.

@@ -145,6 +145,7 @@ TEST_F(Pausing, ARefusedPauseChangesNothing) {
 
 TEST_F(Pausing, AnyDriverCallMayFailAndAllCanBeRepeated) {
   const Owned model = tagged(weights, 40 * kMiB);
+  for (int block = 0; block < 32; ++block) tagged(weights, kMiB);  // Over one batch of pages.
   for (std::uint64_t nth = 1, left = 0; left == 0; ++nth) {
     sim::fail_call(nth);
     try {
@@ -157,7 +158,7 @@ TEST_F(Pausing, AnyDriverCallMayFailAndAllCanBeRepeated) {
     ASSERT_EQ(pinned.stats().live_bytes, paused()) << nth;
     resume(weights);
     model.use_on(kLegacy);
-    ASSERT_EQ(sim::census().bytes, 48 * kMiB) << nth;
+    ASSERT_EQ(sim::census().bytes, 80 * kMiB) << nth;
     pool->check_invariants();
   }
 }

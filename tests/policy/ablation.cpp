@@ -68,6 +68,7 @@ int main(int /*count*/, char** arguments) {  // NOLINT(bugprone-exception-escape
       {"One area for all lanes", {.areas = 1}},
       {"No bands of sizes", {.separates_sizes = false}},
       {"No look for a tighter hole", {.loose_fit = kUnlimited}},
+      {"Blocks of up to a page stitched too", {.largest_unstitched = millpond::core::kMiB}},
       {"No bound on the holes searched", {.holes_searched = 1 << 30, .holes_stitched = 1 << 30}},
       {"No views kept", {.views_per_page = 0, .spare_view_pages = 0}},
   };

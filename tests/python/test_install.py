@@ -85,9 +85,9 @@ def test_a_library_that_is_too_old_cannot_be_asked_for_by_name(tmp_path):
 @pytest.mark.parametrize(
     ("change", "backend", "text"),
     [
-        ("del torch._C._accelerator_setStream", "millpond", ""),
+        ("del torch.cuda.get_stream_from_external", "millpond", ""),
         ("torch.__version__ = '2.6.0'", "native", "torch 2.6.0 is too old"),
-        ("del torch.Stream", "native", "it is not as millpond expects"),
+        ("del torch.cuda.ExternalStream", "native", "it is not as millpond expects"),
     ],
 )
 def test_an_unexpected_pytorch_imports_and_is_never_half_installed(change, backend, text):

@@ -4,6 +4,8 @@ import textwrap
 
 import pytest
 
+from support.machines import Machine
+
 PRELUDE = """
 from millpond import _native
 from support.legacy_ipc import *
@@ -160,6 +162,17 @@ def test_numbas_handle_opens_in_another_process(machine):
         assert_shared(int(arrays[1].gpu_data.handle), opened, MIB)
     """
     run(machine, source)
+
+
+@pytest.mark.gpu
+def test_cupys_handle_opens_in_another_process():
+    source = """
+        import cupy
+        arrays = [cupy.empty(MIB, "uint8") for _ in range(2)]
+        opened = there(open_with_cupy, cupy.cuda.runtime.ipcGetMemHandle(arrays[1].data.ptr))
+        assert_shared(arrays[1].data.ptr, opened, MIB)
+    """
+    run(Machine(), source)
 
 
 def test_without_the_tap_numba_says_what_its_handles_need(machine):

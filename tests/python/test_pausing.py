@@ -407,6 +407,21 @@ def test_a_job_past_its_limit_spills_with_one_warning_and_comes_home(machine):
     assert machine.run(source, MILLPOND="limit=64MiB,spill=64MiB").stderr.count("millpond:") == 1
 
 
+@pytest.mark.gpu
+def test_kernels_and_copies_work_on_a_block_that_is_partly_spilled():
+    source = """
+        import millpond, torch
+        millpond.install()
+        tensor = torch.empty(24 << 20, dtype=torch.int32, device="cuda")
+        assert millpond.stats(0).spilled_bytes == millpond.stats(0).held_bytes == 48 << 20
+        tensor.zero_().add_(3)
+        assert tensor.cpu().unique().tolist() == [3]
+        tensor.copy_(torch.ones(24 << 20, dtype=torch.int32))
+        assert tensor.max().item() == tensor.min().item() == 1
+    """
+    program(source, MILLPOND="limit=56MiB,spill=64MiB")
+
+
 def test_run_passes_spill_on(tmp_path):
     (tmp_path / "job.py").write_text("import os; print(os.environ['MILLPOND'])")
     assert command("run", "--spill", "1KiB", tmp_path / "job.py").stdout == "on,spill=1024\n"

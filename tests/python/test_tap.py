@@ -255,3 +255,27 @@ def test_the_adapters_work_beside_the_tap(machine, native):
     assert native.allocate(size) and not millpond._native.is_kept(0, stream)
     """
     machine.run(LOAD + source, before="import cupy, torch", MILLPOND="native=watch", NATIVE=native)
+
+
+@pytest.mark.skipif(not shim_build.has_cuda(), reason="needs PyTorch for CUDA")
+@pytest.mark.skipif(not importlib.util.find_spec("cupy"), reason="needs CuPy")
+@pytest.mark.parametrize(
+    "use",
+    [
+        "torch.cuda.ExternalStream(2)",
+        "torch.cuda.get_stream_from_external(2)",
+        "with cupy.cuda.Stream.ptds: pass",
+    ],
+)
+def test_only_a_stream_that_the_tap_cannot_keep_calls_for_context_wide_events(machine, use):
+    source = f"""
+    gpus = []
+    millpond._native.begin_unkept_use = gpus.append
+    with torch.cuda.stream(torch.cuda.Stream()), cupy.cuda.Stream.null:
+        torch.cuda.ExternalStream(torch.cuda.Stream().cuda_stream)
+    assert gpus == []
+    for _ in range(2):
+        {use}
+    assert gpus == [0]
+    """
+    machine.run(source, before="import cupy, torch", MILLPOND="native=watch")

@@ -7,7 +7,7 @@ from .. import _native
 
 
 def note_stream(device: int, handle: int) -> None:
-    """A library may use this stream. If it is not kept, context-wide events cover it from now on."""
+    """A library may use this stream. Unless it is kept, context-wide events now cover it."""
     if not _native.is_kept(device, handle):
         _fence_whole_context(device)
 

@@ -131,6 +131,27 @@ def test_a_new_stream_with_a_dead_ones_handle_corrupts_nothing(is_known):
     assert same_handles > 0
 
 
+def test_the_per_thread_stream_reads_a_dropped_tensor_intact():
+    source = """
+        import cupy, millpond, torch
+        millpond.install()
+        torch.zeros(2**24, device="cuda").add_(1), cupy.full(2**24, 7, "float32")  # Loads kernels.
+        millpond.trim()
+        source, result = torch.ones(2**24, device="cuda"), torch.zeros(2**24, device="cuda")
+        other = cupy.cuda.Stream(non_blocking=True)
+        torch.cuda.synchronize()
+        with torch.cuda.stream(torch.cuda.ExternalStream(2)):
+            torch.cuda._sleep(10**9)
+            result.add_(source)
+        del source
+        with other:
+            cupy.full(2**24, 7, "float32")
+        torch.cuda.synchronize()
+        assert result.max().item() == 1
+    """
+    program(source)
+
+
 def test_per_thread_streams_stay_apart():
     results = []
 

@@ -14,6 +14,7 @@ import torch
 
 import millpond
 from support import MIB, program
+from support.gates import held
 from support.peers import Peer, ctrl_c_after, eventually, shared_bytes
 
 TOOLS = """
@@ -78,6 +79,23 @@ def dumps(thing):
 
 def live_bytes():
     return millpond.stats(0).live_bytes
+
+
+@pytest.mark.exclusive
+def test_a_tensor_on_wide_pages_is_sent_and_paused(receiver, fresh_pool):
+    streams = [millpond.new_stream() for _ in range(4)]
+    with contextlib.ExitStack() as gates:
+        for stream in streams:  # None can have the others' memory, so the pool is far over its aim.
+            gates.enter_context(held(stream))
+            before = millpond.stats(0).pages_mapped
+            with millpond.use_stream(stream):
+                tensor = None
+                tensor = torch.empty(2048 * MIB, dtype=torch.uint8, device="cuda")
+        assert millpond.stats(0).pages_mapped - before == 32
+    torch.cuda.synchronize()
+    tensor.fill_(3)
+    millpond.pause(), millpond.resume()
+    assert receiver("values(t)", t=tensor) == (3, 3)
 
 
 def test_both_sides_see_one_memory_after_the_senders_writes(receiver):

@@ -48,6 +48,12 @@ def open_handle(data):
     return driver().cuIpcOpenMemHandle_v2(byref(pointer), handle, 1) or pointer.value
 
 
+def open_with_cupy(data):
+    import cupy
+
+    return cupy.cuda.runtime.ipcOpenMemHandle(data)
+
+
 def close(pointer):
     return driver().cuIpcCloseMemHandle(c_size_t(pointer))
 
