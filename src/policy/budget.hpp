@@ -17,10 +17,7 @@ class Budget {
   explicit Budget(const Tuning& tuning) : tuning_(tuning) {}
 
   void note_live(Bytes live) { live_peak_ = std::max(live_peak_, live); }
-  void note_held(Bytes held, std::size_t pages) {
-    held_ = held;
-    page_peak_ = std::max(page_peak_, pages);
-  }
+  void note_pages(std::size_t held) { page_peak_ = std::max(page_peak_, held); }
   /// The fastest growth tells this driver's speed, since the others were held up by something else.
   void note_growth(std::size_t pages, Time taken) {
     const Time each = std::max(taken / static_cast<Time::rep>(pages), tuning_.page_time);
@@ -45,6 +42,7 @@ class Budget {
     if (was_hidden) work /= tuning_.hidden_discount;
     if (can_afford(now)) paid_at_ = std::max(paid_at_, now) + time_to_earn(work);
   }
+
   struct NewView {
     Bytes block;
     std::size_t pages;
@@ -56,8 +54,8 @@ class Budget {
     Bytes& last = stitched_sizes_[hash_to_bits(view.block, kSizeBits)];
     const bool repeats = std::exchange(last, view.block) == view.block;
     const Time work = time_for(view.pages);
-    if (view.was_hidden && (is_rare || repeats)) return spend(now, work, true);
-    spend(now, is_rare ? work : repeats ? work / 2 : work * tuning_.new_size_weight);
+    if (is_rare || (repeats && view.was_hidden)) return spend(now, work, view.was_hidden);
+    spend(now, repeats ? work / 2 : work * tuning_.new_size_weight);
   }
   /// Whether there is time for a fence on this many streams, only to find a tighter hole.
   bool try_to_look(Time now, std::size_t streams) {
@@ -82,8 +80,8 @@ class Budget {
     regrows_until_ = repeats ? next_trim_by_ : Time::min();
   }
   /// Whether the time that wide pages save is worth the memory that they may pin.
-  [[nodiscard]] bool wants_wide_pages(Time now) const {
-    return now < regrows_until_ || excess(held_, aim(0)) >= tuning_.wide_surplus;
+  [[nodiscard]] bool wants_wide_pages(Time now, Bytes held, Bytes live) const {
+    return now < regrows_until_ || excess(held, aim(live)) >= tuning_.wide_surplus;
   }
 
   /// The pool has grown by this much for want of allowance.
@@ -131,7 +129,6 @@ class Budget {
 
   const Tuning& tuning_;
   Bytes live_peak_ = 0;
-  Bytes held_ = 0;
   Bytes widened_ = 0;
   Bytes stitched_ = 0;
   std::array<Bytes, 1U << kSizeBits> stitched_sizes_{};

@@ -18,8 +18,8 @@ struct Tuning {
 
   // ---- The allowance: the time that stitching and shrinking may take while there is room.
 
-  bool saves = true;
-  /// Making and mapping a page takes 33 us, and giving it back 31 us, whether it has 2 or 16 MiB.
+  bool saves = true;  ///< False leaves no allowance at all, for comparisons.
+  /// Making and mapping a page takes 33 us at best, and giving it back 31 us, with 2 or 16 MiB.
   Time page_time = std::chrono::microseconds(32);
   /// A slower driver is charged its own time, up to this. kvcached reports 230 us on an A100.
   Time slowest_page_time = std::chrono::microseconds(320);
@@ -52,7 +52,7 @@ struct Tuning {
   Bytes medium_block = 10 * kMiB;
   bool separates_sizes = true;
   /// For blocks of over a page, up to this many lanes grow at addresses of their own, so that each
-  /// one's holes merge while the streams lag. In one area, four such streams held 20% more.
+  /// one's holes merge while the streams lag. In one area, four such streams hold 45% more.
   std::size_t areas = 8;
   /// A block of over a page looks in other lanes first if it would leave this much of its hole.
   Bytes loose_fit = 8 * kMiB;
@@ -64,7 +64,7 @@ struct Tuning {
   /// only to gain this much each, or else at the allowance's cost.
   Bytes query_cost = 2 * kMiB;
   /// While there is room, blocks of up to this are not stitched. Such a view is seldom used again:
-  /// 2,000 blocks of random sizes took 15% longer with them, and held no less.
+  /// 2,000 blocks of random sizes mapped three times the pages with them, to hold 1% less.
   Bytes largest_unstitched = kLargePage;
   /// While there is room, a request looks only at each set's largest holes, and at more of them if
   /// it may be stitched. No trace holds or maps more for it.
@@ -109,7 +109,7 @@ struct Tuning {
   std::int64_t allocations_per_stall = 16;
   std::int64_t stall_burst = 1024;
   /// They may add this share of the live peak. The 8-thread benchmark needs 0.55, as on PyTorch's
-  /// allocator; with 0.5 its threads kept trading holes, and took twice as long.
+  /// allocator; with 0.5 its threads kept trading holes.
   double contention_share = 0.75;
 
   // ---- Parked blocks

@@ -56,6 +56,7 @@ Block* SlowPath::take(Lane& lane, const Heap::Need& need, const Place& place, bo
   return block;
 }
 
+/// A request may begin on wide pages, and starts over on large ones once those will not do.
 void SlowPath::choose_page_size(Attempt& attempt) {
   const Bytes size = attempt.request.size();
   const Heap& heap = attempt.lane.heap();
@@ -65,7 +66,8 @@ void SlowPath::choose_page_size(Attempt& attempt) {
                        may_save_memory() && device.knows_free_memory &&
                        excess(limit_, parts_.pages.committed() + size) >=
                            share_of(device.capacity, parts_.tuning.wide_room_share) &&
-                       budget_.wants_wide_pages(parts_.device.now());
+                       budget_.wants_wide_pages(parts_.device.now(),
+                                                parts_.pages.held_by(kMainHeap), resident() + size);
   if (is_wide ? attempt.request.is_new() : attempt.request.page_size() == kWidePage) {
     attempt.request = {size, is_wide ? kWidePage : kLargePage};
   }

@@ -81,7 +81,7 @@ void SlowPath::grow(Attempt& attempt, const Heap::Need& need, Extension extensio
     parts_.observer.ledger().on_growth();
     ticket.reset();
   });
-  budget_.note_held(parts_.pages.held(), parts_.pages.page_count());
+  budget_.note_pages(parts_.pages.page_count());
   if (supply.handles.empty() && need.page_size == kWidePage) {
     has_room_for_wide_pages_ = false;
   } else if (supply.handles.empty()) {
@@ -153,7 +153,6 @@ SlowPath::Released SlowPath::shrink(Heap& heap, SizeClass size_class, Bytes want
     ++shrinks_;
     ticket.reset();
   });
-  budget_.note_held(parts_.pages.held(), parts_.pages.page_count());
   Released given{pages.size()};
   for (const Page& page : pages) given.bytes += is_held(page.residence) ? page.home.size : 0;
   return given;

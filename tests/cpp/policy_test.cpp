@@ -237,20 +237,19 @@ TEST(Budget, LooksTakeTheirShareOfTheTimeAndLeaveTheAllowanceAlone) {
 TEST(Budget, WidePagesAreForAPoolFarOverItsAim) {
   Budget budget(kTuning);
   budget.note_live(8 * kGiB);
-  budget.note_held(10 * kGiB, 640);
-  EXPECT_FALSE(budget.wants_wide_pages({}));
-  budget.note_held(11 * kGiB, 704);
-  EXPECT_TRUE(budget.wants_wide_pages({}));
+  EXPECT_FALSE(budget.wants_wide_pages({}, 10 * kGiB, kGiB));
+  EXPECT_TRUE(budget.wants_wide_pages({}, 11 * kGiB, kGiB));
+  EXPECT_FALSE(budget.wants_wide_pages({}, 11 * kGiB, 9 * kGiB));
 }
 
 TEST(Budget, WidePagesAreForAJobThatTrimsOftenAndLeavesLittlePinned) {
   const auto wants_after = [](Time cycle, Bytes trimmed, Bytes pinned, Time later = {}) {
     Budget budget(kTuning);
     budget.note_trim({}, trimmed, pinned);
-    EXPECT_FALSE(budget.wants_wide_pages({}));
+    EXPECT_FALSE(budget.wants_wide_pages({}, 0, 0));
     budget.note_trim(cycle, trimmed, pinned);
     budget.note_trim(cycle, 0, pinned);  // As from a second call of empty_cache().
-    return budget.wants_wide_pages(cycle + later);
+    return budget.wants_wide_pages(cycle + later, 0, 0);
   };
   EXPECT_TRUE(wants_after(milliseconds(20), 4 * kGiB, 16 * kMiB));
   EXPECT_FALSE(wants_after(seconds(1), 4 * kGiB, 16 * kMiB));
