@@ -203,6 +203,15 @@ bool Heap::keeps_bands(SizeClass size_class) const {
          source_->traits().is_paged;
 }
 
+/// The libraries on one stream share an area, since they can have each other's holes at once.
+std::size_t Heap::area_for(const StreamRef& stream) {
+  std::size_t area = 0;
+  lanes_.for_each([&](const Lane& lane) {
+    if (lane.stream_ == stream) area = std::max(area, lane.area_);
+  });
+  return area != 0 ? area : 1 + areas_given_++ % tuning_.areas;
+}
+
 Zone& Heap::zone_for(Lane& lane, const Need& need) {
   Bytes band = need.size_class == kSmall ? kMiB : kUnlimited;
   if (keeps_bands(need.size_class) && need.size <= kLargePage && !need.is_contended) {
@@ -210,7 +219,7 @@ Zone& Heap::zone_for(Lane& lane, const Need& need) {
   }
   const bool is_lanes = kind_ == kPrivate;
   const bool is_spread = id_ == kMainHeap && keeps_bands(need.size_class) && band == kUnlimited;
-  if (is_spread && lane.area_ == 0) lane.area_ = 1 + areas_given_++ % tuning_.areas;
+  if (is_spread && lane.area_ == 0) lane.area_ = area_for(lane.stream_);
   const std::uint64_t area = is_lanes ? lane.stream_->serial() : is_spread ? lane.area_ : 0;
   Zone& zone = zones_[{area, is_lanes ? lane.library_ : 0, band, need.page_size}];
   std::tie(zone.area, zone.band) = std::pair(area, band);

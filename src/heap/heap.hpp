@@ -229,6 +229,7 @@ class Heap {
   [[gnu::noinline]] HoleSet& unusual_holes_for(Block& block);
   void give_hole(Extent* hole, HoleSet& holes);
   [[nodiscard]] bool keeps_bands(SizeClass size_class) const;
+  std::size_t area_for(const StreamRef& stream);
   Zone& zone_for(Lane& lane, const Need& need);
 
   HeapStorage& storage_;

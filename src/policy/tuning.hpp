@@ -51,8 +51,8 @@ struct Tuning {
   /// that survives then pins no page of a large temporary. PyTorch separates sizes here too.
   Bytes medium_block = 10 * kMiB;
   bool separates_sizes = true;
-  /// For blocks of over a page, up to this many lanes grow at addresses of their own, so that each
-  /// one's holes merge while the streams lag. In one area, four such streams hold 45% more.
+  /// For blocks of over a page, up to this many streams grow at addresses of their own, so that
+  /// each one's holes merge while the streams lag. In one area, four such streams hold 45% more.
   std::size_t areas = 8;
   /// A block of over a page looks in other lanes first if it would leave this much of its hole.
   Bytes loose_fit = 8 * kMiB;

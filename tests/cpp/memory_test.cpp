@@ -206,6 +206,13 @@ TEST_F(Memory, TheHolesOfLaggingStreamsMergeThoughTheyGrewInTurn) {
   EXPECT_EQ(held(), 256 * kMiB);
 }
 
+TEST_F(Memory, OneLibraryExtendsTheHoleThatAnotherLeftOnItsStream) {
+  restart({}, {}, {}, kNeverSaves);
+  pool->free(written(128 * kMiB, kLegacy, 0).begin);
+  written(160 * kMiB, kLegacy, 1);
+  EXPECT_EQ(held(), 160 * kMiB);
+}
+
 class WidePages : public Memory {
  protected:
   WidePages() { restart({}, {}, {}, {.burst = std::chrono::hours(1), .wide_surplus = 0}); }

@@ -65,7 +65,7 @@ int main(int /*count*/, char** arguments) {  // NOLINT(bugprone-exception-escape
       {"No discount behind a backlog", {.hidden_discount = 1}},
       {"New sizes count as others do", {.new_size_weight = 1}},
       {"No wide pages", {.wide_room_share = 2}},
-      {"One area for all lanes", {.areas = 1}},
+      {"One area for all streams", {.areas = 1}},
       {"No bands of sizes", {.separates_sizes = false}},
       {"No look for a tighter hole", {.loose_fit = kUnlimited}},
       {"Blocks of up to a page stitched too", {.largest_unstitched = millpond::core::kMiB}},

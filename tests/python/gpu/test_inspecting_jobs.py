@@ -53,6 +53,7 @@ def test_a_librarys_out_of_memory_error_carries_the_report(take, error):
     assert millpond.stats().live_bytes >= sum(array.nbytes for array in held)
 
 
+@pytest.mark.exclusive  # Beside other processes the driver is slow, so the pool saves less.
 def test_a_recording_of_two_libraries_predicts_what_was_held(tmp_path):
     pytest.importorskip("torchvision")
     path = tmp_path / "job.csv"
