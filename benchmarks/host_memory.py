@@ -138,10 +138,11 @@ def main() -> int:
     parts = parser.parse_args().parts
     if unknown := set(parts) - set(PARTS):
         parser.error(f"unknown parts: {', '.join(sorted(unknown))}")
-    report = Report(torch.cuda.get_device_name())
-    for name in parts or PARTS:
-        PARTS[name](report)
-    return report.finish(None)
+    status = 0
+    for name in parts or PARTS:  # Each is printed at once, so a run that is cut short keeps it.
+        PARTS[name](report := Report(torch.cuda.get_device_name()))
+        status |= report.finish(None)
+    return status
 
 
 if __name__ == "__main__":
