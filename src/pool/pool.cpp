@@ -82,7 +82,8 @@ Address Pool::try_to_allocate(const Allocation& allocation) {
   const bool is_capturing = allocation.capture.state != Capture::kNone;
 
   const Locked locked(lock_);
-  if (slow_path_.is_decaying()) slow_path_.decay();
+  // A decay fences, and the gate may hear of this capture only from `lane_for`.
+  if (slow_path_.is_decaying() && !is_capturing) slow_path_.decay();
   if (!is_within_limit(allocation.library, size)) return 0;
   Lane& lane = lane_for(allocation);
   Block* block = slow_path_.take_at_hand(lane, padded, is_capturing);

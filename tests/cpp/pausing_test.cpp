@@ -233,6 +233,18 @@ TEST_F(Spilling, HostPagesGoOnceTheirWorkIsOverWithNoCallFromTheProgram) {
   EXPECT_EQ(spilled(), 0U);
 }
 
+TEST_F(Spilling, GivingPagesBackRuinsNoCaptureThatARequestIsFirstToShow) {
+  restart({}, {.context_fences = true, .spill = 128 * kMiB});
+  pool->set_limit(0, 64 * kMiB);
+  const Owned spilled = tagged(nullptr, 128 * kMiB);
+  pool->set_limit(0, {});
+  drop(spilled);
+  const StreamHandle origin = cuda.stream();
+  cuda.begin_capture(origin);
+  pool->free(written(kMiB, origin).begin);
+  EXPECT_NE(cuda.end_capture(origin), nullptr);
+}
+
 TEST_F(Spilling, LongLivedBlocksComeHomeAsFarAsThereIsRoom) {
   const std::array parts{tagged(nullptr, 32 * kMiB), tagged(nullptr, 224 * kMiB)};
   const Owned extra = tagged(nullptr, 64 * kMiB);
