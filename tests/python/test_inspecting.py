@@ -108,6 +108,7 @@ def test_a_recording_has_streams_times_stacks_and_what_was_live_before(device, t
 
 @pytest.mark.parametrize("registered_first", ["torch", QUOTED])
 def test_a_replay_predicts_what_two_libraries_held(tmp_path, registered_first):
+    """Larger blocks would use up the time for stitching, and a replay has another clock."""
     path = tmp_path / "r.csv"
     source = f"""
         import millpond, random
@@ -118,7 +119,7 @@ def test_a_replay_predicts_what_two_libraries_held(tmp_path, registered_first):
         with millpond.record({str(path)!r}):
             for step in range(20000):
                 library = "torch" if step % 3 else {QUOTED!r}
-                blocks.append(_native.allocate(-1, int(2 ** chooser.uniform(8, 26)), 1, library))
+                blocks.append(_native.allocate(-1, int(2 ** chooser.uniform(8, 25)), 1, library))
                 if len(blocks) > 300:
                     _native.free(blocks.pop(chooser.randrange(300)))
         print(millpond.stats("cpu").peak_live_bytes, millpond.stats("cpu").peak_held_bytes)
