@@ -49,6 +49,13 @@ void destroy_all(Device& device, std::span<const Transfer> pages) noexcept {
   for (const Transfer& page : pages) device.destroy_page(page.handle, page.size);
 }
 
+bool create_page(Device& device, Transfer& page) {
+  const auto handle =
+      page.is_lone ? device.port().create_lone_page(page.size) : device.create_page(page.size);
+  if (handle) page.handle = *handle;
+  return handle.has_value();
+}
+
 void save_to_host(Device& device, std::span<Transfer> pages, PinnedPool& pinned,
                   const OnSaved& on_saved) {
   constexpr std::size_t kBatch = 16;
@@ -115,13 +122,7 @@ void drop_pages(Device& device, std::span<const Transfer> pages) noexcept {
 bool create_pages(Device& device, std::span<Transfer> pages) {
   std::size_t made = 0;
   try {
-    for (Transfer& page : pages) {
-      const auto handle =
-          page.is_lone ? device.port().create_lone_page(page.size) : device.create_page(page.size);
-      if (!handle) break;
-      page.handle = *handle;
-      ++made;
-    }
+    while (made < pages.size() && create_page(device, pages[made])) ++made;
   } catch (const Error&) {
     destroy_all(device, pages.first(made));
     throw;
@@ -130,11 +131,19 @@ bool create_pages(Device& device, std::span<Transfer> pages) {
   return made == pages.size();
 }
 
-void restore_pages(Device& device, std::span<const Transfer> pages) {
+bool restore_pages(Device& device, std::span<Transfer> pages, std::size_t made) {
   std::vector<Range> mappings;
+  const auto undo = [&] {
+    unmap_all(device, std::move(mappings));
+    destroy_all(device, pages.first(made));
+  };
   try {
     Copier copier(device);
-    for (const Transfer& page : pages) {  // Each is mapped while those before it are being copied.
+    // Each is made and mapped while those before it are being copied.
+    for (std::size_t index = 0; index < pages.size(); ++index) {
+      Transfer& page = pages[index];
+      if (index == made && !create_page(device, page)) break;
+      made = std::max(made, index + 1);
       for (const Address place : page.places) {
         device.map(place, {&page.handle, 1}, page.size);
         mappings.push_back({place, page.size});
@@ -143,10 +152,11 @@ void restore_pages(Device& device, std::span<const Transfer> pages) {
     }
     copier.finish();
   } catch (const Error&) {
-    unmap_all(device, std::move(mappings));
-    destroy_all(device, pages);
+    undo();
     throw;
   }
+  if (made < pages.size()) undo();
+  return made == pages.size();
 }
 
 }  // namespace millpond::core

@@ -25,7 +25,8 @@ void drop_pages(Device& device, std::span<const Transfer> pages) noexcept WITHOU
 
 /// Gives each a new handle, all or none. False if the device is full.
 bool create_pages(Device& device, std::span<Transfer> pages) WITHOUT_LOCK;
-/// Maps the new handles, and fills them from their copies. If it throws, they are all dropped.
-void restore_pages(Device& device, std::span<const Transfer> pages) WITHOUT_LOCK;
+/// Maps new handles, of which `create_pages` has `made` the first, and fills them from their
+/// copies. False if the device is full. Then, or if it throws, they are all dropped.
+bool restore_pages(Device& device, std::span<Transfer> pages, std::size_t made = 0) WITHOUT_LOCK;
 
 }  // namespace millpond::core

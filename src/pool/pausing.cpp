@@ -127,11 +127,7 @@ bool Pool::try_to_resume(const std::set<HeapId>& heaps) {
   });
   pages_.begin_growth(bytes_of(transfers));
   bool is_resumed = false;
-  const auto move_in = [&] {
-    if (!create_pages(*device_, transfers)) return;
-    restore_pages(*device_, transfers);
-    is_resumed = true;
-  };
+  const auto move_in = [&] { is_resumed = restore_pages(*device_, transfers); };
   lock_.call_unlocked(MayBlock::kYes, move_in, [&]() NEEDS_LOCK {
     pages_.cancel_growth(bytes_of(transfers));
     if (is_resumed) pages_.set_residence(transfers, Residence::kMapped);
@@ -196,7 +192,7 @@ void Pool::bring_spilled_home(PinnedPool& pinned, const std::function<void()>& w
     if (!create_pages(*device_, home = spilled)) return;
     drop_pages(*device_, spilled);
     residence = Residence::kPaused;  // If the driver fails now, the copies are kept.
-    restore_pages(*device_, home);
+    restore_pages(*device_, home, home.size());
     residence = Residence::kMapped;
   };
   lock_.call_unlocked(MayBlock::kYes, exchange, [&]() NEEDS_LOCK {
