@@ -266,7 +266,8 @@ Growth Heap::begin_growth(const Need& need, Extension& extension, Bytes capacity
   // The main heap gets twice the card, so that trimmed gaps seldom force a block to be stitched.
   const bool is_modest = need.size_class == kSmall ||
                          (keeps_bands(kLarge) && need.size <= kLargePage && !need.is_contended);
-  const Bytes region = is_modest ? tuning_.region : kind_ == kTrading ? 2 * capacity : capacity;
+  const Bytes area = areas_given_ <= tuning_.roomy_areas ? 2 * capacity : capacity / 2;
+  const Bytes region = is_modest ? tuning_.region : kind_ == kTrading ? area : capacity;
   return {extension.range.size, need.page_size, extension.range.begin,
           splits_ && regions_grow_ ? region : 0, need.spills};
 }

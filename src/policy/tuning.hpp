@@ -53,7 +53,10 @@ struct Tuning {
   bool separates_sizes = true;
   /// For blocks of over a page, up to this many streams grow at addresses of their own, so that
   /// each one's holes merge while the streams lag. In one area, four such streams hold 45% more.
-  std::size_t areas = 8;
+  /// PyTorch deals out 32 streams of each priority.
+  std::size_t areas = 32;
+  /// Once more than this many have an area, each is likely to need fewer addresses.
+  std::size_t roomy_areas = 8;
   /// A block of over a page looks in other lanes first if it would leave this much of its hole.
   Bytes loose_fit = 8 * kMiB;
   /// That takes a fence, at this for each stream. Looks have an allowance of their own, with this
@@ -94,7 +97,7 @@ struct Tuning {
   Bytes scarce_region = 64 * kMiB;
   /// Past this many reserved addresses, or this many cards' worth if that is more, a region has
   /// eight times its first request. A process has 128 TiB for all its GPUs. A graph's region is as
-  /// large as the card, and an area's twice that.
+  /// large as the card, and an area's twice that, or half of it unless it is roomy.
   Bytes most_addresses = 4096 * kGiB;
   Bytes most_cards_of_addresses = 24;
   /// Blocks for any stream wait on the host once this share of the card awaits reuse. Their one

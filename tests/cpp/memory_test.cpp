@@ -196,14 +196,16 @@ TEST_F(Memory, ARefusalMakesNoPages) {
 
 TEST_F(Memory, TheHolesOfLaggingStreamsMergeThoughTheyGrewInTurn) {
   restart({}, {}, {}, kNeverSaves);
-  const std::array streams{registered_stream(), registered_stream()};
-  std::vector<Address> blocks(8);
+  std::array<StreamHandle, 32> streams{};
+  std::ranges::generate(streams, [&] { return registered_stream(); });
+  std::vector<Address> blocks(3 * streams.size());
   for (std::size_t index = 0; index < blocks.size(); ++index) {
-    blocks[index] = written(32 * kMiB, streams.at(index % 2)).begin;
+    blocks[index] = written(32 * kMiB, streams.at(index % streams.size())).begin;
   }
   for (const Address block : blocks) pool->free(block);
-  for (const StreamHandle stream : streams) written(128 * kMiB, stream);
-  EXPECT_EQ(held(), 256 * kMiB);
+  for (const StreamHandle stream : streams) written(96 * kMiB, stream);
+  EXPECT_EQ(held(), 3 * kGiB);
+  EXPECT_LE(sim::census().reserved, 32 * sim::Options{}.capacity);
 }
 
 TEST_F(Memory, OneLibraryExtendsTheHoleThatAnotherLeftOnItsStream) {
