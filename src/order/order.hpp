@@ -33,6 +33,14 @@ class Order {
     return registered != nullptr ? *registered : visit(handle, device_.capture_of(handle));
   }
 
+  /// For a registered stream. It asks the driver only if it must, and changes nothing.
+  bool is_capturing(const Stream& stream) {
+    // Nobody can capture the legacy stream.
+    if (stream.handle() == StreamHandle::kLegacy) return false;
+    if (stream.announces_captures() && !gate_.has_announced_capture()) return false;
+    return !gate_.may_touch(stream.handle());
+  }
+
   void check_invariants() const {
     streams_.check_invariants();
     fences_.check_invariants();

@@ -26,6 +26,8 @@ class Stream {
   /// It is the calling thread.
   [[nodiscard]] bool is_host() const { return is_host_; }
 
+  /// The gate hears of every capture that it begins or joins, before that starts.
+  [[nodiscard]] bool announces_captures() const { return announces_captures_; }
   /// Its work may wait for the host or for another process.
   [[nodiscard]] bool may_stall() const { return may_stall_; }
 
@@ -48,6 +50,7 @@ class Stream {
   Kind kind_ = kBorrowed;
   bool is_host_ = false;
   bool is_capture_ = false;
+  bool announces_captures_ = false;
   bool is_draining_ = false;
   bool may_stall_ = false;
   std::optional<ShardIndex> shard_;

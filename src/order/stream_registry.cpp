@@ -79,7 +79,11 @@ const StreamRef* StreamRegistry::find(StreamHandle handle) const {
 }
 
 const StreamRef* StreamRegistry::name(StreamHandle handle) {
-  if (remove_unnamed(handle)) add(make(handle));
+  if (remove_unnamed(handle)) {
+    const StreamRef stream = make(handle);
+    stream->announces_captures_ = true;
+    add(stream);
+  }
   return find(handle);
 }
 

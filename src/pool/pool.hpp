@@ -192,12 +192,9 @@ class Pool {
 
 inline Address Pool::allocate(Bytes size, StreamHandle stream, Library library) {
   if (size == 0) return 0;
-  const Capture capture = capture_of(stream);
-  const bool is_plain =
-      capture.state == Capture::kNone &&
-      (!are_tags_in_use.load(std::memory_order_relaxed) || current_tag == nullptr);
-  const Address address = is_plain ? allocate_quickly(size, stream, library) : 0;
-  return address != 0 ? address : allocate_slowly({size, library, stream, capture});
+  const bool is_tagged = are_tags_in_use.load(std::memory_order_relaxed) && current_tag != nullptr;
+  const Address address = is_tagged ? 0 : allocate_quickly(size, stream, library);
+  return address != 0 ? address : allocate_slowly({size, library, stream, capture_of(stream)});
 }
 
 inline Address Pool::allocate_quickly(Bytes requested, StreamHandle stream, Library library) {
@@ -224,7 +221,7 @@ inline Address Pool::allocate_quickly(Bytes requested, StreamHandle stream, Libr
   Extent* hole =
       heap.best_hole(*lane, size_class, size, order_.fences().was_quiet() || !own.is_host());
   if (hole == nullptr || heap.is_shared(*hole, size_class) ||
-      is_loose_fit(hole->size, size, tuning_)) {
+      is_loose_fit(hole->size, size, tuning_) || order_.is_capturing(own)) {
     return 0;
   }
   Published<Block>* slot = heaps_.live().ready_slot({hole->begin, size});

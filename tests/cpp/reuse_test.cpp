@@ -233,6 +233,22 @@ TEST_F(Reuse, UnnamedStreamsAddNoCallsHoweverManyTheyAre) {
   EXPECT_EQ(calls_beside(128), calls_beside(1));
 }
 
+TEST_F(Reuse, AStreamThatAnnouncesItsCapturesIsAskedOnlyDuringOne) {
+  const StreamHandle stream = cuda.stream();
+  pool->register_unnamed_stream(stream);
+  const auto calls_for_a_pair = [&] {
+    for (int warming = 0; warming < 2; ++warming) pool->free(pool->allocate(kMiB, stream, 0));
+    const std::uint64_t before = sim::calls();
+    pool->free(pool->allocate(kMiB, stream, 0));
+    return sim::calls() - before;
+  };
+  EXPECT_EQ(calls_for_a_pair(), 0);
+  pool->announce_capture(true);
+  EXPECT_GT(calls_for_a_pair(), 0);
+  pool->announce_capture(false);
+  EXPECT_EQ(calls_for_a_pair(), 0);
+}
+
 TEST_F(Reuse, ABarrierHoldsUpUnnamedStreamsEvenThoseMadeAfterIt) {
   for (const bool is_made_first : {true, false}) {
     restart();
