@@ -2,6 +2,7 @@
 
 import argparse
 import importlib
+import statistics
 import sys
 import time
 import timeit
@@ -88,7 +89,11 @@ def pin() -> tuple[float, float]:
 
 
 def pinning(report: Report) -> None:
-    results = {"PyTorch": apart.call("off", pin), "millpond": apart.call("", pin)}
+    pairs = [(apart.call("off", pin), apart.call("", pin)) for _ in range(3)]
+    results = {
+        name: [statistics.median(times) for times in zip(*runs, strict=True)]
+        for name, runs in zip(("PyTorch", "millpond"), zip(*pairs, strict=True), strict=True)
+    }
     stock, ours = results.values()
     report.expect(4 * ours[0] <= stock[0], "a first pinned buffer")
     report.expect(ours[1] <= stock[1], "a warm pinned buffer")

@@ -4,12 +4,26 @@
 #include <ATen/core/CachingHostAllocator.h>
 #include <pthread.h>
 
+#include <thread>
+
 #include "blocks.hpp"
 
 namespace millpond::shim {
 namespace {
 
 using c10::CachingAllocator::Stat;
+
+/// For a few counters. A mutex would be a quarter of the time of a warm allocation.
+class SpinLock {
+ public:
+  void lock() {
+    while (is_locked_.exchange(true, std::memory_order_acquire)) std::this_thread::yield();
+  }
+  void unlock() { is_locked_.store(false, std::memory_order_release); }
+
+ private:
+  std::atomic<bool> is_locked_ = false;
+};
 
 /// PyTorch's own allocator stays behind it. That keeps its earlier buffers, and serves captures,
 /// host pools and its history, and all requests where the driver does not register our pages.
@@ -28,10 +42,12 @@ class PinnedAllocator final : public at::HostAllocator {
     TORCH_CHECK_WITH(OutOfMemoryError, status != MILLPOND_OUT_OF_MEMORY,
                      "millpond: ", millpond_last_error());
     require(status);
-    const std::lock_guard guard(mutex_);
+    const std::lock_guard guard(lock_);
     requests_.increase(1);
     bytes_.increase(size);
-    return {buffer, new Allocation{buffer, size}, release, at::kCPU};
+    Allocation* allocation = spare_ ? spare_.release() : new Allocation;
+    *allocation = {buffer, size};
+    return {buffer, allocation, release, at::kCPU};
   }
 
   bool record_event(void* pointer, void* context, c10::Stream stream) override {
@@ -53,7 +69,7 @@ class PinnedAllocator final : public at::HostAllocator {
   /// The pool's idle memory is every library's, so only live bytes count as PyTorch's.
   at::HostStats get_stats() override {
     at::HostStats stats = stock_.get_stats();
-    const std::lock_guard guard(mutex_);
+    const std::lock_guard guard(lock_);
     add(stats.allocated_bytes, bytes_);
 #if MILLPOND_TORCH_MINOR >= 10
     add(stats.active_bytes, bytes_);
@@ -68,12 +84,12 @@ class PinnedAllocator final : public at::HostAllocator {
   }
   void reset_accumulated_stats() override {
     stock_.reset_accumulated_stats();
-    const std::lock_guard guard(mutex_);
+    const std::lock_guard guard(lock_);
     for (Stat* stat : {&requests_, &bytes_}) stat->reset_accumulated();
   }
   void reset_peak_stats() override {
     stock_.reset_peak_stats();
-    const std::lock_guard guard(mutex_);
+    const std::lock_guard guard(lock_);
     for (Stat* stat : {&requests_, &bytes_}) stat->reset_peak();
   }
 
@@ -124,10 +140,10 @@ class PinnedAllocator final : public at::HostAllocator {
     size_t size;
   };
 
-  /// A loader's worker frees the tensors that it inherits, so it must find the mutex unlocked.
+  /// A loader's worker frees the tensors that it inherits, so it must find the lock free.
   PinnedAllocator() {
-    const auto unlock = [] { get().mutex_.unlock(); };
-    pthread_atfork([] { get().mutex_.lock(); }, unlock, unlock);
+    const auto unlock = [] { get().lock_.unlock(); };
+    pthread_atfork([] { get().lock_.lock(); }, unlock, unlock);
   }
 
   /// Any GPU's context will do, so none is made if there is one.
@@ -140,14 +156,13 @@ class PinnedAllocator final : public at::HostAllocator {
   }
 
   static void release(void* context) {
-    const std::unique_ptr<Allocation> allocation(static_cast<Allocation*>(context));
-    PinnedAllocator& self = get();
-    {
-      const std::lock_guard guard(self.mutex_);
-      self.requests_.decrease(1);
-      self.bytes_.decrease(allocation->size);
-    }
+    std::unique_ptr<Allocation> allocation(static_cast<Allocation*>(context));
     millpond_pinned_free(allocation->buffer);
+    PinnedAllocator& self = get();
+    const std::lock_guard guard(self.lock_);
+    self.requests_.decrease(1);
+    self.bytes_.decrease(allocation->size);
+    self.spare_.swap(allocation);
   }
 
   static void add(Stat& sum, const Stat& ours) {
@@ -167,9 +182,10 @@ class PinnedAllocator final : public at::HostAllocator {
   at::HostAllocator& stock_ = *at::getHostAllocator(at::kCUDA);
   std::atomic<int> registrar_ = -1;
   std::atomic<int> open_pools_ = 0;
-  std::mutex mutex_;
+  SpinLock lock_;
   Stat requests_;
   Stat bytes_;
+  std::unique_ptr<Allocation> spare_;  ///< Saves the next buffer a call of malloc.
 };
 
 }  // namespace

@@ -14,7 +14,13 @@ Address PinnedBuffers::allocate(Pool& pool, Bytes size) {
   if (!memory) memory = take_slowly(pool, size);
   const auto address = reinterpret_cast<Address>(memory.get());
   const std::lock_guard guard(lock_);
-  live_.emplace(address, Live{std::move(memory), size});
+  if (spare_) {
+    spare_.key() = address;
+    spare_.mapped() = {std::move(memory), size};
+    live_.insert(std::move(spare_));
+  } else {
+    live_.emplace(address, Live{std::move(memory), size});
+  }
   return address;
 }
 
@@ -74,11 +80,14 @@ bool PinnedBuffers::record_stream(Address address, Pool& pool, StreamHandle stre
 
 bool PinnedBuffers::free(Address address) {
   std::unique_lock guard(lock_);
-  const auto removed = live_.extract(address);
+  auto removed = live_.extract(address);
+  if (!removed) return false;
+  Live buffer = std::move(removed.mapped());
+  std::swap(spare_, removed);
   guard.unlock();
-  if (!removed || removed.mapped().users.empty()) return !removed.empty();
-  Freed freed{removed.mapped().memory};
-  for (const HeldStream& user : removed.mapped().users) freed.marks.push_back(Handover::mark(user));
+  if (buffer.users.empty()) return true;
+  Freed freed{std::move(buffer.memory)};
+  for (const HeldStream& user : buffer.users) freed.marks.push_back(Handover::mark(user));
   const std::lock_guard again(lock_);
   freed_.push_back(std::move(freed));
   has_freed_ = true;

@@ -39,6 +39,7 @@ class PinnedBuffers {
 
   SpinLock lock_;
   std::map<Address, Live> live_;
+  decltype(live_)::node_type spare_;     ///< Saves the next buffer a call of malloc.
   std::list<Freed> freed_;               ///< The oldest first.
   std::atomic<bool> has_freed_ = false;  ///< A hint, for reading without the lock.
   int being_checked_ = 0;                ///< Threads that have taken some of those out.
