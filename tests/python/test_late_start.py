@@ -229,7 +229,8 @@ def test_cupy_gets_what_its_old_arrays_leave_when_the_card_is_full(simulated):
 
 @needs_cupy
 @pytest.mark.gpu
-def test_after_a_late_start_other_threads_do_not_ruin_a_capture_on_an_earlier_stream():
+@pytest.mark.parametrize("tap", ["watch", "off"])
+def test_after_a_late_start_other_threads_do_not_ruin_a_capture_on_an_earlier_stream(tap):
     source = """
     import concurrent.futures, cupy
     x, (stream, other) = cupy.ones(MIB), (cupy.cuda.Stream(non_blocking=True) for _ in range(2))
@@ -247,7 +248,7 @@ def test_after_a_late_start_other_threads_do_not_ruin_a_capture_on_an_earlier_st
         stream.end_capture().launch()
         assert x.max().item() == 3
     """
-    run(Machine(), source)
+    run(Machine(), source, MILLPOND=f"native={tap}")
 
 
 def test_numbas_old_arrays_stay_with_its_manager(machine):

@@ -30,6 +30,7 @@ class _CuPy(Adapter):
         if self.has_streams:
             self._install_allocator()
             patches.watch_streams()
+            patches.announce_captures()
             patches.follow_peer_access()
             patches.order_exchanges(self)
             if _native.pools_pinned():

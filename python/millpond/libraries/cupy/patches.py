@@ -13,7 +13,7 @@ from ...errors import DeviceError
 from ...interop.adapter import Adapter
 from ...interop.cuda_array_interface import lend_to_others
 from ...interop.monkeypatch import Function, replace, wraps
-from ...interop.stream_tracking import note_stream
+from ...interop.stream_tracking import announced_capture, note_stream
 
 _export = cupy.ndarray.__dlpack__
 _NCCL = "cupy_backends.cuda.libs.nccl"
@@ -50,6 +50,34 @@ def watch_streams() -> None:
         _native.all_streams_may_stall()
     else:
         import_hook.after_import(_NCCL, _native.all_streams_may_stall)
+
+
+def announce_captures() -> None:
+    """Where the tap is not in force, a context-wide event would ruin them."""
+    base = cupy.cuda.stream._BaseStream
+
+    @wraps(base, "begin_capture")
+    def _(original: Function) -> Function:
+        def begin_capture(self: Any, *args: Any, **kwargs: Any) -> None:
+            is_seen = _native.tap_info()[0] == "in force"
+            announcement = None if is_seen else announced_capture(_device_of(self))
+            try:
+                original(self, *args, **kwargs)
+                self._millpond_capture = announcement
+            finally:
+                del announcement  # A traceback would keep it.
+
+        return begin_capture
+
+    @wraps(base, "end_capture")
+    def _(original: Function) -> Function:
+        def end_capture(self: Any) -> Any:
+            try:
+                return original(self)
+            finally:
+                self._millpond_capture = None
+
+        return end_capture
 
 
 def follow_peer_access() -> None:
