@@ -106,14 +106,6 @@ void Pool::refuse_if_frozen(Address shared) {
        "first, or call millpond.cancel_shares()");
 }
 
-bool Pool::has_room_for(Bytes bytes) {
-  Bytes free = kUnlimited;
-  if (device_->traits().knows_free_memory) {
-    lock_.call_unlocked(MayBlock::kNo, [&] { free = device_->free_memory(); });
-  }
-  return bytes <= std::min(free, excess(slow_path_.limit(), pages_.committed()));
-}
-
 Bytes Pool::paused_in(const std::set<HeapId>& heaps) {
   Bytes bytes = 0;
   for (const HeapId id : heaps) bytes += pages_.paused_by(id);
@@ -121,7 +113,7 @@ Bytes Pool::paused_in(const std::set<HeapId>& heaps) {
 }
 
 bool Pool::try_to_resume(const std::set<HeapId>& heaps) {
-  if (!has_room_for(paused_in(heaps))) return false;
+  if (const Bytes room = slow_path_.ask_for_room(); room < paused_in(heaps)) return false;
   std::vector<Transfer> transfers = pages_.begin_transfer([&](const Page& page) {
     return page.residence == Residence::kPaused && heaps.contains(page.heap);
   });
@@ -177,10 +169,8 @@ void Pool::bring_spilled_home(PinnedPool& pinned, const std::function<void()>& w
   if (pages_.spilled() == 0) return;
   const CaptureGate::Pass pass = exclude_captures();
   slow_path_.trim(0);
-  Bytes free = 0;
-  lock_.call_unlocked(MayBlock::kNo, [&] { free = device_->free_memory(); });
+  const Bytes room = slow_path_.ask_for_room();
   const std::set<HeapId> heaps{slow_path_.spill_heap()->id()};
-  const Bytes room = std::min(free, excess(slow_path_.limit(), pages_.committed()));
   std::vector<Transfer> spilled = freeze(heaps, Residence::kSpilled, room);
   std::vector<Transfer> home;
   pages_.begin_growth(bytes_of(spilled));

@@ -155,7 +155,6 @@ class Pool {
                                Bytes most) NEEDS_LOCK;
   void thaw(const std::set<HeapId>& heaps, std::span<const Transfer> transfers) NEEDS_LOCK;
   void refuse_if_frozen(Address shared) WITHOUT_LOCK;
-  bool has_room_for(Bytes bytes) NEEDS_LOCK;
   Bytes paused_in(const std::set<HeapId>& heaps) NEEDS_LOCK;
   bool try_to_resume(const std::set<HeapId>& heaps) NEEDS_LOCK;
   /// The bytes that do not fit, or 0.

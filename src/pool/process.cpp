@@ -5,6 +5,7 @@
 #include <cstdio>
 #include <cstdlib>
 
+#include "base/thread_scope.hpp"
 #include "device/cuda/cuda_device.hpp"
 #include "device/dry/dry_device.hpp"
 #include "device/host/host_device.hpp"
@@ -284,14 +285,12 @@ void Process::note_overrun(const std::string& description) {
 }
 
 void Process::ask_for_memory(int device) {
-  thread_local bool is_asking = false;  // A hook may allocate.
-  if (is_asking) return;
+  using Asking = ThreadScope<struct AskingHooks>;
+  if (Asking::is_active()) return;  // A hook may allocate.
   std::unique_lock guard(mutex_);
   const auto hooks = release_hooks_;
   guard.unlock();
-  is_asking = true;
-  const std::unique_ptr<bool, void (*)(bool*)> until_done(&is_asking,
-                                                          [](bool* flag) { *flag = false; });
+  const Asking asking;
   for (const auto& [hook, argument] : hooks) hook(device, argument);
 }
 

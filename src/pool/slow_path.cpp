@@ -30,8 +30,8 @@ Block* SlowPath::serve(Lane& lane, Bytes size, bool is_capturing) {
   if (size > parts_.device.traits().capacity && !heap.source()->traits().is_foreign) return nullptr;
   const Heap::Pin pin = Heap::pin(lane);
   parts_.private_pools.collect();
-  budget_.note_stalls(static_cast<std::int64_t>(parts_.lock.stalls()),
-                      static_cast<std::int64_t>(parts_.observer.ledger().allocations()));
+  contention_.note_stalls(static_cast<std::int64_t>(parts_.lock.stalls()),
+                          static_cast<std::int64_t>(parts_.observer.ledger().allocations()));
   const SizeClass size_class = heap.kind() == Heap::kOwnPages ? kSmall : size_class_of(size);
   for (Attempt attempt{lane, {size, page_size_of(size_class)}};;) {
     choose_page_size(attempt);
@@ -87,7 +87,7 @@ Heap::Need SlowPath::need_of(const Attempt& attempt) {
           .may_stitch = attempt.may_stitch,
           .is_over_budget = has_no_room || held + request.page_size() > budget,
           .has_no_room = has_no_room,
-          .is_contended = !has_no_room && attempt.lane.is_listed() && budget_.was_contended()};
+          .is_contended = !has_no_room && attempt.lane.is_listed() && contention_.was_seen()};
 }
 
 Snapshot SlowPath::snapshot(const Attempt& attempt, const Heap::Need& need, const Plan& plan) {
@@ -103,7 +103,7 @@ Snapshot SlowPath::snapshot(const Attempt& attempt, const Heap::Need& need, cons
                 .limit = limit_,
                 .budget = budget_.ceiling(resident() + need.size),
                 .contended_budget = budget_.contended_ceiling(),
-                .can_afford = may_save_memory() && budget_.can_afford(device.now()),
+                .can_afford = may_save_memory() && allowance_.can_afford(device.now()),
                 .parked = parking.bytes(need.size_class),
                 .is_for_any_stream = !lane.stream() && lane.heap().kind() == Heap::kTrading,
                 .can_wait_on_device = !needs_idle_memory(lane)};
@@ -139,7 +139,7 @@ Snapshot SlowPath::snapshot(const Attempt& attempt, const Heap::Need& need, cons
     pool.only_host_can_fence = std::ranges::any_of(parking.last_points(), needs_host) ||
                                std::ranges::any_of(order.fences().unreached(), needs_host);
   }
-  pool.was_contended = lane.is_listed() && budget_.was_contended();
+  pool.was_contended = lane.is_listed() && contention_.was_seen();
   pool.others_are_active = !driver_calls_.is_empty() || changes() != attempt.changes_seen;
   return pool;
 }

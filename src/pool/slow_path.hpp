@@ -3,6 +3,7 @@
 #include <set>
 
 #include "policy/budget.hpp"
+#include "policy/contention.hpp"
 #include "policy/policy.hpp"
 #include "pool/parking.hpp"
 #include "pool/private_pools.hpp"
@@ -33,7 +34,7 @@ class SlowPath {
   };
 
   /// With `waits`, streams wait for each other before the pool grows.
-  SlowPath(const Parts& parts, bool waits) : parts_(parts), waits_(waits), budget_(parts.tuning) {}
+  SlowPath(const Parts& parts, bool waits) : parts_(parts), waits_(waits) {}
 
   /// A block over a hole that `lane` has at hand, or null. It never unlocks.
   Block* take_at_hand(Lane& lane, Bytes size, bool is_capturing) NEEDS_LOCK;
@@ -61,8 +62,13 @@ class SlowPath {
   /// The same for all that is idle in these heaps.
   void trim_heaps(const std::set<HeapId>& heaps) NEEDS_LOCK;
   void drop_unused_views() NEEDS_LOCK { evict_views(0); }
-  /// Forgets how large the job has been.
-  void restart_budget() NEEDS_LOCK { budget_.restart(resident(), 0); }
+  /// Forgets how large the job has been, beyond `kept` bytes, and how its threads got along.
+  void restart_budget(Bytes kept = 0) NEEDS_LOCK {
+    budget_.restart(resident(), kept);
+    contention_.forget();
+  }
+  /// How much the pool could grow now, within its limit and the device's free memory.
+  Bytes ask_for_room() NEEDS_LOCK;
   /// Asks the libraries for memory and, if the device is full, the driver's own pool.
   void ask_others(bool is_device_full) NEEDS_LOCK;
   /// Returns at a moment when no thread is growing, stitching or shrinking.
@@ -158,7 +164,9 @@ class SlowPath {
 
   const Parts parts_;
   const bool waits_;
-  Budget budget_;
+  Allowance allowance_{parts_.tuning};
+  Budget budget_{parts_.tuning, allowance_};
+  Contention contention_{parts_.tuning};
   Spilling spilling_;
   Bytes limit_ = kUnlimited;
   bool has_started_ = false;

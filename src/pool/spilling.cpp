@@ -45,13 +45,11 @@ void SlowPath::fill_device(Lane& lane, const BlockRequest& request) {
   parts_.heaps.for_each_trading([&](Heap& heap) NOT_ANALYSED {
     if (&heap != spilling_.heap) shrink(heap, kLarge, request.size());
   });
-  Bytes free = 0;
-  parts_.lock.call_unlocked(MayBlock::kNo, [&] { free = parts_.device.free_memory(); });
+  const Bytes room = ask_for_room();
   reclaim(lane, kLarge);
   Attempt attempt{lane, request, false};
   const Heap::Need need = need_of(attempt);
   Plan plan = lane.heap().plan(lane, need);
-  const Bytes room = std::min(free, excess(limit_, parts_.pages.committed()));
   const Bytes lacking = plan.extension.range.size;
   const Bytes part = std::min(round_down(room, page), lacking);
   if (plan.place || part == 0 || !may_spill_more(lacking - part)) return;

@@ -43,7 +43,7 @@ bool SlowPath::reclaim(Lane& lane, SizeClass size_class) {
 bool SlowPath::look_for_tighter_hole(Lane& lane) {
   Heap& heap = lane.heap();
   if (heap.kind() != Heap::kTrading || heap.pending_bytes(lane, kLarge, true) == 0) return false;
-  return budget_.try_to_look(parts_.device.now(), parts_.order.streams().registered().size()) &&
+  return allowance_.try_to_look(parts_.device.now(), parts_.order.streams().registered().size()) &&
          reclaim(lane, kLarge);
 }
 
@@ -54,8 +54,8 @@ void SlowPath::take_from_stream(Lane& lane, SizeClass size_class) {
   fences.advance();
   lane.heap().take_holes_on_stream(lane, size_class, fences.safe_for(*lane.stream(), true));
   const Bytes cost = parts_.order.streams().kept_count() * parts_.tuning.query_cost;
-  budget_.spend(parts_.device.now(), budget_.time_for(round_up(cost, kLargePage) / kLargePage),
-                true);
+  allowance_.spend(parts_.device.now(),
+                   allowance_.time_for(round_up(cost, kLargePage) / kLargePage), true);
 }
 
 void SlowPath::grow(Attempt& attempt, const Heap::Need& need, Extension extension) {
@@ -81,14 +81,14 @@ void SlowPath::grow(Attempt& attempt, const Heap::Need& need, Extension extensio
     parts_.observer.ledger().on_growth();
     ticket.reset();
   });
-  budget_.note_pages(parts_.pages.page_count());
+  allowance_.note_pages(parts_.pages.page_count());
   if (supply.handles.empty() && need.page_size == kWidePage) {
     has_room_for_wide_pages_ = false;
   } else if (supply.handles.empty()) {
     attempt.request.note_refusal(supply.device_room);
     attempt.device_has_refused = true;
   } else if (source.traits().is_paged && !need.spills) {
-    budget_.note_growth(supply.handles.size(), taken);
+    allowance_.note_growth(supply.handles.size(), taken);
   }
 }
 
@@ -109,8 +109,8 @@ void SlowPath::stitch(Attempt& attempt, std::span<const PageId> pages) {
   attempt.may_stitch = addresses.size > 0;
   const bool was_hidden =
       parts_.tuning.assumes_backlog || (backlog.stream && !streams.has_reached(backlog));
-  budget_.spend_on_view(parts_.device.now(), {attempt.request.size(), pages.size(), was_hidden},
-                        parts_.observer.ledger().bytes_allocated());
+  allowance_.spend_on_view(parts_.device.now(), {attempt.request.size(), pages.size(), was_hidden},
+                           parts_.observer.ledger().bytes_allocated());
 }
 
 void SlowPath::evict_views(std::size_t slots) {
@@ -162,7 +162,7 @@ SlowPath::Released SlowPath::shrink(Heap& heap, SizeClass size_class, Bytes want
 Bytes SlowPath::shrink_on_allowance(Heap& heap, SizeClass size_class, Bytes wanted, Search search) {
   const Released given = shrink(heap, size_class, wanted, search);
   // A job that repeats makes them again.
-  budget_.spend(parts_.device.now(), budget_.time_for(2 * given.pages));
+  allowance_.spend(parts_.device.now(), allowance_.time_for(2 * given.pages));
   return excess(wanted, given.bytes);
 }
 
@@ -249,7 +249,7 @@ void SlowPath::trim(Bytes kept) {
   }
   if (kept == 0) evict_views(0);
   wait_for_other_threads();
-  budget_.restart(resident(), kept);
+  restart_budget(kept);
   budget_.note_trim(parts_.device.now(), excess(before, parts_.pages.held()),
                     parts_.heaps.main().idle_bytes(kLarge));
   has_room_for_wide_pages_ = true;
@@ -290,6 +290,14 @@ void SlowPath::wait_for_freed_memory() {
   wait_on_host(parts_.lock, parts_.order, parts_.device, points);
   fences.poll();
   parts_.parking.collect();
+}
+
+Bytes SlowPath::ask_for_room() {
+  Bytes free = kUnlimited;
+  if (parts_.device.traits().knows_free_memory) {
+    parts_.lock.call_unlocked(MayBlock::kNo, [&] { free = parts_.device.free_memory(); });
+  }
+  return std::min(free, excess(limit_, parts_.pages.committed()));
 }
 
 /// Under the pool's own limit, what others give back to the device is no help.

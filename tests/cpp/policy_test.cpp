@@ -4,6 +4,7 @@
 #include <gmock/gmock.h>
 
 #include "policy/budget.hpp"
+#include "policy/contention.hpp"
 
 namespace millpond::core {
 namespace {
@@ -156,35 +157,36 @@ TEST(Policy, BlocksForAnyStreamDoNotFillTheCardWhileTheHostRunsAhead) {
   EXPECT_THAT(steps(pool), ElementsAre(kReclaim, kWaitOnHost, kReclaim, kExtend));
 }
 
-TEST(Budget, SavingMemoryTakesItsShareOfTheTimeAndNoMore) {
-  Budget budget(kTuning);
+TEST(Allowance, SavingMemoryTakesItsShareOfTheTimeAndNoMore) {
+  Allowance allowance(kTuning);
   Time worked{};
   constexpr seconds kJob{1000};
   for (Time now{}; now < kJob; now += milliseconds(10)) {
-    if (!budget.can_afford(now)) continue;
-    budget.spend(now, budget.time_for(100));
+    if (!allowance.can_afford(now)) continue;
+    allowance.spend(now, allowance.time_for(100));
     worked += 100 * kTuning.page_time;
   }
   EXPECT_GE(worked, kJob / 100);
   EXPECT_LE(worked, kJob / 100 + 2 * kTuning.burst);
 }
 
-TEST(Budget, WorkBehindABacklogGoesFourTimesAsFar) {
+TEST(Allowance, WorkBehindABacklogGoesFourTimesAsFar) {
   const auto pages_afforded = [](bool was_hidden) {
-    Budget budget(kTuning);
+    Allowance allowance(kTuning);
     int pages = 0;
-    for (; budget.can_afford({}); ++pages) budget.spend({}, budget.time_for(1), was_hidden);
+    for (; allowance.can_afford({}); ++pages)
+      allowance.spend({}, allowance.time_for(1), was_hidden);
     return pages;
   };
   EXPECT_NEAR(pages_afforded(true), 4 * pages_afforded(false), 4);
 }
 
-TEST(Budget, ASlowDriverDoesLessInTheSameTimeButAHiccupCountsForNothing) {
+TEST(Allowance, ASlowDriverDoesLessInTheSameTimeButAHiccupCountsForNothing) {
   const auto pages_afforded = [](std::initializer_list<int> slowdowns) {
-    Budget budget(kTuning);
-    for (const int slowdown : slowdowns) budget.note_growth(8, 8 * slowdown * kTuning.page_time);
+    Allowance allowance(kTuning);
+    for (const int slowdown : slowdowns) allowance.note_growth(8, 8 * slowdown * kTuning.page_time);
     int pages = 0;
-    for (; budget.can_afford({}); ++pages) budget.spend({}, budget.time_for(1));
+    for (; allowance.can_afford({}); ++pages) allowance.spend({}, allowance.time_for(1));
     return pages;
   };
   const int usual = pages_afforded({});
@@ -195,9 +197,10 @@ TEST(Budget, ASlowDriverDoesLessInTheSameTimeButAHiccupCountsForNothing) {
 }
 
 TEST(Budget, GrowthForWantOfTimeDecaysOnceThatIsPaidFor) {
-  Budget budget(kTuning);
+  Allowance allowance(kTuning);
+  Budget budget(kTuning, allowance);
   const Bytes usual = budget.ceiling(kGiB);
-  budget.spend({}, budget.time_for(1000));
+  allowance.spend({}, allowance.time_for(1000));
   budget.widen(kGiB);
   EXPECT_EQ(budget.decay(seconds(3)), 0);
   EXPECT_EQ(budget.decay(seconds(5)), kGiB / 2);
@@ -205,13 +208,13 @@ TEST(Budget, GrowthForWantOfTimeDecaysOnceThatIsPaidFor) {
   EXPECT_EQ(budget.ceiling(kGiB), usual);
 }
 
-TEST(Budget, FrequentViewsCountByWhetherTheirSizesRepeat) {
+TEST(Allowance, FrequentViewsCountByWhetherTheirSizesRepeat) {
   const auto views_afforded = [](Bytes allocated_for_each, Bytes step, bool was_hidden) {
-    Budget budget(kTuning);
+    Allowance allowance(kTuning);
     Bytes views = 0;
-    while (budget.can_afford({})) {
+    while (allowance.can_afford({})) {
       ++views;
-      budget.spend_on_view({}, {kGiB + views * step, 1, was_hidden}, views * allocated_for_each);
+      allowance.spend_on_view({}, {kGiB + views * step, 1, was_hidden}, views * allocated_for_each);
     }
     return static_cast<double>(views);
   };
@@ -223,19 +226,20 @@ TEST(Budget, FrequentViewsCountByWhetherTheirSizesRepeat) {
   EXPECT_NEAR(views_afforded(20 * kGiB, kAlignment, true), in_full * 4, 12);
 }
 
-TEST(Budget, LooksTakeTheirShareOfTheTimeAndLeaveTheAllowanceAlone) {
-  Budget budget(kTuning);
+TEST(Allowance, LooksTakeTheirShareOfTheTimeAndLeaveTheAllowanceAlone) {
+  Allowance allowance(kTuning);
   Time worked{};
   for (Time now{}; now < seconds(10); now += std::chrono::microseconds(20)) {
-    if (budget.try_to_look(now, 4)) worked += 4 * kTuning.fence_time;
+    if (allowance.try_to_look(now, 4)) worked += 4 * kTuning.fence_time;
   }
   EXPECT_GE(worked, milliseconds(100));
   EXPECT_LE(worked, milliseconds(100) + 2 * kTuning.look_burst);
-  EXPECT_TRUE(budget.can_afford({}));
+  EXPECT_TRUE(allowance.can_afford({}));
 }
 
 TEST(Budget, WidePagesAreForAPoolFarOverItsAim) {
-  Budget budget(kTuning);
+  const Allowance allowance(kTuning);
+  Budget budget(kTuning, allowance);
   budget.note_live(8 * kGiB);
   EXPECT_FALSE(budget.wants_wide_pages({}, 10 * kGiB, kGiB));
   EXPECT_TRUE(budget.wants_wide_pages({}, 11 * kGiB, kGiB));
@@ -244,7 +248,8 @@ TEST(Budget, WidePagesAreForAPoolFarOverItsAim) {
 
 TEST(Budget, WidePagesAreForAJobThatTrimsOftenAndLeavesLittlePinned) {
   const auto wants_after = [](Time cycle, Bytes trimmed, Bytes pinned, Time later = {}) {
-    Budget budget(kTuning);
+    const Allowance allowance(kTuning);
+    Budget budget(kTuning, allowance);
     budget.note_trim({}, trimmed, pinned);
     EXPECT_FALSE(budget.wants_wide_pages({}, 0, 0));
     budget.note_trim(cycle, trimmed, pinned);
@@ -258,17 +263,24 @@ TEST(Budget, WidePagesAreForAJobThatTrimsOftenAndLeavesLittlePinned) {
   EXPECT_FALSE(wants_after(milliseconds(20), 4 * kGiB, 0, seconds(1)));
 }
 
-TEST(Budget, OnlyStallsThatPersistAreContention) {
-  Budget budget(kTuning);
-  budget.note_stalls(500, 500);
-  budget.note_stalls(10'000, 1'000'000);
-  EXPECT_FALSE(budget.was_contended());
-  budget.note_stalls(20'000, 1'050'000);
-  budget.note_stalls(20'000, 1'100'000);
-  EXPECT_TRUE(budget.was_contended());
+TEST(Budget, ContendedThreadsMayAddThreeQuartersOfWhatIsLiveAfterATrim) {
+  const Allowance allowance(kTuning);
+  Budget budget(kTuning, allowance);
+  budget.note_live(9 * kGiB);
   budget.restart(4 * kGiB, 0);
-  EXPECT_FALSE(budget.was_contended());
   EXPECT_EQ(budget.contended_ceiling(), 7 * kGiB);
+}
+
+TEST(Contention, IsOnlyStallsThatPersist) {
+  Contention contention(kTuning);
+  contention.note_stalls(500, 500);
+  contention.note_stalls(10'000, 1'000'000);
+  EXPECT_FALSE(contention.was_seen());
+  contention.note_stalls(20'000, 1'050'000);
+  contention.note_stalls(20'000, 1'100'000);
+  EXPECT_TRUE(contention.was_seen());
+  contention.forget();
+  EXPECT_FALSE(contention.was_seen());
 }
 
 }  // namespace
