@@ -120,6 +120,8 @@ std::span<const Tapped> tapped_functions() {
       tap<"cuStreamBeginCaptureToGraph", begin_capture, cu::Graph, void*, void*, size_t, int>(),
       tap<"cuStreamBeginCaptureToGraph_ptsz", begin_capture, cu::Graph, void*, void*, size_t,
           int>(),
+      tap<"cuStreamBeginRecaptureToGraph", begin_capture, int, cu::Graph, void*, void*>(),
+      tap<"cuStreamBeginRecaptureToGraph_ptsz", begin_capture, int, cu::Graph, void*, void*>(),
       tap<"cuStreamEndCapture", end_capture, cu::Graph*>(),
       tap<"cuStreamEndCapture_ptsz", end_capture, cu::Graph*>(),
 

@@ -378,6 +378,16 @@ TEST_F(Tap, ACaptureOnAStreamThatThePoolCannotAskIsKnown) {
   EXPECT_FALSE(pool_sees_a_capture());
 }
 
+TEST_F(Tap, ACaptureIntoAnEarlierGraphIsKnown) {
+  start("watch");
+  cu::Graph graph = nullptr;
+  call("cuStreamBeginRecaptureToGraph", cu::kPerThreadStream, cu::kRelaxedMode, graph, nullptr,
+       nullptr);
+  EXPECT_TRUE(pool_sees_a_capture());
+  call("cuStreamEndCapture", cu::kPerThreadStream, &graph);
+  EXPECT_FALSE(pool_sees_a_capture());
+}
+
 TEST_F(Tap, ACaptureThatFailsOrLosesItsStreamIsOver) {
   start("watch");
   EXPECT_NE(attempt("cuStreamBeginCapture_v2", cu::Stream{}, cu::kGlobalMode), cu::kSuccess);

@@ -148,6 +148,11 @@ SIM_API cuStreamBeginCapture_v2_ptsz(cu::Stream stream, cu::CaptureMode mode) {
   return own("cuStreamBeginCapture_v2", per_thread(stream), mode);
 }
 
+SIM_API cuStreamBeginRecaptureToGraph(cu::Stream stream, cu::CaptureMode mode, cu::Graph /*graph*/,
+                                      void* /*callback*/, void* /*data*/) {
+  return own("cuStreamBeginCapture_v2", stream, mode);
+}
+
 SIM_API cuStreamEndCapture_ptsz(cu::Stream stream, cu::Graph* graph) {
   return own("cuStreamEndCapture", per_thread(stream), graph);
 }
