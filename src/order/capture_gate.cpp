@@ -6,6 +6,7 @@
 namespace millpond::core {
 
 CaptureGate::~CaptureGate() {
+  announced_anywhere_ -= announced_;
   for (const auto& [id, probe] : probes_) device_.destroy_stream(probe);
 }
 
@@ -19,6 +20,7 @@ bool CaptureGate::is_open() {
 void CaptureGate::announce_end() {
   if (announced_ == 0) fail(MILLPOND_INVALID_ARGUMENT, "no capture has been announced");
   --announced_;
+  --announced_anywhere_;
 }
 
 void CaptureGate::watch_capture(StreamHandle stream, std::uint64_t id) {

@@ -1,5 +1,6 @@
 #pragma once
 
+#include <atomic>
 #include <map>
 #include <memory>
 #include <vector>
@@ -27,9 +28,16 @@ class CaptureGate {
   /// Whether a registered or just named stream can take an event or a wait that is in no graph.
   bool may_touch(StreamHandle stream) { return device_.capture_of(stream).state == Capture::kNone; }
   [[nodiscard]] bool has_announced_capture() const { return announced_ > 0; }
+  /// On any device, since a stream can join the capture of another GPU's.
+  static bool is_any_capture_announced() {
+    return announced_anywhere_.load(std::memory_order_acquire) > 0;
+  }
 
   /// Closes the gate. The capture may begin once `wait_for_passes` has returned.
-  void announce_begin() { ++announced_; }
+  void announce_begin() {
+    ++announced_;
+    ++announced_anywhere_;
+  }
   [[nodiscard]] bool has_passes_out() const { return !passes_.is_empty(); }
   void wait_for_passes() WITHOUT_LOCK { passes_.wait(); }
   void announce_end();
@@ -44,6 +52,8 @@ class CaptureGate {
  private:
   void drop_ended_probes();
   void join(StreamHandle waiter, StreamHandle target);
+
+  static inline std::atomic<int> announced_anywhere_ = 0;
 
   StreamBackend& device_;
   int announced_ = 0;

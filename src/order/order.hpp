@@ -37,7 +37,7 @@ class Order {
   bool is_capturing(const Stream& stream) {
     // Nobody can capture the legacy stream.
     if (stream.handle() == StreamHandle::kLegacy) return false;
-    if (stream.announces_captures() && !gate_.has_announced_capture()) return false;
+    if (stream.announces_captures() && !CaptureGate::is_any_capture_announced()) return false;
     return !gate_.may_touch(stream.handle());
   }
 

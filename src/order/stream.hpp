@@ -26,7 +26,7 @@ class Stream {
   /// It is the calling thread.
   [[nodiscard]] bool is_host() const { return is_host_; }
 
-  /// The gate hears of every capture that it begins or joins, before that starts.
+  /// Every capture that it begins or joins is announced first.
   [[nodiscard]] bool announces_captures() const { return announces_captures_; }
   /// Its work may wait for the host or for another process.
   [[nodiscard]] bool may_stall() const { return may_stall_; }

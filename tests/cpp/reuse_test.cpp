@@ -1,4 +1,5 @@
 // When freed memory gets a new owner. The fixture fails a test in which any access races.
+#include "device/dry/dry_device.hpp"
 #include "support/simulation.hpp"
 
 namespace millpond::test {
@@ -243,10 +244,13 @@ TEST_F(Reuse, AStreamThatAnnouncesItsCapturesIsAskedOnlyDuringOne) {
     return sim::calls() - before;
   };
   EXPECT_EQ(calls_for_a_pair(), 0);
-  pool->announce_capture(true);
-  EXPECT_GT(calls_for_a_pair(), 0);
-  pool->announce_capture(false);
-  EXPECT_EQ(calls_for_a_pair(), 0);
+  Pool other_device(make_dry_device({}), {});
+  for (Pool* origin : {pool.get(), &other_device}) {
+    origin->announce_capture(true);
+    EXPECT_GT(calls_for_a_pair(), 0);
+    origin->announce_capture(false);
+    EXPECT_EQ(calls_for_a_pair(), 0);
+  }
 }
 
 TEST_F(Reuse, ABarrierHoldsUpUnnamedStreamsEvenThoseMadeAfterIt) {
