@@ -107,8 +107,9 @@ def test_a_recording_has_streams_times_stacks_and_what_was_live_before(device, t
 
 
 @pytest.mark.parametrize("registered_first", ["torch", QUOTED])
-def test_a_replay_predicts_what_two_libraries_held(tmp_path, registered_first):
-    """Larger blocks would use up the time for stitching, and a replay has another clock."""
+@pytest.mark.parametrize(("size_bits", "error"), [(25, 0), (26, 0.1)])
+def test_a_replay_predicts_what_two_libraries_held(tmp_path, registered_first, size_bits, error):
+    """The larger blocks use up the time for stitching, and a replay has another clock."""
     path = tmp_path / "r.csv"
     source = f"""
         import millpond, random
@@ -119,7 +120,8 @@ def test_a_replay_predicts_what_two_libraries_held(tmp_path, registered_first):
         with millpond.record({str(path)!r}):
             for step in range(20000):
                 library = "torch" if step % 3 else {QUOTED!r}
-                blocks.append(_native.allocate(-1, int(2 ** chooser.uniform(8, 25)), 1, library))
+                size = int(2 ** chooser.uniform(8, {size_bits}))
+                blocks.append(_native.allocate(-1, size, 1, library))
                 if len(blocks) > 300:
                     _native.free(blocks.pop(chooser.randrange(300)))
         print(millpond.stats("cpu").peak_live_bytes, millpond.stats("cpu").peak_held_bytes)
@@ -127,7 +129,8 @@ def test_a_replay_predicts_what_two_libraries_held(tmp_path, registered_first):
     live, held = map(int, program(source).stdout.split())
     assert {row["library"] for row in rows_of(path) if row["op"] == "alloc"} == {"torch", QUOTED}
     result = replayed(path, "--device", "cpu")
-    assert (result["peak_live_bytes"], result["peak_held_bytes"]) == (live, held)
+    assert result["peak_live_bytes"] == live
+    assert abs(result["peak_held_bytes"] - held) <= error * held
 
 
 def test_a_killed_process_leaves_all_that_it_did(tmp_path):
