@@ -141,3 +141,13 @@ def test_long_work_shows_progress_on_standard_error(tmp_path, capsys, monkeypatc
     output, errors = capsys.readouterr()
     assert errors == "t.csv: 0 lines (100%)\n"
     assert "It fits in 1.00 GiB" in output
+
+
+@pytest.mark.parametrize("verb", ["replay", "view"])
+def test_the_recordings_of_a_launchers_processes_are_pointed_out(tmp_path, capsys, verb):
+    for name in ("job[1].csv", "job[1].123.csv", "job[1].old.csv", "job1.45.csv"):
+        (tmp_path / name).write_text(CLEAN)
+    assert main([verb, str(tmp_path / "job[1].csv")]) == 0
+    assert capsys.readouterr().err.endswith(f" recorded {tmp_path / 'job[1].123.csv'}\n")
+    assert main([verb, str(tmp_path / "job[1].123.csv")]) == 0
+    assert not capsys.readouterr().err

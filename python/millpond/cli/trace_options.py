@@ -1,6 +1,8 @@
 """The arguments that name a trace."""
 
 import argparse
+import glob
+import sys
 from pathlib import Path
 
 from ..base import devices
@@ -18,7 +20,19 @@ def add_to(parser: argparse.ArgumentParser) -> None:
 
 
 def trace_of(options: argparse.Namespace) -> Trace:
+    _mention_other_processes(options.trace)
     name = options.device
     if name is None:
         return Trace(options.trace)
     return Trace(options.trace, devices.parse(f"cuda:{name}" if name.isdecimal() else name))
+
+
+def _mention_other_processes(trace: Path) -> None:
+    """Under a launcher or a shell script, the file that the user named may be empty."""
+    found = trace.parent.glob(f"{glob.escape(trace.stem)}.*{glob.escape(trace.suffix)}")
+    if others := sorted(
+        str(file)
+        for file in found
+        if file.name.removeprefix(f"{trace.stem}.").removesuffix(trace.suffix).isdecimal()
+    ):
+        print(f"millpond: other processes may have recorded {', '.join(others)}", file=sys.stderr)
