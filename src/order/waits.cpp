@@ -79,7 +79,10 @@ HostWait Waits::prepare(std::span<const Point> points) {
 void Waits::finish(HostWait& wait) {
   wait.keeps_events_.reset();
   if (!wait.is_over_) return;
-  for (const auto& [stream, tick] : wait.owed_) stream->timeline_.note_reached(tick);
+  for (const auto& [stream, tick] : wait.owed_) {
+    // An event that has taken the tick meanwhile also stands for work that came after the wait.
+    if (!stream->timeline_.is_recorded(tick)) stream->timeline_.note_reached(tick);
+  }
 }
 
 Precedence Waits::precedence_after(std::span<const Point> targets) {

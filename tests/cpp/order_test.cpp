@@ -104,6 +104,26 @@ TEST_F(OrderTest, FencesCoverAStreamThatHasEnded) {
   EXPECT_EQ(fences.done(), epoch);
 }
 
+TEST(OldDriver, AWaitForTheContextDoesNotVouchForWorkThatWasQueuedAfterIt) {
+  sim::reset({.driver_version = 12040});
+  const Cuda& cuda = simulated();
+  cuda.enter();
+  const cu::Driver driver(MILLPOND_SIM_PATH);
+  const std::unique_ptr<Device> device = make_cuda_device(driver, 0);
+  Order order(*device);
+  const StreamRef borrowed = order.identify(cuda.stream());
+  const Point owed = StreamRegistry::ask(borrowed);
+  HostWait wait = order.waits().prepare({&owed, 1});
+  wait.block(*device);
+
+  device->sleep(borrowed->handle(), 1);
+  const Point later = order.streams().mark_now(borrowed);
+  Waits::finish(wait);
+  EXPECT_FALSE(order.streams().has_reached(later));
+  cuda.synchronize(borrowed->handle());
+  EXPECT_TRUE(order.streams().has_reached(later));
+}
+
 TEST(RetireQueue, ItemsComeDueInOrder) {
   RetireQueue<char> queue;
   for (const char item : {'a', 'b', 'c'}) queue.push(item - 'a' + 1, item);
