@@ -64,7 +64,7 @@ StreamRef StreamRegistry::remove(StreamHandle handle) {
   }
   if (--found->second->registrations_ > 0 || handle == StreamHandle::kLegacy) return nullptr;
   StreamRef stream = found->second;
-  const bool has_final_event = stream->timeline_.is_recorded(mark(stream).tick);
+  const bool has_final_event = record_unless_capturing(ask(stream));
   registered_.erase(found);
   gate_.forget_stream(handle);
   stream->kind_ = has_final_event ? Stream::kEnded : Stream::kBorrowed;
@@ -132,6 +132,18 @@ void StreamRegistry::cover(const StreamRef& stream) {
 }
 
 bool StreamRegistry::try_to_record(const Point& point) noexcept {
+  // Any stream may be about to begin or join that capture, and a record must not race with this.
+  if (gate_.has_announced_capture()) return point.stream->timeline_.is_recorded(point.tick);
+  return record_unless_capturing(point);
+}
+
+void StreamRegistry::record_before_capture() {
+  for (const auto& [handle, stream] : registered_) {
+    if (owes_event(*stream)) record_unless_capturing(ask(stream));
+  }
+}
+
+bool StreamRegistry::record_unless_capturing(const Point& point) noexcept {
   Stream& stream = *point.stream;
   if (stream.timeline_.is_recorded(point.tick)) return true;
   if (!stream.is_registered()) return false;

@@ -47,7 +47,10 @@ class StreamRegistry {
   void cover(const StreamRef& stream);
   static bool owes_event(const Stream& stream) { return stream.timeline_.owes(); }
   /// Records what a registered stream owes, if it can now, and says whether the point is recorded.
+  /// While a capture is announced it records nothing.
   bool try_to_record(const Point& point) noexcept;
+  /// Records what they all owe, also beside an earlier capture.
+  void record_before_capture();
   bool has_reached(const Point& point) {
     return try_to_record(point) && point.stream->timeline_.has_reached(point.tick);
   }
@@ -72,6 +75,7 @@ class StreamRegistry {
 
  private:
   StreamRef make(StreamHandle handle);
+  bool record_unless_capturing(const Point& point) noexcept;
   bool remove_unnamed(StreamHandle handle);
   void start_draining(const StreamRef& stream);
   void drop_drained();

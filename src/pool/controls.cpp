@@ -47,6 +47,7 @@ void Pool::announce_capture(bool beginning) {
   private_pools_.collect();
   parking_.collect();
   order_.fences().fence();  // The last chance to mark the work so far.
+  order_.streams().record_before_capture();
   gate.announce_begin();
   if (gate.has_passes_out()) lock_.call_unlocked(MayBlock::kYes, [&] { gate.wait_for_passes(); });
 }

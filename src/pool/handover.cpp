@@ -108,7 +108,10 @@ void Handover::order_after(const StreamRef& consumer, Block* block, Streams writ
   }
   if (consumer->is_host()) {
     std::vector<Point> points;
-    for (const StreamRef& writer : writers) points.push_back(order_.streams().mark(writer));
+    StreamRegistry& streams = order_.streams();
+    for (const StreamRef& writer : writers) {
+      points.push_back(writer->is_registered() ? streams.mark_now(writer) : streams.mark(writer));
+    }
     return host_follows(points);
   }
   drop_after_host_wait(writers);

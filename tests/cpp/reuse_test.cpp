@@ -253,6 +253,38 @@ TEST_F(Reuse, AStreamThatAnnouncesItsCapturesIsAskedOnlyDuringOne) {
   }
 }
 
+TEST_F(Reuse, NoEventRacesWithTheBeginningOfAnAnnouncedCapture) {
+  const std::array streams{registered_stream(), registered_stream(), registered_stream()};
+  const auto churn = [&] {
+    for (const Bytes size : {32 * kMiB, 64 * kMiB}) {
+      const Address block = written(size, streams[0]).begin;
+      pool->record_stream(block, streams[1]);
+      pool->free(block);
+    }
+  };
+  churn();
+  pool->announce_capture(true);
+  const std::uint64_t before = sim::calls("cuEventRecord");
+  churn();
+  EXPECT_EQ(sim::calls("cuEventRecord"), before);
+  pool->announce_capture(false);
+  pool->trim();
+  EXPECT_EQ(held(), 0);
+}
+
+TEST_F(Reuse, AHandOverDuringTheSecondOfTwoCapturesFollowsTheWorkBeforeIt) {
+  const std::array streams{registered_stream(), registered_stream()};
+  pool->announce_capture(true);
+  pool->free(written(kMiB, streams[0]).begin);
+  const Owned block{{pool->allocate(kMiB, streams[0], 0), kMiB}, sim::new_owner()};
+  pool->announce_capture(true);
+  cuda.begin_capture(streams[0]);
+  pool->handover().lend_from(block.begin, {}, streams[1]);
+  block.use_on(streams[1]);
+  EXPECT_NE(cuda.end_capture(streams[0]), nullptr);
+  for (int capture = 0; capture < 2; ++capture) pool->announce_capture(false);
+}
+
 TEST_F(Reuse, ABarrierHoldsUpUnnamedStreamsEvenThoseMadeAfterIt) {
   for (const bool is_made_first : {true, false}) {
     restart();
