@@ -73,6 +73,8 @@ class StreamBackend {
   /// Never reused, unlike the handle. The stream must not be capturing.
   virtual std::uint64_t stream_id(StreamHandle stream) = 0;
   virtual Capture capture_of(StreamHandle stream) = 0;
+  /// Unlike that, it is safe while another thread begins or ends the capture.
+  virtual Capture::State capture_state(StreamHandle stream) { return capture_of(stream).state; }
 
   virtual EventHandle create_event() = 0;
   virtual void destroy_event(EventHandle event) noexcept = 0;

@@ -26,7 +26,7 @@ class CaptureGate {
   Pass pass() { return is_open() ? passes_.begin() : nullptr; }
   bool is_open();
   /// Whether a registered or just named stream can take an event or a wait that is in no graph.
-  bool may_touch(StreamHandle stream) { return device_.capture_of(stream).state == Capture::kNone; }
+  bool may_touch(StreamHandle stream) { return device_.capture_state(stream) == Capture::kNone; }
   [[nodiscard]] bool has_announced_capture() const { return announced_ > 0; }
   /// On any device, since a stream can join the capture of another GPU's.
   static bool is_any_capture_announced() {

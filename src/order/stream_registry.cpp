@@ -132,7 +132,7 @@ void StreamRegistry::cover(const StreamRef& stream) {
 }
 
 bool StreamRegistry::try_to_record(const Point& point) noexcept {
-  // Any stream may be about to begin or join that capture, and a record must not race with this.
+  // Any stream may be about to begin or join that capture. PyTorch too puts its events off.
   if (gate_.has_announced_capture()) return point.stream->timeline_.is_recorded(point.tick);
   return record_unless_capturing(point);
 }

@@ -44,7 +44,7 @@ void Timeline::record(StreamHandle stream) {
 }
 
 bool Timeline::record_unless_capturing(StreamHandle stream) {
-  const auto is_free = [&] { return device_.capture_of(stream).state == Capture::kNone; };
+  const auto is_free = [&] { return device_.capture_state(stream) == Capture::kNone; };
   return is_free() && append([&](EventHandle event) {
            device_.record(event, stream);
            return is_free();  // Querying an event that was captured would ruin the capture.

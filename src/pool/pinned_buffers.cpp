@@ -62,7 +62,7 @@ bool PinnedBuffers::record_stream(Address address, Pool& pool, StreamHandle stre
   guard.unlock();
 
   Device& device = pool.device();
-  if (stream != StreamHandle::kLegacy && device.capture_of(stream).state == Capture::kActive) {
+  if (stream != StreamHandle::kLegacy && device.capture_state(stream) == Capture::kActive) {
     const auto let_go = [](void* kept) { delete static_cast<PinnedPool::Buffer*>(kept); };
     auto kept = std::make_unique<PinnedPool::Buffer>(memory);
     device.on_graph_death(stream, let_go, kept.get());

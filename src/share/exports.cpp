@@ -23,7 +23,7 @@ std::optional<StreamHandle> own_stream_of(Pool& pool, Address address) {
   const StreamHandle stream = block->stream != nullptr
                                   ? StreamHandle{reinterpret_cast<std::uintptr_t>(block->stream)}
                                   : StreamHandle::kLegacy;
-  if (!pool.is_registered(stream) || pool.device().capture_of(stream).state != Capture::kNone)
+  if (!pool.is_registered(stream) || pool.device().capture_state(stream) != Capture::kNone)
     return {};
   return stream;
 }
@@ -92,7 +92,7 @@ std::optional<SharedEvent> Exports::take_event(int device, Port& port) {
 SendNote Exports::mark_writes(const Export& memory, StreamHandle stream, Sent& sent) {
   Pool& pool = Process::get().pool(memory.device);
   Port& port = pool.device().port();
-  if (pool.device().capture_of(stream).state != Capture::kNone) {
+  if (pool.device().capture_state(stream) != Capture::kNone) {
     fail(MILLPOND_UNSUPPORTED, "a tensor cannot be shared while its stream is capturing");
   }
   const BlockingScope blocking;  // A stream whose queue is full blocks whoever adds to it.

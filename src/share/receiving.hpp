@@ -25,7 +25,7 @@ inline void order_after_writes(Pool& pool, Counters& counters, std::span<const S
                                StreamHandle consumer) {
   for (const Signal& write : writes) {
     if (counters.progress_of(write) != Counters::kPending) continue;
-    if (pool.device().capture_of(consumer).state != Capture::kNone) {
+    if (pool.device().capture_state(consumer) != Capture::kNone) {
       fail(MILLPOND_UNSUPPORTED, "a capture cannot wait for the writes of another process");
     }
     if (pool.is_registered(consumer)) pool.note_may_stall(consumer);

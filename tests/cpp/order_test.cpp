@@ -72,6 +72,7 @@ TEST_F(OrderTest, ATickOnACapturingStreamStaysOwedUntilTheCaptureEnds) {
   const Point point = order.streams().mark(stream);
   EXPECT_FALSE(order.streams().try_to_record(point));
   EXPECT_FALSE(order.gate().pass());
+  EXPECT_EQ(sim::calls("cuStreamGetCaptureInfo_v2"), 0) << "the capture may be another thread's";
   EXPECT_NE(cuda.end_capture(stream->handle()), nullptr);
   EXPECT_TRUE(order.streams().try_to_record(point));
   EXPECT_FALSE(order.streams().has_reached(point));

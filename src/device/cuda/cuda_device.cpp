@@ -214,15 +214,17 @@ class CudaDevice final : public Device {
     driver_.check(ask(driver_.cuStreamGetId, stream, &id), "cuStreamGetId");
     return id;
   }
-  Capture capture_of(StreamHandle stream) override {
+  Capture::State capture_state(StreamHandle stream) override {
     cu::CaptureStatus status = cu::kNotCapturing;
     const cu::Result result = ask(driver_.cuStreamIsCapturing, stream, &status);
-    if (result == cu::kCaptureImplicit || status == cu::kCaptureRuined) {
-      return {Capture::kForbidden};
-    }
+    if (result == cu::kCaptureImplicit || status == cu::kCaptureRuined) return Capture::kForbidden;
     driver_.check(result, "cuStreamIsCapturing");
-    if (status == cu::kNotCapturing) return {};
-    Capture capture{Capture::kActive};
+    return status == cu::kNotCapturing ? Capture::kNone : Capture::kActive;
+  }
+  Capture capture_of(StreamHandle stream) override {
+    Capture capture{capture_state(stream)};
+    if (capture.state != Capture::kActive) return capture;
+    cu::CaptureStatus status = cu::kNotCapturing;
     const InContext scope(driver_, context());
     CHECKED(cuStreamGetCaptureInfo_v2, raw(stream), &status, &capture.id, nullptr, nullptr,
             nullptr);

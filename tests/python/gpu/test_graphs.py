@@ -203,4 +203,5 @@ def test_work_on_other_threads_does_not_ruin_a_capture():
     finally:
         stop.set()
         thread.join()
+        print(f"{len(rounds)} rounds; errors: {errors}")  # A failed capture would hide them.
     assert not errors
