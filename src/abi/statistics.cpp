@@ -66,10 +66,7 @@ millpond_status millpond_available(int device, uint64_t* bytes) {
 
 millpond_status millpond_get_stats(int device, millpond_stats* stats) {
   return guarded([&] {
-    if (device == MILLPOND_PINNED) {
-      PinnedBuffers::get().collect();
-      return fill(stats, Process::pinned().stats());
-    }
+    if (device == MILLPOND_PINNED) return fill(stats, collected_pinned_pool().stats());
     millpond_stats found = pool_of(device).stats();
     found.shared_bytes = Sender::shared_bytes(device);
     fill(stats, found);
@@ -82,8 +79,9 @@ millpond_status millpond_get_library_stats(int device, millpond_library library,
 }
 
 millpond_status millpond_reset_peaks(int device) {
-  if (device == MILLPOND_PINNED) return guarded([] { Process::pinned().reset_peaks(); });
-  return with_ledger(device, [](Ledger& ledger) { ledger.reset_peaks(); });
+  if (device != MILLPOND_PINNED)
+    return with_ledger(device, [](Ledger& ledger) { ledger.reset_peaks(); });
+  return guarded([] { collected_pinned_pool().reset_peaks(); });
 }
 
 millpond_status millpond_reset_library_peaks(int device, millpond_library library) {

@@ -10,17 +10,17 @@ namespace millpond::core {
 Address PinnedBuffers::allocate(Pool& pool, Bytes size) {
   size = block_size(size);
   if (has_freed_.load(std::memory_order_relaxed)) drop_finished(false);
+  {
+    const std::lock_guard guard(lock_);
+    if (spare_ && spare_.mapped().size == size)
+      return live_.insert(std::move(spare_)).position->first;
+    spare_ = {};
+  }
   PinnedPool::Buffer memory = Process::pinned().take_registered(size);
   if (!memory) memory = take_slowly(pool, size);
   const auto address = reinterpret_cast<Address>(memory.get());
   const std::lock_guard guard(lock_);
-  if (spare_) {
-    spare_.key() = address;
-    spare_.mapped() = {std::move(memory), size};
-    live_.insert(std::move(spare_));
-  } else {
-    live_.emplace(address, Live{std::move(memory), size});
-  }
+  live_.emplace(address, Live{std::move(memory), size});
   return address;
 }
 
@@ -82,10 +82,13 @@ bool PinnedBuffers::free(Address address) {
   std::unique_lock guard(lock_);
   auto removed = live_.extract(address);
   if (!removed) return false;
-  Live buffer = std::move(removed.mapped());
-  std::swap(spare_, removed);
+  Live& buffer = removed.mapped();
+  if (buffer.users.empty()) {
+    // A graph holds the other references.
+    if (buffer.memory.use_count() == 1) std::swap(spare_, removed);
+    return true;
+  }
   guard.unlock();
-  if (buffer.users.empty()) return true;
   Freed freed{std::move(buffer.memory)};
   for (const HeldStream& user : buffer.users) freed.marks.push_back(Handover::mark(user));
   const std::lock_guard again(lock_);
@@ -94,7 +97,10 @@ bool PinnedBuffers::free(Address address) {
   return true;
 }
 
-bool PinnedBuffers::collect() { return drop_finished(true); }
+bool PinnedBuffers::collect() {
+  if (const std::lock_guard guard(lock_); spare_) spare_ = {};
+  return drop_finished(true);
+}
 
 bool PinnedBuffers::drop_finished(bool checks_all) {
   // Asking a stream may let go of an interpreter's lock, so no lock is held meanwhile.

@@ -39,10 +39,17 @@ class PinnedBuffers {
 
   SpinLock lock_;
   std::map<Address, Live> live_;
-  decltype(live_)::node_type spare_;     ///< Saves the next buffer a call of malloc.
+  /// The last buffer that was freed with no user. A request of its size takes it under one lock.
+  decltype(live_)::node_type spare_;
   std::list<Freed> freed_;               ///< The oldest first.
   std::atomic<bool> has_freed_ = false;  ///< A hint, for reading without the lock.
   int being_checked_ = 0;                ///< Threads that have taken some of those out.
 };
+
+/// The pinned pool, once it has every freed buffer that no stream uses.
+inline PinnedPool& collected_pinned_pool() {
+  PinnedBuffers::get().collect();
+  return Process::pinned();
+}
 
 }  // namespace millpond::core

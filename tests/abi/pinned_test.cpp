@@ -5,6 +5,7 @@
 #include <random>
 #include <thread>
 
+#include "millpond/pause.h"
 #include "tapped.hpp"
 
 namespace millpond {
@@ -47,6 +48,25 @@ TEST_F(Pinned, ABufferIsReusedOnlyAfterItsStreamsOnEveryGpu) {
   EXPECT_EQ(take(20 * kMiB), buffer);
 }
 
+TEST_F(Pinned, TheLastFreedBufferIsIdleForEveryPurpose) {
+  check(millpond_set_limit(MILLPOND_PINNED, 32 * kMiB));
+  void* buffer = take(32 * kMiB);
+  give(buffer);
+  EXPECT_REFUSED(millpond_pinned_free(buffer), MILLPOND_INVALID_ARGUMENT, "not a live pinned");
+  EXPECT_EQ(take(32 * kMiB), buffer);
+  give(buffer);
+  check(millpond_reset_peaks(MILLPOND_PINNED));
+  EXPECT_EQ(pinned().peak_live_bytes, 0U);
+  give(take(30 * kMiB));
+  EXPECT_EQ(pinned().live_bytes, 0U);
+
+  const Stream stream(0);
+  const Buffer weights(16 * kMiB, stream);
+  give(take(32 * kMiB));
+  EXPECT_EQ(millpond_pause(nullptr, 0, 0), MILLPOND_OK);
+  check(millpond_resume(nullptr, 0));
+}
+
 TEST_F(Pinned, AStreamThatIsOnlyBorrowedAndHasEndedIsStillWaitedFor) {
   void* buffer = take(20 * kMiB);
   enter(0);
@@ -68,6 +88,9 @@ TEST_F(Pinned, AGraphKeepsItsBuffersAndGrowingDoesNotRuinItsCapture) {
   void* buffer = take(40 * kMiB);
   record(buffer, stream.handle());
   give(buffer);
+  void* next = take(40 * kMiB);
+  EXPECT_NE(next, buffer);
+  give(next);
   cu::Graph graph = nullptr;
   call("cuStreamEndCapture", stream.handle(), &graph);
   stream.synchronize();

@@ -206,6 +206,18 @@ def test_the_stream_sanitizer_hears_of_every_block(run):
     """)
 
 
+def test_a_cudnn_search_does_not_spill(run, probe):
+    source = """
+        probe.begin_cudnn_search()
+        with pytest.raises(torch.OutOfMemoryError):
+            block(128 * MIB)
+        torch.cuda.empty_cache()
+        tensor = block(128 * MIB)
+        assert millpond.stats(0).spilled_bytes > 0
+    """
+    run(probe, source, MILLPOND="limit=64MiB,spill=256MiB")
+
+
 def test_only_the_call_that_ends_a_cudnn_search_keeps_idle_memory(run, probe):
     source = """
         block(256 * MIB)
