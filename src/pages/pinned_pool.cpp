@@ -7,11 +7,14 @@ namespace millpond::core {
 namespace {
 
 /// `merged` is the idle memory that was too small for the request. Sizes are rising then, and some
-/// headroom lets them do so in few steps. Otherwise the next requests may well be of this size.
-Bytes large_segment_for(Bytes size, Bytes merged) {
+/// headroom lets them do so in few steps; more of it if this is the largest yet. Otherwise the next
+/// requests may well be of this size.
+Bytes large_segment_for(Bytes size, Bytes merged, bool is_largest_yet) {
   constexpr Bytes kHeadroomDivisor = 25;
-  if (merged > 0) return std::max(merged, size + size / kHeadroomDivisor);
-  return (kLargePage + size - 1) / size * size;
+  if (merged == 0) return (kLargePage + size - 1) / size * size;
+  const Bytes headroom =
+      size / kHeadroomDivisor + (is_largest_yet ? std::min(size, kLargePage) : 0);
+  return std::max(merged, size + headroom);
 }
 
 }  // namespace
@@ -68,7 +71,8 @@ PinnedPool::Buffer PinnedPool::grow_and_take_registered(Bytes size, Device& devi
       left = room();
     }
     if (left < least) return nullptr;
-    const Bytes wanted = is_large ? large_segment_for(size, merged) : least;
+    const Bytes wanted = is_large ? large_segment_for(size, merged, size > largest_) : least;
+    largest_ = std::max(largest_, size);
     const Range memory =
         host_memory::make(std::min(round_up(wanted, kSmallPage), round_down(left, kSmallPage)));
     was_refused_ = !device.pin_host_memory(memory);
@@ -113,6 +117,7 @@ void PinnedPool::add_segment(Range memory, Device* registrar, HoleSet& holes) {
 void PinnedPool::trim(Bytes kept) {
   const std::lock_guard alone(changes_);
   was_refused_ = false;
+  largest_ = 0;
   for (HoleSet* holes : {&unregistered_holes_, &large_holes_, &small_holes_})
     release_idle(*holes, kept);
 }

@@ -58,7 +58,9 @@ class PinnedPool {
   HoleSet small_holes_;
   HoleSet large_holes_;
   HoleSet unregistered_holes_;
-  bool was_refused_ = false;  ///< Since the last trim. Under `changes_`.
+  // These two are since the last trim, and under `changes_`.
+  bool was_refused_ = false;
+  Bytes largest_ = 0;  ///< Of the requests that it grew for.
   /// Of each segment. Null if the driver refused, and then its copies are slower.
   std::map<Address, Device*> registrars_;
   millpond_stats stats_{.limit = kUnlimited};

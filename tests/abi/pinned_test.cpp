@@ -108,7 +108,7 @@ TEST_F(Pinned, RisingSizesHoldLittleMoreThanTheLargestInFewSegments) {
     give(buffer);
   }
   EXPECT_LE(pinned().peak_held_bytes, 150 * kMiB);
-  EXPECT_LE(sim::calls("cuMemHostRegister_v2"), 10U);
+  EXPECT_LE(sim::calls("cuMemHostRegister_v2"), 4U);
   give(scalar);
   trim(MILLPOND_PINNED);
   EXPECT_EQ(pinned().held_bytes, 0U);
