@@ -1,23 +1,28 @@
 """Pausing, pinning and spilling on a GPU, beside torch_memory_saver and stock PyTorch."""
 
 import argparse
+import gc
 import importlib
+import itertools
 import statistics
 import sys
 import time
 import timeit
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
 
 import apart
+import pinned_sizes
 import torch
 import workloads
+from jobs import leave_only
 from report import Report
-from tables import LIVE
+from tables import LIVE, MIB
 
 import millpond
 
 GIB = 2**30
 PAUSED = 8 * GIB
+SMALL_CARD = 0.9 * LIVE["gpt2_varlen"]
 
 
 def seconds(action: Callable[[], object]) -> float:
@@ -104,37 +109,82 @@ def pinning(report: Report) -> None:
     report.table("A pinned tensor of 4 GiB", rows)
 
 
-def train(rooms: list[float | None]) -> list[tuple[float, float]]:
-    """After a first call, the time and the checksum under each limit in turn."""
+def changing_sizes(report: Report) -> None:
+    stock, ours = (apart.call(settings, pinned_sizes.play_all) for settings in ("off", ""))
+    rows = []
+    for case, outcome in ours.items():
+        live, both = outcome.peak_live, (stock[case], outcome)
+        report.expect(outcome.peak_resident <= 1.05 * live + 64 * MIB, f"resident: {case}")
+        rows.append(
+            {
+                "Buffers": case,
+                "Peak live, MiB": f"{live / MIB:,.0f}",
+                "Peak resident / live": " / ".join(f"{o.peak_resident / live:.2f}" for o in both),
+                "Seconds": " / ".join(f"{one.seconds:.2f}" for one in both),
+            }
+        )
+    report.table("Pinned buffers of changing size: PyTorch / millpond", rows)
+
+
+def train() -> tuple[float, float]:
+    """The time and the checksum."""
+    gc.collect()
+    start = time.perf_counter()
+    checksum = workloads.gpt2_varlen()
+    return time.perf_counter() - start, checksum
+
+
+def warm_up() -> None:
     millpond.install()
     workloads.gpt2_varlen()
-    results = []
-    for room in rooms:
-        millpond.set_limit(room and int(room), "cuda:0")
-        start = time.perf_counter()
-        checksum = workloads.gpt2_varlen()
-        results.append((time.perf_counter() - start, checksum))
-    return results
+
+
+def shrink_card() -> None:
+    gc.collect()
+    millpond.trim()
+    leave_only(SMALL_CARD - millpond.stats().held_bytes)
+
+
+def around_an_oversized_batch() -> tuple[float, float, float]:
+    """The seconds of the median step before it, its own, and those of the median step after it."""
+    gc.collect()
+    millpond.reset_peaks()
+    steps, starts, spilled = 40, [], []
+
+    def lengths() -> Iterator[int]:
+        for length in [768] * steps + [1024] + [768] * steps:
+            torch.cuda.synchronize()
+            starts.append(time.perf_counter())
+            spilled.append(millpond.stats().spilled_bytes)
+            yield length
+
+    workloads.train_gpt2(lengths())
+    if any(spilled[: steps + 1]) or millpond.stats().peak_live_bytes <= SMALL_CARD:
+        raise SystemExit("the ordinary batches must fit on the card, and the long one must not")
+    times = [end - start for start, end in itertools.pairwise(starts)]
+    return statistics.median(times[:steps]), times[steps], statistics.median(times[steps + 1 :])
 
 
 def spilling(report: Report) -> None:
-    ((stock, checksum),) = apart.call("off", train, [None])
-    before, spilled, after = apart.call(
-        "spill=8GiB", train, [None, 0.9 * LIVE["gpt2_varlen"], None]
-    )
-    report.expect(abs(spilled[1] - checksum) <= 1e-3 * abs(checksum), "the checksum with spilling")
-    report.expect(spilled[0] <= 2 * stock, "the time with spilling")
-    report.expect(after[0] <= 1.02 * before[0], "the time after spilling")
-    times = {
-        "PyTorch": stock,
-        "With room": before[0],
-        "In 0.9 x live": spilled[0],
-        "With room again": after[0],
-    }
+    with apart.start("off") as process:
+        process.submit(warm_up).result()
+        stock, checksum = process.submit(train).result()
+    with apart.start("spill=8GiB") as process:
+        process.submit(warm_up).result()
+        roomy, _ = process.submit(train).result()
+        process.submit(shrink_card).result()
+        tight, tight_checksum = process.submit(train).result()
+        before, oversized, after = process.submit(around_an_oversized_batch).result()
+    report.expect(abs(tight_checksum - checksum) <= 1e-3 * checksum, "the checksum with spilling")
+    report.expect(tight <= 2 * stock, "the time with spilling")
+    report.expect(after <= 1.02 * before, "the time after an oversized batch")
+    times = {"PyTorch": stock, "With room": roomy, "On a card of 0.9 x live": tight}
     report.table("gpt2_varlen, s", [{name: f"{one:.2f}" for name, one in times.items()}])
+    steps = {"Before": before, "The oversized batch": oversized, "After": after}
+    report.table("A step, ms", [{name: f"{one * 1e3:.1f}" for name, one in steps.items()}])
 
 
-PARTS = {part.__name__: part for part in (pausing, pinning, spilling)}
+PARTS = {part.__name__: part for part in (pausing, pinning, changing_sizes, spilling)}
 
 
 def main() -> int:

@@ -14,9 +14,7 @@ import timeit
 from collections.abc import Callable
 from pathlib import Path
 
-import apart
 import churn
-import pinned_sizes
 from report import Report, spread
 from scaling import add_table, step_times
 
@@ -107,24 +105,6 @@ def holes(report: Report, options: argparse.Namespace) -> None:
     report.table("A request that fits no hole, from Python on the dry device, ns", [row])
 
 
-def pinned(report: Report, options: argparse.Namespace) -> None:
-    driver, rows = built("millpond_sim") / "libmillpond_sim.so", []
-    for case in pinned_sizes.CASES:
-        stats = apart.call(f"driver={driver}", pinned_sizes.on_the_pool, case)
-        live, held = stats.peak_live_bytes, stats.peak_held_bytes
-        report.expect(held <= 1.05 * live + 64 * MIB, f"pinned: {case}")
-        rows.append(
-            {
-                "Buffers": case,
-                "Peak live, MiB": f"{live / MIB:,.0f}",
-                "Powers of two": f"{pinned_sizes.held_by_powers_of_two(case) / live:.2f}",
-                "millpond": f"{held / live:.2f}",
-                "Segments made": f"{stats.pages_mapped:,}",
-            }
-        )
-    report.table("Pinned memory: peak held / peak live", rows)
-
-
 def recording(report: Report, options: argparse.Namespace) -> None:
     def pair() -> float:
         def call() -> None:
@@ -193,7 +173,7 @@ def changing_sizes(report: Report, options: argparse.Namespace) -> None:
 
 PARTS = {
     part.__name__: part
-    for part in (changing_sizes, long_traces, traces, rules, recording, scaling, holes, pinned)
+    for part in (changing_sizes, long_traces, traces, rules, recording, scaling, holes)
 }
 
 
