@@ -51,8 +51,8 @@ test-cpp: dependencies
 
 test-python: dependencies
 	$(MAKE) package
-	$(PYTHON) -m pytest -q -n $(JOBS) --dist worksteal -m 'not (gpu and exclusive)'
-	$(PYTHON) -m pytest -q -m 'gpu and exclusive'
+	$(PYTHON) -m pytest -q -n $(JOBS) --dist worksteal -m 'not (gpu and exclusive or starts_jax)'
+	$(PYTHON) -m pytest -q -m 'gpu and exclusive or starts_jax'
 
 test-installs: dependencies
 	$(MAKE) package

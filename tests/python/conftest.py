@@ -1,6 +1,7 @@
 import gc
 import json
 import signal
+import sys
 
 import pytest
 
@@ -19,6 +20,24 @@ def pytest_collection_modifyitems(items):
     for item in items:
         if item.get_closest_marker("gpu") and not has_gpu:
             item.add_marker(pytest.mark.skip(reason="needs a GPU"))
+    items.sort(key=is_allowed_to_start_jax)
+
+
+def is_allowed_to_start_jax(item):
+    """Once started, XLA queries its streams every 5 s, which would ruin a later test's capture."""
+    return item.get_closest_marker("starts_jax") is not None
+
+
+def has_jax_started():
+    bridge = sys.modules.get("jax._src.xla_bridge")
+    return bridge is not None and bridge.backends_are_initialized()
+
+
+@pytest.fixture(autouse=True)
+def only_marked_tests_start_jax(request):
+    had_started = has_jax_started()
+    yield
+    assert has_jax_started() == had_started or is_allowed_to_start_jax(request.node)
 
 
 @pytest.fixture(params=["cpu", pytest.param("cuda:0", marks=pytest.mark.gpu)])

@@ -138,6 +138,7 @@ def test_an_unknown_library_is_refused():
         millpond.convert(np.ones(1), "os")
 
 
+@pytest.mark.starts_jax
 def test_arrays_from_jax_are_read_only_and_go_back(device):
     jax = pytest.importorskip("jax")
     source = jax.device_put(np.arange(64, dtype="float32"), jax.devices(device.split(":")[0])[0])
@@ -149,6 +150,7 @@ def test_arrays_from_jax_are_read_only_and_go_back(device):
         millpond.convert(millpond.empty(4, "float64", device=device), "jax")
 
 
+@pytest.mark.starts_jax
 @pytest.mark.parametrize("offset", [1, 2, 3])
 def test_a_view_that_is_misaligned_for_jax_is_refused_at_once(device, offset):
     pytest.importorskip("jax")
@@ -158,6 +160,7 @@ def test_a_view_that_is_misaligned_for_jax_is_refused_at_once(device, offset):
     assert (millpond.convert(view, "jax", copy=True) + 1).tolist() == (view + 1).tolist()
 
 
+@pytest.mark.starts_jax
 def test_jax_computes_on_a_transposed_view_and_refuses_gaps_at_once(device):
     pytest.importorskip("jax")
     whole = torch.arange(64.0, device=device).reshape(8, 8)

@@ -21,6 +21,7 @@ def libraries():
     return importlib.import_module("support.each_library").LIBRARIES
 
 
+@pytest.mark.starts_jax
 @pytest.mark.parametrize("route", ["convert", "own call"])
 @pytest.mark.parametrize(("producer", "consumer"), list(itertools.permutations(NAMES, 2)))
 def test_an_array_dropped_while_another_library_reads_it(libraries, producer, consumer, route):
