@@ -16,7 +16,7 @@ import torch
 import workloads
 from jobs import leave_only
 from report import Report
-from tables import LIVE, MIB
+from tables import ATOMICS_TOLERANCE, LIVE, MIB
 
 import millpond
 
@@ -175,7 +175,8 @@ def spilling(report: Report) -> None:
         process.submit(shrink_card).result()
         tight, tight_checksum = process.submit(train).result()
         before, oversized, after = process.submit(around_an_oversized_batch).result()
-    report.expect(abs(tight_checksum - checksum) <= 1e-3 * checksum, "the checksum with spilling")
+    agrees = abs(tight_checksum - checksum) <= ATOMICS_TOLERANCE * abs(checksum)
+    report.expect(agrees, "the checksum with spilling")
     report.expect(tight <= 2 * stock, "the time with spilling")
     report.expect(after <= 1.02 * before, "the time after an oversized batch")
     times = {"PyTorch": stock, "With room": roomy, "On a card of 0.9 x live": tight}
