@@ -68,7 +68,7 @@ millpond_interrupt_check millpond_set_interrupt_check(millpond_interrupt_check c
   return std::exchange(interrupt_check, check);
 }
 
-int millpond_driver_was_started() { return Process::get().has_driver(); }
+int millpond_driver_was_started() { return Gpus::get().has_driver(); }
 
 millpond_status millpond_cuda_driver_version(int* version) {
   return guarded([&] {

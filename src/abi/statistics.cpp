@@ -56,7 +56,7 @@ millpond_status millpond_trim_to(int device, uint64_t bytes) {
   return guarded([&] {
     if (device != MILLPOND_PINNED) return pool_of(device).trim(bytes);
     PinnedBuffers::get().collect();
-    Process::get().trim_pinned(bytes);
+    Process::trim_pinned(bytes);
   });
 }
 

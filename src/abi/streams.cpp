@@ -104,11 +104,16 @@ millpond_status millpond_end_unkept_use(int device) {
 }
 
 millpond_status millpond_begin_capture(int device) {
-  return guarded([&] { pool_of(device).announce_capture(true); });
+  return guarded([&] {
+    Pool& pool = pool_of(device);
+    if (device >= 0) return Process::get().begin_gpu_capture();
+    pool.prepare_for_capture();
+    pool.gate().announce_begin();
+  });
 }
 
 millpond_status millpond_end_capture(int device) {
-  return undo(device, [](Pool& pool) { pool.announce_capture(false); });
+  return undo(device, [](Pool& pool) { pool.gate().announce_end(); });
 }
 
 }  // extern "C"

@@ -7,6 +7,7 @@
 #include <string>
 
 #include "base/error.hpp"
+#include "base/in_flight.hpp"
 #include "base/thread_safety.hpp"
 #include "base/units.hpp"
 
@@ -16,6 +17,10 @@ enum class PageHandle : std::uint64_t {};
 enum class EventHandle : std::uintptr_t {};
 /// On the host device, the legacy stream is the calling thread.
 enum class StreamHandle : std::uintptr_t { kLegacy = 1, kPerThread = 2 };
+
+/// From the capture gate: while it is out, no capture runs or begins. Calls that would ruin one, or
+/// wait for the whole device, ask for it. Never null there.
+using CapturePass = InFlight::Ticket;
 
 using HostFunction = void (*)(void* argument);
 
@@ -75,20 +80,27 @@ class StreamBackend {
   virtual Capture capture_of(StreamHandle stream) = 0;
   /// Unlike that, it is safe while another thread begins or ends the capture.
   virtual Capture::State capture_state(StreamHandle stream) { return capture_of(stream).state; }
+  /// Whether the stream can take an event or a wait that is in no graph.
+  bool may_touch(StreamHandle stream) { return capture_state(stream) == Capture::kNone; }
 
   virtual EventHandle create_event() = 0;
   virtual void destroy_event(EventHandle event) noexcept = 0;
   virtual void record(EventHandle event, StreamHandle stream) = 0;
-  /// Covers all work so far, that of unknown and destroyed streams too. Ruins any capture.
-  virtual void record_context(EventHandle event) = 0;
+  /// The same, but it orders no stream after another. An event on the legacy stream itself waits
+  /// for all blocking streams, and holds all of them up.
+  virtual void record_apart(EventHandle event, StreamHandle stream) { record(event, stream); }
+  /// Covers all work so far, that of unknown and destroyed streams too.
+  virtual void record_context(EventHandle event, const CapturePass& pass) = 0;
   virtual bool is_done(EventHandle event) = 0;
   virtual void wait(StreamHandle stream, EventHandle event) = 0;
 
   // Only a GPU has streams that are never named.
   /// The stream must not be capturing.
   virtual bool is_idle(StreamHandle /*stream*/) { fail(MILLPOND_UNSUPPORTED, "not a GPU"); }
-  /// Makes all later work wait, that of unknown and future streams too. Ruins any capture.
-  virtual void wait_in_context(EventHandle /*event*/) { fail(MILLPOND_UNSUPPORTED, "not a GPU"); }
+  /// Makes all later work wait, that of unknown and future streams too.
+  virtual void wait_in_context(EventHandle /*event*/, const CapturePass& /*pass*/) {
+    fail(MILLPOND_UNSUPPORTED, "not a GPU");
+  }
 };
 
 /// All that the pool asks of a device. Nothing here orders memory against work: the caller proves
@@ -98,11 +110,13 @@ class Device : public StreamBackend {
   virtual Port& port() = 0;
   /// Leaves this thread with a context of the device current, and keeps one that it has.
   virtual void enter() {}
+  /// False if no work can be running on it. Unlike most methods, this makes no context.
+  virtual bool has_context() { return true; }
   /// The clock that the policy goes by.
   virtual Time now() { return std::chrono::steady_clock::now().time_since_epoch(); }
   virtual Bytes free_memory() WITHOUT_LOCK = 0;
   /// Takes back what the driver's own pool caches for other libraries. May synchronise the device.
-  virtual void trim_drivers_pool() noexcept WITHOUT_LOCK {}
+  virtual void trim_drivers_pool(const CapturePass& /*pass*/) noexcept WITHOUT_LOCK {}
 
   /// Tries one page, once, to find a way of making pages that works. False if the card is too full
   /// to tell. It must succeed before the pool makes any.
@@ -151,8 +165,8 @@ class Device : public StreamBackend {
   /// Copies idle memory to the host, through an idle stream, and waits for that.
   virtual void read(StreamHandle stream, Address from, std::span<std::uint8_t> to) WITHOUT_LOCK = 0;
   virtual void synchronize(EventHandle event) WITHOUT_LOCK = 0;
-  /// Waits for all work so far, where there is no context-wide event. Ruins any capture.
-  virtual void synchronize_context() WITHOUT_LOCK {}
+  /// Waits for all work so far, where there is no context-wide event.
+  virtual void synchronize_context(const CapturePass& /*pass*/) WITHOUT_LOCK {}
 };
 
 }  // namespace millpond::core

@@ -7,16 +7,6 @@ namespace {
 
 using core::Process;
 
-struct Gpu {
-  std::atomic<cu::Context> primary = nullptr;
-  std::atomic<bool> has_lost_pool = false;
-};
-
-Gpu& gpu_at(int ordinal) {
-  static constinit std::array<Gpu, 62> gpus;
-  return gpus.at(ordinal);
-}
-
 bool serves_only(core::Pool& pool, core::Library library) {
   const millpond_stats stats = pool.stats();
   const core::Bytes its_own = pool.with_ledger(
@@ -40,36 +30,29 @@ Context current_context() {
 }
 
 cu::Context primary_context(int gpu) {
-  cu::Context context = gpu_at(gpu).primary;
-  if (context != nullptr) return context;
-  unsigned flags = 0;
-  int is_active = 0;
-  driver().check(driver().cuDevicePrimaryCtxGetState(gpu, &flags, &is_active),
-                 "cuDevicePrimaryCtxGetState");
-  if (is_active == 0) return nullptr;
-  driver().check(driver().cuDevicePrimaryCtxRetain(&context, gpu), "cuDevicePrimaryCtxRetain");
-  return gpu_at(gpu).primary = context;
+  driver();
+  return core::Gpus::get().primary_context(gpu);
 }
 
 core::Pool& pool_of(int gpu) {
-  if (gpu_at(gpu).has_lost_pool) {
+  core::Pool& pool = Process::get().pool(gpu);
+  if (pool.has_lost_context()) {
     core::fail(MILLPOND_DEVICE_ERROR, "cuda:", gpu, " was reset under the pool's live blocks");
   }
-  return Process::get().pool(gpu);
+  return pool;
 }
 
 core::Pool* existing_pool(int gpu) {
-  return gpu_at(gpu).has_lost_pool ? nullptr : Process::get().existing(gpu);
+  core::Pool* pool = Process::get().existing(gpu);
+  return pool != nullptr && !pool->has_lost_context() ? pool : nullptr;
 }
 
 void renew_pool(int gpu, core::Library except) {
+  core::Gpus::get().announce_reset(gpu);
   core::Pool* pool = existing_pool(gpu);
-  gpu_at(gpu).primary = nullptr;
   if (pool == nullptr) return;
-  gpu_at(gpu).has_lost_pool = true;
-  if (!serves_only(*pool, except)) return;
-  Process::get().replace_pool(gpu);
-  gpu_at(gpu).has_lost_pool = false;
+  pool->lose_context();
+  if (serves_only(*pool, except)) Process::get().replace_pool(gpu);
 }
 
 }  // namespace millpond::intercept

@@ -17,8 +17,7 @@ struct Context {
 
 /// Throws if the thread has none.
 Context current_context();
-/// Null if it is not active. The pool's events work only in this context, so the tap holds on to
-/// it as the pool does: only a reset ends it.
+/// Null if it is not active.
 cu::Context primary_context(int gpu);
 inline bool is_primary(const Context& context) {
   return context.handle == primary_context(context.gpu);

@@ -106,7 +106,7 @@ cu::Pointer take_on_stream(const Context& context, Bytes size, cu::Stream stream
 
 cu::Pointer take_for_any_stream(const Context& context, Bytes size) {
   Pool& pool = pool_of(context.gpu);
-  if (!exclude_captures()) return 0;
+  if (!pool.gate().is_open()) return 0;
   served().demand_idle_memory(pool);
   return pool.allocate_for_any_stream(size, native_library());
 }
@@ -133,7 +133,7 @@ std::optional<cu::Result> serve_with(cu::Pointer* pointer, Bytes size,
 
 /// During a capture this would be fatal to it. The pool still reuses the block only after all work.
 cu::Result synchronize_unless_capturing(cu::Context context) {
-  const core::InFlight::Ticket no_capture = exclude_captures();
+  const core::CapturePass no_capture = core::Gpus::get().gate().try_to_pass();
   if (!no_capture) return cu::kSuccess;
   const core::InContext scope(driver(), context);
   return driver().cuCtxSynchronize();

@@ -3,7 +3,7 @@
 #include <atomic>
 #include <memory>
 
-#include "pool/process.hpp"
+#include "gpus/gpus.hpp"
 
 namespace millpond::intercept {
 namespace {
@@ -26,13 +26,17 @@ bool serves_from_pool() { return chosen_mode == core::NativeMode::kPool && is_in
 
 void note_waiting(core::NativeMode mode) { chosen_mode = mode; }
 
-void note_proven() { is_proven = true; }
+void note_proven() {
+  is_proven = true;
+  core::Gpus::get().set_sight(core::Gpus::Sight::kTapped);
+}
 
 void note_failure(const std::string& reason) {
   const auto* const text = new std::string(reason);
   const std::string* none = nullptr;
   if (!failure.compare_exchange_strong(none, text)) delete text;
-  core::Process::get().fence_whole_contexts();
+  core::Gpus::get().set_sight(core::Gpus::Sight::kPartial);
+  core::Gpus::get().submissions().note_some_are_unseen();
 }
 
 }  // namespace millpond::intercept

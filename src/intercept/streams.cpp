@@ -51,15 +51,10 @@ class Announced {
 
   /// Returns once no call that would ruin the capture is under way.
   void add_capture(const Origin& origin, const Context& context) {
-    std::unique_lock guard(mutex_);
-    const auto [capture, is_new] = captures_.try_emplace(origin, Capture{context});
-    guard.unlock();
-    if (!is_new) return;
-    exclusions_.wait();
-    core::Pool& pool = pool_of(context.gpu);
-    pool.announce_capture(true);
-    guard.lock();
-    captures_.insert_or_assign(origin, Capture{context, &pool});
+    if (has_capture(origin)) return;
+    core::Process::get().begin_gpu_capture();
+    const std::lock_guard guard(mutex_);
+    if (!captures_.try_emplace(origin, context).second) core::Gpus::get().gate().announce_end();
   }
 
   bool has_capture(const Origin& origin) {
@@ -68,11 +63,8 @@ class Announced {
   }
 
   void remove_capture(const Origin& origin) {
-    std::unique_lock guard(mutex_);
-    const auto removed = captures_.extract(origin);
-    guard.unlock();
-    if (!removed || removed.mapped().pool == nullptr) return;
-    attempt([&] { removed.mapped().pool->announce_capture(false); });
+    const std::lock_guard guard(mutex_);
+    if (captures_.erase(origin) > 0) attempt([] { core::Gpus::get().gate().announce_end(); });
   }
 
   void remove_all_of(cu::Context context) {
@@ -80,29 +72,18 @@ class Announced {
     const auto captures = captures_;
     const auto streams = streams_;
     guard.unlock();
-    for (const auto& [origin, capture] : captures) {
-      if (capture.context.handle == context) remove_capture(origin);
+    for (const auto& [origin, its] : captures) {
+      if (its.handle == context) remove_capture(origin);
     }
     for (const auto& [stream, its] : streams) {
       if (its.handle == context) remove_stream(stream);
     }
   }
 
-  core::InFlight::Ticket exclude_captures() {
-    const std::lock_guard guard(mutex_);
-    return captures_.empty() ? exclusions_.begin() : nullptr;
-  }
-
  private:
-  struct Capture {
-    Context context;
-    core::Pool* pool = nullptr;  ///< Once it knows.
-  };
-
   std::mutex mutex_;
   std::map<cu::Stream, Context> streams_;
-  std::map<Origin, Capture> captures_;
-  core::InFlight exclusions_;
+  std::map<Origin, Context> captures_;
 };
 
 Announced& announced() { return core::of_this_process<Announced>(); }
@@ -163,7 +144,5 @@ bool is_capturing(cu::Stream stream) {
   return driver().cuStreamIsCapturing(stream, &status) == cu::kCaptureImplicit ||
          status != cu::kNotCapturing;
 }
-
-core::InFlight::Ticket exclude_captures() { return announced().exclude_captures(); }
 
 }  // namespace millpond::intercept

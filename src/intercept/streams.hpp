@@ -24,7 +24,4 @@ Context context_of(cu::Stream stream);
 /// use.
 bool is_capturing(cu::Stream stream);
 
-/// Null while any stream of the process is capturing. No capture begins while a ticket is out.
-core::InFlight::Ticket exclude_captures();
-
 }  // namespace millpond::intercept

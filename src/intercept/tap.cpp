@@ -267,7 +267,9 @@ void put_in_place(const core::Settings& settings) {
 void install_tap() {
   const core::Settings settings = core::Process::get().settings();
   if (!settings.enabled) return;
-  if (settings.native == core::NativeMode::kOff) return core::Process::get().fence_whole_contexts();
+  if (settings.native == core::NativeMode::kOff) {
+    return core::Gpus::get().set_sight(core::Gpus::Sight::kPartial);
+  }
   static std::once_flag once;
   std::call_once(once, [&] {
     core::Process::get().set_outside_source(describe_outside);

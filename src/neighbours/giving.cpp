@@ -19,7 +19,7 @@ Bytes lowest_target(const Pool& pool, Bytes keep) {
 void wait_for_captures(Pool& pool) {
   const auto deadline = std::chrono::steady_clock::now() + kLongestCapture;
   poll_until([&] {
-    if (pool.may_synchronize()) return true;
+    if (pool.gate().try_to_pass()) return true;
     if (std::chrono::steady_clock::now() < deadline) return false;
     fail(MILLPOND_DEVICE_ERROR, "it is capturing a graph, or its GPU has failed");
   });

@@ -81,7 +81,8 @@ std::vector<Point> Fences::unreached() const {
 
 bool Fences::barrier(std::span<const Point> points) {
   const auto is_recorded = [&](const Point& point) { return streams_.try_to_record(point); };
-  if (!std::ranges::all_of(points, is_recorded) || !gate_.is_open()) return false;
+  const CaptureGate::Pass pass = gate_.pass();
+  if (!pass || !std::ranges::all_of(points, is_recorded)) return false;
   for (const Point& point : points) {
     std::erase_if(barrier_points_, [&](const Point& earlier) {
       return earlier.stream == point.stream && earlier.tick <= point.tick;
@@ -92,7 +93,7 @@ bool Fences::barrier(std::span<const Point> points) {
   if (!is_quiet()) {
     for (const auto& [handle, stream] : streams_.registered()) meet_barriers(*stream);
     const bool has_others = streams_.unnamed_count() > 0 || streams_.has_unregistered_users();
-    if (has_others && device_.traits().has_context_event) catch_up_context();
+    if (has_others && device_.traits().has_context_event) meet_barriers_in_context(pass);
   }
   for (const auto& [stream, tick] : points) stream->ordered_ = std::max(stream->ordered_, tick);
   return true;
@@ -114,14 +115,17 @@ void Fences::meet_barriers(Stream& stream) {
 }
 
 bool Fences::catch_up_context() {
-  Stream& context = *streams_.context();
-  if (is_caught_up(context) || is_quiet()) return true;
-  if (!gate_.is_open()) return false;
+  if (is_caught_up(*streams_.context()) || is_quiet()) return true;
+  const CaptureGate::Pass pass = gate_.pass();
+  if (pass) meet_barriers_in_context(pass);
+  return pass != nullptr;
+}
+
+void Fences::meet_barriers_in_context(const CapturePass& pass) {
   for (const auto& [other, tick] : barrier_points_) {
-    device_.wait_in_context(other->timeline_.event_for(tick));
+    device_.wait_in_context(other->timeline_.event_for(tick), pass);
   }
-  context.barriers_met_ = barriers_;
-  return true;
+  streams_.context()->barriers_met_ = barriers_;
 }
 
 void Fences::check_invariants() const {

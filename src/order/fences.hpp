@@ -81,6 +81,7 @@ class Fences {
 
   [[nodiscard]] std::span<const Point> newest() const;
   void meet_barriers(Stream& stream);
+  void meet_barriers_in_context(const CapturePass& pass);
   void drop_reached(std::vector<Point>& points);
 
   StreamBackend& device_;

@@ -9,7 +9,7 @@ namespace millpond::core {
 /// StreamBackend, so none of them can block.
 class Order {
  public:
-  explicit Order(StreamBackend& device) : device_(device) {}
+  Order(StreamBackend& device, Gpus& gpus) : device_(device), gpus_(gpus) {}
 
   CaptureGate& gate() { return gate_; }
   StreamRegistry& streams() { return streams_; }
@@ -37,8 +37,8 @@ class Order {
   bool is_capturing(const Stream& stream) {
     // Nobody can capture the legacy stream.
     if (stream.handle() == StreamHandle::kLegacy) return false;
-    if (stream.announces_captures() && !CaptureGate::is_any_capture_announced()) return false;
-    return !gate_.may_touch(stream.handle());
+    if (stream.announces_captures() && !gate_.has_announced_capture()) return false;
+    return !device_.may_touch(stream.handle());
   }
 
   void check_invariants() const {
@@ -48,9 +48,10 @@ class Order {
 
  private:
   StreamBackend& device_;
+  Gpus& gpus_;
+  CaptureGate& gate_ = gpus_.gate();
   EventPool events_{device_};
-  CaptureGate gate_{device_};
-  StreamRegistry streams_{device_, events_, gate_};
+  StreamRegistry streams_{device_, events_, gpus_};
   Fences fences_{device_, streams_, gate_};
   Waits waits_{device_, events_, streams_, gate_};
 };

@@ -17,8 +17,8 @@ std::uint64_t id_during(const Capture& capture, StreamHandle handle) {
 
 }  // namespace
 
-StreamRegistry::StreamRegistry(StreamBackend& device, EventPool& events, CaptureGate& gate)
-    : device_(device), events_(events), gate_(gate), context_(make(StreamHandle{})) {
+StreamRegistry::StreamRegistry(StreamBackend& device, EventPool& events, Gpus& gpus)
+    : device_(device), events_(events), gpus_(gpus), context_(make(StreamHandle{})) {
   const StreamRef legacy = make(StreamHandle::kLegacy);
   legacy->is_host_ = device.traits().legacy_is_host;
   add(legacy);
@@ -35,7 +35,8 @@ void StreamRegistry::add(const StreamRef& stream) {
   }
   stream->kind_ = Stream::kRegistered;
   ++stream->registrations_;
-  if (registered_.emplace(stream->handle_, stream).second) gate_.watch_stream(stream->handle_);
+  if (registered_.emplace(stream->handle_, stream).second)
+    gate_.watch_stream(device_, stream->handle_);
 }
 
 void StreamRegistry::add_unnamed(StreamHandle handle) {
@@ -51,8 +52,10 @@ bool StreamRegistry::remove_unnamed(StreamHandle handle) {
 
 bool StreamRegistry::is_the_rest_idle() {
   const auto is_idle = [&](StreamHandle stream) { return device_.is_idle(stream); };
-  return !has_unregistered_users() && gate_.is_open() &&
-         has_reached({context_, unregistered_work_}) && std::ranges::all_of(unnamed_, is_idle);
+  if (has_unregistered_users()) return false;
+  const CaptureGate::Pass pass = gate_.pass();
+  return pass && has_reached({context_, unregistered_work_}) &&
+         std::ranges::all_of(unnamed_, is_idle);
 }
 
 StreamRef StreamRegistry::remove(StreamHandle handle) {
@@ -66,7 +69,7 @@ StreamRef StreamRegistry::remove(StreamHandle handle) {
   StreamRef stream = found->second;
   const bool has_final_event = record_unless_capturing(ask(stream));
   registered_.erase(found);
-  gate_.forget_stream(handle);
+  gate_.forget_stream(device_, handle);
   stream->kind_ = has_final_event ? Stream::kEnded : Stream::kBorrowed;
   if (!has_final_event) note_unregistered_work();
   start_draining(stream);
@@ -94,7 +97,7 @@ StreamRef StreamRegistry::resolve(StreamHandle handle, const Capture& capture) {
     sweep_borrowed_at_ = next_sweep(borrowed_.size());
   }
   const bool is_capture = capture.state != Capture::kNone;
-  if (capture.state == Capture::kActive) gate_.watch_capture(handle, capture.id);
+  if (capture.state == Capture::kActive) gate_.watch_capture(device_, handle, capture.id);
   const std::uint64_t id = is_capture ? id_during(capture, handle) : device_.stream_id(handle);
   auto& known = borrowed_[id];
   StreamRef stream = known.lock();
@@ -160,7 +163,7 @@ void StreamRegistry::record_by_context(std::span<const Point> points) {
   for (const Point& point : points) {
     if (try_to_record(point) || !device_.traits().has_context_event) continue;
     if (!pass && !(pass = gate_.pass())) return;
-    point.stream->timeline_.record_context();
+    point.stream->timeline_.record_context(pass);
     start_draining(point.stream);
   }
 }

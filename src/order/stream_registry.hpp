@@ -5,7 +5,7 @@
 #include <span>
 #include <unordered_map>
 
-#include "order/capture_gate.hpp"
+#include "gpus/gpus.hpp"
 #include "order/stream.hpp"
 
 namespace millpond::core {
@@ -13,7 +13,10 @@ namespace millpond::core {
 /// The streams of one device, and the events that mark points in their work.
 class StreamRegistry {
  public:
-  StreamRegistry(StreamBackend& device, EventPool& events, CaptureGate& gate);
+  StreamRegistry(StreamBackend& device, EventPool& events, Gpus& gpus);
+  ~StreamRegistry() { gate_.forget_device(device_); }
+  StreamRegistry(const StreamRegistry&) = delete;
+  StreamRegistry& operator=(const StreamRegistry&) = delete;
 
   /// Promises that the stream's handle stays valid until a matching `remove`. Calls nest.
   void add(const StreamRef& stream);
@@ -34,7 +37,7 @@ class StreamRegistry {
   /// The stream that `handle` names right now. `capture` is its capture state.
   StreamRef resolve(StreamHandle handle, const Capture& capture);
   /// Whether the device has only ever had its legacy stream.
-  [[nodiscard]] bool has_only_one() const { return has_only_one_; }
+  [[nodiscard]] bool has_only_one() const { return has_only_one_ && !has_unregistered_users(); }
   void note_may_stall(StreamHandle handle);
 
   /// A point after the stream's work so far, with no event yet.
@@ -69,7 +72,9 @@ class StreamRegistry {
   void note_unregistered_work() { unregistered_work_ = ask(context_).tick; }
   /// While work may go to streams that cannot be registered, every `mark_all` does.
   void count_unregistered_user(bool arriving);
-  [[nodiscard]] bool has_unregistered_users() const { return unregistered_users_ > 0; }
+  [[nodiscard]] bool has_unregistered_users() const {
+    return unregistered_users_ > 0 || gpus_.sight() == Gpus::Sight::kPartial;
+  }
 
   void check_invariants() const;
 
@@ -82,7 +87,8 @@ class StreamRegistry {
 
   StreamBackend& device_;
   EventPool& events_;
-  CaptureGate& gate_;
+  Gpus& gpus_;
+  CaptureGate& gate_ = gpus_.gate();
   std::uint64_t last_serial_ = 0;
   std::map<StreamHandle, StreamRef> registered_;
   std::set<StreamHandle> unnamed_;

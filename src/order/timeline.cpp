@@ -51,9 +51,9 @@ bool Timeline::record_unless_capturing(StreamHandle stream) {
          });
 }
 
-void Timeline::record_context() {
+void Timeline::record_context(const CapturePass& pass) {
   append([&](EventHandle event) {
-    device_.record_context(event);
+    device_.record_context(event, pass);
     return true;
   });
 }

@@ -33,7 +33,7 @@ class Timeline {
   /// The same on a stream that another thread may be capturing; false if it is.
   bool record_unless_capturing(StreamHandle stream);
   /// Records the next tick as a context-wide event.
-  void record_context();
+  void record_context(const CapturePass& pass);
 
   /// Whether the work before `tick` is complete.
   bool has_reached(Tick tick) { return tick <= reached_ || (is_recorded(tick) && poll(tick)); }

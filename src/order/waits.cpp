@@ -5,7 +5,7 @@
 namespace millpond::core {
 
 void HostWait::block(Device& device) {
-  if (const CaptureGate::Pass pass = std::move(pass_)) device.synchronize_context();
+  if (const CaptureGate::Pass pass = std::move(pass_)) device.synchronize_context(pass);
   for (const EventHandle event : events_) {
     if (interrupt_check != nullptr) poll_until([&] { return device.is_done(event); });
     device.synchronize(event);
@@ -25,14 +25,14 @@ EventHandle Waits::scratch_event() {
 void Waits::order_named(Stream& waiter, Stream& target) {
   device_.record(scratch_event(), target.handle_);
   device_.wait(waiter.handle_, scratch_event());
-  if (waiter.handle_ == StreamHandle::kLegacy || gate_.may_touch(waiter.handle_)) {
+  if (waiter.handle_ == StreamHandle::kLegacy || device_.may_touch(waiter.handle_)) {
     waiter.precedence_.follow(target.serial_, target.precedence_);
   }
 }
 
 void Waits::order(Stream& waiter, Stream& target) {
   if (const auto event = event_after(target)) device_.wait(waiter.handle_, *event);
-  if (target.is_registered() && gate_.may_touch(target.handle_)) {
+  if (target.is_registered() && device_.may_touch(target.handle_)) {
     waiter.precedence_.follow(target.serial_, target.precedence_);
   }
 }
@@ -40,18 +40,20 @@ void Waits::order(Stream& waiter, Stream& target) {
 bool Waits::can_follow(const Stream& target) {
   // Announcing a capture fences the registered streams, so their last events are late enough.
   if (target.is_registered()) {
-    return gate_.has_announced_capture() || gate_.may_touch(target.handle_);
+    return gate_.has_announced_capture() || device_.may_touch(target.handle_);
   }
   return !target.is_borrowed() || target.is_capture_ || gate_.is_open();
 }
 
 std::optional<EventHandle> Waits::event_after(Stream& target) {
-  if (target.is_registered() && gate_.may_touch(target.handle_)) {
+  if (target.is_registered() && device_.may_touch(target.handle_)) {
     device_.record(scratch_event(), target.handle_);
-    if (gate_.may_touch(target.handle_)) return scratch_;
-  } else if (target.is_borrowed() && !needs_host(target) && gate_.is_open()) {
-    device_.record_context(scratch_event());
-    return scratch_;
+    if (device_.may_touch(target.handle_)) return scratch_;
+  } else if (target.is_borrowed() && !needs_host(target)) {
+    if (const CaptureGate::Pass pass = gate_.pass()) {
+      device_.record_context(scratch_event(), pass);
+      return scratch_;
+    }
   }
   const Tick last = target.timeline_.pin_latest();
   if (target.timeline_.has_reached(last)) return {};

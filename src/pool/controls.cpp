@@ -40,25 +40,18 @@ void Pool::count_unregistered_user(bool arriving) {
   order_.streams().count_unregistered_user(arriving);
 }
 
-void Pool::announce_capture(bool beginning) {
+void Pool::prepare_for_capture() {
+  if (has_lost_context_ || !device_->has_context()) return;
   const Locked locked(lock_);
-  CaptureGate& gate = order_.gate();
-  if (!beginning) return gate.announce_end();
   private_pools_.collect();
   parking_.collect();
-  order_.fences().fence();  // The last chance to mark the work so far.
+  order_.fences().fence();
   order_.streams().record_before_capture();
-  gate.announce_begin();
-  if (gate.has_passes_out()) lock_.call_unlocked(MayBlock::kYes, [&] { gate.wait_for_passes(); });
 }
 
-bool Pool::may_synchronize() noexcept {
-  const Locked locked(lock_);
-  try {
-    return order_.gate().is_open();
-  } catch (const Error&) {
-    return false;
-  }
+void Pool::lose_context() {
+  has_lost_context_ = true;
+  gate().forget_device(*device_);
 }
 
 HeapId Pool::open_private(const millpond_segment_source* source) {

@@ -30,7 +30,7 @@ void Handover::wait(StreamHandle waiter, StreamHandle target) {
 
 void Handover::synchronize(StreamHandle target) {
   const Locked locked(lock_);
-  if (target != StreamHandle::kLegacy && !order_.gate().may_touch(target)) {
+  if (target != StreamHandle::kLegacy && !device_.may_touch(target)) {
     fail(MILLPOND_INVALID_ARGUMENT, "the host cannot wait for a stream that is being captured");
   }
   const Point point = order_.streams().mark_now(order_.identify(target));
@@ -71,7 +71,7 @@ void Handover::note_left_library(Block& block) {
   const Stream& own = *block.lane->stream();
   const bool is_captured =
       block.lane->heap().kind() == Heap::kPrivate &&
-      (own.is_capture() || (own.is_registered() && !order_.gate().may_touch(own.handle())));
+      (own.is_capture() || (own.is_registered() && !device_.may_touch(own.handle())));
   if (!is_captured) block.reuse = std::max(block.reuse, Block::kAfterOtherStreams);
 }
 
@@ -100,7 +100,7 @@ void Handover::drop_after_host_wait(Streams& writers) {
 void Handover::order_after(const StreamRef& consumer, Block* block, Streams writers, bool must) {
   std::erase_if(writers, [&](const StreamRef& one) { return one == consumer || one->is_host(); });
   // A capture cannot wait for work outside it. Whoever launches the graph orders that.
-  if (!writers.empty() && !order_.gate().may_touch(consumer->handle())) writers.clear();
+  if (!writers.empty() && !device_.may_touch(consumer->handle())) writers.clear();
   if (must) require_no_capture_on(writers);
   if (block != nullptr) {
     note_left_library(*block);
@@ -167,7 +167,7 @@ void Handover::after_writers(Address address, std::span<const HeldStream> writer
   if (block != nullptr) note_left_library(*block);
   drop_after_host_wait(streams);
   for (const StreamRef& stream : streams) {
-    if (stream->is_registered() ? !order_.gate().may_touch(stream->handle())
+    if (stream->is_registered() ? !device_.may_touch(stream->handle())
                                 : stream->is_borrowed() && !order_.gate().is_open()) {
       fail(MILLPOND_UNSUPPORTED, "an array cannot be shared while its stream may be capturing");
     }

@@ -68,7 +68,7 @@ Address Pool::allocate_checked(Allocation allocation) {
   {
     const Locked locked(lock_);
     const StreamRef stream = order_.visit(allocation.stream.value_or(StreamHandle::kLegacy), {});
-    allocation.is_guarded = order_.gate().may_touch(stream->handle());
+    allocation.is_guarded = device_->may_touch(stream->handle());
     if (allocation.is_guarded) {
       parking_.collect();
       if (allocation.stream) checker_->poison(stream, allocation.library);

@@ -4,12 +4,12 @@
 namespace millpond::core {
 namespace {
 
-void wait_for_all_work(Device& device) {
-  if (!device.traits().has_context_event) return device.synchronize_context();
+void wait_for_all_work(Device& device, const CapturePass& pass) {
+  if (!device.traits().has_context_event) return device.synchronize_context(pass);
   const EventHandle event = device.create_event();
   const auto destroy = [&](const EventHandle* done) { device.destroy_event(*done); };
   const std::unique_ptr<const EventHandle, decltype(destroy)> until_done(&event, destroy);
-  device.record_context(event);
+  device.record_context(event, pass);
   device.synchronize(event);
 }
 
@@ -18,15 +18,14 @@ void wait_for_all_work(Device& device) {
 CaptureGate::Pass Pool::exclude_captures() {
   CaptureGate::Pass pass = order_.gate().pass();
   if (pass) return pass;
-  fail(MILLPOND_UNSUPPORTED, "a graph is being captured on ", device_label(surroundings_.device),
-       ": pause or resume before that, or after");
+  fail(MILLPOND_UNSUPPORTED, "a graph is being captured: pause or resume before that, or after");
 }
 
 void Pool::synchronize() {
+  if (has_lost_context_ || !device_->has_context()) return;
   const Locked locked(lock_);
-  if (pages_.page_count() == 0) return;  // It may have no context.
   const CaptureGate::Pass pass = exclude_captures();
-  lock_.call_unlocked(MayBlock::kYes, [&] { wait_for_all_work(*device_); });
+  lock_.call_unlocked(MayBlock::kYes, [&] { wait_for_all_work(*device_, pass); });
 }
 
 std::set<HeapId> Pool::heaps_with(std::span<const Tag> tags) {

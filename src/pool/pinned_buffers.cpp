@@ -29,11 +29,12 @@ PinnedPool::Buffer PinnedBuffers::take_slowly(Pool& pool, Bytes size) {
   const BlockingScope blocking;
   PinnedPool& pinned = Process::pinned();
   const auto grow = [&] {
-    return pinned.grow_and_take_registered(size, pool.device(), Process::get().may_synchronize());
+    const CaptureGate::Pass pass = pool.gate().try_to_pass();
+    return pinned.grow_and_take_registered(size, pool.device(), pass != nullptr);
   };
   collect();
   PinnedPool::Buffer memory = grow();
-  if (!memory && Process::get().may_synchronize()) {
+  if (!memory && pool.gate().try_to_pass()) {
     poll_until([&] { return !collect() || (memory = pinned.take_registered(size)); });
     if (!memory) memory = grow();
   }

@@ -13,7 +13,7 @@ Pool::Pool(std::unique_ptr<Device> device, const Settings& settings, Surrounding
       source_(std::make_shared<DevicePages>(*device_, DevicePages::kPaged, !settings.segments,
                                             tuning_)),
       notes_sites_(settings.checks),
-      order_(*device_),
+      order_(*device_, *surroundings_.gpus),
       heaps_(
           pages_, source_,
           std::make_shared<DevicePages>(*device_, DevicePages::kLone, !settings.segments, tuning_),

@@ -52,9 +52,12 @@ class Pool {
   bool is_registered(StreamHandle stream) WITHOUT_LOCK;
   void note_may_stall(StreamHandle stream) WITHOUT_LOCK;
   void count_unregistered_user(bool arriving) WITHOUT_LOCK;
-  void announce_capture(bool beginning) WITHOUT_LOCK;
-  /// False while a capture is known, or cannot be ruled out.
-  bool may_synchronize() noexcept WITHOUT_LOCK;
+  /// Marks the work so far, since no event is recorded during a capture.
+  void prepare_for_capture() WITHOUT_LOCK;
+  CaptureGate& gate() NOT_ANALYSED { return order_.gate(); }
+  /// The device's context is about to be reset, which ends the pool's streams and events.
+  void lose_context() WITHOUT_LOCK;
+  [[nodiscard]] bool has_lost_context() const { return has_lost_context_; }
 
   HeapId open_private(const millpond_segment_source* source) WITHOUT_LOCK;
   void set_private_flags(HeapId pool, unsigned flags) WITHOUT_LOCK;
@@ -168,6 +171,7 @@ class Pool {
   std::atomic<bool> notes_sites_;  ///< For the checker, or a recorder that wants stacks.
   std::atomic<bool> has_own_pages_ = false;
   std::atomic<bool> has_spilled_ = false;
+  std::atomic<bool> has_lost_context_ = false;
   std::mutex inspector_;
   std::mutex transferring_;  ///< One pause or resume at a time.
   std::atomic<std::uint64_t> pauses_ = 0;

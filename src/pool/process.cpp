@@ -21,6 +21,7 @@ void apply_limit(Pool& pool, std::optional<Limit> limit) {
 }  // namespace
 
 Process::Process() {
+  Gpus::get();
   fork_generation();  // So that a fork takes the descriptors' lock after ours, as a recorder does.
   pthread_atfork([] { get().mutex_.lock(); }, [] { get().mutex_.unlock(); },
                  [] {
@@ -50,7 +51,7 @@ void Process::forget_parents_pools() {
   const Sites* parents_sites = std::exchange(sites_, new Sites);
   sites_->set_hook(parents_sites->hook());
   parents_objects_.insert(parents_objects_.end(), {parents_sites, std::exchange(recorder_, {})});
-  inherited_driver_ = driver_ != nullptr;
+  Gpus::get().forget_parents_state();
 }
 
 Settings Process::settings() {
@@ -68,22 +69,7 @@ void Process::change_settings(const std::function<void(Settings&)>& change) {
   settings_ = changed;
 }
 
-const cu::Driver& Process::driver() {
-  const std::string path = settings().driver;
-  const std::lock_guard guard(mutex_);
-  if (inherited_driver_) {
-    fail(MILLPOND_FORKED,
-         "CUDA cannot be used in this process: it is a fork of one that had started CUDA. Start "
-         "workers with the 'spawn' method, or fork before the first use of the GPU");
-  }
-  if (driver_ == nullptr) driver_ = new cu::Driver(path);
-  return *driver_;
-}
-
-bool Process::has_driver() {
-  const std::lock_guard guard(mutex_);
-  return driver_ != nullptr;
-}
+const cu::Driver& Process::driver() { return Gpus::get().start_driver(settings().driver); }
 
 std::unique_ptr<Device> Process::make_device(int device) {
   if (device == MILLPOND_HOST) return make_host_device();
@@ -94,6 +80,8 @@ std::unique_ptr<Device> Process::make_device(int device) {
 
 Surroundings Process::surroundings_of(int device) {
   return {.device = device,
+          .gpus = device >= 0 ? std::shared_ptr<Gpus>(std::shared_ptr<void>(), &Gpus::get())
+                              : std::make_shared<Gpus>(),
           .all_streams_may_stall = [this] { return all_streams_may_stall_.load(); },
           .name_of = [this](Library library) { return name_of(library); },
           .begin_appeal = [device] { return begin_appeal(device); },
@@ -159,7 +147,6 @@ void Process::replace_pool(int device) {
     made->set_library_limit(library, old.library_limit(library));
   }
   const std::scoped_lock guard(peers_mutex_, mutex_);
-  if (fences_whole_contexts_) made->count_unregistered_user(true);
   std::erase(allocating_gpus_, device);
   old.set_recorder(nullptr);
   made->set_recorder(recorder_);
@@ -174,7 +161,6 @@ Pool& Process::make_pool(int device) {
     apply_limit(*made, settings_->limit);
     made->set_recorder(recorder_);
   }
-  if (device >= 0 && fences_whole_contexts_) made->count_unregistered_user(true);
   pools_[slot_of(device)] = made.get();
   in_use_ |= std::uint64_t{1} << slot_of(device);
   return *made.release();
@@ -197,24 +183,17 @@ void Process::set_every_limit(std::optional<Limit> limit) {
   });
 }
 
-void Process::fence_whole_contexts() {
-  {
-    const std::lock_guard guard(mutex_);
-    if (std::exchange(fences_whole_contexts_, true)) return;
-  }
-  // A pool that is made meanwhile counts twice, which changes nothing.
+void Process::begin_gpu_capture() const {
   any_pool([](int device, Pool& pool) {
-    if (device >= 0) pool.count_unregistered_user(true);
+    if (device >= 0) pool.prepare_for_capture();
     return false;
   });
+  Gpus::get().gate().announce_begin();
 }
 
-bool Process::may_synchronize() const {
-  return !any_pool([](int device, Pool& pool) { return device >= 0 && !pool.may_synchronize(); });
-}
-
-void Process::trim_pinned(Bytes kept) const {
-  if (!may_synchronize()) return;
+void Process::trim_pinned(Bytes kept) {
+  const CaptureGate::Pass pass = Gpus::get().gate().try_to_pass();
+  if (!pass) return;
   const BlockingScope blocking;
   pinned().trim(kept);
 }

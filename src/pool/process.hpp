@@ -45,7 +45,6 @@ class Process {
   /// For those that no pool keeps a copy of. If `change` throws, nothing has changed.
   void change_settings(const std::function<void(Settings&)>& change);
   const cu::Driver& driver();
-  bool has_driver();
 
   Pool& pool(int device) {
     Pool* pool = existing(device);
@@ -74,12 +73,10 @@ class Process {
   /// Puts an empty pool with the same limits in the place of the device's, which is abandoned.
   void replace_pool(int device);
   void set_every_limit(std::optional<Limit> limit);
-  /// False while a capture is known on any GPU, or cannot be ruled out.
-  [[nodiscard]] bool may_synchronize() const;
+  /// Announces a capture to the GPUs' gate. A stream of any GPU may join it.
+  void begin_gpu_capture() const;
   /// Gives back the pinned pool's idle memory, down to `kept` bytes. Not during a capture.
-  void trim_pinned(Bytes kept) const;
-  /// As with fence=context, on every GPU, because nothing tells the pools of all streams.
-  void fence_whole_contexts();
+  static void trim_pinned(Bytes kept);
   void note_all_streams_may_stall() { all_streams_may_stall_ = true; }
 
   Library library_named(const std::string& name);
@@ -139,14 +136,11 @@ class Process {
 
   std::mutex mutex_;
   std::optional<Settings> settings_;
-  const cu::Driver* driver_ = nullptr;
   std::array<std::string, MILLPOND_MAX_LIBRARIES> library_names_{"millpond"};
   std::vector<std::pair<millpond_release_hook, void*>> release_hooks_;
   Recorder* recorder_ = nullptr;
   std::vector<const void*> parents_objects_;  ///< Kept only for leak checkers.
-  bool fences_whole_contexts_ = false;
   bool inherited_blocks_ = false;
-  bool inherited_driver_ = false;
 };
 
 }  // namespace millpond::core

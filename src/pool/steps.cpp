@@ -304,7 +304,7 @@ Bytes SlowPath::ask_for_room() {
 void SlowPath::ask_others(bool is_device_full) {
   if (CaptureGate::Pass pass = is_device_full ? parts_.order.gate().pass() : nullptr) {
     parts_.lock.call_unlocked(MayBlock::kYes, [&] {
-      parts_.device.trim_drivers_pool();
+      parts_.device.trim_drivers_pool(pass);
       pass.reset();
     });
   }

@@ -4,6 +4,7 @@
 #include <string>
 
 #include "device/cuda/nvml.hpp"
+#include "gpus/gpus.hpp"
 #include "heap/lanes.hpp"
 
 namespace millpond::core {
@@ -16,6 +17,7 @@ struct Surroundings {
   using Appeal = std::function<bool(Bytes growth)>;
 
   int device = 0;
+  std::shared_ptr<Gpus> gpus = std::make_shared<Gpus>();
   /// Whether any stream may be waiting for another process.
   std::function<bool()> all_streams_may_stall = [] { return false; };
   NameOf name_of = [](Library) { return "a library"; };

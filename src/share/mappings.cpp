@@ -129,7 +129,8 @@ void Mappings::unmap_recalled() {
     std::erase_if(window.pages, [&](const auto& entry) {
       if (!entry.second.is_recalled || entry.second.uses > 0) return false;
       // Closing a segment may synchronise the device, which ruins a capture.
-      if (window.is_segment && !window.pool->may_synchronize()) {
+      const CapturePass pass = window.is_segment ? window.pool->gate().try_to_pass() : nullptr;
+      if (window.is_segment && !pass) {
         may_unmap_ = true;
         return false;
       }

@@ -390,9 +390,8 @@ void Peer::unmap_recalled(const std::vector<Link::Recall>& recalls) {
 bool Peer::try_to_retire() {
   const std::lock_guard turn(turn_mutex_);
   // Leaving the counters may synchronise the device, which ruins a capture.
-  if (!mappings_.is_empty() || !std::ranges::all_of(pools_, std::mem_fn(&Pool::may_synchronize))) {
-    return false;
-  }
+  const auto sees_no_capture = [](Pool* pool) { return pool->gate().try_to_pass() != nullptr; };
+  if (!mappings_.is_empty() || !std::ranges::all_of(pools_, sees_no_capture)) return false;
   auto& peers = of_this_process<Peers>();
   const std::lock_guard guard(peers.mutex);
   return users_ == 0 && peers.by_name.erase(name_) == 1;

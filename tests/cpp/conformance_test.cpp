@@ -4,7 +4,7 @@
 #include <thread>
 
 #include "device/marker.hpp"
-#include "order/capture_gate.hpp"
+#include "gpus/capture_gate.hpp"
 #include "support/simulation.hpp"
 
 // NOLINTNEXTLINE(bugprone-reserved-identifier)
@@ -50,6 +50,7 @@ class Conformance : public testing::TestWithParam<bool> {
   StreamHandle stream{};
   StreamHandle other{};
   EventHandle event{};
+  CaptureGate gate;
 };
 
 TEST_P(Conformance, AnEventOutlivesItsStream) {
@@ -94,7 +95,7 @@ TEST_P(Conformance, AWaitIsForTheRecordAtTheTimeOfTheCall) {
 TEST_P(Conformance, AContextEventCoversADestroyedStream) {
   keep_busy(stream);
   cuda->destroy(stream);
-  device->record_context(event);
+  device->record_context(event, gate.pass());
   EXPECT_FALSE(device->is_done(event));
 }
 
@@ -102,7 +103,7 @@ TEST_P(Conformance, AContextsWaitHoldsUpTheKernelsOfOldAndNewStreams) {
   device->sleep(other, 0);  // Loading the kernel may wait for the others.
   keep_busy(stream);
   device->record(event, stream);
-  device->wait_in_context(event);
+  device->wait_in_context(event, gate.pass());
   const std::array waiters{other, cuda->stream()};
   for (const StreamHandle waiter : waiters) device->sleep(waiter, 0);
   cuda->synchronize(waiters[1]);
@@ -129,7 +130,7 @@ TEST_P(Conformance, AFillCanBeReadBackThroughAnotherStream) {
 
 TEST_P(Conformance, AContextEventRuinsACapture) {
   cuda->begin_capture(stream, cu::kRelaxedMode);
-  EXPECT_THROW(device->record_context(event), Error);
+  EXPECT_THROW(device->record_context(event, gate.pass()), Error);
   EXPECT_EQ(cuda->end_capture(stream), nullptr);
 }
 
@@ -185,10 +186,9 @@ TEST_P(Conformance, TheLegacyStreamIsForbiddenWhileABlockingStreamCaptures) {
 }
 
 TEST_P(Conformance, AProbeTellsWhenACaptureEnds) {
-  CaptureGate gate(*device);
   cuda->begin_capture(stream);
   device->sleep(stream, 0);
-  gate.watch_capture(stream, device->capture_of(stream).id);
+  gate.watch_capture(*device, stream, device->capture_of(stream).id);
   device->sleep(stream, 0);
   EXPECT_FALSE(gate.is_open());
   EXPECT_NE(cuda->end_capture(stream), nullptr);

@@ -169,7 +169,7 @@ TEST_F(Memory, ACaptureOnAFullCardGetsThePoolsIdleMemory) {
   pool->free(written(256 * kMiB).begin);
   const StreamHandle origin = registered_stream();
   cuda.synchronize(kLegacy);
-  pool->announce_capture(true);
+  announce_capture(*pool);
   cuda.begin_capture(origin);
   pool->free(written(256 * kMiB, origin).begin);
   EXPECT_NE(cuda.end_capture(origin), nullptr);

@@ -1,6 +1,8 @@
 // The owner of time, without a pool.
 #include "order/order.hpp"
 
+#include <future>
+
 #include "order/retire_queue.hpp"
 #include "support/simulation.hpp"
 
@@ -28,7 +30,8 @@ class OrderTest : public testing::Test {
 
   const Cuda& cuda = simulated();
   const std::unique_ptr<Device> device = fresh_device();
-  Order order{*device};
+  Gpus gpus;
+  Order order{*device, gpus};
   Fences& fences = order.fences();
 };
 
@@ -80,14 +83,15 @@ TEST_F(OrderTest, ATickOnACapturingStreamStaysOwedUntilTheCaptureEnds) {
   EXPECT_TRUE(order.streams().has_reached(point));
 }
 
-TEST_F(OrderTest, AnAnnouncedCaptureClosesTheGateAndSeesThePassesThatAreOut) {
+TEST_F(OrderTest, AnAnnouncedCaptureClosesTheGateAndWaitsForThePassesThatAreOut) {
   CaptureGate& gate = order.gate();
   CaptureGate::Pass pass = gate.pass();
-  gate.announce_begin();
-  EXPECT_TRUE(gate.has_passes_out());
+  auto announcing = std::async(std::launch::async, [&] { gate.announce_begin(); });
+  while (!gate.has_announced_capture()) std::this_thread::yield();
   EXPECT_FALSE(gate.pass());
+  EXPECT_EQ(announcing.wait_for(std::chrono::milliseconds(20)), std::future_status::timeout);
   pass.reset();
-  EXPECT_FALSE(gate.has_passes_out());
+  announcing.get();
   gate.announce_end();
   EXPECT_TRUE(gate.pass());
 }
@@ -111,7 +115,8 @@ TEST(OldDriver, AWaitForTheContextDoesNotVouchForWorkThatWasQueuedAfterIt) {
   cuda.enter();
   const cu::Driver driver(MILLPOND_SIM_PATH);
   const std::unique_ptr<Device> device = make_cuda_device(driver, 0);
-  Order order(*device);
+  Gpus gpus;
+  Order order(*device, gpus);
   const StreamRef borrowed = order.identify(cuda.stream());
   const Point owed = StreamRegistry::ask(borrowed);
   HostWait wait = order.waits().prepare({&owed, 1});

@@ -235,6 +235,8 @@ TEST_F(Reuse, UnnamedStreamsAddNoCallsHoweverManyTheyAre) {
 }
 
 TEST_F(Reuse, AStreamThatAnnouncesItsCapturesIsAskedOnlyDuringOne) {
+  const Surroundings both;
+  restart({}, {}, both);
   const StreamHandle stream = cuda.stream();
   pool->register_unnamed_stream(stream);
   const auto calls_for_a_pair = [&] {
@@ -244,11 +246,11 @@ TEST_F(Reuse, AStreamThatAnnouncesItsCapturesIsAskedOnlyDuringOne) {
     return sim::calls() - before;
   };
   EXPECT_EQ(calls_for_a_pair(), 0);
-  Pool other_device(make_dry_device({}), {});
+  Pool other_device(make_dry_device({}), {}, both);
   for (Pool* origin : {pool.get(), &other_device}) {
-    origin->announce_capture(true);
+    announce_capture(*origin);
     EXPECT_GT(calls_for_a_pair(), 0);
-    origin->announce_capture(false);
+    origin->gate().announce_end();
     EXPECT_EQ(calls_for_a_pair(), 0);
   }
 }
@@ -263,26 +265,26 @@ TEST_F(Reuse, NoEventRacesWithTheBeginningOfAnAnnouncedCapture) {
     }
   };
   churn();
-  pool->announce_capture(true);
+  announce_capture(*pool);
   const std::uint64_t before = sim::calls("cuEventRecord");
   churn();
   EXPECT_EQ(sim::calls("cuEventRecord"), before);
-  pool->announce_capture(false);
+  pool->gate().announce_end();
   pool->trim();
   EXPECT_EQ(held(), 0);
 }
 
 TEST_F(Reuse, AHandOverDuringTheSecondOfTwoCapturesFollowsTheWorkBeforeIt) {
   const std::array streams{registered_stream(), registered_stream()};
-  pool->announce_capture(true);
+  announce_capture(*pool);
   pool->free(written(kMiB, streams[0]).begin);
   const Owned block{{pool->allocate(kMiB, streams[0], 0), kMiB}, sim::new_owner()};
-  pool->announce_capture(true);
+  announce_capture(*pool);
   cuda.begin_capture(streams[0]);
   pool->handover().lend_from(block.begin, {}, streams[1]);
   block.use_on(streams[1]);
   EXPECT_NE(cuda.end_capture(streams[0]), nullptr);
-  for (int capture = 0; capture < 2; ++capture) pool->announce_capture(false);
+  for (int capture = 0; capture < 2; ++capture) pool->gate().announce_end();
 }
 
 TEST_F(Reuse, ABarrierHoldsUpUnnamedStreamsEvenThoseMadeAfterIt) {

@@ -14,6 +14,7 @@ LAYERS = [
     "policy",
     "placement",
     "device",
+    "gpus",
     "order",
     "pages",
     "heap",

@@ -64,8 +64,9 @@ SIM_API cuDevicePrimaryCtxRetain(cu::Context* context, int device) {
   });
 }
 
-SIM_API cuDevicePrimaryCtxGetState(int /*device*/, unsigned* /*flags*/, int* is_active) {
-  *is_active = 1;
+SIM_API cuDevicePrimaryCtxGetState(int device, unsigned* /*flags*/, int* is_active) {
+  const std::lock_guard guard(mutex());
+  *is_active = machine()->contexts.at(device).is_retained;
   return cu::kSuccess;
 }
 

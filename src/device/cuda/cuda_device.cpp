@@ -42,6 +42,10 @@ class CudaDevice final : public Device {
     can_map_ = has(cu::kVirtualMemory) && kSmallPage % granularity() == 0;
   }
 
+  ~CudaDevice() override {
+    if (legacy_follower_ != nullptr) driver_.cuStreamDestroy_v2(legacy_follower_);
+  }
+
   [[nodiscard]] const DeviceTraits& traits() const override { return traits_; }
   Port& port() override { return *port_; }
   void enter() override {
@@ -51,6 +55,7 @@ class CudaDevice final : public Device {
     if (current != nullptr) CHECKED(cuCtxGetDevice, &device);
     if (device != device_) CHECKED(cuCtxSetCurrent, context());
   }
+  bool has_context() override { return context_ != nullptr || driver_.is_active(device_); }
   Bytes free_memory() override {
     const Relaxed scope(driver_, context());
     std::size_t free = 0;
@@ -59,7 +64,7 @@ class CudaDevice final : public Device {
     return free;
   }
 
-  void trim_drivers_pool() noexcept override {
+  void trim_drivers_pool(const CapturePass& /*pass*/) noexcept override {
     if (context_ == nullptr || driver_.cuMemPoolTrimTo == nullptr) return;
     const Relaxed scope(driver_, context_);
     cu::MemoryPool pool = nullptr;
@@ -215,6 +220,7 @@ class CudaDevice final : public Device {
     return id;
   }
   Capture::State capture_state(StreamHandle stream) override {
+    if (stream == StreamHandle::kLegacy && !has_context()) return Capture::kNone;
     cu::CaptureStatus status = cu::kNotCapturing;
     const cu::Result result = ask(driver_.cuStreamIsCapturing, stream, &status);
     if (result == cu::kCaptureImplicit || status == cu::kCaptureRuined) return Capture::kForbidden;
@@ -285,11 +291,16 @@ class CudaDevice final : public Device {
     const InContext scope(driver_, context());
     CHECKED(cuEventRecord, raw(event), raw(stream));
   }
-  void record_context(EventHandle event) override {
+  void record_apart(EventHandle event, StreamHandle stream) override {
+    const InContext scope(driver_, context());
+    CHECKED(cuEventRecord, raw(event),
+            stream == StreamHandle::kLegacy ? legacy_follower() : raw(stream));
+  }
+  void record_context(EventHandle event, const CapturePass& /*pass*/) override {
     const Relaxed scope(driver_, context());
     CHECKED(cuCtxRecordEvent, context(), raw(event));
   }
-  void synchronize_context() override {
+  void synchronize_context(const CapturePass& /*pass*/) override {
     const Relaxed scope(driver_, context());
     driver_.check(driver_.cuCtxSynchronize(), "cuCtxSynchronize");
   }
@@ -305,7 +316,7 @@ class CudaDevice final : public Device {
     const InContext scope(driver_, context());
     CHECKED(cuStreamWaitEvent, raw(stream), raw(event), 0);
   }
-  void wait_in_context(EventHandle event) override {
+  void wait_in_context(EventHandle event, const CapturePass& /*pass*/) override {
     const Relaxed scope(driver_, context());
     CHECKED(cuCtxWaitEvent, context(), raw(event));
   }
@@ -341,6 +352,19 @@ class CudaDevice final : public Device {
     return context;
   }
 
+  /// A blocking stream with no work of its own. Its events come after the legacy stream's work, and
+  /// after no other stream's.
+  cu::Stream legacy_follower() {
+    cu::Stream known = legacy_follower_;
+    if (known != nullptr) return known;
+    const Relaxed scope(driver_, context());
+    cu::Stream made = nullptr;
+    CHECKED(cuStreamCreate, &made, 0);
+    if (legacy_follower_.compare_exchange_strong(known, made)) return made;
+    driver_.cuStreamDestroy_v2(made);
+    return known;
+  }
+
   void launch(const char* name, unsigned blocks, unsigned threads, StreamHandle stream,
               void** arguments) {
     const Relaxed scope(driver_, context());
@@ -368,6 +392,7 @@ class CudaDevice final : public Device {
   const cu::Driver& driver_;
   int device_ = 0;
   std::atomic<cu::Context> context_ = nullptr;
+  std::atomic<cu::Stream> legacy_follower_ = nullptr;
   DeviceTraits traits_;
   cu::AllocationProperties properties_;
   std::atomic<bool> can_map_ = true;

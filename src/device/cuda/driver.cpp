@@ -48,6 +48,13 @@ int Driver::version_at(const std::string& path) {
 
 void Driver::set_bypass(void* (*bypass)(void*)) { bypass_of = bypass; }
 
+bool Driver::is_active(int device) const {
+  unsigned flags = 0;
+  int is_active = 0;
+  check(cuDevicePrimaryCtxGetState(device, &flags, &is_active), "cuDevicePrimaryCtxGetState");
+  return is_active != 0;
+}
+
 std::array<std::uint8_t, 16> Driver::uuid_of(int ordinal) const {
   int device = 0;
   std::array<std::uint8_t, 16> uuid{};

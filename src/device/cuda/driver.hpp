@@ -23,6 +23,8 @@ class Driver {
   }
 
   [[nodiscard]] int device_count() const { return device_count_; }
+  /// Whether the GPU has a primary context.
+  [[nodiscard]] bool is_active(int device) const;
   [[nodiscard]] std::array<std::uint8_t, 16> uuid_of(int ordinal) const;
   /// 1000 x major + 10 x minor.
   [[nodiscard]] int version() const { return version_; }

@@ -99,7 +99,7 @@ class DryDevice final : public Device {
     const std::lock_guard guard(mutex_);
     moment_of(event) = ends_[stream];
   }
-  void record_context(EventHandle event) override {
+  void record_context(EventHandle event, const CapturePass& /*pass*/) override {
     const std::lock_guard guard(mutex_);
     for (const auto& [stream, end] : ends_)
       moment_of(event) = std::max<Time>(moment_of(event), end);

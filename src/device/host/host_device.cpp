@@ -147,7 +147,7 @@ class HostDevice final : public Device {
     const std::lock_guard guard(mutex_);
     events_[event] = worker ? Positions{{worker, worker->pushed()}} : Positions{};
   }
-  void record_context(EventHandle event) override {
+  void record_context(EventHandle event, const CapturePass& /*pass*/) override {
     const std::lock_guard guard(mutex_);
     Positions& positions = events_[event] = closing_;
     for (const auto& [handle, worker] : workers_) positions.push_back({worker, worker->pushed()});

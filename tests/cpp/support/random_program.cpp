@@ -303,7 +303,7 @@ class Program {
     // No allocator can see a capture begin on another thread, or outside its calls.
     const bool announces =
         !is_alone() || shared_.settings.context_fences || shared_.has_tap || chance(2);
-    if (announces) pool_.announce_capture(true);
+    if (announces) announce_capture(pool_);
     cuda_.begin_capture(origin.handle, is_alone() ? cu::kGlobalMode : cu::kRelaxedMode);
     is_capturing_ = true;
     for (std::size_t left = 1 + below(5); left > 0; --left) {
@@ -317,7 +317,7 @@ class Program {
     }
     is_capturing_ = false;
     graphs_.push_back(cuda_.end_capture(origin.handle));
-    if (announces) pool_.announce_capture(false);
+    if (announces) pool_.gate().announce_end();
     if (!graphs_.back()) {
       report("a capture failed");
       graphs_.pop_back();

@@ -18,6 +18,11 @@ inline void order(StreamHandle waiter, StreamHandle target) {
   sim::wait(raw(waiter), simulated().event_after(target).get());
 }
 
+inline void announce_capture(Pool& pool) {
+  pool.prepare_for_capture();
+  pool.gate().announce_begin();
+}
+
 /// A block, and the owner that the checker knows it by.
 struct Owned : Range {
   std::uint64_t owner = 0;

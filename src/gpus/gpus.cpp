@@ -1,0 +1,57 @@
+#include "gpus/gpus.hpp"
+
+namespace millpond::core {
+
+Gpus& Gpus::get() {
+  static auto* const gpus = new Gpus;
+  return *gpus;
+}
+
+const cu::Driver& Gpus::start_driver(const std::string& path) {
+  if (is_inherited_) {
+    fail(MILLPOND_FORKED,
+         "CUDA cannot be used in this process: it is a fork of one that had started CUDA. Start "
+         "workers with the 'spawn' method, or fork before the first use of the GPU");
+  }
+  const cu::Driver* started = driver_;
+  if (started != nullptr) return *started;
+  auto made = std::make_unique<cu::Driver>(path);  // Threads that race here may each start it.
+  return driver_.compare_exchange_strong(started, made.get()) ? *made.release() : *started;
+}
+
+cu::Context Gpus::primary_context(int gpu) {
+  cu::Context context = primary_contexts_.at(gpu);
+  if (context != nullptr) return context;
+  const cu::Driver& driver = *driver_;
+  if (!driver.is_active(gpu)) return nullptr;
+  driver.check(driver.cuDevicePrimaryCtxRetain(&context, gpu), "cuDevicePrimaryCtxRetain");
+  return primary_contexts_.at(gpu) = context;
+}
+
+void Gpus::on_reset(void (*listener)(int)) {
+  const std::lock_guard guard(listeners_mutex_);
+  reset_listeners_.push_back(listener);
+}
+
+void Gpus::announce_reset(int gpu) {
+  std::unique_lock guard(listeners_mutex_);
+  const auto listeners = reset_listeners_;
+  guard.unlock();
+  for (const auto listener : listeners) listener(gpu);
+  primary_contexts_.at(gpu) = nullptr;
+}
+
+void Gpus::set_sight(Sight sight) {
+  for (Sight known = sight_; known != Sight::kPartial;) {
+    if (sight_.compare_exchange_weak(known, sight)) return;
+  }
+}
+
+void Gpus::forget_parents_state() {
+  is_inherited_ = has_driver();
+  if (!is_inherited_) return;
+  parents_objects_.emplace_back(std::exchange(gate_, std::make_unique<CaptureGate>()));
+  parents_objects_.emplace_back(std::exchange(submissions_, std::make_unique<Submissions>()));
+}
+
+}  // namespace millpond::core

@@ -1,0 +1,65 @@
+#pragma once
+
+#include <array>
+#include <atomic>
+#include <mutex>
+#include <vector>
+
+#include "device/cuda/driver.hpp"
+#include "gpus/capture_gate.hpp"
+#include "gpus/submissions.hpp"
+
+namespace millpond::core {
+
+/// The owner of what holds for all of a process's GPUs at once: the driver's start, the life of
+/// each primary context, the captures, and what is known of the program's streams. It calls the
+/// driver under no lock, since that may call the tap. Thread-safe.
+///
+/// A pool that is no GPU's has one of its own, whose driver never starts.
+class Gpus {
+ public:
+  static constexpr std::size_t kMost = 62;
+  /// How many of the program's streams the pools hear of.
+  enum class Sight : std::uint8_t {
+    kNamed,    ///< Those that its calls name. It has not asked for the tap.
+    kTapped,   ///< All that are made, and all captures.
+    kPartial,  ///< It has asked for the tap, and that is off or has failed.
+  };
+
+  /// The process's, which is never destroyed.
+  static Gpus& get();
+
+  /// Starts the driver at `path`, unless one is started. Throws in a fork of a process that had.
+  const cu::Driver& start_driver(const std::string& path);
+  [[nodiscard]] bool has_driver() const { return driver_ != nullptr; }
+
+  /// Null if it is not active. The pools' events work only in this context, so it is retained:
+  /// only a reset ends it. The driver must have been started.
+  cu::Context primary_context(int gpu);
+  /// `listener` is called, with no lock held, before each reset of a primary context.
+  void on_reset(void (*listener)(int gpu));
+  void announce_reset(int gpu);
+
+  CaptureGate& gate() { return *gate_; }
+  Submissions& submissions() { return *submissions_; }
+
+  [[nodiscard]] Sight sight() const { return sight_.load(std::memory_order_relaxed); }
+  /// kPartial is for good.
+  void set_sight(Sight sight);
+
+  /// For a forked child, whose copies of the locks may be held by threads that it lacks.
+  void forget_parents_state();
+
+ private:
+  std::atomic<const cu::Driver*> driver_ = nullptr;
+  bool is_inherited_ = false;
+  std::array<std::atomic<cu::Context>, kMost> primary_contexts_{};
+  std::atomic<Sight> sight_ = Sight::kNamed;
+  std::unique_ptr<CaptureGate> gate_ = std::make_unique<CaptureGate>();
+  std::unique_ptr<Submissions> submissions_ = std::make_unique<Submissions>();
+  std::vector<std::shared_ptr<const void>> parents_objects_;
+  std::mutex listeners_mutex_;
+  std::vector<void (*)(int)> reset_listeners_;
+};
+
+}  // namespace millpond::core
