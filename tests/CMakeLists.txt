@@ -16,7 +16,8 @@ function(add_test_program name library)
 endfunction()
 
 file(GLOB abi_tests CONFIGURE_DEPENDS abi/*.cpp)
-add_test_program(abi_tests millpond ${abi_tests})
+file(GLOB program_sources CONFIGURE_DEPENDS abi/programs/*.cpp)
+add_test_program(abi_tests millpond ${abi_tests} ${program_sources})
 file(GLOB core_tests CONFIGURE_DEPENDS cpp/*.cpp cpp/support/*.cpp)
 add_test_program(core_tests millpond_core ${core_tests})
 find_path(CUDA_HEADERS cuda.h PATHS /usr/local/cuda/include ENV CUDA_HOME PATH_SUFFIXES include)
@@ -24,6 +25,9 @@ if(CUDA_HEADERS)
   target_include_directories(core_tests SYSTEM PRIVATE ${CUDA_HEADERS})
 endif()
 
-# benchmarks/without_gpu.py builds and runs it.
+# benchmarks/without_gpu.py builds and runs these.
 add_executable(ablation EXCLUDE_FROM_ALL policy/ablation.cpp)
 target_link_libraries(ablation PRIVATE millpond_core)
+add_executable(against_stock EXCLUDE_FROM_ALL policy/against_stock.cpp ${program_sources})
+target_compile_definitions(against_stock PRIVATE MILLPOND_SIM_PATH="$<TARGET_FILE:millpond_sim>")
+target_link_libraries(against_stock PRIVATE millpond millpond_sim)

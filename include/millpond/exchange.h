@@ -22,12 +22,21 @@ MILLPOND_API int millpond_number_of_stream(int device_type, millpond_stream stre
 /* ---- Memory */
 
 /* Says that the memory at `pointer` leaves its library: after its free, even its own stream gets
- * it only once the other streams have passed that free. `consumer` is ordered after `producer`, the
- * block's own stream and its recorded ones, and is recorded. Either may be MILLPOND_STREAM_NONE.
- * Where the memory is not the pool's, only `producer` is waited for, and `is_pooled` becomes 0. */
+ * it only once the streams that the recipient can have used have passed that free. `consumer` is
+ * ordered after `producer`, the block's own stream and its recorded ones, and is recorded. Either
+ * may be MILLPOND_STREAM_NONE; if both are, the memory may have left at any time since its
+ * allocation. Where the memory is not the pool's, only `producer` is waited for, and `is_pooled`
+ * becomes 0. */
 MILLPOND_API millpond_status millpond_lend(int device, const void* pointer,
                                            millpond_stream producer, millpond_stream consumer,
                                            int* is_pooled);
+/* If the producer is the legacy stream, the blocking streams are not waited for with it. */
+#define MILLPOND_LEND_PRODUCER_ALONE 1U
+/* The same, from one library to another. Either may be 0, for unknown. Where they show that the
+ * block's own library is not the recipient, the streams that only it knows are not waited for. */
+MILLPOND_API millpond_status millpond_lend_between(
+    int device, const void* pointer, millpond_stream producer, millpond_stream consumer,
+    millpond_library sender, millpond_library recipient, unsigned flags, int* is_pooled);
 /* The GPU that has this memory. Asks the driver only if it is not the pool's. */
 MILLPOND_API millpond_status millpond_device_of(const void* pointer, int* device);
 

@@ -185,15 +185,20 @@ MILLPOND_API millpond_status millpond_parse_limit(const char* text, uint64_t cap
  * library, use the next function. */
 MILLPOND_API millpond_status millpond_set_limit_as(int device, millpond_library library,
                                                    uint64_t bytes);
-/* The most bytes that one library's live blocks may have. Other libraries are not affected. */
+/* The most that the pool may hold on one library's account: its live, parked and idle memory, and
+ * its private pools. Only the unused parts of pages that its live blocks touch can exceed that.
+ * Other libraries are not affected. */
 MILLPOND_API millpond_status millpond_set_library_limit(int device, millpond_library library,
                                                         uint64_t bytes);
 MILLPOND_API millpond_status millpond_get_library_limit(int device, millpond_library library,
                                                         uint64_t* bytes);
-/* Waits for the work on freed blocks, then gives back every page that no live block touches. */
+/* Gives back every page that no live block touches. If there is one, it waits for the work on it.
+ */
 MILLPOND_API millpond_status millpond_trim(int device);
 /* The same, but only while the pool holds more than `bytes`. */
 MILLPOND_API millpond_status millpond_trim_to(int device, uint64_t bytes);
+/* As millpond_trim, but it waits only for `stream`. What other streams may still use stays held. */
+MILLPOND_API millpond_status millpond_trim_after(int device, millpond_stream stream);
 /* The pool's idle bytes and what it may still get from the device. */
 MILLPOND_API millpond_status millpond_available(int device, uint64_t* bytes);
 

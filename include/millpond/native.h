@@ -20,6 +20,13 @@ MILLPOND_API millpond_status millpond_install_tap(void);
 MILLPOND_API millpond_status millpond_adopt_library(const char* file_name,
                                                     millpond_library library);
 
+/* Says that only `library` knows the handles of the streams that the loaded file of this name makes
+ * from now on. Arrays that it hands to others then do not wait for its work on those. */
+MILLPOND_API millpond_status millpond_claim_streams(const char* file_name,
+                                                    millpond_library library);
+/* Takes that back for one stream, before its handle is given to anyone else. */
+MILLPOND_API void millpond_expose_stream(millpond_stream stream);
+
 typedef enum millpond_tap_state {
   MILLPOND_TAP_OFF = 0,
   MILLPOND_TAP_WAITING = 1, /* In place, until the driver starts. */
@@ -30,8 +37,9 @@ typedef enum millpond_tap_state {
 typedef struct millpond_tap_info {
   size_t struct_size;
   millpond_tap_state state;
-  int serves;       /* Whether it is in force with native=pool. */
-  char reason[256]; /* Why it has failed, or empty. */
+  int serves;           /* Whether it is in force with native=pool. */
+  char reason[256];     /* Why it has failed, or empty. */
+  int sees_submissions; /* Whether it knows which streams get kernels and copies. */
 } millpond_tap_info;
 
 MILLPOND_API millpond_status millpond_get_tap_info(millpond_tap_info* info);

@@ -25,6 +25,8 @@ typedef struct millpond_segment_source {
 /* No segment grows from now on, so that others can register each as it is. Until then, one whose
  * memory is the pool's own may grow at its end. */
 #define MILLPOND_PRIVATE_FIXED_SEGMENTS 2U
+/* In a capture, a block is used again once its recorded streams have joined its own. */
+#define MILLPOND_PRIVATE_REUSE_JOINED 4U
 
 /* With a NULL `source`, the segments come from the device's pool. */
 MILLPOND_API millpond_status millpond_private_open(int device,

@@ -14,7 +14,8 @@ nb::tuple tap_info() {
   millpond_tap_info info{.struct_size = sizeof(info)};
   check(millpond_get_tap_info(&info));
   return nb::make_tuple(kStates.at(info.state), info.serves != 0,
-                        nb::steal(PyUnicode_DecodeFSDefault(info.reason)));
+                        nb::steal(PyUnicode_DecodeFSDefault(info.reason)),
+                        info.sees_submissions != 0);
 }
 
 nb::dict outside(int device) {
@@ -38,6 +39,10 @@ void bind_tap(nb::module_& module) {
   module.def("adopt_library", [](const char* file_name, const char* library) {
     check(millpond_adopt_library(file_name, library_named(library)));
   });
+  module.def("claim_streams", [](const char* file_name, const char* library) {
+    check(millpond_claim_streams(file_name, library_named(library)));
+  });
+  module.def("expose_stream", [](Handle stream) { millpond_expose_stream(pointer_at(stream)); });
   module.def("tap_info", tap_info);
   module.def("outside", outside);
 }

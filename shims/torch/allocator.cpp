@@ -120,6 +120,10 @@ class Allocator final : public cca::CUDAAllocator {
     } else if (const auto search = CudnnSearch::end()) {
       // Its workspace goes. The rest is every library's working set, and would be mapped again.
       return require(millpond_trim_to(search->device, search->held_before));
+    } else if (asks_for_expandable_segments()) {
+      for (const DeviceIndex device : gpus_in_use()) {
+        require(millpond_trim_after(device, c10::cuda::getCurrentCUDAStream(device).stream()));
+      }
     } else {
       for (const DeviceIndex device : gpus_in_use()) require(millpond_trim(device));
     }

@@ -2,6 +2,8 @@
 
 #include <c10/cuda/CUDAGuard.h>
 
+#include "settings.hpp"
+
 namespace millpond::shim {
 namespace {
 
@@ -145,6 +147,7 @@ void Pools::begin_route(DeviceIndex device, MempoolId_t name, Filter filter) {
   // A graph's filter passes nothing before its capture begins. The others pass this thread now.
   cudaStream_t current = c10::cuda::getCurrentCUDAStream(device).stream();
   const bool is_capture = !filter(current);
+  const bool reuses_joined = is_capture && asks_to_reuse_joined_blocks();
   if (is_capture) require(millpond_begin_capture(device));
 
   const std::lock_guard guard(mutex_);
@@ -153,6 +156,7 @@ void Pools::begin_route(DeviceIndex device, MempoolId_t name, Filter filter) {
   if (!is_new && is_capture) millpond_end_capture(device);
   TORCH_CHECK(is_new, "beginAllocateToPool: already recording to mempool_id");
   acquire(device, name, nullptr);
+  if (reuses_joined) add_flags(device, name, MILLPOND_PRIVATE_REUSE_JOINED);
   routes_.push_back({key, std::move(filter), is_capture ? std::optional(current) : std::nullopt,
                      std::this_thread::get_id()});
   has_routes_ = true;

@@ -38,20 +38,32 @@ void follow_settings() {
 #endif
 }
 
+bool asks_for_expandable_segments() {
+#if MILLPOND_TORCH_MINOR >= 10
+  return Config::use_expandable_segments();
+#else
+  return Config::expandable_segments();
+#endif
+}
+
+bool asks_to_reuse_joined_blocks() {
+#if MILLPOND_TORCH_MINOR >= 9
+  return CudaConfig::graph_capture_record_stream_reuse();
+#else
+  return false;
+#endif
+}
+
 cca::AllocatorConfigInfo allocator_settings() {
   cca::AllocatorConfigInfo settings{};
   settings.garbage_collection_threshold = Config::garbage_collection_threshold();
   settings.max_split_size = Config::max_split_size();
   settings.pinned_num_register_threads = CudaConfig::pinned_num_register_threads();
-#if MILLPOND_TORCH_MINOR >= 10
-  settings.expandable_segments = Config::use_expandable_segments();
-#else
-  settings.expandable_segments = Config::expandable_segments();
-#endif
+  settings.expandable_segments = asks_for_expandable_segments();
   settings.release_lock_on_malloc = CudaConfig::release_lock_on_cudamalloc();
   settings.pinned_use_host_register = CudaConfig::pinned_use_cuda_host_register();
 #if MILLPOND_TORCH_MINOR >= 9
-  settings.graph_capture_record_stream_reuse = CudaConfig::graph_capture_record_stream_reuse();
+  settings.graph_capture_record_stream_reuse = asks_to_reuse_joined_blocks();
 #endif
   settings.last_allocator_settings = Config::last_allocator_settings();
   settings.roundup_power2_divisions = Config::roundup_power2_divisions();

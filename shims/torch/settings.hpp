@@ -18,6 +18,11 @@ inline bool is_caching_forbidden() {
   return is_forbidden;
 }
 
+/// Expandable segments give memory back without a wait for other streams.
+bool asks_for_expandable_segments();
+/// graph_capture_record_stream_reuse.
+bool asks_to_reuse_joined_blocks();
+
 cca::AllocatorConfigInfo allocator_settings();
 
 }  // namespace millpond::shim

@@ -40,10 +40,20 @@ int millpond_number_of_stream(int device_type, millpond_stream stream, int64_t* 
 
 millpond_status millpond_lend(int device, const void* pointer, millpond_stream producer,
                               millpond_stream consumer, int* is_pooled) {
+  return millpond_lend_between(device, pointer, producer, consumer, 0, 0, 0, is_pooled);
+}
+
+millpond_status millpond_lend_between(int device, const void* pointer, millpond_stream producer,
+                                      millpond_stream consumer, millpond_library sender,
+                                      millpond_library recipient, unsigned flags, int* is_pooled) {
   return guarded([&] {
+    if ((flags & ~MILLPOND_LEND_PRODUCER_ALONE) != 0)
+      fail(MILLPOND_INVALID_ARGUMENT, "unknown flags in ", flags);
     int& result = required(is_pooled, "is_pooled");
-    result = pool_of(device).handover().lend_from(address_of(pointer), handle_or_none(producer),
-                                                  handle_or_none(consumer));
+    result = pool_of(device).handover().lend_from(
+        address_of(pointer), handle_or_none(producer), handle_or_none(consumer),
+        {checked(sender), checked(recipient)},
+        flags != 0 ? Waits::kStreamAlone : Waits::kWithBlockingStreams);
   });
 }
 

@@ -2,6 +2,7 @@
 #include "intercept/adopted.hpp"
 #include "intercept/memory.hpp"
 #include "intercept/state.hpp"
+#include "intercept/streams.hpp"
 #include "intercept/tap.hpp"
 #include "millpond/native.h"
 
@@ -20,10 +21,20 @@ millpond_status millpond_adopt_library(const char* file_name, millpond_library l
   });
 }
 
+millpond_status millpond_claim_streams(const char* file_name, millpond_library library) {
+  return guarded(
+      [&] { intercept::claim_streams(&required(file_name, "file_name"), checked(library)); });
+}
+
+void millpond_expose_stream(millpond_stream stream) {
+  Gpus::get().submissions().set_sole_user(StreamHandle{address_of(stream)}, 0);
+}
+
 millpond_status millpond_get_tap_info(millpond_tap_info* info) {
   return guarded([&] {
     millpond_tap_info found{.state = intercept::checked_state(),
-                            .serves = intercept::serves_from_pool()};
+                            .serves = intercept::serves_from_pool(),
+                            .sees_submissions = Gpus::get().submissions().are_all_seen()};
     intercept::reason_for_failure().copy(found.reason, sizeof(found.reason) - 1);
     fill(info, found);
   });

@@ -60,6 +60,11 @@ millpond_status millpond_trim_to(int device, uint64_t bytes) {
   });
 }
 
+millpond_status millpond_trim_after(int device, millpond_stream stream) {
+  return guarded(
+      [&] { pool_of(device).trim({.waiting = Trim::kForStream, .stream = handle_of(stream)}); });
+}
+
 millpond_status millpond_available(int device, uint64_t* bytes) {
   return guarded([&] { required(bytes, "bytes") = pool_of(device).available(); });
 }

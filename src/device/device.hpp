@@ -5,6 +5,7 @@
 #include <optional>
 #include <span>
 #include <string>
+#include <vector>
 
 #include "base/error.hpp"
 #include "base/in_flight.hpp"
@@ -15,6 +16,7 @@ namespace millpond::core {
 
 enum class PageHandle : std::uint64_t {};
 enum class EventHandle : std::uintptr_t {};
+enum class GraphNode : std::uintptr_t {};
 /// On the host device, the legacy stream is the calling thread.
 enum class StreamHandle : std::uintptr_t { kLegacy = 1, kPerThread = 2 };
 
@@ -82,6 +84,13 @@ class StreamBackend {
   virtual Capture::State capture_state(StreamHandle stream) { return capture_of(stream).state; }
   /// Whether the stream can take an event or a wait that is in no graph.
   bool may_touch(StreamHandle stream) { return capture_state(stream) == Capture::kNone; }
+  /// What a capturing stream's next work comes after, and what a node does.
+  virtual std::vector<GraphNode> last_nodes(StreamHandle /*capturing*/) {
+    fail(MILLPOND_UNSUPPORTED, "not a GPU");
+  }
+  virtual std::vector<GraphNode> dependencies_of(GraphNode /*node*/) {
+    fail(MILLPOND_UNSUPPORTED, "not a GPU");
+  }
 
   virtual EventHandle create_event() = 0;
   virtual void destroy_event(EventHandle event) noexcept = 0;

@@ -5,12 +5,6 @@
 
 namespace millpond::core {
 
-std::uint64_t Submissions::this_thread() {
-  static std::atomic<std::uint64_t> threads = 0;
-  thread_local const std::uint64_t number = ++threads;
-  return number;
-}
-
 void Submissions::note(const Entry& submission) {
   const std::lock_guard guard(lock_);
   const auto known =
@@ -29,17 +23,44 @@ std::optional<std::vector<Submissions::Entry>> Submissions::since(Period first) 
   if (!are_all_seen_) return {};
   const std::lock_guard guard(lock_);
   if (dropped_ >= first) return {};
-  return std::vector(std::ranges::lower_bound(entries_, first, {}, &Entry::last), entries_.end());
+  std::vector<Entry> found;
+  for (auto entry = entries_.rbegin(); entry != entries_.rend() && entry->last >= first; ++entry) {
+    const auto sole_user = sole_users_.find(entry->target.stream);
+    found.push_back(*entry);
+    if (sole_user != sole_users_.end()) found.back().sole_user = sole_user->second;
+  }
+  return found;
 }
 
-Submissions::Period Submissions::forget(StreamHandle stream) {
+void Submissions::set_sole_user(StreamHandle stream, millpond_library library) {
+  const std::lock_guard guard(lock_);
+  sole_users_.erase(stream);
+  if (library != 0) sole_users_[stream] = library;
+}
+
+Submissions::Period Submissions::take(const std::function<bool(const Entry&)>& is_its) {
   const std::lock_guard guard(lock_);
   Period last = 0;
   std::erase_if(entries_, [&](const Entry& entry) {
-    if (entry.target.stream == stream) last = entry.last;
-    return entry.target.stream == stream;
+    if (is_its(entry)) last = entry.last;
+    return is_its(entry);
   });
+  restart_notes();
   return last;
+}
+
+void Submissions::end(StreamHandle stream) {
+  const std::lock_guard guard(lock_);
+  sole_users_.erase(stream);
+  for (Entry& entry : entries_) {
+    if (entry.target.stream == stream) entry.target.stream = kUnknownStream;
+  }
+  restart_notes();
+}
+
+/// A thread notes a target only once in each period, and the handle may come to mean a new stream.
+void Submissions::restart_notes() {
+  if (period() > 0) begin_period();
 }
 
 }  // namespace millpond::core

@@ -40,8 +40,23 @@ class alignas(kCacheLine) Lane {
   [[nodiscard]] ShardIndex shard() const { return shard_; }
   [[nodiscard]] Heap& heap() const { return *heap_; }
   [[nodiscard]] bool is_retired() const { return !holes_; }
+  [[nodiscard]] Bytes idle_bytes() const {
+    const auto bytes_in = [](const Holes& sets) {
+      return sets ? (*sets)[kSmall].bytes() + (*sets)[kLarge].bytes() : 0;
+    };
+    return bytes_in(holes_) + bytes_in(lent_);
+  }
   /// Whether Heap::find_lane finds it. Only the main heap lists its lanes.
   [[nodiscard]] bool is_listed() const { return is_listed_; }
+
+  /// Once its stream has ended: points after all work that can have used its holes. The next block
+  /// that comes back makes them out of date.
+  [[nodiscard]] bool has_witnesses() const { return witnessed_blocks_ == blocks_; }
+  [[nodiscard]] std::span<const Point> witnesses() const { return witnesses_; }
+  void set_witnesses(std::vector<Point> points) {
+    witnesses_ = std::move(points);
+    witnessed_blocks_ = blocks_;
+  }
 
  private:
   friend class Heap;
@@ -60,6 +75,8 @@ class alignas(kCacheLine) Lane {
   Holes lent_;  ///< Freed by blocks that had left their library. Null until there is one.
   int pins_ = 0;
   std::size_t area_ = 0;  ///< Where its largest blocks get new pages. From 1, once it has asked.
+  std::vector<Point> witnesses_;
+  std::optional<std::size_t> witnessed_blocks_;
 };
 
 /// An allocation, from the request until its memory is a hole again.
@@ -67,7 +84,7 @@ struct alignas(kCacheLine) Block : Range {
   /// When its own lane may have the memory again, once the recorded streams have passed the free.
   enum Reuse : std::uint8_t {
     kAtOnce,
-    kAfterOtherStreams,  ///< It has left its library, whose streams nobody records.
+    kAfterOtherStreams,  ///< It has left its library, and nobody has recorded where to.
     kAfterAllStreams,    ///< No sooner than any other lane.
   };
 
@@ -82,10 +99,16 @@ struct alignas(kCacheLine) Block : Range {
   View* view = nullptr;
   SizeClass size_class = kSmall;  ///< Of its pages. With no room, a large block may lie on small.
   Reuse reuse = kAtOnce;
-  bool is_guarded = false;  ///< The range leaves out the checker's guard at each end.
+  bool is_guarded = false;             ///< The range leaves out the checker's guard at each end.
+  bool is_recorded_on_legacy = false;  ///< By the program, which may mean the blocking streams too.
   Site site = nullptr;
+  Submissions::Period allocated_in = 0;
   std::vector<StreamRef> uses;
   std::vector<HeldStream> peer_uses;  ///< Recorded streams of other GPUs.
+
+  // These two are set when it first leaves its library.
+  Submissions::Period handed_over_in = 0;
+  bool is_owner_a_recipient = false;
 
   Epoch freed = 0;
   int streams_left = 0;      ///< Recorded streams that have not yet passed the free.

@@ -75,6 +75,22 @@ void Heap::give_hole(Extent* hole, HoleSet& holes) {
   storage_.extents_.release(storage_.extents_.take(hole, *hole), holes, freed);
 }
 
+void Heap::set_aside_idle_pages(Bytes wanted) {
+  std::vector<Run> ends;
+  lanes_.for_each_set(kLarge, [&](const HoleSet& holes, const Lane* lane) {
+    holes.for_each(kLargePage, kEveryHole, [&](Extent* hole) {
+      const Bytes size = std::min(hole->size, wanted + kWidePage);  // The end may cut a page.
+      if (lane == nullptr || wanted == 0) return;
+      ends.push_back({{hole->end() - size, size}, hole});
+      wanted = excess(wanted, size);
+    });
+  });
+  for (const Run& end : ends) {
+    const Epoch freed = end.from->freed;
+    storage_.extents_.release(storage_.extents_.take(end.from, end), lanes_.orphans(kLarge), freed);
+  }
+}
+
 void Heap::return_home_holes(Lane& lane) {
   std::vector<Extent*> home;
   shared_[kLarge].for_each(kLargePage, tuning_.holes_searched, [&](Extent* hole) {
@@ -286,6 +302,26 @@ void Heap::end_growth(Lane& lane, const Need& need, const Extension& extension,
   }
   HoleSet& holes = keeps_bands(need.size_class) ? zone.fresh : (*lane.holes_)[need.size_class];
   storage_.extents_.release(extent, holes, 0);
+}
+
+void Heap::for_each_idle_page(const Pieces& parked, const std::function<void(const Page&)>& visit) {
+  const PageTable& pages = storage_.pages_;
+  const auto visit_run_from = [&](const Extent& first) {
+    const HoleSet* gaps = &regions_.at(first.begin)->zone->gaps;
+    const auto is_idle = [&](const Extent* extent) {
+      return extent != nullptr &&
+             (extent->set != nullptr ? extent->set != gaps : parked.contains(extent));
+    };
+    if (is_idle(first.below)) return;
+    Range run{first.begin, 0};
+    for (const Extent* next = &first; is_idle(next); next = next->above) run.size += next->size;
+    if (run.size < kSmallPage && source_->traits().is_paged) return;
+    pages.for_each_under(run, [&](PageId id) {
+      if (overlap(run, pages[id].home) == pages[id].home.size) visit(pages[id]);
+    });
+  };
+  for_each_hole([&](const Extent& hole, SizeClass, const Lane*) { visit_run_from(hole); });
+  for (const Extent* piece : parked) visit_run_from(*piece);
 }
 
 Heap::Shrinking Heap::begin_shrinking(PageTable& pages, SizeClass size_class, Bytes wanted,

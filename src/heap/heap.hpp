@@ -1,5 +1,7 @@
 #pragma once
 
+#include <unordered_set>
+
 #include "base/tag.hpp"
 #include "heap/lanes.hpp"
 #include "heap/planner.hpp"
@@ -77,6 +79,9 @@ class Heap {
   void set_splits(bool splits) { splits_ = splits; }
   /// From now on, it adds pages to the regions that it has, or only in new ones.
   void set_regions_grow(bool grow) { regions_grow_ = grow; }
+  /// From now on, a capture may use a block again once its recorded streams have joined, or not.
+  void set_reuses_joined(bool reuses) { reuses_joined_ = reuses; }
+  [[nodiscard]] bool reuses_joined() const { return reuses_joined_; }
 
   // ---- Lanes
 
@@ -86,7 +91,7 @@ class Heap {
   Lane& lane(const StreamRef& stream, Library library) { return lanes_.get(stream, library); }
   [[nodiscard]] const Lanes& lanes() const { return lanes_; }
   static Pin pin(Lane& lane);
-  void retire_lanes(const Stream& stream) { lanes_.retire(stream); }
+  void end_lanes(const Stream& stream) { lanes_.end(stream); }
   /// Gives up every lane's holes, and those still to come back, as if freed in `epoch`.
   void retire_all_lanes(Epoch epoch) { lanes_.retire_all(retired_in_ = epoch); }
   void move_block(Block& block, Lane& to);
@@ -154,6 +159,13 @@ class Heap {
   /// Makes the holes of `least` bytes or more that were freed up to `safe` shared, and says whether
   /// there were any. Those of a private heap's lanes stay theirs.
   bool promote_safe_holes(SizeClass size_class, Epoch safe, Bytes least = 0);
+  /// Gives a lane the holes that its library freed on earlier streams with the same handle, if
+  /// `may_inherit` holds for their lanes. Stock allocators know a stream only by its handle.
+  void inherit_holes(Lane& heir, const std::function<bool(Lane&)>& may_inherit) {
+    if (kind_ == kTrading && heir.stream_) lanes_.inherit(heir, may_inherit);
+  }
+  /// Makes orphans of up to `wanted` bytes of pages at the ends of the lanes' large holes.
+  void set_aside_idle_pages(Bytes wanted);
   /// Gives a lane the largest shared holes that lie in its own area.
   void return_home_holes(Lane& lane);
   /// Gives a lane its lent holes that were freed up to `safe`.
@@ -205,6 +217,9 @@ class Heap {
   Growth begin_growth(const Need& need, Extension& extension, Bytes capacity);
   void end_growth(Lane& lane, const Need& need, const Extension& extension, const Supply& supply);
 
+  using Pieces = std::unordered_set<const Extent*>;
+  /// Calls `visit` with each page that has only holes and `parked` pieces on it.
+  void for_each_idle_page(const Pieces& parked, const std::function<void(const Page&)>& visit);
   /// Takes at least `wanted` bytes of wholly shared pages out of the table, if there are that many.
   /// No work may be left on shared holes. Paused and spilled pages do not count.
   Shrinking begin_shrinking(PageTable& pages, SizeClass size_class, Bytes wanted,
@@ -236,6 +251,7 @@ class Heap {
   bool splits_;
   bool is_frozen_ = false;
   bool regions_grow_ = true;
+  bool reuses_joined_ = false;
   const Kind kind_;
   const HeapId id_;
   const std::shared_ptr<PageSource> source_;

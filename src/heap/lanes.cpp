@@ -14,7 +14,7 @@ Lane& Lanes::get(const StreamRef& stream, Library library) {
   const Key key{stream ? stream->serial() : 0, library};
   auto found = lanes_.find(key);
   if (found == lanes_.end()) {
-    if (sweeps_ && lanes_.size() >= sweep_at_) retire_borrowed();
+    if (sweeps_ && lanes_.size() >= sweep_at_) sweep();
     Lane* lane = storage_.take();
     lane->stream_ = stream;
     lane->handle_ = stream ? stream->handle() : StreamHandle::kLegacy;
@@ -30,18 +30,48 @@ Lane& Lanes::get(const StreamRef& stream, Library library) {
   return lane;
 }
 
-/// Nothing tells us when a borrowed stream dies, so their lanes go whenever they pile up.
-void Lanes::retire_borrowed() {
+/// Nothing tells us when a borrowed stream dies, or whether an ended one will have an heir. So
+/// their lanes go whenever they pile up, but for the youngest that still have memory.
+void Lanes::sweep() {
+  constexpr std::size_t kSpared = 64;
+  const auto may_go = [](const Lane& lane) {
+    return lane.stream_ && !lane.stream_->is_registered();
+  };
+  std::size_t with_memory = 0;
+  for_each([&](const Lane& lane) { with_memory += may_go(lane) && !is_spent(lane) ? 1 : 0; });
   for (auto entry = lanes_.begin(); entry != lanes_.end();) {
-    const StreamRef& stream = entry->second->stream_;
-    entry = !stream || stream->is_registered() ? std::next(entry) : retire(entry, 0);
+    const Lane& lane = *entry->second;
+    const bool goes = may_go(lane) && (is_spent(lane) || with_memory-- > kSpared);
+    entry = goes ? retire(entry, 0) : std::next(entry);
   }
-  sweep_at_ = 2 * lanes_.size() + 64;
+  sweep_at_ = 2 * lanes_.size() + kSpared;
 }
 
-void Lanes::retire(const Stream& stream) {
+void Lanes::end(const Stream& stream) {
   auto entry = lanes_.lower_bound(stream.serial());
-  while (entry != lanes_.end() && entry->first.first == stream.serial()) entry = retire(entry, 0);
+  while (entry != lanes_.end() && entry->first.first == stream.serial()) {
+    unlist(*entry->second);
+    // A stream that could take no last event is borrowed again, and its holes are not covered.
+    const bool goes = is_spent(*entry->second) || stream.is_borrowed();
+    entry = goes ? retire(entry, 0) : std::next(entry);
+  }
+}
+
+void Lanes::inherit(Lane& heir, const std::function<bool(Lane&)>& may_inherit) {
+  for (auto entry = lanes_.begin(); entry != lanes_.end();) {
+    Lane& lane = *entry->second;
+    const bool bequeaths = &lane != &heir && lane.stream_ && lane.handle_ == heir.handle_ &&
+                           lane.library_ == heir.library_ &&
+                           (*lane.holes_)[kSmall].bytes() + (*lane.holes_)[kLarge].bytes() > 0 &&
+                           may_inherit(lane);
+    if (bequeaths) {
+      for (const SizeClass size_class : kSizeClasses) {
+        extents_.move((*lane.holes_)[size_class], (*heir.holes_)[size_class], ~Epoch{0});
+      }
+      if (heir.area_ == 0) heir.area_ = lane.area_;
+    }
+    entry = bequeaths && is_spent(lane) ? retire(entry, 0) : std::next(entry);
+  }
 }
 
 void Lanes::retire_all(Epoch epoch) {
@@ -60,6 +90,8 @@ Lanes::Map::iterator Lanes::retire(Map::iterator entry, Epoch epoch) {
       extents_.move((*sets)[size_class], orphans_[size_class], ~Epoch{0});
     }
   }
+  lane.witnesses_.clear();
+  lane.witnessed_blocks_.reset();
   if (lane.blocks_ == 0) recycle(lane);
   return lanes_.erase(entry);
 }

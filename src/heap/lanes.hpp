@@ -13,7 +13,7 @@ using NameOf = std::function<const char*(Library)>;
 /// A heap's lanes, and its orphans: the holes that are no lane's, but still in their grace period.
 class Lanes {
  public:
-  /// With `sweeps`, the lanes of borrowed streams are retired whenever they pile up.
+  /// With `sweeps`, the lanes of streams that are not registered are retired whenever they pile up.
   Lanes(Heap& heap, Extents& extents, Recycler<Lane>& storage, const NameOf& name_of, bool lists,
         bool sweeps)
       : listed_(lists ? std::size_t{1} << kBucketBits : 0),
@@ -33,9 +33,12 @@ class Lanes {
   }
   Lane& get(const StreamRef& stream, Library library);
 
-  /// Retires the lanes of a stream: their holes become orphans, and they go with their last blocks.
-  void retire(const Stream& stream);
-  /// The same for all, with their holes taken as freed in `epoch`.
+  /// The stream is no longer registered. Its lanes keep their holes for an heir to its handle.
+  void end(const Stream& stream);
+  /// See Heap::inherit_holes.
+  void inherit(Lane& heir, const std::function<bool(Lane&)>& may_inherit);
+  /// Retires all lanes: their holes become orphans, as if freed in `epoch`, and each lane goes with
+  /// its last block.
   void retire_all(Epoch epoch);
   /// Counts off a block whose memory is a hole again.
   void drop_block(Lane& lane) {
@@ -77,8 +80,9 @@ class Lanes {
     return hash_to_bits(static_cast<std::uint64_t>(handle), kBucketBits);
   }
 
-  void retire_borrowed();
+  void sweep();
   Map::iterator retire(Map::iterator entry, Epoch epoch);
+  static bool is_spent(const Lane& lane) { return lane.blocks_ == 0 && lane.idle_bytes() == 0; }
   void list(Lane& lane);
   void unlist(Lane& lane);
   void recycle(Lane& lane);

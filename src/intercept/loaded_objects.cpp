@@ -8,6 +8,7 @@
 
 #include <atomic>
 #include <cerrno>
+#include <map>
 #include <system_error>
 #include <vector>
 
@@ -184,6 +185,28 @@ void rebind_references(std::span<const Redirection> functions) {
     return false;
   });
   check_written(error);
+}
+
+std::vector<const char*> exported_symbols(void* library) {
+  link_map* object = nullptr;
+  if (dlinfo(library, RTLD_DI_LINKMAP, static_cast<void*>(&object)) != 0) return {};
+  std::map<ElfW(Sxword), Address> tables;  // The loader has made these addresses absolute.
+  for (const ElfW(Dyn)* entry = object->l_ld; entry->d_tag != DT_NULL; ++entry) {
+    tables[entry->d_tag] = entry->d_un.d_ptr;
+  }
+  if (!tables.contains(DT_GNU_HASH)) return {};
+  const auto* symbols = reinterpret_cast<const ElfW(Sym)*>(tables[DT_SYMTAB]);
+  // After four words of header come the Bloom filter, the buckets, and a hash for each symbol.
+  const auto* header = reinterpret_cast<const std::uint32_t*>(tables[DT_GNU_HASH]);
+  const std::span buckets(header + 4 + header[2] * (sizeof(Address) / 4), header[0]);
+  const std::uint32_t* hashes = buckets.data() + buckets.size();
+  std::vector<const char*> names;
+  for (std::uint32_t index : buckets) {
+    for (bool is_last = index == 0; !is_last; is_last = (hashes[index++ - header[1]] & 1) != 0) {
+      names.push_back(reinterpret_cast<const char*>(tables[DT_STRTAB]) + symbols[index].st_name);
+    }
+  }
+  return names;
 }
 
 std::string calling_file(const void* return_address) {

@@ -23,6 +23,9 @@ void redirect_symbol(const Redirection& function);
 /// the loader or the object's own look-up put it there. The defining library and this one are left.
 void rebind_references(std::span<const Redirection> functions);
 
+/// The names that a library, as from dlopen, defines for others. They are valid while it is loaded.
+std::vector<const char*> exported_symbols(void* library);
+
 /// The file name of the library or program that made the call in progress, which returns to
 /// `return_address`. CUDA's shared runtime calls for others, so its own caller counts.
 std::string calling_file(const void* return_address);

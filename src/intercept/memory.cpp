@@ -29,12 +29,12 @@ std::optional<cu::Result> try_to_serve(cu::Pointer* pointer, Bytes size,
 }
 
 cu::Result forward_stream_ordered(const Call& call, const cu::Pointer* pointer, Bytes size,
-                                  cu::Stream stream) {
+                                  cu::Stream stream, cu::MemoryPool pool = nullptr) {
   // A capturing stream gets no memory, but a node for its graph.
   const auto find_gpu = [&] {
     return is_capturing(stream) ? std::nullopt : std::optional(context_of(stream).gpu);
   };
-  const cu::Result result = forward_with_room(call, size, find_gpu);
+  const cu::Result result = forward_with_room(call, {size, pool}, find_gpu);
   if (!counts_as_outside(result) || size == 0) return result;
   attempt([&] {
     if (const std::optional<int> gpu = find_gpu()) {
@@ -83,7 +83,7 @@ cu::Result allocate_from_pool(const Call& call, cu::Pointer* pointer, std::size_
                               cu::MemoryPool pool, cu::Stream named) {
   const cu::Stream stream = call.explicit_stream(named);
   const auto served = serve_adopted(call, pointer, size, pool, stream);
-  return served ? *served : forward_stream_ordered(call, pointer, size, stream);
+  return served ? *served : forward_stream_ordered(call, pointer, size, stream, pool);
 }
 
 cu::Result free_pointer(const Call& call, cu::Pointer pointer) {

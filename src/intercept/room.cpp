@@ -20,35 +20,72 @@ std::uint64_t calls_so_far(core::Pool& pool) {
       [](const core::Ledger& ledger) { return ledger.allocations() + ledger.frees(); });
 }
 
-/// Other threads may take the memory back, or hold up the trim, so this goes on while they are
-/// active.
-cu::Result retry_after_trims(const Call& call, core::Pool& pool) {
-  constexpr int kMostRounds = 16;
-  cu::Result result = cu::kOutOfMemory;
-  if (MakingRoom::is_active()) return result;
-  const MakingRoom scope;
-  for (int round = 0; round < kMostRounds; ++round) {
-    const std::uint64_t calls = calls_so_far(pool);
-    attempt([&] { pool.trim(); });
-    result = call.forward();
-    if (result != cu::kOutOfMemory || calls_so_far(pool) == calls) break;
-  }
-  return result;
+/// What one of the driver's own pools has taken from the GPU and not given out.
+Bytes cached_by(int gpu, cu::MemoryPool pool) {
+  std::uint64_t reserved = 0;
+  std::uint64_t used = 0;
+  if (pool == nullptr && driver().cuDeviceGetMemPool(&pool, gpu) != cu::kSuccess) return 0;
+  driver().cuMemPoolGetAttribute(pool, cu::kPoolReserved, &reserved);
+  driver().cuMemPoolGetAttribute(pool, cu::kPoolUsed, &used);
+  return core::excess(reserved, used);
 }
 
-cu::Result retry_after_loans(const Call& call, int gpu, Bytes size) {
-  cu::Result result = cu::kOutOfMemory;
-  attempt([&] {
-    const core::Surroundings::Appeal appeal = core::Process::begin_appeal(gpu);
-    while (result == cu::kOutOfMemory && appeal(core::round_up(size, core::kSmallPage))) {
-      result = call.forward();
-    }
-  });
-  return result;
-}
+/// The search for room for one refused call.
+class RoomSearch {
+ public:
+  RoomSearch(int gpu, core::Pool& pool, const Demand& demand)
+      : gpu_(gpu), pool_(pool), demand_(demand) {}
+
+  /// Makes some room, and says whether the call is worth making again.
+  bool advance() { return give_back() || ask_neighbours(); }
+
+ private:
+  static constexpr int kMostRounds = 32;
+
+  /// The least that the call lacks. 0 if that cannot be told.
+  Bytes lacking() {
+    if (!demand_.size || !pool_.device().traits().knows_free_memory) return 0;
+    const Bytes cached = demand_.pool ? cached_by(gpu_, *demand_.pool) : 0;
+    return core::excess(*demand_.size, pool_.device().free_memory() + cached);
+  }
+
+  bool give_back() {
+    releasable_ = 0;
+    if (MakingRoom::is_active() || rounds_ == kMostRounds) return false;
+    const MakingRoom scope;
+    const std::uint64_t calls = calls_so_far(pool_);
+    const Bytes least = lacking();
+    releasable_ = pool_.releasable();
+    if (releasable_ == 0 || releasable_ < least) return false;
+    ++rounds_;
+    const Bytes held = pool_.stats().held_bytes;
+    pool_.trim(core::excess(held, least + margin_));
+    margin_ = std::min(4 * margin_, held);
+    releasable_ = 0;
+    // Other threads may take the memory back, or hold up the trim.
+    return pool_.stats().held_bytes < held || calls_so_far(pool_) != calls;
+  }
+
+  bool ask_neighbours() {
+    // The pool asks them itself, once a segment source has failed.
+    if (AllocatingForPool::is_active()) return false;
+    if (!appeal_) appeal_ = core::Process::begin_appeal(gpu_);
+    const Bytes size = demand_.size.value_or(kRoomForKernel);
+    return appeal_(core::round_up(core::excess(size, releasable_), core::kSmallPage));
+  }
+
+  const int gpu_;
+  core::Pool& pool_;
+  const Demand& demand_;
+  /// The driver rounds, and needs memory of its own, so this grows with each refusal.
+  Bytes margin_ = demand_.size ? core::kSmallPage : kRoomForKernel;
+  Bytes releasable_ = 0;  ///< What the pool could add to the neighbours' part.
+  int rounds_ = 0;
+  core::Surroundings::Appeal appeal_;
+};
 
 /// Some libraries look a kernel up for each launch. On a nearly full card, making room each time
-/// would make them wait for the GPU.
+/// would have the pool grow again each time.
 class SeenCode {
  public:
   bool is_new(const void* handle) {
@@ -68,29 +105,30 @@ void leave_room_for_kernel() {
   if (lacking == 0) return;
   const millpond_stats stats = pool->stats();
   if (core::excess(stats.held_bytes, stats.live_bytes) < core::kLargePage) return;
-  pool->trim(core::excess(stats.held_bytes, lacking));
+  pool->trim({core::excess(stats.held_bytes, lacking), core::Trim::kNever});
 }
 
 }  // namespace
 
 int current_gpu() { return current_context().gpu; }
 
-cu::Result forward_with_room(const Call& call, Bytes size, const FindGpu& find_gpu) {
-  cu::Result result = call.forward();
-  if (result != cu::kOutOfMemory) return result;
-  std::optional<int> gpu;
-  core::Pool* pool = nullptr;
-  attempt([&] {
-    if ((gpu = find_gpu())) pool = &pool_of(*gpu);
-  });
-  if (pool == nullptr || size > pool->device().traits().capacity) return result;
-  result = retry_after_trims(call, *pool);
-  // The pool asks the neighbours itself, once a segment source has failed.
-  const bool may_borrow = result == cu::kOutOfMemory && !AllocatingForPool::is_active();
-  return may_borrow ? retry_after_loans(call, *gpu, size) : result;
+cu::Result forward_with_room(const Call& call, const Demand& demand, const FindGpu& find_gpu) {
+  const cu::Result result = call.forward();
+  return result == cu::kOutOfMemory ? retry_with_room(call, demand, find_gpu) : result;
 }
 
-cu::Result set_up(const Call& call) { return forward_with_room(call, kRoomForKernel, current_gpu); }
+cu::Result retry_with_room(const Call& call, const Demand& demand, const FindGpu& find_gpu) {
+  cu::Result result = cu::kOutOfMemory;
+  attempt([&] {
+    const std::optional<int> gpu = find_gpu();
+    if (!gpu || demand.size > pool_of(*gpu).device().traits().capacity) return;
+    RoomSearch search(*gpu, pool_of(*gpu), demand);
+    while (result == cu::kOutOfMemory && search.advance()) result = call.forward();
+  });
+  return result;
+}
+
+cu::Result set_up(const Call& call) { return forward_with_room(call, {}, current_gpu); }
 
 cu::Result load_code(const Call& call, void** handle) {
   const cu::Result result = set_up(call);

@@ -14,14 +14,28 @@ namespace millpond::intercept {
 using FindGpu = std::function<std::optional<int>()>;
 int current_gpu();
 
-/// Makes a call that needs about `size` bytes, and again after making room if it lacked them.
-cu::Result forward_with_room(const Call& call, core::Bytes size, const FindGpu& find_gpu);
-/// The same for a call for which the driver takes memory itself, in the current context.
+/// What a call needs of a GPU's memory.
+struct Demand {
+  Demand() = default;                       ///< Only the driver knows.
+  Demand(core::Bytes size) : size(size) {}  // NOLINT(*-explicit-*)
+  /// From one of the driver's own pools, which may have some of it. Null is the GPU's current one.
+  Demand(core::Bytes size, cu::MemoryPool pool) : size(size), pool(pool) {}
+
+  std::optional<core::Bytes> size;
+  std::optional<cu::MemoryPool> pool;
+};
+
+/// Makes a call, and again after giving back what it lacked, if that can be enough.
+cu::Result forward_with_room(const Call& call, const Demand& demand, const FindGpu& find_gpu);
+/// The same for a call that the driver has just refused for want of memory.
+cu::Result retry_with_room(const Call& call, const Demand& demand, const FindGpu& find_gpu);
+/// As `forward_with_room`, for a call for which the driver takes memory itself, in the current
+/// context.
 cu::Result set_up(const Call& call);
 
 /// For a call that loads code or looks up a kernel, and stores a handle. The driver may load the
-/// kernel only at its launch, which the tap does not see, so a new handle also leaves room for
-/// that.
+/// kernel only at its launch, so a new handle also leaves room for that, from memory on which no
+/// work is left.
 cu::Result load_code(const Call& call, void** handle);
 
 /// Marks a scope in which the pool asks the program's own allocator for memory. What this thread

@@ -1,9 +1,11 @@
 #include "intercept/streams.hpp"
 
 #include <map>
+#include <set>
 #include <thread>
 
 #include "intercept/adopted.hpp"
+#include "intercept/loaded_objects.hpp"
 #include "intercept/room.hpp"
 #include "intercept/state.hpp"
 
@@ -44,9 +46,41 @@ class Announced {
   void remove_stream(cu::Stream stream) {
     std::unique_lock guard(mutex_);
     const auto removed = streams_.extract(stream);
+    for (auto& [handle, green] : greens_) green.streams.erase(stream);
+    guard.unlock();
+    if (removed)
+      attempt([&] { pool_of(removed.mapped().gpu).unregister_stream(handle_of(stream)); });
+    if (handle_of(stream) > StreamHandle::kPerThread)
+      core::Gpus::get().submissions().end(handle_of(stream));
+  }
+
+  /// Its own default stream has no handle, so only context-wide events cover that.
+  void add_green(cu::GreenContext green, int gpu) {
+    core::Pool& pool = pool_of(gpu);
+    pool.count_unregistered_user(true);
+    const std::lock_guard guard(mutex_);
+    greens_[green] = {gpu, &pool};
+  }
+
+  /// The primary context's events work on such a stream too.
+  void add_green_stream(cu::Stream stream, cu::GreenContext green) {
+    std::unique_lock guard(mutex_);
+    const auto found = greens_.find(green);
+    if (found == greens_.end()) return;
+    found->second.streams.insert(stream);
+    const int gpu = found->second.gpu;
+    guard.unlock();
+    add_stream(stream, {primary_context(gpu), gpu});
+  }
+
+  void remove_green(cu::GreenContext green) {
+    std::unique_lock guard(mutex_);
+    const auto removed = greens_.extract(green);
     guard.unlock();
     if (!removed) return;
-    attempt([&] { pool_of(removed.mapped().gpu).unregister_stream(handle_of(stream)); });
+    const auto& [gpu, pool, streams] = removed.mapped();
+    for (const cu::Stream stream : streams) remove_stream(stream);
+    if (pool == existing_pool(gpu)) pool->count_unregistered_user(false);
   }
 
   /// Returns once no call that would ruin the capture is under way.
@@ -81,12 +115,47 @@ class Announced {
   }
 
  private:
+  struct Green {
+    int gpu = 0;
+    core::Pool* pool = nullptr;
+    std::set<cu::Stream> streams;
+  };
+
   std::mutex mutex_;
   std::map<cu::Stream, Context> streams_;
+  std::map<cu::GreenContext, Green> greens_;
   std::map<Origin, Context> captures_;
 };
 
 Announced& announced() { return core::of_this_process<Announced>(); }
+
+/// The files whose streams only one library knows. Unlike those streams, this outlives a fork.
+class Claims {
+ public:
+  void add(const std::string& file_name, core::Library library) {
+    const std::lock_guard guard(mutex_);
+    by_file_[file_name] = library;
+  }
+
+  /// 0 if the caller has claimed none.
+  core::Library of(const Call& call) {
+    std::unique_lock guard(mutex_);
+    const auto by_file = by_file_;
+    guard.unlock();
+    const auto found =
+        by_file.empty() ? by_file.end() : by_file.find(calling_file(call.return_address));
+    return found != by_file.end() ? found->second : 0;
+  }
+
+ private:
+  std::mutex mutex_;
+  std::map<std::string, core::Library> by_file_;
+};
+
+Claims& claims() {
+  static auto* const claims = new Claims;
+  return *claims;
+}
 
 /// A failed call may have left a capture running, or have ended it.
 void remove_capture_if_over(cu::Stream stream) {
@@ -105,9 +174,49 @@ cu::Result create_stream(const Call& call, cu::Stream* stream) {
   attempt([&] {
     if (const Context context = current_context(); is_primary(context)) {
       announced().add_stream(*stream, context);
+      core::Gpus::get().submissions().set_sole_user(handle_of(*stream), claims().of(call));
     }
   });
   return result;
+}
+
+cu::Result create_green_stream(const Call& call, cu::Stream* stream, cu::GreenContext green) {
+  const cu::Result result = set_up(call);
+  if (result == cu::kSuccess) attempt([&] { announced().add_green_stream(*stream, green); });
+  return result;
+}
+
+cu::Result create_green_context(const Call& call, cu::GreenContext* green, void* /*resources*/,
+                                int gpu) {
+  const cu::Result result = forward_with_room(call, {}, [&] { return gpu; });
+  if (result == cu::kSuccess && is_in_force()) attempt([&] { announced().add_green(*green, gpu); });
+  return result;
+}
+
+cu::Result destroy_green_context(const Call& call, cu::GreenContext green) {
+  attempt([&] { announced().remove_green(green); });
+  return call.forward();
+}
+
+void watch_per_thread_stream(int gpu) {
+  // C++ destroys this before the driver's own data for the thread. Other destructors of the thread
+  // may still launch kernels afterwards.
+  thread_local constinit std::uint64_t gpus = 0;
+  struct AtThreadExit {
+    ~AtThreadExit() {
+      for (int used = 0; gpus >> used != 0; ++used) {
+        core::Pool* pool = (gpus >> used & 1) != 0 ? existing_pool(used) : nullptr;
+        if (pool != nullptr) attempt([&] { pool->end_per_thread_stream(); });
+      }
+    }
+  };
+  if (std::exchange(gpus, gpus | std::uint64_t{1} << gpu) == 0) {
+    thread_local const AtThreadExit watch;
+  }
+}
+
+void claim_streams(const std::string& file_name, core::Library library) {
+  claims().add(file_name, library);
 }
 
 cu::Result destroy_stream(const Call& call, cu::Stream stream) {

@@ -3,7 +3,7 @@
 #include "intercept/call.hpp"
 #include "intercept/gpus.hpp"
 
-/// Tells the pools of every stream of a primary context, and of every capture.
+/// Tells the pools of every stream of a primary or a green context, and of every capture.
 namespace millpond::intercept {
 
 inline core::StreamHandle handle_of(cu::Stream stream) {
@@ -11,9 +11,19 @@ inline core::StreamHandle handle_of(cu::Stream stream) {
 }
 
 cu::Result create_stream(const Call& call, cu::Stream* stream);
+cu::Result create_green_stream(const Call& call, cu::Stream* stream, cu::GreenContext green);
+cu::Result create_green_context(const Call& call, cu::GreenContext* green, void* resources,
+                                int gpu);
+cu::Result destroy_green_context(const Call& call, cu::GreenContext green);
 cu::Result destroy_stream(const Call& call, cu::Stream stream);
 cu::Result begin_capture(const Call& call, cu::Stream stream);
 cu::Result end_capture(const Call& call, cu::Stream stream);
+
+/// Only `library` will know the handles of the streams that this file makes.
+void claim_streams(const std::string& file_name, core::Library library);
+
+/// This thread has used its per-thread stream on the GPU, so the pool will hear of its end.
+void watch_per_thread_stream(int gpu);
 
 /// Lets go of the streams and captures of a context that is about to end.
 void forget_streams_of(cu::Context context);

@@ -14,6 +14,7 @@
 #include "intercept/room.hpp"
 #include "intercept/state.hpp"
 #include "intercept/streams.hpp"
+#include "intercept/submitting.hpp"
 
 namespace millpond::intercept {
 namespace {
@@ -111,6 +112,9 @@ std::span<const Tapped> tapped_functions() {
 
       tap<"cuStreamCreate", create_stream, unsigned>(),
       tap<"cuStreamCreateWithPriority", create_stream, unsigned, int>(),
+      tap<"cuGreenCtxCreate", create_green_context, unsigned>(),
+      tap<"cuGreenCtxDestroy", destroy_green_context>(),
+      tap<"cuGreenCtxStreamCreate", create_green_stream, unsigned, int>(),
       tap<"cuStreamDestroy", destroy_stream>(),
       tap<"cuStreamDestroy_v2", destroy_stream>(),
       tap<"cuStreamBeginCapture", begin_capture>(),
@@ -158,8 +162,8 @@ const Tapped* tapped_by(const void* wrapper) {
 /// The pool starts the driver through the tap, like anyone, so that the proof is made then.
 void* bypass(void* function) {
   const Tapped* tapped = tapped_by(function);
-  return tapped == nullptr || std::string_view(tapped->symbol) == "cuInit" ? function
-                                                                           : *tapped->original;
+  if (tapped == nullptr) return submission_original_of(function);
+  return std::string_view(tapped->symbol) == "cuInit" ? function : *tapped->original;
 }
 
 /// Goes by the answer and not by the name, so the version and the variant are the driver's choice.
@@ -169,6 +173,7 @@ cu::Result look_up(const Call& call, const char* /*name*/, void** function) {
   for (const Tapped& tapped : tapped_functions()) {
     if (*function == *tapped.original) *function = tapped.wrapper;
   }
+  *function = submission_wrapper_for(*function);
   return result;
 }
 
@@ -221,6 +226,7 @@ cu::Result start_driver(const Call& call) {
   or_note_failure([] {
     prove_look_ups();
     note_proven();
+    if (is_in_force()) prove_submissions(get_address, get_version);
   });
   return result;
 }
@@ -253,6 +259,7 @@ void put_in_place(const core::Settings& settings) {
     if (dlsym(library, function.symbol) == function.replacement) continue;
     fail(MILLPOND_DEVICE_ERROR, "another tool answers the look-ups of ", function.symbol);
   }
+  std::ranges::copy(tap_submissions(library), std::back_inserter(functions));
   if (was_loaded) rebind_references(functions);
 
   get_address =

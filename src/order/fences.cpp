@@ -10,17 +10,19 @@ constexpr std::size_t kMostFences = 4;
 
 }  // namespace
 
-void Fences::advance() {
+bool Fences::advance() {
   const auto is_owed = [](const Point& point) {
     return !point.stream->timeline_.is_recorded(point.tick);
   };
-  if (is_stamped_ || std::ranges::any_of(newest(), is_owed)) {
+  const bool is_due = is_stamped_ || std::ranges::any_of(newest(), is_owed);
+  if (is_due) {
     std::vector<Point> points = streams_.mark_all();
     if (fences_.size() == kMostFences) fences_.pop_back();
     fences_.push_back({current_++, std::move(points)});
     is_stamped_ = false;
   }
   poll();
+  return is_due;
 }
 
 void Fences::poll() {

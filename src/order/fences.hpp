@@ -27,8 +27,9 @@ class Fences {
     return is_stamped_ ? std::optional(current_) : std::nullopt;
   }
 
-  /// Closes the epoch with a fence if anything was freed in it, and polls the fences.
-  void advance();
+  /// Closes the epoch with a fence if anything was freed in it, and polls the fences. Says
+  /// whether it made one.
+  bool advance();
   /// The same in any case, so that the newest fence tells which streams are busy now.
   void fence() {
     stamp();

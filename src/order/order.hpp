@@ -1,5 +1,6 @@
 #pragma once
 
+#include "order/capture_joins.hpp"
 #include "order/fences.hpp"
 #include "order/waits.hpp"
 
@@ -15,6 +16,7 @@ class Order {
   StreamRegistry& streams() { return streams_; }
   Fences& fences() { return fences_; }
   Waits& waits() { return waits_; }
+  CaptureJoins& joins() { return joins_; }
   [[nodiscard]] const StreamRegistry& streams() const { return streams_; }
   [[nodiscard]] const Fences& fences() const { return fences_; }
 
@@ -54,6 +56,7 @@ class Order {
   StreamRegistry streams_{device_, events_, gpus_};
   Fences fences_{device_, streams_, gate_};
   Waits waits_{device_, events_, streams_, gate_};
+  CaptureJoins joins_{device_};
 };
 
 /// Blocks, without `lock`, until `points` are reached, as far as no capture stands in the way.

@@ -3,6 +3,8 @@
 #include <memory>
 
 #include "base/pool_lock.hpp"
+#include "base/this_thread.hpp"
+#include "gpus/submissions.hpp"
 #include "order/precedence.hpp"
 #include "order/timeline.hpp"
 
@@ -23,6 +25,10 @@ class Stream {
   [[nodiscard]] bool is_borrowed() const { return kind_ == kBorrowed; }
   /// It stands for a borrowed stream during one capture, so all its work is in a graph.
   [[nodiscard]] bool is_capture() const { return is_capture_; }
+  /// Began when the pool first heard of it.
+  [[nodiscard]] Submissions::Period first_period() const { return first_period_; }
+  /// The thread whose per-thread stream it is, or 0.
+  [[nodiscard]] std::uint64_t thread() const { return thread_; }
   /// It is the calling thread.
   [[nodiscard]] bool is_host() const { return is_host_; }
 
@@ -55,6 +61,10 @@ class Stream {
   bool may_stall_ = false;
   std::optional<ShardIndex> shard_;
   int registrations_ = 0;
+  bool joins_blocking_streams_ = false;  ///< Its next event goes on the legacy stream itself.
+  std::uint64_t thread_ = 0;
+  Submissions::Period first_period_ = 0;
+  Submissions::Period last_submission_ = 0;  ///< Once it has ended.
   Timeline timeline_;
   Tick ordered_ = 0;  ///< All streams' later work comes after this tick.
   Precedence precedence_;

@@ -26,7 +26,9 @@ StreamRegistry::StreamRegistry(StreamBackend& device, EventPool& events, Gpus& g
 }
 
 StreamRef StreamRegistry::make(StreamHandle handle) {
-  return std::make_shared<Stream>(handle, ++last_serial_, device_, events_);
+  auto stream = std::make_shared<Stream>(handle, ++last_serial_, device_, events_);
+  if (handle > StreamHandle::kLegacy) stream->first_period_ = gpus_.submissions().begin_period();
+  return stream;
 }
 
 void StreamRegistry::add(const StreamRef& stream) {
@@ -44,12 +46,6 @@ void StreamRegistry::add_unnamed(StreamHandle handle) {
   has_only_one_ = false;
 }
 
-bool StreamRegistry::remove_unnamed(StreamHandle handle) {
-  if (unnamed_.erase(handle) == 0) return false;
-  note_unregistered_work();
-  return true;
-}
-
 bool StreamRegistry::is_the_rest_idle() {
   const auto is_idle = [&](StreamHandle stream) { return device_.is_idle(stream); };
   if (has_unregistered_users()) return false;
@@ -59,7 +55,7 @@ bool StreamRegistry::is_the_rest_idle() {
 }
 
 StreamRef StreamRegistry::remove(StreamHandle handle) {
-  if (remove_unnamed(handle)) return nullptr;
+  name(handle);  // A last event of its own spares its memory a wait for unrelated streams.
   const auto found = registered_.find(handle);
   if (found == registered_.end() || found->second->registrations_ == 0) {
     fail(MILLPOND_INVALID_ARGUMENT, "stream ", format_address(static_cast<Address>(handle)),
@@ -71,8 +67,24 @@ StreamRef StreamRegistry::remove(StreamHandle handle) {
   registered_.erase(found);
   gate_.forget_stream(device_, handle);
   stream->kind_ = has_final_event ? Stream::kEnded : Stream::kBorrowed;
-  if (!has_final_event) note_unregistered_work();
+  if (has_final_event) {
+    stream->last_submission_ = gpus_.submissions().take(
+        [&](const Submissions::Entry& entry) { return entry.target.stream == handle; });
+  } else {
+    note_unregistered_work();
+  }
   start_draining(stream);
+  return stream;
+}
+
+StreamRef StreamRegistry::end_per_thread_stream(int gpu) {
+  if (!device_.may_touch(StreamHandle::kPerThread)) return nullptr;
+  StreamRef stream = resolve(StreamHandle::kPerThread, {});
+  cover(stream);
+  stream->kind_ = Stream::kEnded;
+  stream->last_submission_ = gpus_.submissions().take([&](const Submissions::Entry& entry) {
+    return entry.target.thread == stream->thread_ && entry.gpu == gpu && entry.is_primary;
+  });
   return stream;
 }
 
@@ -82,7 +94,8 @@ const StreamRef* StreamRegistry::find(StreamHandle handle) const {
 }
 
 const StreamRef* StreamRegistry::name(StreamHandle handle) {
-  if (remove_unnamed(handle)) {
+  if (unnamed_.erase(handle) > 0) {
+    note_unregistered_work();  // The fences so far cover it only by their context-wide events.
     const StreamRef stream = make(handle);
     stream->announces_captures_ = true;
     add(stream);
@@ -104,6 +117,7 @@ StreamRef StreamRegistry::resolve(StreamHandle handle, const Capture& capture) {
   if (!stream || stream->kind_ == Stream::kEnded) {
     known = stream = make(handle);
     stream->is_capture_ = is_capture;
+    if (handle == StreamHandle::kPerThread && !is_capture) stream->thread_ = this_thread_number();
     has_only_one_ = false;
   }
   return stream;
@@ -113,6 +127,19 @@ void StreamRegistry::note_may_stall(StreamHandle handle) {
   const StreamRef* stream = name(handle);
   if (stream == nullptr) fail(MILLPOND_INVALID_ARGUMENT, "only a kept stream can be marked");
   (*stream)->may_stall_ = true;
+}
+
+bool StreamRegistry::has_finished(Stream& predecessor) {
+  const bool has_ended =
+      predecessor.thread_ == 0 ? !predecessor.is_registered() : !predecessor.is_borrowed();
+  return has_ended && !owes_event(predecessor) && predecessor.timeline_.is_drained();
+}
+
+std::vector<StreamRef> StreamRegistry::ended_with_work_since(Submissions::Period period) const {
+  std::vector<StreamRef> found;
+  std::ranges::copy_if(draining_, std::back_inserter(found),
+                       [&](const StreamRef& stream) { return stream->last_submission_ >= period; });
+  return found;
 }
 
 Point StreamRegistry::mark(const StreamRef& stream) noexcept {
@@ -149,10 +176,16 @@ void StreamRegistry::record_before_capture() {
 bool StreamRegistry::record_unless_capturing(const Point& point) noexcept {
   Stream& stream = *point.stream;
   if (stream.timeline_.is_recorded(point.tick)) return true;
-  if (!stream.is_registered()) return false;
-  if (stream.handle_ == StreamHandle::kLegacy && gate_.has_announced_capture()) return false;
+  if (!stream.is_registered() && !is_this_threads(stream)) return false;
   try {
-    return stream.timeline_.record_unless_capturing(stream.handle_);
+    // A blocking stream's capture forbids any use of the legacy stream itself.
+    const bool joins = stream.joins_blocking_streams_;
+    const CaptureGate::Pass pass = joins ? gate_.pass() : nullptr;
+    if (joins && !pass) return false;
+    if (!stream.timeline_.record_unless_capturing(stream.handle_, joins)) return false;
+    stream.joins_blocking_streams_ = false;
+    if (stream.is_borrowed()) start_draining(point.stream);
+    return true;
   } catch (const Error&) {
     return false;  // The tick stays owed, so whatever waits for it stays parked.
   }
@@ -168,9 +201,15 @@ void StreamRegistry::record_by_context(std::span<const Point> points) {
   }
 }
 
+/// The tap does not see a per-thread stream being made, so with it there may always be one.
+bool StreamRegistry::fences_cover_context() const {
+  return has_unregistered_users() || !unnamed_.empty() || owes_event(*context_) ||
+         (gpus_.sight() == Gpus::Sight::kTapped && has_context_event());
+}
+
 std::vector<Point> StreamRegistry::mark_all() {
   std::vector<Point> points;
-  if (has_unregistered_users() || !unnamed_.empty() || owes_event(*context_)) {
+  if (fences_cover_context()) {
     points.push_back(ask(context_));
     record_by_context(points);
   }

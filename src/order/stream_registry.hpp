@@ -30,6 +30,9 @@ class StreamRegistry {
   bool is_the_rest_idle();
   /// Undoes one `add`. Returns the stream if it is no longer registered.
   StreamRef remove(StreamHandle handle);
+  /// This thread is ending, and its per-thread stream with it. Returns that, unless it is
+  /// capturing.
+  StreamRef end_per_thread_stream(int gpu);
   [[nodiscard]] const StreamRef* find(StreamHandle handle) const;
   /// The same, for a call that names the stream: an unnamed one is registered from now on.
   const StreamRef* name(StreamHandle handle);
@@ -39,12 +42,24 @@ class StreamRegistry {
   /// Whether the device has only ever had its legacy stream.
   [[nodiscard]] bool has_only_one() const { return has_only_one_ && !has_unregistered_users(); }
   void note_may_stall(StreamHandle handle);
+  /// Whether the handle of this borrowed stream is valid on this thread, as its per-thread stream.
+  static bool is_this_threads(const Stream& stream) {
+    return stream.is_borrowed() && stream.thread_ == this_thread_number();
+  }
+  /// For a stream whose handle now names another: whether it has ended, and its work is complete.
+  static bool has_finished(Stream& predecessor);
+  /// The ended streams that had a submission in `period` or later, and may still be running it.
+  [[nodiscard]] std::vector<StreamRef> ended_with_work_since(Submissions::Period period) const;
 
   /// A point after the stream's work so far, with no event yet.
   static Point ask(const StreamRef& stream) { return {stream, stream->timeline_.ask()}; }
-  /// The same, with an event if the stream may be touched.
+  /// The same, with an event if the stream may be touched. That event orders nothing.
   Point mark(const StreamRef& stream) noexcept;
-  /// The same on a stream, not capturing, that is registered or that the current call names.
+  /// Makes the legacy stream's next event wait for the blocking streams too, as one of the
+  /// program's own would.
+  void join_blocking_streams() { (*find(StreamHandle::kLegacy))->joins_blocking_streams_ = true; }
+  /// The same as `mark`, on a stream, not capturing, that is registered or that the current call
+  /// names.
   Point mark_now(const StreamRef& stream);
   /// Lets fences cover the work so far on a borrowed stream, not capturing, that this call names.
   void cover(const StreamRef& stream);
@@ -66,6 +81,7 @@ class StreamRegistry {
   /// Points after all known work so far.
   std::vector<Point> mark_all();
 
+  [[nodiscard]] bool has_context_event() const { return device_.traits().has_context_event; }
   /// Stands for every stream at once, known or not.
   [[nodiscard]] const StreamRef& context() const { return context_; }
   /// Makes the next `mark_all` cover the whole context.
@@ -81,7 +97,7 @@ class StreamRegistry {
  private:
   StreamRef make(StreamHandle handle);
   bool record_unless_capturing(const Point& point) noexcept;
-  bool remove_unnamed(StreamHandle handle);
+  [[nodiscard]] bool fences_cover_context() const;
   void start_draining(const StreamRef& stream);
   void drop_drained();
 

@@ -43,10 +43,11 @@ void Timeline::record(StreamHandle stream) {
   });
 }
 
-bool Timeline::record_unless_capturing(StreamHandle stream) {
+bool Timeline::record_unless_capturing(StreamHandle stream, bool joins_blocking_streams) {
   const auto is_free = [&] { return device_.capture_state(stream) == Capture::kNone; };
   return is_free() && append([&](EventHandle event) {
-           device_.record(event, stream);
+           joins_blocking_streams ? device_.record(event, stream)
+                                  : device_.record_apart(event, stream);
            return is_free();  // Querying an event that was captured would ruin the capture.
          });
 }

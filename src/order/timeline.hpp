@@ -30,8 +30,9 @@ class Timeline {
 
   /// Records the next tick on a stream that nobody can start capturing meanwhile.
   void record(StreamHandle stream);
-  /// The same on a stream that another thread may be capturing; false if it is.
-  bool record_unless_capturing(StreamHandle stream);
+  /// The same on a stream that another thread may be capturing; false if it is. Unless it
+  /// `joins_blocking_streams`, an event for the legacy stream orders nothing.
+  bool record_unless_capturing(StreamHandle stream, bool joins_blocking_streams);
   /// Records the next tick as a context-wide event.
   void record_context(const CapturePass& pass);
 

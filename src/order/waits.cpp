@@ -22,16 +22,21 @@ EventHandle Waits::scratch_event() {
   return *scratch_;
 }
 
-void Waits::order_named(Stream& waiter, Stream& target) {
-  device_.record(scratch_event(), target.handle_);
+void Waits::record_scratch(const Stream& target, Reach reach) {
+  reach == kStreamAlone ? device_.record_apart(scratch_event(), target.handle_)
+                        : device_.record(scratch_event(), target.handle_);
+}
+
+void Waits::order_named(Stream& waiter, Stream& target, Reach reach) {
+  record_scratch(target, reach);
   device_.wait(waiter.handle_, scratch_event());
   if (waiter.handle_ == StreamHandle::kLegacy || device_.may_touch(waiter.handle_)) {
     waiter.precedence_.follow(target.serial_, target.precedence_);
   }
 }
 
-void Waits::order(Stream& waiter, Stream& target) {
-  if (const auto event = event_after(target)) device_.wait(waiter.handle_, *event);
+void Waits::order(Stream& waiter, Stream& target, Reach reach) {
+  if (const auto event = event_after(target, reach)) device_.wait(waiter.handle_, *event);
   if (target.is_registered() && device_.may_touch(target.handle_)) {
     waiter.precedence_.follow(target.serial_, target.precedence_);
   }
@@ -45,10 +50,13 @@ bool Waits::can_follow(const Stream& target) {
   return !target.is_borrowed() || target.is_capture_ || gate_.is_open();
 }
 
-std::optional<EventHandle> Waits::event_after(Stream& target) {
+std::optional<EventHandle> Waits::event_after(Stream& target, Reach reach) {
   if (target.is_registered() && device_.may_touch(target.handle_)) {
-    device_.record(scratch_event(), target.handle_);
+    record_scratch(target, reach);
     if (device_.may_touch(target.handle_)) return scratch_;
+  } else if (StreamRegistry::is_this_threads(target) && device_.may_touch(target.handle_)) {
+    record_scratch(target, reach);
+    return scratch_;
   } else if (target.is_borrowed() && !needs_host(target)) {
     if (const CaptureGate::Pass pass = gate_.pass()) {
       device_.record_context(scratch_event(), pass);

@@ -32,18 +32,23 @@ class Waits {
   Waits(const Waits&) = delete;
   Waits& operator=(const Waits&) = delete;
 
+  /// What following the legacy stream means: its own work alone, or, as with an event of the
+  /// program's, that of the blocking streams too. The second makes those wait for each other.
+  enum Reach : bool { kStreamAlone, kWithBlockingStreams };
+
   /// Orders the waiter's later work after the target's work so far. Both are named in this call.
-  void order_named(Stream& waiter, Stream& target);
+  void order_named(Stream& waiter, Stream& target, Reach reach = kWithBlockingStreams);
   /// The same after a stream that is not named. If `can_follow` fails, only after its last event.
-  void order(Stream& waiter, Stream& target);
+  void order(Stream& waiter, Stream& target, Reach reach);
   /// Whether all of a stream's work so far can be waited for. A capture may stand in the way.
   bool can_follow(const Stream& target);
   /// Whether only the host can do that, since the driver has no context-wide event.
   [[nodiscard]] bool needs_host(const Stream& target) const {
-    return target.is_borrowed() && !device_.traits().has_context_event;
+    return target.is_borrowed() && !device_.traits().has_context_event &&
+           !StreamRegistry::is_this_threads(target);
   }
   /// An event after the stream's work so far, if any is in flight. Valid while the lock is held.
-  std::optional<EventHandle> event_after(Stream& target);
+  std::optional<EventHandle> event_after(Stream& target, Reach reach = kWithBlockingStreams);
 
   /// A wait for those of `points` that no capture stands in the way of.
   HostWait prepare(std::span<const Point> points);
@@ -57,6 +62,7 @@ class Waits {
 
  private:
   EventHandle scratch_event();
+  void record_scratch(const Stream& target, Reach reach);
 
   StreamBackend& device_;
   EventPool& events_;

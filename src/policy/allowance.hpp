@@ -52,10 +52,19 @@ class Allowance {
   /// Whether there is time for a fence on this many streams, only to find a tighter hole.
   bool try_to_look(Time now, std::size_t streams) {
     if (streams == 1) return true;  // That takes less time than writing the block.
-    if (looks_paid_at_ - now >= time_to_earn(tuning_.look_burst)) return false;
-    const Time work = tuning_.fence_time * static_cast<Time::rep>(streams);
-    looks_paid_at_ = std::max(looks_paid_at_, now) + time_to_earn(work);
+    if (looks_paid_at_ - now >= time_to_earn(tuning_.fence_burst)) return false;
+    looks_paid_at_ = after_fence(looks_paid_at_, now, streams);
     return true;
+  }
+  /// Whether there is time for one so that a block of `size` bytes need not make the pool grow.
+  [[nodiscard]] bool can_afford_fence(Time now, std::size_t streams, Bytes size) const {
+    return streams == 1 || size / streams >= tuning_.fence_cost ||
+           fences_paid_at_ - now < time_to_earn(tuning_.fence_burst);
+  }
+  void spend_on_fence(Time now, std::size_t streams) {
+    if (streams > 1 && can_afford_fence(now, streams, 0)) {
+      fences_paid_at_ = after_fence(fences_paid_at_, now, streams);
+    }
   }
   /// To map this many pages, or to give them back.
   [[nodiscard]] Time time_for(std::size_t pages) const {
@@ -70,6 +79,10 @@ class Allowance {
   [[nodiscard]] Time time_to_earn(Time work) const {
     return std::chrono::duration_cast<Time>(work / tuning_.time_share);
   }
+  [[nodiscard]] Time after_fence(Time paid_at, Time now, std::size_t streams) const {
+    return std::max(paid_at, now) +
+           time_to_earn(tuning_.fence_time * static_cast<Time::rep>(streams));
+  }
 
   const Tuning& tuning_;
   Bytes stitched_ = 0;
@@ -78,6 +91,7 @@ class Allowance {
   std::optional<Time> page_time_;
   Time paid_at_{};
   Time looks_paid_at_{};
+  Time fences_paid_at_{};
 };
 
 }  // namespace millpond::core

@@ -13,6 +13,9 @@ struct Stages {
     return helps && !request.has_tried(step) ? Choice({step, bytes}) : std::nullopt;
   }
   [[nodiscard]] Bytes room() const {
+    return std::min(room_in_pool(), room_under_cap(pool.cap, pool.account, request));
+  }
+  [[nodiscard]] Bytes room_in_pool() const {
     if (!pool.has_started) return 0;  // The card had no room for one page.
     return std::min(excess(pool.limit, pool.held), request.device_room());
   }
@@ -27,6 +30,9 @@ struct Stages {
   }
   [[nodiscard]] bool is_useful(Bytes freed) const {
     return freed >= std::min(request.size(), request.page_size());
+  }
+  [[nodiscard]] bool may_fence() const {
+    return pool.can_fence || pool.waits_before_growing || pool.extension > room();
   }
 
   /// Shared holes take the whole lock, so threads that allocate without a pause keep their own.
@@ -45,7 +51,8 @@ struct Stages {
   }
 
   [[nodiscard]] Choice reuse_freed_memory() const {
-    if (const Choice reclaim = once(Step::kReclaim, pool.pending > 0)) return reclaim;
+    if (const Choice reclaim = once(Step::kReclaim, pool.pending > 0 && may_fence()))
+      return reclaim;
     if (const Choice release = once(Step::kReleaseExpired, pool.expired > 0)) return release;
     if (pool.extension <= room_under(pool.budget) && !pool.waits_before_growing) return {};
     if (const Choice fence = once(Step::kFenceContext, is_useful(pool.parked))) return fence;
@@ -54,7 +61,8 @@ struct Stages {
     }
     const bool pays = pool.can_afford || pool.extension > room() ||
                       pool.streams * tuning.query_cost <= request.size();
-    if (const Choice take = once(Step::kTakeFromStream, pays && is_useful(pool.on_stream))) {
+    if (const Choice take =
+            once(Step::kTakeFromStream, pays && may_fence() && is_useful(pool.on_stream))) {
       return take;
     }
     const bool is_far_ahead =
@@ -80,11 +88,29 @@ struct Stages {
     if (pool.extension <= room_under(pool.budget)) return Decision{Step::kExtend, pool.extension};
     const Choice saving = save_memory();
     if (pool.extension > room() || (saving && pool.can_afford)) return saving;
-    return Decision{Step::kExtend, pool.extension, saving.has_value()};
+    const bool lacks_time = saving || (!pool.can_fence && is_useful(pool.pending - pool.parked));
+    return Decision{Step::kExtend, pool.extension, lacks_time};
+  }
+
+  /// Only the library's own limit is in the way. Where its own allocator would have fitted the
+  /// request, the size of our pages must not make it fail.
+  [[nodiscard]] Decision make_room_under_cap() const {
+    const Bytes lacking = pool.account + least_growth().bytes - pool.cap;
+    const bool can_save = is_useful(pool.account_idle);
+    for (const Choice& choice :
+         {can_save ? wait_on_device() : Choice(),
+          once(Step::kShrink, can_save && pool.elsewhere > 0, lacking),
+          once(Step::kAskOthers, !pool.fits_cap),
+          once(Step::kWaitOnHost, can_save && is_useful(pool.pending + pool.elsewhere)),
+          once(Step::kExceedCap, pool.fits_cap)}) {
+      if (choice) return *choice;
+    }
+    return {Step::kRefuse};
   }
 
   [[nodiscard]] Decision make_room() const {
-    const Bytes lacking = least_growth().bytes - room();
+    if (least_growth().bytes <= room_in_pool()) return make_room_under_cap();
+    const Bytes lacking = least_growth().bytes - room_in_pool();
     // A wait that cannot make the request fit would only put order between streams.
     const Choice wait = lacking <= round_up(pool.pending, request.page_size()) + pool.elsewhere
                             ? wait_on_device()

@@ -28,6 +28,7 @@ enum class Step : std::uint8_t {
   kWaitOnHost,      ///< Block until the work on freed memory is over.
   kStartOver,       ///< Wait for other threads' driver calls, and try everything again.
   kAskNeighbours,   ///< Ask other processes for room for `bytes` on the device.
+  kExceedCap,       ///< Let pages that live blocks touch take the account above its cap.
   kUseSmallPages,   ///< Start over on 2 MiB pages.
 };
 
@@ -81,6 +82,13 @@ struct Snapshot {
   Bytes budget = 0;
   Bytes contended_budget = 0;
   bool can_afford = true;  ///< There is allowance left for saving memory.
+  bool can_fence = true;   ///< The same for a fence.
+
+  Bytes cap = kUnlimited;  ///< The limit of the request's library.
+  Bytes account = 0;       ///< What is held on that library's account.
+  Bytes account_idle = 0;  ///< The part of that in no live block.
+  /// Its live blocks, its private pools and the request fit under the cap, but for partial pages.
+  bool fits_cap = true;
 
   Bytes pending = 0;    ///< Freed on the request's page size, and not yet safe for it.
   Bytes parked = 0;     ///< The part of that in parked blocks.
@@ -98,6 +106,12 @@ struct Snapshot {
   /// Other threads are calling the driver, or have freed or grown since the round began.
   bool others_are_active = false;
 };
+
+/// How much the request's library may add to its account.
+inline Bytes room_under_cap(Bytes cap, Bytes account, const BlockRequest& request) {
+  return cap == kUnlimited || request.has_tried(Step::kExceedCap) ? kUnlimited
+                                                                  : excess(cap, account);
+}
 
 /// With room, time comes first: no stream waits, and saving memory keeps within its allowance.
 /// With none, fitting comes first.

@@ -39,10 +39,11 @@ struct Tuning {
   int new_size_weight = 3;
   /// For replays: a trace does not say how far its host ran ahead.
   bool assumes_backlog = false;
-  /// Once all is paid for, what the pool grew by instead halves this often.
+  /// Once all is paid for, what the pool grew by instead halves this often. What it grew by because
+  /// streams lagged goes back once it has not been needed for this long.
   Time decay_period = std::chrono::seconds(1);
-  /// The fast path reads no clock, so while that decays it leaves one call in this many to the
-  /// whole lock. That adds under 1 ns to a call.
+  /// The fast path reads no clock, so while that decays it leaves to the whole lock the blocks of
+  /// over a page, and one in this many of the others. That adds under 1 ns to those.
   std::uint64_t calls_between_decays = 256;
 
   // ---- Placement
@@ -59,10 +60,14 @@ struct Tuning {
   std::size_t roomy_areas = 8;
   /// A block of over a page looks in other lanes first if it would leave this much of its hole.
   Bytes loose_fit = 8 * kMiB;
-  /// That takes a fence, at this for each stream. Looks have an allowance of their own, with this
-  /// burst. Without a limit they slowed drifting_sizes by 18%.
+  /// A fence takes this for each stream. Those for such looks have an allowance of their own, with
+  /// this burst, and so have those that spare the pool growth. Without a limit, the first slowed
+  /// drifting_sizes by 18%, and the second doubled the time of 32 streams that take turns.
   Time fence_time = std::chrono::microseconds(3);
-  Time look_burst = std::chrono::milliseconds(3);
+  Time fence_burst = std::chrono::milliseconds(3);
+  /// A block that has this much for each stream needs no allowance for a fence: that takes under 4%
+  /// of the time to write and read it.
+  Bytes fence_cost = 128 * kMiB;
   /// Asking an unnamed stream takes 1.7 us, as long as writing and reading this. So they are asked
   /// only to gain this much each, or else at the allowance's cost.
   Bytes query_cost = 2 * kMiB;

@@ -21,7 +21,14 @@ void Pool::register_unnamed_stream(StreamHandle stream) {
 void Pool::unregister_stream(StreamHandle stream) {
   const Locked locked(lock_);
   if (const StreamRef ended = order_.streams().remove(stream)) {
-    heaps_.for_each_trading([&](Heap& heap) { heap.retire_lanes(*ended); });
+    heaps_.for_each_trading([&](Heap& heap) { heap.end_lanes(*ended); });
+  }
+}
+
+void Pool::end_per_thread_stream() {
+  const Locked locked(lock_);
+  if (const StreamRef ended = order_.streams().end_per_thread_stream(surroundings_.device)) {
+    heaps_.for_each_trading([&](Heap& heap) { heap.end_lanes(*ended); });
   }
 }
 
@@ -45,6 +52,7 @@ void Pool::prepare_for_capture() {
   const Locked locked(lock_);
   private_pools_.collect();
   parking_.collect();
+  if (order_.gate().is_open()) order_.joins().forget();
   order_.fences().fence();
   order_.streams().record_before_capture();
 }
@@ -65,6 +73,7 @@ void Pool::set_private_flags(HeapId pool, unsigned flags) {
   Heap& heap = heaps_.private_heap(pool);
   heap.set_splits((flags & MILLPOND_PRIVATE_NO_SPLIT) == 0);
   heap.set_regions_grow((flags & MILLPOND_PRIVATE_FIXED_SEGMENTS) == 0);
+  heap.set_reuses_joined((flags & MILLPOND_PRIVATE_REUSE_JOINED) != 0);
 }
 
 void Pool::close_private(HeapId pool) {
@@ -91,12 +100,12 @@ void Pool::set_limit(Library setter, std::optional<Bytes> limit) {
 
 void Pool::set_library_limit(Library library, Bytes limit) {
   const Locked locked(lock_);
-  library_limits_[library] = limit;
+  accounts_.set_limit(library, limit);
 }
 
 Bytes Pool::library_limit(Library library) {
   const Locked locked(lock_);
-  return library_limits_[library];
+  return accounts_.limit(library);
 }
 
 void Pool::set_spill_limit(Bytes limit) {
@@ -104,13 +113,20 @@ void Pool::set_spill_limit(Bytes limit) {
   slow_path_.set_spill_limit(limit);
 }
 
-void Pool::trim(Bytes kept) {
-  if (const Locked locked(lock_); kept > 0 && pages_.committed() <= kept) return;
+void Pool::trim(const Trim& order) {
+  if (const Locked locked(lock_); order.kept > 0 && pages_.committed() <= order.kept) return;
+  handover_.retry_peer_uses();
+  inspect(order.waiting == Trim::kForAll ? Checker::kFreed : Checker::kFreedAndIdle);
+  const Locked locked(lock_);
+  slow_path_.trim(order);
+  observer_.on_trim(order.kept);
+}
+
+Bytes Pool::releasable() {
   handover_.retry_peer_uses();
   inspect(Checker::kFreed);
   const Locked locked(lock_);
-  slow_path_.trim(kept);
-  observer_.on_trim(kept);
+  return slow_path_.find_idle_pages().held;
 }
 
 std::size_t Pool::collect() {

@@ -66,13 +66,15 @@ Handover::Streams Handover::writers_of(const Block* block, std::span<const HeldS
   return streams;
 }
 
-void Handover::note_left_library(Block& block) {
-  // Within a capture the graph fixes the order, and no fence could end a grace period.
+/// Within a capture the graph fixes the order, and no fence could end a grace period.
+bool Handover::is_in_capture(const Block& block) {
   const Stream& own = *block.lane->stream();
-  const bool is_captured =
-      block.lane->heap().kind() == Heap::kPrivate &&
-      (own.is_capture() || (own.is_registered() && !device_.may_touch(own.handle())));
-  if (!is_captured) block.reuse = std::max(block.reuse, Block::kAfterOtherStreams);
+  return block.lane->heap().kind() == Heap::kPrivate &&
+         (own.is_capture() || (own.is_registered() && !device_.may_touch(own.handle())));
+}
+
+void Handover::note_left_library(Block* block, PossibleUsers::Parties parties) {
+  if (block != nullptr && !is_in_capture(*block)) possible_users_.note_hand_over(*block, parties);
 }
 
 void Handover::require_no_capture_on(const Streams& writers) {
@@ -97,15 +99,13 @@ void Handover::drop_after_host_wait(Streams& writers) {
 }
 
 /// Unless it `must`, it waits for as much of the writers' work as a capture allows.
-void Handover::order_after(const StreamRef& consumer, Block* block, Streams writers, bool must) {
+void Handover::order_after(const StreamRef& consumer, Block* block, Streams writers, bool must,
+                           Waits::Reach reach) {
   std::erase_if(writers, [&](const StreamRef& one) { return one == consumer || one->is_host(); });
   // A capture cannot wait for work outside it. Whoever launches the graph orders that.
   if (!writers.empty() && !device_.may_touch(consumer->handle())) writers.clear();
   if (must) require_no_capture_on(writers);
-  if (block != nullptr) {
-    note_left_library(*block);
-    block->record(consumer);
-  }
+  if (block != nullptr) block->record(consumer);
   if (consumer->is_host()) {
     std::vector<Point> points;
     StreamRegistry& streams = order_.streams();
@@ -115,28 +115,33 @@ void Handover::order_after(const StreamRef& consumer, Block* block, Streams writ
     return host_follows(points);
   }
   drop_after_host_wait(writers);
-  for (const StreamRef& writer : writers) order_.waits().order(*consumer, *writer);
+  for (const StreamRef& writer : writers) order_.waits().order(*consumer, *writer, reach);
 }
 
 bool Handover::lend(Address address, std::optional<StreamHandle> consumer,
                     std::span<const HeldStream> writers) {
   const Locked locked(lock_);
   Block* block = heaps_.usable_block_at(address);
+  note_left_library(block);
   if (consumer) {
-    order_after(order_.identify(*consumer), block, writers_of(block, writers), true);
-  } else if (block != nullptr) {
-    note_left_library(*block);
+    order_after(order_.identify(*consumer), block, writers_of(block, writers), true,
+                Waits::kWithBlockingStreams);
   }
   return block != nullptr;
 }
 
 bool Handover::lend_from(Address address, std::optional<StreamHandle> producer,
-                         std::optional<StreamHandle> consumer) {
+                         std::optional<StreamHandle> consumer, PossibleUsers::Parties parties,
+                         Waits::Reach reach) {
   const Locked locked(lock_);
   Block* block = heaps_.usable_block_at(address);
   const StreamRef writer = producer ? order_.identify(*producer) : nullptr;
+  if (producer || consumer) {
+    note_left_library(block, parties);
+  } else if (block != nullptr && !is_in_capture(*block)) {
+    possible_users_.note_earlier_hand_over(*block);
+  }
   if (!consumer) {
-    if (block != nullptr) note_left_library(*block);
     if (block != nullptr && writer) block->record(writer);
     return block != nullptr;
   }
@@ -152,10 +157,10 @@ bool Handover::lend_from(Address address, std::optional<StreamHandle> producer,
     // A wait into or out of a capture would ruin it, or pull the other stream in.
     if (writer != user &&
         device_.capture_of(writer->handle()) == device_.capture_of(user->handle())) {
-      order_.waits().order_named(*user, *writer);
+      order_.waits().order_named(*user, *writer, reach);
     }
   }
-  order_after(user, block, std::move(others), must);
+  order_after(user, block, std::move(others), must, writer || !must ? Waits::kStreamAlone : reach);
   return block != nullptr;
 }
 
@@ -164,7 +169,7 @@ void Handover::after_writers(Address address, std::span<const HeldStream> writer
   const Locked locked(lock_);
   Block* block = heaps_.usable_block_at(address);
   Streams streams = writers_of(block, writers);
-  if (block != nullptr) note_left_library(*block);
+  note_left_library(block);
   drop_after_host_wait(streams);
   for (const StreamRef& stream : streams) {
     if (stream->is_registered() ? !device_.may_touch(stream->handle())

@@ -2,6 +2,7 @@
 
 #include "heap/heaps.hpp"
 #include "pool/parking.hpp"
+#include "pool/possible_users.hpp"
 
 namespace millpond::core {
 
@@ -38,8 +39,14 @@ struct Owner {
 /// Orders one device's streams when memory changes hands. Thread-safe.
 class Handover {
  public:
-  Handover(PoolLock& lock, Device& device, Order& order, Heaps& heaps, Parking& parking)
-      : lock_(lock), device_(device), order_(order), heaps_(heaps), parking_(parking) {}
+  Handover(PoolLock& lock, Device& device, Order& order, Heaps& heaps, Parking& parking,
+           PossibleUsers& possible_users)
+      : lock_(lock),
+        device_(device),
+        order_(order),
+        heaps_(heaps),
+        parking_(parking),
+        possible_users_(possible_users) {}
   ~Handover();
   Handover(const Handover&) = delete;
   Handover& operator=(const Handover&) = delete;
@@ -60,8 +67,10 @@ class Handover {
   bool lend(Address address, std::optional<StreamHandle> consumer,
             std::span<const HeldStream> writers) WITHOUT_LOCK;
   /// The same after a stream that this call names, which is recorded too if there is no consumer.
+  /// With neither stream, the block may have left its library at any earlier time.
   bool lend_from(Address address, std::optional<StreamHandle> producer,
-                 std::optional<StreamHandle> consumer) WITHOUT_LOCK;
+                 std::optional<StreamHandle> consumer, PossibleUsers::Parties parties = {},
+                 Waits::Reach reach = Waits::kWithBlockingStreams) WITHOUT_LOCK;
 
   /// Calls `mark`, under the lock, with streams whose work so far covers `writers` and those of the
   /// block at `address`, which then counts as having left its library.
@@ -97,12 +106,14 @@ class Handover {
   using Streams = std::vector<StreamRef>;
 
   static Streams writers_of(const Block* block, std::span<const HeldStream> writers);
-  void order_after(const StreamRef& consumer, Block* block, Streams writers, bool must) NEEDS_LOCK;
+  void order_after(const StreamRef& consumer, Block* block, Streams writers, bool must,
+                   Waits::Reach reach) NEEDS_LOCK;
   void require_no_capture_on(const Streams& writers) NEEDS_LOCK;
   void drop_after_host_wait(Streams& writers) NEEDS_LOCK;
   void host_follows(std::span<const Point> points) NEEDS_LOCK;
   void precede(const StreamRef& stream, Device& other, StreamHandle waiter) WITHOUT_LOCK;
-  void note_left_library(Block& block) NEEDS_LOCK;
+  void note_left_library(Block* block, PossibleUsers::Parties parties = {}) NEEDS_LOCK;
+  bool is_in_capture(const Block& block) NEEDS_LOCK;
   const StreamRef& proxy() NEEDS_LOCK;
   Epoch stamp_locked(std::span<const HeldStream> users) NEEDS_LOCK;
 
@@ -111,6 +122,7 @@ class Handover {
   Order& order_ GUARDED;
   Heaps& heaps_ GUARDED;
   Parking& parking_ GUARDED;
+  PossibleUsers& possible_users_ GUARDED;
   StreamRef proxy_ GUARDED;  ///< Waits in place of streams of the user's.
   RetireQueue<Owner> owners_ GUARDED;
   std::vector<Block*> awaiting_peers_ GUARDED;

@@ -19,8 +19,30 @@ void Parking::give_back(Block* block) {
 }
 
 void Parking::park(Block* block) {
+  bytes_[block->size_class] += block->size;
+  by_library_[block->lane->library()] += block->size;
+  ++blocks_;
+  std::optional<CaptureJoins::Frontier> uses;
+  if (block->lane->heap().reuses_joined() && block->reuse == Block::kAtOnce) {
+    uses = order_.joins().frontier_of(*block->lane->stream(), block->uses);
+  }
+  uses ? captured_.push_back({block, *std::move(uses)}) : enqueue(block);
+}
+
+void Parking::unpark(Block* block) {
+  bytes_[block->size_class] -= block->size;
+  by_library_[block->lane->library()] -= block->size;
+  --blocks_;
+  give_back(block);
+}
+
+void Parking::enqueue(Block* block) {
   has_news_ = true;
-  const bool joins_batch = ++run_ > tuning_.parking_batch && block->size <= tuning_.tiny_block;
+  // That event orders the blocking streams, so it must come when PyTorch's would: now.
+  const bool joins_streams = std::exchange(block->is_recorded_on_legacy, false);
+  if (joins_streams) order_.streams().join_blocking_streams();
+  const bool joins_batch =
+      ++run_ > tuning_.parking_batch && block->size <= tuning_.tiny_block && !joins_streams;
   batch_ = joins_batch && batch_ + 1 < tuning_.parking_batch ? batch_ + 1 : 0;
   for (const StreamRef& stream : block->uses) {
     const bool defers = batch_ > 0 && stream->is_registered();
@@ -29,13 +51,26 @@ void Parking::park(Block* block) {
   }
   block->streams_left = static_cast<int>(block->uses.size());
   block->uses.clear();
-  bytes_[block->size_class] += block->size;
-  ++blocks_;
+}
+
+void Parking::collect_joined(const Lane& lane) {
+  if (captured_.empty()) return;
+  order_.joins().follow(*lane.stream());
+  std::erase_if(captured_, [&](const Captured& one) {
+    if (one.block->lane != &lane || !order_.joins().has_joined(*lane.stream(), one.uses))
+      return false;
+    one.block->uses.clear();
+    unpark(one.block);
+    return true;
+  });
 }
 
 void Parking::collect() {
   constexpr std::size_t kEmptyQueuesKept = 4;  // Saves a busy stream a malloc for each block.
   if (blocks_ == 0) return;
+  if (!captured_.empty() && order_.gate().is_open()) {
+    for (const Captured& one : std::exchange(captured_, {})) enqueue(one.block);
+  }
   skipped_ = batch_ = 0;
   for (auto entry = queues_.begin(); entry != queues_.end();) {
     Point point{entry->first};
@@ -44,10 +79,7 @@ void Parking::collect() {
       return has_passed(point, *parked.item);
     };
     entry->second.retire_while(is_due, [&](Block* block) {
-      if (--block->streams_left > 0) return;
-      bytes_[block->size_class] -= block->size;
-      --blocks_;
-      give_back(block);
+      if (--block->streams_left == 0) unpark(block);
     });
     const bool drops = entry->second.entries().empty() && queues_.size() > kEmptyQueuesKept;
     entry = drops ? queues_.erase(entry) : std::next(entry);
@@ -97,6 +129,7 @@ std::vector<const Block*> Parking::blocks() const {
   for (const auto& [stream, queue] : queues_) {
     for (const auto& parked : queue.entries()) blocks.insert(parked.item);
   }
+  for (const Captured& one : captured_) blocks.insert(one.block);
   return {blocks.begin(), blocks.end()};
 }
 

@@ -25,6 +25,9 @@ class Parking {
   /// Gives back the blocks whose streams have passed their free, or are behind a barrier.
   void collect();
 
+  /// Gives back those of the lane whose streams have joined its own in the capture that it is in.
+  void collect_joined(const Lane& lane);
+
   /// Whether an allocation should collect. It should, unless a batch is filling, or so many streams
   /// have parked blocks that polling them each time would make a run of allocations quadratic.
   bool is_due() {
@@ -35,6 +38,7 @@ class Parking {
   [[nodiscard]] bool is_at_rest() const { return blocks_ == 0 && run_ == 0; }
   [[nodiscard]] Bytes bytes(SizeClass size_class) const { return bytes_[size_class]; }
   [[nodiscard]] Bytes bytes() const { return bytes_[kSmall] + bytes_[kLarge]; }
+  [[nodiscard]] Bytes bytes_of(Library library) const { return by_library_[library]; }
 
   /// What the longest-parked block of `lane` that has `size` bytes and one stream waits for.
   [[nodiscard]] std::optional<Point> oldest_fit(const Lane& lane, Bytes size) const;
@@ -48,7 +52,15 @@ class Parking {
     std::size_t operator()(const StreamRef& stream) const noexcept { return stream->serial(); }
   };
 
+  /// A block that was freed in a capture that may use it again.
+  struct Captured {
+    Block* block;
+    CaptureJoins::Frontier uses;
+  };
+
   void park(Block* block);
+  void enqueue(Block* block);
+  void unpark(Block* block);
   bool has_passed(const Point& point, Block& block);
 
   std::size_t blocks_ = 0;
@@ -60,7 +72,9 @@ class Parking {
   Checker* const checker_;
   const Tuning& tuning_;
   std::unordered_map<StreamRef, RetireQueue<Block*>, BySerial> queues_;
+  std::vector<Captured> captured_;
   PerClass<Bytes> bytes_{};
+  std::array<Bytes, MILLPOND_MAX_LIBRARIES> by_library_{};
 };
 
 }  // namespace millpond::core

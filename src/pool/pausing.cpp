@@ -138,7 +138,7 @@ Bytes Pool::resume_or_lack(std::span<const Tag> tags) {
   slow_path_.trim_heaps(heaps);  // For what was freed meanwhile.
   if (try_to_resume(heaps)) return 0;
   slow_path_.ask_others(true);
-  slow_path_.trim(0);
+  slow_path_.trim({});
   if (try_to_resume(heaps)) return 0;
 
   const bool is_within_limit = paused_in(heaps) <= excess(slow_path_.limit(), pages_.committed());
@@ -167,7 +167,7 @@ void Pool::bring_spilled_home(PinnedPool& pinned, const std::function<void()>& w
   const Locked locked(lock_);
   if (pages_.spilled() == 0) return;
   const CaptureGate::Pass pass = exclude_captures();
-  slow_path_.trim(0);
+  slow_path_.trim({});
   const Bytes room = slow_path_.ask_for_room();
   const std::set<HeapId> heaps{slow_path_.spill_heap()->id()};
   std::vector<Transfer> spilled = freeze(heaps, Residence::kSpilled, room);

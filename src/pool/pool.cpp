@@ -25,11 +25,12 @@ Pool::Pool(std::unique_ptr<Device> device, const Settings& settings, Surrounding
                    : nullptr),
       parking_(order_, checker_.get(), tuning_),
       private_pools_(*device_, order_, heaps_, observer_),
+      accounts_(pages_, heaps_, parking_, observer_.ledger()),
+      possible_users_(surroundings_.device, order_, surroundings_.gpus->submissions()),
       slow_path_({lock_, *device_, order_, pages_, heaps_, parking_, private_pools_, observer_,
-                  surroundings_, tuning_},
+                  accounts_, possible_users_, surroundings_, tuning_},
                  settings.waits),
-      handover_(lock_, *device_, order_, heaps_, parking_) {
-  library_limits_.fill(kUnlimited);
+      handover_(lock_, *device_, order_, heaps_, parking_, possible_users_) {
   slow_path_.set_spill_limit(settings.spill);
   if (settings.context_fences) order_.streams().count_unregistered_user(true);
   surroundings_.ask_for_memory = [this, ask_libraries = surroundings_.ask_for_memory] {
@@ -84,7 +85,7 @@ Address Pool::try_to_allocate(const Allocation& allocation) {
   const Locked locked(lock_);
   // A decay fences, and the gate may hear of this capture only from `lane_for`.
   if (slow_path_.is_decaying() && !is_capturing) slow_path_.decay();
-  if (!is_within_limit(allocation.library, size)) return 0;
+  if (!accounts_.has_room_for(allocation.library, size)) return 0;
   Lane& lane = lane_for(allocation);
   Block* block = slow_path_.take_at_hand(lane, padded, is_capturing);
   if (block == nullptr && allocation.may_grow) block = slow_path_.serve(lane, padded, is_capturing);
@@ -99,7 +100,7 @@ Address Pool::try_to_allocate(const Allocation& allocation) {
     heap.move_block(*block, heap.lane(order_.identify(StreamHandle::kLegacy), allocation.library));
     block->reuse = Block::kAfterAllStreams;
   }
-  if (!is_within_limit(allocation.library, size)) {  // Another thread has used up the rest.
+  if (!accounts_.has_room_for(allocation.library, size)) {  // Another thread has used up the rest.
     parking_.retire(block);
     return 0;
   }
@@ -130,14 +131,10 @@ inline Lane& Pool::lane_for(const Allocation& allocation) {
   return heap.lane(stream, allocation.library);
 }
 
-inline bool Pool::is_within_limit(Library library, Bytes more) {
-  const Bytes limit = library_limits_[library];
-  return limit == kUnlimited || observer_.ledger().live(library) + more <= limit;
-}
-
 Address Pool::make_live(Block* block, Bytes requested, Site site) {
   block->requested = requested;
   block->site = site;
+  possible_users_.note_allocation(*block);
   heaps_.live().insert(block);
   observer_.ledger().on_allocate(*block);
   observer_.on_allocate(*block);
@@ -150,8 +147,10 @@ void Pool::refuse(const Allocation& allocation) {
   {
     const Locked locked(lock_);
     observer_.on_failure(allocation.size, allocation.library);
-    if (!is_within_limit(allocation.library, block_size(allocation.size))) {
-      refusal.library_limit = library_limits_[allocation.library];
+    const Bytes wanted =
+        block_size(allocation.size) + accounts_.idle_in_private_pools(allocation.library);
+    if (!accounts_.has_room_for(allocation.library, wanted)) {
+      refusal.library_limit = accounts_.limit(allocation.library);
     }
   }
   fail(MILLPOND_OUT_OF_MEMORY, report(refusal));
@@ -183,12 +182,15 @@ bool Pool::free_slowly(Address address, std::optional<StreamHandle> stream) {
   if (block == nullptr) return false;
   const Lane& lane = *block->lane;
   const StreamRef& own = lane.stream();
+  // Covering it now leaves no event owed by a stream that may never be named again.
+  const bool is_trading = lane.heap().kind() == Heap::kTrading;
+  if (!stream && is_trading && StreamRegistry::is_this_threads(*own)) stream = own->handle();
   if (stream && (!own->is_registered() || own->handle() != *stream)) {
     order_free_on(*block, *stream);
-  } else if (own->is_borrowed() && !own->is_capture() &&
-             (lane.heap().kind() == Heap::kTrading || lane.is_retired())) {
+  } else if (own->is_borrowed() && !own->is_capture() && (is_trading || lane.is_retired())) {
     add_once(block->uses, own);
   }
+  possible_users_.record_streams(*block);
   observer_.on_free(*block);
   slow_path_.note_free(*block);
   block->peer_uses.empty() ? parking_.retire(block) : handover_.retire_after_peers(block);
@@ -221,8 +223,12 @@ void Pool::order_free_on(Block& block, StreamHandle handle) {
 bool Pool::record_stream(Address address, StreamHandle stream) {
   const Locked locked(lock_);
   Block* block = heaps_.block_at(address);
-  if (block != nullptr) block->record(order_.identify(stream));
-  return block != nullptr;
+  if (block == nullptr) return false;
+  const StreamRef user = order_.identify(stream);
+  block->record(user);
+  const bool is_legacy = stream == StreamHandle::kLegacy && user != block->lane->stream();
+  if (is_legacy && !user->is_host()) block->is_recorded_on_legacy = true;
+  return true;
 }
 
 bool Pool::record_peer_stream(Address address, const HeldStream& stream) {

@@ -49,6 +49,8 @@ class Pool {
   /// For a stream that is new, and whose captures will all be announced.
   void register_unnamed_stream(StreamHandle stream) WITHOUT_LOCK;
   void unregister_stream(StreamHandle stream) WITHOUT_LOCK;
+  /// For the calling thread, which is about to end.
+  void end_per_thread_stream() WITHOUT_LOCK;
   bool is_registered(StreamHandle stream) WITHOUT_LOCK;
   void note_may_stall(StreamHandle stream) WITHOUT_LOCK;
   void count_unregistered_user(bool arriving) WITHOUT_LOCK;
@@ -66,12 +68,15 @@ class Pool {
 
   /// Caps the whole pool, in a library's name. The lowest of these holds.
   void set_limit(Library setter, std::optional<Bytes> limit) WITHOUT_LOCK;
-  /// Caps that library's live blocks.
+  /// Caps what the pool holds on that library's account.
   void set_library_limit(Library library, Bytes limit) WITHOUT_LOCK;
   Bytes library_limit(Library library) WITHOUT_LOCK;
   void set_spill_limit(Bytes limit) WITHOUT_LOCK;
   /// Gives back idle memory until no more than `kept` bytes are held.
-  void trim(Bytes kept = 0) WITHOUT_LOCK;
+  void trim(Bytes kept = 0) WITHOUT_LOCK { trim(Trim{kept}); }
+  void trim(const Trim& order) WITHOUT_LOCK;
+  /// How much a trim would give back to the device.
+  Bytes releasable() WITHOUT_LOCK;
   /// Lets go of own pages, host pages and outside memory whose work is over. Says how many of the
   /// last wait.
   std::size_t collect() WITHOUT_LOCK;
@@ -141,7 +146,6 @@ class Pool {
   Address try_to_allocate(const Allocation& allocation) WITHOUT_LOCK;
   [[gnu::noinline]] Address allocate_checked(Allocation allocation) WITHOUT_LOCK;
   Lane& lane_for(const Allocation& allocation) NEEDS_LOCK;
-  bool is_within_limit(Library library, Bytes more) NEEDS_LOCK;
   [[gnu::noinline]] void guard(Block* block, Bytes requested) NEEDS_LOCK;
   Address make_live(Block* block, Bytes requested, Site site) NEEDS_LOCK;
   [[noreturn]] void refuse(const Allocation& allocation) WITHOUT_LOCK;
@@ -184,10 +188,11 @@ class Pool {
   const std::unique_ptr<Checker> checker_ MILLPOND_ANNOTATION(pt_guarded_by(pool_lock));
   Parking parking_ GUARDED;
   PrivatePools private_pools_ GUARDED;
+  Accounts accounts_ GUARDED;
+  PossibleUsers possible_users_ GUARDED;
   SlowPath slow_path_ GUARDED;
   Handover handover_;
   std::map<Library, Bytes> pool_limits_ GUARDED;
-  std::array<Bytes, MILLPOND_MAX_LIBRARIES> library_limits_ GUARDED;
 };
 
 // ---- The fast path: within one lane, under the lock of its shard alone. It makes the choices
@@ -213,11 +218,12 @@ inline Address Pool::allocate_quickly(Bytes requested, StreamHandle stream, Libr
   Ledger& ledger = observer_.ledger();
   // A block that makes no new peak is within the library's limit if the peak is.
   if (notes_sites_.load(std::memory_order_relaxed) || !parking_.is_at_rest() ||
-      !order_.fences().is_caught_up(own) || ledger.peak_live(library) > library_limits_[library]) {
+      !order_.fences().is_caught_up(own) || ledger.peak_live(library) > accounts_.limit(library)) {
     return 0;
   }
   if (slow_path_.is_decaying() &&
-      ledger.allocations(lane->shard()) % tuning_.calls_between_decays == 0) {
+      (size > kLargePage ||
+       ledger.allocations(lane->shard()) % tuning_.calls_between_decays == 0)) {
     return 0;
   }
   const SizeClass size_class = size_class_of(size);
@@ -234,6 +240,7 @@ inline Address Pool::allocate_quickly(Bytes requested, StreamHandle stream, Libr
   }
   Block* block = heap.take_front(*lane, size_class, hole, size);
   block->requested = requested;
+  possible_users_.note_allocation(*block);
   *slot = block;
   observer_.on_allocate(*block);
   return block->begin;

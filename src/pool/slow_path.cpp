@@ -5,6 +5,7 @@ namespace millpond::core {
 
 Block* SlowPath::take_at_hand(Lane& lane, Bytes size, bool is_capturing) {
   if (parts_.parking.is_due()) parts_.parking.collect();
+  if (is_capturing) parts_.parking.collect_joined(lane);
   Heap& heap = lane.heap();
   const SizeClass size_class = size_class_of(size);
   Extent* hole = heap.best_hole(lane, size_class, size, may_use_shared(lane));
@@ -30,6 +31,10 @@ Block* SlowPath::serve(Lane& lane, Bytes size, bool is_capturing) {
   if (size > parts_.device.traits().capacity && !heap.source()->traits().is_foreign) return nullptr;
   const Heap::Pin pin = Heap::pin(lane);
   parts_.private_pools.collect();
+  parts_.parking.collect();
+  heap.inherit_holes(lane, [&](Lane& predecessor) {
+    return parts_.possible_users.may_inherit(lane, predecessor);
+  });
   contention_.note_stalls(static_cast<std::int64_t>(parts_.lock.stalls()),
                           static_cast<std::int64_t>(parts_.observer.ledger().allocations()));
   const SizeClass size_class = heap.kind() == Heap::kOwnPages ? kSmall : size_class_of(size);
@@ -42,7 +47,20 @@ Block* SlowPath::serve(Lane& lane, Bytes size, bool is_capturing) {
     if (decision.step == Step::kRefuse) return nullptr;
     if (decision.step == Step::kTake) return take(lane, need, *plan.place, is_capturing);
     attempt.request.note_step(decision.step);
+    note_cause_of_growth(decision, pool);
     carry_out(decision, attempt, need, plan);
+  }
+}
+
+/// Growth past the budget goes back later, if time or a busy stream was its cause.
+void SlowPath::note_cause_of_growth(const Decision& decision, const Snapshot& pool) {
+  const bool grows = decision.step == Step::kExtend || decision.step == Step::kGrowForView;
+  if (!grows || !may_save_memory()) return;
+  const Bytes over = std::min(decision.bytes, excess(pool.held + decision.bytes, pool.budget));
+  if (decision.widens_budget) {
+    budget_.widen(decision.bytes);
+  } else if (over > 0 && pool.pending >= over) {
+    lag_.note_growth(parts_.device.now(), over);
   }
 }
 
@@ -64,7 +82,7 @@ void SlowPath::choose_page_size(Attempt& attempt) {
   const DeviceTraits& device = parts_.device.traits();
   const bool is_wide = has_room_for_wide_pages_ && heap.source()->traits().is_paged &&
                        may_save_memory() && device.knows_free_memory &&
-                       excess(limit_, parts_.pages.committed() + size) >=
+                       excess(room_under_limits(attempt), size) >=
                            share_of(device.capacity, parts_.tuning.wide_room_share) &&
                        budget_.wants_wide_pages(parts_.device.now(),
                                                 parts_.pages.held_by(kMainHeap), resident() + size);
@@ -73,12 +91,20 @@ void SlowPath::choose_page_size(Attempt& attempt) {
   }
 }
 
+Bytes SlowPath::room_under_limits(const Attempt& attempt) {
+  const Library library = attempt.lane.library();
+  const Bytes cap = parts_.accounts.limit(library);
+  const Bytes account = cap == kUnlimited ? 0 : parts_.accounts.update(library);
+  return std::min(excess(limit_, parts_.pages.committed()),
+                  room_under_cap(cap, account, attempt.request));
+}
+
 Heap::Need SlowPath::need_of(const Attempt& attempt) {
   const BlockRequest& request = attempt.request;
   if (needs_idle_memory(attempt.lane)) parts_.order.fences().is_quiet();  // Polls.
   const Bytes held = parts_.pages.committed();
   const Bytes growth = round_up(request.size(), request.page_size());
-  const bool has_no_room = growth > std::min(excess(limit_, held), request.device_room());
+  const bool has_no_room = growth > std::min(room_under_limits(attempt), request.device_room());
   const Bytes budget = budget_.ceiling(resident() + request.size());
   return {.size = request.size(),
           .size_class = request.page_size() == kSmallPage ? kSmall : kLarge,
@@ -91,8 +117,8 @@ Heap::Need SlowPath::need_of(const Attempt& attempt) {
 }
 
 Snapshot SlowPath::snapshot(const Attempt& attempt, const Heap::Need& need, const Plan& plan) {
-  const auto& [lock, device, order, pages, heaps, parking, private_pools, observer, surroundings,
-               tuning] = parts_;
+  const auto& [lock, device, order, pages, heaps, parking, private_pools, observer, accounts,
+               possible_users, surroundings, tuning] = parts_;
   const Lane& lane = attempt.lane;
   Snapshot pool{.has_started = has_started_ || lane.heap().source()->traits().is_foreign,
                 .extension = plan.extension.range.size,
@@ -104,12 +130,21 @@ Snapshot SlowPath::snapshot(const Attempt& attempt, const Heap::Need& need, cons
                 .budget = budget_.ceiling(resident() + need.size),
                 .contended_budget = budget_.contended_ceiling(),
                 .can_afford = may_save_memory() && allowance_.can_afford(device.now()),
+                .can_fence = can_fence(lane, need),
+                .cap = accounts.limit(lane.library()),
                 .parked = parking.bytes(need.size_class),
                 .is_for_any_stream = !lane.stream() && lane.heap().kind() == Heap::kTrading,
                 .can_wait_on_device = !needs_idle_memory(lane)};
   pool.pending =
       pool.parked + lane.heap().pending_bytes(lane, need.size_class, need.may_use_shared);
 
+  if (pool.cap != kUnlimited) {
+    pool.account = accounts.update(lane.library());
+    pool.account_idle = excess(pool.account, observer.ledger().live(lane.library()));
+    pool.fits_cap = !need.has_no_room ||
+                    accounts.has_room_for(
+                        lane.library(), accounts.idle_in_private_pools(lane.library()) + need.size);
+  }
   pool.on_stream = lane.heap().bytes_on_stream(lane, need.size_class);
   pool.streams = order.streams().kept_count();
 
@@ -131,7 +166,7 @@ Snapshot SlowPath::snapshot(const Attempt& attempt, const Heap::Need& need, cons
   count_expired(heaps.own_pages());
   for (Heap* heap : heaps.closed()) count_expired(*heap);
 
-  pool.waits_before_growing = wants_waits() && !order.fences().may_stall();
+  pool.waits_before_growing = wants_waits(lane) && !order.fences().may_stall();
   if (!device.traits().has_context_event) {
     const auto needs_host = [](const Point& point) {
       return point.stream->is_borrowed() && StreamRegistry::owes_event(*point.stream);
@@ -151,8 +186,10 @@ void SlowPath::carry_out(const Decision& decision, Attempt& attempt, const Heap:
     case Step::kStartDevice:
       return start_device();
     case Step::kReclaim:
-      parts_.parking.collect();
-      if (wants_waits()) parts_.order.fences().stamp();  // To learn which streams are busy now.
+      if (wants_waits(lane)) parts_.order.fences().stamp();  // To learn which streams are busy now.
+      if (parts_.order.fences().advance()) {
+        allowance_.spend_on_fence(parts_.device.now(), parts_.order.streams().registered().size());
+      }
       reclaim(lane, need.size_class);
       return;
     case Step::kAdoptHole:
@@ -170,7 +207,6 @@ void SlowPath::carry_out(const Decision& decision, Attempt& attempt, const Heap:
     case Step::kReleaseExpired:
       return release_expired(false);
     case Step::kExtend:
-      if (decision.widens_budget && may_save_memory()) budget_.widen(decision.bytes);
       return grow(attempt, need, plan.extension);
     case Step::kGrowForView:
       return grow(attempt, need, lane.heap().any_extension(lane, need, decision.bytes));
@@ -194,6 +230,7 @@ void SlowPath::carry_out(const Decision& decision, Attempt& attempt, const Heap:
       return wait_for_other_threads();
     case Step::kAskNeighbours:
       return ask_neighbours(attempt, decision.bytes);
+    case Step::kExceedCap:
     case Step::kUseSmallPages:
     case Step::kTake:
     case Step::kRefuse:
@@ -228,10 +265,20 @@ Bytes SlowPath::idle_on_wide_pages(const Lane& lane, const Heap::Need& need) con
   return std::min(wide, main.idle_bytes(kLarge) + parts_.parking.bytes(kLarge));
 }
 
-/// With one stream, a barrier makes nothing wait.
-bool SlowPath::wants_waits() const {
-  return (waits_ || parts_.order.streams().has_only_one()) &&
-         !parts_.surroundings.all_streams_may_stall();
+/// Memory for any stream takes the place of cuMemAlloc's, whose free waits for the whole device.
+/// While there is one stream, a barrier does that job and makes only a later stream wait.
+bool SlowPath::wants_waits(const Lane& lane) const {
+  const bool stands_for_free =
+      !lane.stream() && parts_.order.streams().has_only_one() && lane.heap().orphan_bytes() > 0;
+  return (waits_ || stands_for_free) && !parts_.surroundings.all_streams_may_stall();
+}
+
+/// Without a fence, a lane has its own holes as it would on stock. Lent holes and those for any
+/// stream come back in no other way.
+bool SlowPath::can_fence(const Lane& lane, const Heap::Need& need) const {
+  return !lane.stream() || Heap::lent_bytes(lane, need.size_class) > 0 ||
+         allowance_.can_afford_fence(parts_.device.now(),
+                                     parts_.order.streams().registered().size(), need.size);
 }
 
 /// With room, it is not worth synchronising the device, or using addresses that are scarce.

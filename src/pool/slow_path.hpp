@@ -4,8 +4,11 @@
 
 #include "policy/budget.hpp"
 #include "policy/contention.hpp"
+#include "policy/lag.hpp"
 #include "policy/policy.hpp"
+#include "pool/accounts.hpp"
 #include "pool/parking.hpp"
+#include "pool/possible_users.hpp"
 #include "pool/private_pools.hpp"
 #include "pool/surroundings.hpp"
 
@@ -13,6 +16,16 @@ namespace millpond::core {
 
 /// Whether this thread's requests may spill, where the settings allow that.
 inline thread_local constinit bool may_spill = true;
+
+/// An order to give idle memory back.
+struct Trim {
+  /// For the work on idle pages. What may still be in use after that stays held.
+  enum Waiting : std::uint8_t { kForAll, kForStream, kNever };
+
+  Bytes kept = 0;  ///< It stops once no more than this is held.
+  Waiting waiting = kForAll;
+  StreamHandle stream = StreamHandle::kLegacy;
+};
 
 /// Finds memory for the requests that the fast path declines, and gives idle memory back. The
 /// policy decides, and this carries out each step: it reserves what the step needs, calls the
@@ -29,6 +42,8 @@ class SlowPath {
     Parking& parking;
     PrivatePools& private_pools;
     Observer& observer;
+    Accounts& accounts;
+    PossibleUsers& possible_users;
     const Surroundings& surroundings;
     const Tuning& tuning;
   };
@@ -50,22 +65,29 @@ class SlowPath {
 
   /// Whether `decay` should be called now and then.
   [[nodiscard]] bool is_decaying() const NEEDS_SHARD {
-    return budget_.is_widened() || spilling_.has_frees;
+    return budget_.is_widened() || lag_.surplus() > 0 || spilling_.has_frees;
   }
-  /// Gives back some of what the pool grew by for want of time, if that time has passed. Also
-  /// the host pages that have become idle.
+  /// Gives back some of what the pool grew by for want of time or behind busy streams, if it is
+  /// time to. Also the host pages that have become idle.
   void decay() NEEDS_LOCK;
   /// Blocks until the work on freed memory is complete.
   void wait_for_freed_memory() NEEDS_LOCK;
-  /// Waits for that, and gives back idle memory until no more than `kept` bytes are held.
-  void trim(Bytes kept) NEEDS_LOCK;
-  /// The same for all that is idle in these heaps.
+  /// The pages that a trim gives back if it waits for all work.
+  struct IdlePages {
+    std::size_t count = 0;
+    Bytes held = 0;  ///< Paused and spilled ones are not.
+  };
+  IdlePages find_idle_pages() NEEDS_LOCK;
+  /// It waits only if that gives something back.
+  void trim(const Trim& order) NEEDS_LOCK;
+  /// Waits for the work on freed memory, and gives back all that is idle in these heaps.
   void trim_heaps(const std::set<HeapId>& heaps) NEEDS_LOCK;
   void drop_unused_views() NEEDS_LOCK { evict_views(0); }
   /// Forgets how large the job has been, beyond `kept` bytes, and how its threads got along.
   void restart_budget(Bytes kept = 0) NEEDS_LOCK {
     budget_.restart(resident(), kept);
     contention_.forget();
+    lag_.forget();
   }
   /// How much the pool could grow now, within its limit and the device's free memory.
   Bytes ask_for_room() NEEDS_LOCK;
@@ -142,6 +164,11 @@ class SlowPath {
                             Search search) NEEDS_LOCK;
   void shrink_for(const Lane& lane, const Heap::Need& need, Bytes wanted) NEEDS_LOCK;
   void release_expired(bool may_synchronize) NEEDS_LOCK;
+  void drop_ended_sources() NEEDS_LOCK;
+  void release_idle(const Trim& order) NEEDS_LOCK;
+  void wait_for_stream(StreamHandle handle) NEEDS_LOCK;
+  Bytes give_back_surplus(Bytes surplus) NEEDS_LOCK;
+  void note_cause_of_growth(const Decision& decision, const Snapshot& pool) NEEDS_LOCK;
   void wait_on_device(const Decision& decision, Lane& lane, const Heap::Need& need) NEEDS_LOCK;
   void ask_neighbours(Attempt& attempt, Bytes growth) NEEDS_LOCK;
   void wait_for_other_threads() NEEDS_LOCK;
@@ -156,7 +183,10 @@ class SlowPath {
                               const Heap::Need& need);
   [[nodiscard]] Bytes idle_on_wide_pages(const Lane& lane, const Heap::Need& need) const NEEDS_LOCK;
   [[nodiscard]] bool may_spill_more(Bytes bytes) const NEEDS_LOCK;
-  [[nodiscard]] bool wants_waits() const NEEDS_LOCK;
+  [[nodiscard]] bool wants_waits(const Lane& lane) const NEEDS_LOCK;
+  [[nodiscard]] bool can_fence(const Lane& lane, const Heap::Need& need) const NEEDS_LOCK;
+  /// How much the pool may grow for the request, within the limits of the pool and the library.
+  Bytes room_under_limits(const Attempt& attempt) NEEDS_LOCK;
   [[nodiscard]] bool may_save_memory() const NEEDS_LOCK;
   [[nodiscard]] std::size_t most_view_slots() const NEEDS_LOCK;
   /// Goes up whenever memory may have become free.
@@ -167,6 +197,7 @@ class SlowPath {
   Allowance allowance_{parts_.tuning};
   Budget budget_{parts_.tuning, allowance_};
   Contention contention_{parts_.tuning};
+  Lag lag_{parts_.tuning};
   Spilling spilling_;
   Bytes limit_ = kUnlimited;
   bool has_started_ = false;

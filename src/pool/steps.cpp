@@ -63,6 +63,7 @@ void SlowPath::grow(Attempt& attempt, const Heap::Need& need, Extension extensio
   PageSource& source = *heap.source();
   const Growth growth = heap.begin_growth(need, extension, parts_.device.traits().capacity);
   parts_.pages.begin_growth(growth.size);
+  parts_.accounts.note_growth(attempt.lane.library(), growth.size);
   InFlight::Ticket ticket = source.traits().is_foreign ? nullptr : driver_calls_.begin();
   Supply supply;
   Time taken{};
@@ -79,6 +80,7 @@ void SlowPath::grow(Attempt& attempt, const Heap::Need& need, Extension extensio
     parts_.pages.end_growth(growth.size, supply, heap.id(), need.size_class);
     heap.end_growth(attempt.lane, need, extension, supply);
     parts_.observer.ledger().on_growth();
+    if (supply.handles.empty()) parts_.accounts.cancel_growth(attempt.lane.library(), growth.size);
     ticket.reset();
   });
   allowance_.note_pages(parts_.pages.page_count());
@@ -155,6 +157,7 @@ SlowPath::Released SlowPath::shrink(Heap& heap, SizeClass size_class, Bytes want
   });
   Released given{pages.size()};
   for (const Page& page : pages) given.bytes += is_held(page.residence) ? page.home.size : 0;
+  parts_.accounts.note_release(given.bytes);
   return given;
 }
 
@@ -200,7 +203,10 @@ void SlowPath::release_expired(bool may_synchronize) {
     }
   }
   parts_.private_pools.collect();
-  if (!may_synchronize) return;
+  if (may_synchronize) drop_ended_sources();
+}
+
+void SlowPath::drop_ended_sources() {
   if (auto sources = parts_.private_pools.take_ended_sources(); !sources.empty()) {
     parts_.lock.call_unlocked(MayBlock::kNo, [&] { sources.clear(); });
   }
@@ -220,49 +226,6 @@ void SlowPath::release_closed() {
     wait_for_freed_memory();
   }
   release_expired(true);
-}
-
-void SlowPath::decay() {
-  if (spilling_.has_frees) release_spilled();
-  const Bytes decayed = budget_.decay(parts_.device.now());
-  Bytes wanted = std::min(decayed, excess(parts_.pages.committed(), budget_.ceiling(0)));
-  if (wanted < kLargePage) return;
-  parts_.order.fences().advance();
-  for (const SizeClass size_class : {kLarge, kSmall}) {
-    parts_.heaps.for_each_trading([&](Heap& heap) NOT_ANALYSED {
-      wanted = shrink_on_allowance(heap, size_class, wanted, kAll);
-    });
-  }
-}
-
-void SlowPath::trim(Bytes kept) {
-  const Bytes before = parts_.pages.held();
-  parts_.private_pools.collect();
-  if (parts_.pages.held() + parts_.pages.page_count() > 0) wait_for_freed_memory();
-  release_expired(true);
-  release_spilled();
-  for (const SizeClass size_class : {kLarge, kSmall}) {
-    parts_.heaps.for_each_trading([&](Heap& heap) NOT_ANALYSED {
-      // With nothing held, there may still be the copies of paused pages.
-      shrink(heap, size_class, kept == 0 ? kUnlimited : excess(parts_.pages.committed(), kept));
-    });
-  }
-  if (kept == 0) evict_views(0);
-  wait_for_other_threads();
-  restart_budget(kept);
-  budget_.note_trim(parts_.device.now(), excess(before, parts_.pages.held()),
-                    parts_.heaps.main().idle_bytes(kLarge));
-  has_room_for_wide_pages_ = true;
-}
-
-void SlowPath::trim_heaps(const std::set<HeapId>& heaps) {
-  parts_.private_pools.collect();
-  wait_for_freed_memory();
-  for (const HeapId id : heaps) {
-    for (const SizeClass size_class : kSizeClasses) {
-      if (Heap* heap = parts_.heaps.find(id)) shrink(*heap, size_class, kUnlimited);
-    }
-  }
 }
 
 void SlowPath::wait_on_device(const Decision& decision, Lane& lane, const Heap::Need& need) {

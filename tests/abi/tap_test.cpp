@@ -56,13 +56,15 @@ TEST_F(Tap, StartsNoDriverAndIsProvenWhenThePoolDoes) {
 
 TEST_F(Tap, AnswersLookUpsWithTheVariantThatTheDriverChose) {
   const std::map<std::string, void*> before{{"cuMemAlloc", symbol("cuMemAlloc")},
-                                            {"cuLaunchKernel", symbol("cuLaunchKernel")},
+                                            {"cuEventRecord", symbol("cuEventRecord")},
                                             {"cuMemAlloc_v2", symbol("cuMemAlloc_v2")}};
   start("watch");
   EXPECT_NE(symbol("cuMemAlloc_v2"), before.at("cuMemAlloc_v2"));
   EXPECT_EQ(look_up("cuMemAlloc", 13000), symbol("cuMemAlloc_v2"));
   EXPECT_EQ(look_up("cuMemAlloc", 2000), before.at("cuMemAlloc"));
-  EXPECT_EQ(look_up("cuLaunchKernel", 13000), before.at("cuLaunchKernel"));
+  EXPECT_EQ(look_up("cuEventRecord", 13000), before.at("cuEventRecord"));
+  EXPECT_EQ(look_up("cuLaunchKernel", 13000, cu::kPerThreadVariant), symbol("cuLaunchKernel_ptsz"));
+  EXPECT_TRUE(info().sees_submissions);
   EXPECT_EQ(look_up("cuMemAllocAsync", 13000), symbol("cuMemAllocAsync"));
   EXPECT_EQ(look_up("cuMemAllocAsync", 13000, cu::kPerThreadVariant),
             symbol("cuMemAllocAsync_ptsz"));
@@ -92,7 +94,9 @@ TEST_F(Tap, TakesNothingOnIfCudaHasStartedFirst) {
   EXPECT_FALSE(millpond_stream_is_kept(0, new_stream()));
   leave_idle(3 * kGiB);
   allocate(3 * kGiB);
-  EXPECT_EQ(stats(0).held_bytes, 0) << "idle memory still yields, and nothing is served";
+  EXPECT_EQ(stats(0).held_bytes, kGiB - 16 * kMiB)
+      << "idle memory still yields, and nothing is served";
+  EXPECT_FALSE(info().sees_submissions);
   EXPECT_THAT(report(), HasSubstr("\nThe driver tap is not in force: CUDA was started without it"));
 }
 
@@ -162,7 +166,7 @@ TEST_F(Tap, IdleMemoryYieldsAgainIfThePoolHasTakenItBack) {
   EXPECT_EQ(calls, 4);
   cu::Pointer pointer = 0;
   EXPECT_EQ(attempt("cuMemAlloc_v2", &pointer, 3 * kGiB), cu::kOutOfMemory);
-  EXPECT_EQ(calls, 6) << "once more is enough while the pool is at rest";
+  EXPECT_EQ(calls, 5) << "what the pool has left cannot help";
 }
 
 TEST_F(Tap, ANewKernelFindsRoomForItsLaunchOnAFullCard) {
@@ -180,6 +184,10 @@ TEST_F(Tap, ANewKernelFindsRoomForItsLaunchOnAFullCard) {
   cu::Function function = nullptr;
   call("cuModuleGetFunction", &function, module, "");  // The simulator gives the module's handle.
   EXPECT_EQ(stats(0).held_bytes, 3 * kGiB) << "that code is not new";
+  load();
+  EXPECT_EQ(stats(0).held_bytes, 3 * kGiB) << "a kernel may still be using that";
+  EXPECT_THAT(sim::take_delays().host_waits, testing::IsEmpty());
+  call("cuCtxSynchronize");
   load();
   EXPECT_EQ(stats(0).held_bytes, 3 * kGiB - 384 * kMiB);
 }
@@ -280,7 +288,8 @@ TEST_P(TapInEachMode, ThreadsAllocateCaptureAndEndStreamsSideBySide) {
                              std::jthread(work, false)};
   }
   trim(0);
-  EXPECT_EQ(outside() + sim::census().bytes + sim::census().streams, 0);
+  EXPECT_EQ(outside() + sim::census().bytes, 0);
+  EXPECT_EQ(sim::census().streams, 1) << "the pool keeps one that follows the legacy stream";
 }
 
 TEST_F(Tap, MappedMemoryCountsUntilItsLastHandleAndMappingAreGone) {

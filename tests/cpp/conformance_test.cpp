@@ -117,6 +117,61 @@ TEST_P(Conformance, ABlockingStreamIsIdleWhileOnlyTheLegacyOneIsBusy) {
   EXPECT_FALSE(device->is_idle(kLegacy));
 }
 
+TEST_P(Conformance, AnEventOnTheLegacyStreamOrdersTheBlockingOnes) {
+  const std::array blocking{cuda->stream(true), cuda->stream(true)};
+  keep_busy(blocking[0]);
+  device->record(event, kLegacy);
+  device->sleep(blocking[1], 0);
+  cuda->synchronize(blocking[1]);
+  EXPECT_TRUE(device->is_idle(blocking[0]));
+}
+
+TEST_P(Conformance, AnEventApartFromTheLegacyStreamCoversItsWork) {
+  keep_busy(kLegacy);
+  device->record_apart(event, kLegacy);
+  EXPECT_FALSE(device->is_done(event));
+  device->synchronize(event);
+  EXPECT_TRUE(device->is_idle(kLegacy));
+}
+
+TEST_P(Conformance, ThatEventAndAContextEventOrderNothing) {
+  const std::array blocking{cuda->stream(true), cuda->stream(true)};
+  keep_busy(blocking[0]);
+  device->record_apart(event, kLegacy);
+  device->synchronize(event);
+  device->record_context(event, gate.pass());
+  device->sleep(blocking[1], 0);
+  cuda->synchronize(blocking[1]);
+  EXPECT_FALSE(device->is_idle(blocking[0]));
+}
+
+TEST_P(Conformance, UnregisteringHostMemoryWaitsForAllWorkAndRegisteringDoesNot) {
+  std::vector<std::byte> memory(kMiB);
+  keep_busy(stream);
+  ASSERT_EQ(cuda->driver.cuMemHostRegister_v2(memory.data(), memory.size(), cu::kPortable),
+            cu::kSuccess);
+  EXPECT_FALSE(device->is_idle(stream));
+  ASSERT_EQ(cuda->driver.cuMemHostUnregister(memory.data()), cu::kSuccess);
+  EXPECT_TRUE(device->is_idle(stream));
+}
+
+TEST_P(Conformance, AJoinMakesAStreamsLastNodesAncestorsOfTheWaiters) {
+  const auto join = [&](StreamHandle waiter, StreamHandle target) {
+    device->wait(waiter, Marker(*device, target).event());
+  };
+  cuda->begin_capture(stream);
+  device->sleep(stream, 0);
+  const std::vector<GraphNode> first = device->last_nodes(stream);
+  join(other, stream);
+  device->sleep(other, 0);
+  const std::vector<GraphNode> forked = device->last_nodes(other);
+  EXPECT_EQ(device->dependencies_of(forked.at(0)), first);
+  EXPECT_EQ(device->last_nodes(stream), first);
+  join(stream, other);
+  EXPECT_THAT(device->last_nodes(stream), testing::Contains(forked.at(0)));
+  EXPECT_NE(cuda->end_capture(stream), nullptr);
+}
+
 TEST_P(Conformance, AFillCanBeReadBackThroughAnotherStream) {
   const Range segment{device->allocate_segment(kSmallPage).value_or(0), kSmallPage};
   device->fill(stream, {segment.begin, 3}, 7);

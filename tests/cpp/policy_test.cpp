@@ -233,7 +233,7 @@ TEST(Allowance, LooksTakeTheirShareOfTheTimeAndLeaveTheAllowanceAlone) {
     if (allowance.try_to_look(now, 4)) worked += 4 * kTuning.fence_time;
   }
   EXPECT_GE(worked, milliseconds(100));
-  EXPECT_LE(worked, milliseconds(100) + 2 * kTuning.look_burst);
+  EXPECT_LE(worked, milliseconds(100) + 2 * kTuning.fence_burst);
   EXPECT_TRUE(allowance.can_afford({}));
 }
 

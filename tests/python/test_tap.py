@@ -52,7 +52,7 @@ def test_installing_starts_no_driver(driver_on_the_path):
     source = """
         import ctypes, millpond
         millpond.install()
-        assert millpond._native.tap_info() == ("waiting", False, "")
+        assert millpond._native.tap_info() == ("waiting", False, "", False)
         assert ctypes.CDLL("libcuda.so.1").cuDeviceGetCount(ctypes.byref(ctypes.c_int())) == 3
     """
     program(source, MILLPOND="native=pool", **driver_on_the_path)

@@ -77,7 +77,7 @@ __attribute__((visibility("default"))) int first_gpus_resets = 0;
 SIM_API cuDevicePrimaryCtxReset_v2(int device) {
   return call(__func__, kGivesBack, [&](Machine& sim) {
     if (device == 0) ++first_gpus_resets;
-    sim.seen.join(sim.contexts.at(device).all_work);
+    sim.wait_on_host(sim.contexts.at(device).all_work, "cuDevicePrimaryCtxReset");
     const auto is_its = [&](const auto& entry) { return entry.second.device == device; };
     std::erase_if(sim.streams, is_its);
     std::erase_if(sim.events, is_its);
@@ -127,7 +127,7 @@ SIM_API cuCtxPopCurrent_v2(cu::Context* context) {
 SIM_API cuCtxSynchronize() {
   return call(__func__, kMayFail, [](Machine& sim) {
     sim.require_no_capture(sim.current_device(), "cuCtxSynchronize");
-    sim.seen.join(sim.contexts.at(sim.current_device()).all_work);
+    sim.wait_on_host(sim.contexts.at(sim.current_device()).all_work, "cuCtxSynchronize");
   });
 }
 

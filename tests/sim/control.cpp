@@ -20,10 +20,12 @@ void reset(const Options& options) {
 }
 
 void touch(cu::Stream stream, Range range, std::uint64_t owner) {
+  launch_through_tap(stream);
   call("touch", kGivesBack, [&](Machine& sim) {
     Stream& target = sim.enter(stream);
     if (target.capture) {
       target.capture->touches.push_back(range);
+      sim.add_node(target);
     } else {
       sim.launch(target);
       sim.touch(target, range, owner);
@@ -49,6 +51,73 @@ bool is_ordered_after(cu::Stream waiter, cu::Stream target) {
     return std::max(sim.enter(waiter).clock.at(leader.id), sim.seen.at(leader.id)) >=
            leader.clock.at(leader.id);
   });
+}
+
+void stall(cu::Stream stream) {
+  launch_through_tap(stream);
+  call("stall", kGivesBack, [&](Machine& sim) {
+    Stream& target = sim.enter(stream);
+    sim.launch(target);
+    sim.stalls.try_emplace(target.id, target.clock.at(target.id));
+  });
+}
+
+void end_stalls() {
+  locked([](Machine& sim) { sim.stalls.clear(); });
+}
+
+WorkRef work_on(cu::Stream stream) {
+  return locked([&](Machine& sim) {
+    const Stream& target = sim.stream_of(stream);
+    return std::make_shared<Work>(
+        Work{sim.joined(target, &Stream::clock), sim.joined(target, &Stream::asked)});
+  });
+}
+
+WorkRef record(cu::Stream stream) {
+  call("record", kGivesBack, [&](Machine& sim) {
+    Stream& target = sim.enter(stream);
+    target.asked = sim.joined(target, &Stream::asked);
+  });
+  return work_on(stream);
+}
+
+void follow(cu::Stream waiter, const WorkRef& work) {
+  call("follow", kGivesBack, [&](Machine& sim) {
+    Stream& stream = sim.enter(waiter);
+    stream.clock.join(work->clock);
+    stream.asked = sim.joined(stream, &Stream::asked);
+    stream.asked.join(work->asked);
+    sim.contexts.at(stream.device).all_work.join(work->clock);
+  });
+}
+
+void allow_order(cu::Stream waiter, cu::Stream target) {
+  locked([&](Machine& sim) {
+    Stream& leader = sim.stream_of(target);
+    Stream& follower = sim.stream_of(waiter);
+    if (leader.is_blocking) leader.asked = sim.joined(leader, &Stream::asked);
+    follower.asked = sim.joined(follower, &Stream::asked);
+    follower.asked.join(leader.asked);
+  });
+}
+
+bool is_stalled(const WorkRef& work) {
+  return locked([&](Machine& sim) { return sim.is_stalled(work->clock); });
+}
+
+bool has_finished(const WorkRef& work) {
+  return locked([&](Machine& sim) { return sim.has_finished(work->clock); });
+}
+
+void finish(const WorkRef& work) {
+  locked([&](Machine& sim) {
+    if (!sim.is_stalled(work->clock)) sim.seen.join(work->clock);
+  });
+}
+
+Delays take_delays() {
+  return locked([](Machine& sim) { return std::exchange(sim.delays, {}); });
 }
 
 std::vector<std::string> take_violations() {

@@ -34,12 +34,32 @@ SIM_API cuStreamGetCaptureInfo_v2(cu::Stream stream, cu::CaptureStatus* status, 
   });
 }
 
+SIM_API cuStreamGetCaptureInfo_v3(cu::Stream stream, cu::CaptureStatus* status,
+                                  std::uint64_t* /*id*/, cu::Graph* /*graph*/,
+                                  const cu::Node** nodes, const cu::EdgeData** /*edges*/,
+                                  std::size_t* count) {
+  return call(__func__, kMayFail, [&](Machine& sim) {
+    *status = status_of(sim, stream);
+    *nodes = sim.stream_of(stream).last_nodes.data();
+    *count = sim.stream_of(stream).last_nodes.size();
+  });
+}
+
+SIM_API cuGraphNodeGetDependencies_v2(cu::Node node, cu::Node* nodes, cu::EdgeData* /*edges*/,
+                                      std::size_t* count) {
+  return call(__func__, kMayFail, [&](Machine& sim) {
+    *count = sim.dependencies.at(node).size();
+    if (nodes != nullptr) std::ranges::copy(sim.dependencies.at(node), nodes);
+  });
+}
+
 SIM_API cuStreamBeginCapture_v2(cu::Stream stream, cu::CaptureMode mode) {
   return call(__func__, kGivesBack, [&](Machine& sim) {
     if (reinterpret_cast<std::uintptr_t>(stream) <= cu::kLegacyStream) {
       throw cu::Result{cu::kCaptureUnsupported};
     }
     if (sim.stream_of(stream).capture) throw cu::Result{kIllegalState};
+    sim.stream_of(stream).last_nodes.clear();
     sim.stream_of(stream).capture =
         std::make_shared<Graph>(Graph{++sim.last_handle, mode == cu::kGlobalMode});
   });

@@ -13,7 +13,7 @@ struct Version {
 };
 
 /// The newest of each name comes first.
-constexpr std::array<Version, 33> kVersions{
+constexpr std::array<Version, 35> kVersions{
     {{"cuInit", 2000, "cuInit"},
      {"cuGetProcAddress", 12000, "cuGetProcAddress_v2"},
      {"cuGetProcAddress", 11030, "cuGetProcAddress"},
@@ -36,6 +36,8 @@ constexpr std::array<Version, 33> kVersions{
      {"cuIpcOpenMemHandle", 11000, "cuIpcOpenMemHandle_v2"},
      {"cuIpcCloseMemHandle", 4010, "cuIpcCloseMemHandle"},
      {"cuMemPoolSetAccess", 11020, "cuMemPoolSetAccess"},
+     {"cuLaunchKernel", 4000, "cuLaunchKernel"},
+     {"cuGraphLaunch", 10000, "cuGraphLaunch"},
      {"cuStreamCreate", 2000, "cuStreamCreate"},
      {"cuStreamCreateWithPriority", 5050, "cuStreamCreateWithPriority"},
      {"cuStreamDestroy", 4000, "cuStreamDestroy_v2"},
@@ -102,6 +104,19 @@ void* function_of(std::string_view name, int version, std::uint64_t flags) {
 
 }  // namespace
 
+void launch_through_tap(cu::Stream stream) {
+  static void* const library = [] {
+    Dl_info self{};
+    dladdr(reinterpret_cast<void*>(not_supported), &self);
+    return dlopen(self.dli_fname, RTLD_NOW | RTLD_NOLOAD);
+  }();
+  void* found = dlsym(library, "cuLaunchKernel");
+  if (found == own_functions.at("cuLaunchKernel")) return;
+  using Word = std::uintptr_t;
+  reinterpret_cast<cu::Result (*)(Word, Word, Word, Word, Word, Word, Word, Word, cu::Stream, Word,
+                                  Word)>(found)(0, 1, 1, 1, 1, 1, 1, 0, stream, 0, 0);
+}
+
 SIM_API cuGetProcAddress_v2(const char* name, void** function, int version, std::uint64_t flags,
                             int* status) {
   *function = function_of(name, version, flags);
@@ -132,6 +147,17 @@ SIM_API cuMemAllocFromPoolAsync(cu::Pointer* pointer, std::size_t size, cu::Memo
 
 SIM_API cuMemFreeAsync_ptsz(cu::Pointer pointer, cu::Stream stream) {
   return own("cuMemFreeAsync", pointer, per_thread(stream));
+}
+
+SIM_API cuLaunchKernel_ptsz(cu::Function kernel, unsigned x, unsigned y, unsigned z, unsigned tx,
+                            unsigned ty, unsigned tz, unsigned shared, cu::Stream stream,
+                            void** arguments, void** extra) {
+  return own("cuLaunchKernel", kernel, x, y, z, tx, ty, tz, shared, per_thread(stream), arguments,
+             extra);
+}
+
+SIM_API cuGraphLaunch_ptsz(cu::Graph instance, cu::Stream stream) {
+  return own("cuGraphLaunch", instance, per_thread(stream));
 }
 
 SIM_API cuStreamCreateWithPriority(cu::Stream* stream, unsigned flags, int /*priority*/) {

@@ -3,6 +3,7 @@
 #include <utility>
 
 #include "base/text.hpp"
+#include "base/this_thread.hpp"
 
 namespace millpond::sim {
 
@@ -47,7 +48,7 @@ Stream& Machine::stream_of(cu::Stream handle) {
   const auto value = reinterpret_cast<std::uintptr_t>(handle);
   if (value <= 1) return contexts.at(current_device()).legacy;
   if (value == 2) {
-    Stream& own = contexts.at(current_device()).per_thread[std::this_thread::get_id()];
+    Stream& own = contexts.at(current_device()).per_thread[core::this_thread_number()];
     if (own.id == 0)
       own = {.id = ++last_stream_id, .device = current_device(), .is_blocking = true};
     return own;
@@ -75,22 +76,59 @@ Stream& Machine::enter(cu::Stream handle) {
   Context& context = contexts.at(stream.device);
   if (stream.capture && stream.capture->is_ruined) throw cu::Result{cu::kCaptureInvalidated};
   stream.clock.join(context.awaited);
-  if (stream.is_blocking) stream.clock.join(context.legacy.clock);
-  if (&stream != &context.legacy) return stream;
-  if (Stream* capturer = blocking_capturer(stream.device)) {
+  Stream* capturer = &stream == &context.legacy ? blocking_capturer(stream.device) : nullptr;
+  if (capturer != nullptr) {
     ruin(*capturer->capture, cu::kCaptureImplicit, "the legacy stream was used");
   }
-  for (const auto& [other_handle, other] : streams) {
-    if (other.is_blocking && other.device == stream.device) stream.clock.join(other.clock);
-  }
-  for (const auto& [thread, other] : context.per_thread) stream.clock.join(other.clock);
+  stream.clock = joined(stream, &Stream::clock);
   return stream;
+}
+
+Clock Machine::joined(const Stream& stream, Clock Stream::*clock) {
+  const Context& context = contexts.at(stream.device);
+  Clock all = stream.*clock;
+  if (stream.is_blocking) all.join(context.legacy.*clock);
+  if (&stream != &context.legacy) return all;
+  for (const auto& [handle, other] : streams) {
+    if (other.is_blocking && other.device == stream.device) all.join(other.*clock);
+  }
+  for (const auto& [thread, other] : context.per_thread) all.join(other.*clock);
+  return all;
 }
 
 void Machine::launch(Stream& stream) {
   stream.clock.join(seen);
+  stream.asked = joined(stream, &Stream::asked);
+  stream.asked.join(seen);
+  if (!stream.asked.covers(stream.clock)) ++delays.added_orders;
   stream.clock.raise(stream.id, stream.clock.at(stream.id) + 1);
+  stream.asked.join(stream.clock);
   contexts.at(stream.device).all_work.join(stream.clock);
+}
+
+void Machine::add_node(Stream& stream) {
+  const cu::Node node = ++last_handle;
+  dependencies[node] = std::exchange(stream.last_nodes, {node});
+}
+
+bool Machine::is_stalled(const Clock& work) const {
+  return std::ranges::any_of(
+      stalls, [&](const auto& stall) { return work.at(stall.first) >= stall.second; });
+}
+
+bool Machine::has_finished(const Clock& work) {
+  const Pace pace = options.pace;
+  const bool is_lucky = pace == Pace::kEarly || (pace == Pace::kRandom && random() % 4 == 0);
+  if (is_stalled(work) || (!is_lucky && !seen.covers(work))) return false;
+  seen.join(work);
+  return true;
+}
+
+void Machine::wait_on_host(const Clock& work, std::string_view name) {
+  if (!seen.covers(work)) delays.host_waits.emplace_back(name);
+  const auto is_awaited = [&](const auto& stall) { return work.at(stall.first) >= stall.second; };
+  if (std::erase_if(stalls, is_awaited) > 0) ++delays.hangs;
+  seen.join(work);
 }
 
 void Machine::touch(Stream& stream, Range range, std::uint64_t owner, std::uint8_t written) {
@@ -124,7 +162,11 @@ void Machine::wait(cu::Stream handle, cu::Event event_handle) {
     return;
   }
   if (!capture || capture->owner != 0) reject(cu::kInvalidValue, "an event's capture is over");
-  if (!stream.capture) stream.must_rejoin = true;
+  if (!stream.capture) {
+    stream.must_rejoin = true;
+    stream.last_nodes.clear();
+  }
+  std::ranges::copy(event.last_nodes, std::back_inserter(stream.last_nodes));
   stream.capture = capture;
   for (auto& [other_handle, other] : streams) {
     if (other.id == event.captured_on && !stream.must_rejoin) other.must_rejoin = false;

@@ -8,7 +8,6 @@
 #include <random>
 #include <set>
 #include <string_view>
-#include <thread>
 
 #include "shadow.hpp"
 #include "sim.hpp"
@@ -39,7 +38,9 @@ struct Stream {
   int device = 0;
   bool is_blocking = false;
   Clock clock;
+  Clock asked;  ///< As `clock`, with only the order that the program has asked for.
   std::shared_ptr<Graph> capture;
+  std::vector<cu::Node> last_nodes;
   bool must_rejoin = false;  ///< It entered a capture, and the origin has not waited for it since.
 };
 
@@ -49,6 +50,12 @@ struct Event {
   bool is_captured = false;
   std::weak_ptr<Graph> capture;
   std::size_t captured_on = 0;
+  std::vector<cu::Node> last_nodes;
+};
+
+struct Work {
+  Clock clock;
+  Clock asked;
 };
 
 struct Physical {
@@ -70,7 +77,7 @@ struct Mapping {
 struct Context {
   bool is_retained = false;
   Stream legacy;
-  std::map<std::thread::id, Stream> per_thread;
+  std::map<std::uint64_t, Stream> per_thread;
   Clock all_work;
   Clock awaited;  ///< By all later work.
   Bytes bytes = 0;
@@ -82,12 +89,21 @@ struct Machine {
 
   /// The device whose context is current on this thread.
   int current_device();
+  [[nodiscard]] Bytes free_bytes(int device) const;
   Stream& stream_of(cu::Stream handle);
   Event& event_of(cu::Event handle);
   /// The stream, about to get an operation: with the legacy stream's implicit order applied.
   Stream& enter(cu::Stream handle);
+  /// One of the stream's clocks, with that order applied.
+  Clock joined(const Stream& stream, Clock Stream::*clock);
   /// Counts a kernel on a stream that is not capturing.
   void launch(Stream& stream);
+  /// The same on one that is.
+  void add_node(Stream& stream);
+  [[nodiscard]] bool is_stalled(const Clock& work) const;
+  /// Whether a query would succeed. The host then knows so.
+  bool has_finished(const Clock& work);
+  void wait_on_host(const Clock& work, std::string_view name);
   void touch(Stream& stream, Range range, std::uint64_t owner, std::uint8_t written = 0);
   void wait(cu::Stream handle, cu::Event event);
 
@@ -110,7 +126,10 @@ struct Machine {
   std::map<Address, Bytes> reservations;
   std::map<const Graph*, std::shared_ptr<Graph>> graphs;
   std::map<std::uint64_t, std::pair<void*, cu::Callback>> objects_in_no_graph;
-  Clock seen;  ///< What the host knows to be complete.
+  Clock seen;                                   ///< What the host knows to be complete.
+  std::map<std::size_t, std::uint32_t> stalls;  ///< Of each stream, its kernel that does not end.
+  std::map<cu::Node, std::vector<cu::Node>> dependencies;
+  Delays delays;
   std::size_t last_stream_id = 0;
   std::uint64_t last_handle = 0;
   std::uint64_t last_owner = 0;
@@ -130,6 +149,9 @@ std::vector<cu::Context>& context_stack();
 cu::CaptureMode& capture_mode();
 /// Whether the process has called cuInit. A reset of the simulation leaves this.
 std::atomic<bool>& has_started();
+
+/// Launches an empty kernel as a library would, if a tap would see that.
+void launch_through_tap(cu::Stream stream);
 
 enum Fallibility { kMayFail, kGivesBack };
 

@@ -6,15 +6,9 @@ namespace {
 
 constexpr Bytes kGranularity = 2 * core::kMiB;
 
-Bytes free_bytes(const Machine& sim, int device) {
-  const Bytes used = sim.contexts.at(device).bytes + (device == 0 ? sim.foreign_bytes : 0) +
-                     cards::used_outside(device);
-  return sim.options.capacity - std::min(sim.options.capacity, used);
-}
-
 /// It counts against the device until its handle and all its mappings are gone.
 std::shared_ptr<Physical> make_physical(Machine& sim, int device, Bytes size) {
-  if (size > free_bytes(sim, device)) throw cu::Result{cu::kOutOfMemory};
+  if (size > sim.free_bytes(device)) throw cu::Result{cu::kOutOfMemory};
   Bytes& used = sim.contexts.at(device).bytes;
   used += size;
   cards::publish(device, used);
@@ -67,9 +61,15 @@ void describe(const Machine& sim, void* value, int attribute, Address address) {
 
 }  // namespace
 
+Bytes Machine::free_bytes(int device) const {
+  const Bytes used =
+      contexts.at(device).bytes + (device == 0 ? foreign_bytes : 0) + cards::used_outside(device);
+  return core::excess(options.capacity, used);
+}
+
 SIM_API cuMemGetInfo_v2(std::size_t* free, std::size_t* total) {
   return call(__func__, kMayFail, [&](Machine& sim) {
-    *free = free_bytes(sim, sim.current_device());
+    *free = sim.free_bytes(sim.current_device());
     *total = sim.options.capacity;
   });
 }
@@ -127,7 +127,7 @@ SIM_API cuMemRetainAllocationHandle(cu::Allocation* page, cu::Pointer pointer) {
 SIM_API cuMemFree_v2(cu::Pointer pointer) {
   return call(__func__, kGivesBack, [&](Machine& sim) {
     sim.require_no_capture(sim.current_device(), "cuMemFree");
-    sim.seen.join(sim.contexts.at(sim.current_device()).all_work);
+    sim.wait_on_host(sim.contexts.at(sim.current_device()).all_work, "cuMemFree");
     if (sim.mappings.erase(pointer) == 0) sim.reject(cu::kInvalidValue, "a bad cuMemFree");
   });
 }

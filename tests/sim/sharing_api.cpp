@@ -36,7 +36,9 @@ SIM_API cuMemHostRegister_v2(void* /*memory*/, std::size_t /*size*/, unsigned /*
 }
 
 SIM_API cuMemHostUnregister(void* /*memory*/) {
-  return call(__func__, kGivesBack, [](Machine& sim) { sim.current_device(); });
+  return call(__func__, kGivesBack, [](Machine& sim) {
+    sim.wait_on_host(sim.contexts.at(sim.current_device()).all_work, "cuMemHostUnregister");
+  });
 }
 
 SIM_API cuMemHostGetDevicePointer_v2(cu::Pointer* pointer, void* memory, unsigned /*flags*/) {

@@ -2,6 +2,7 @@
 
 #include <cstdint>
 #include <functional>
+#include <memory>
 #include <string>
 #include <vector>
 
@@ -31,7 +32,8 @@ struct Options {
   bool has_stream_values = true;  ///< 64-bit writes and waits.
   bool events_lie = false;        ///< Every query succeeds though nothing completes, likewise.
   int driver_version = 13000;
-  bool are_peers = true;  ///< Whether the two GPUs can reach each other's memory.
+  bool are_peers = true;            ///< Whether the two GPUs can reach each other's memory.
+  core::Bytes room_for_launch = 0;  ///< With less free, a launch runs out of memory.
 
   // Faults that users have reported.
   bool rdma_pages_fail = false;  ///< WSL2: cuMemSetAccess gives 999 for pages with that flag.
@@ -55,6 +57,35 @@ std::uint64_t new_owner();
 void wait(cu::Stream stream, cu::Event event);
 /// Whether the waiter's next kernel would come after the target's last.
 bool is_ordered_after(cu::Stream waiter, cu::Stream target);
+
+/// Queues a kernel that does not end until `end_stalls`, or until the host waits for it.
+void stall(cu::Stream stream);
+void end_stalls();
+
+/// A stream's work so far, and all that it comes after.
+using WorkRef = std::shared_ptr<const struct Work>;
+/// Only looks.
+WorkRef work_on(cu::Stream stream);
+/// These two are the program's own event and wait, whose order does not count as added.
+WorkRef record(cu::Stream stream);
+void follow(cu::Stream waiter, const WorkRef& work);
+/// The program's next call asks for this order. The legacy stream joins the blocking ones only as
+/// the waiter.
+void allow_order(cu::Stream waiter, cu::Stream target);
+bool is_stalled(const WorkRef& work);
+/// As a query of an event would answer.
+bool has_finished(const WorkRef& work);
+/// Time passes until the work is complete. If it is stalled, nothing happens.
+void finish(const WorkRef& work);
+
+struct Delays {
+  /// Kernels that came after unfinished work which the program had not ordered before them.
+  int added_orders = 0;
+  std::vector<std::string> host_waits;  ///< The calls that blocked.
+  int hangs = 0;                        ///< Those of them that waited for a stalled kernel.
+};
+/// Since the last call.
+Delays take_delays();
 
 /// The rules broken since the last call: races, dead handles, ruined captures.
 std::vector<std::string> take_violations();

@@ -5,9 +5,21 @@ namespace {
 
 constexpr std::uintptr_t kHandleStep = 0x1000;
 
+cu::Stream make_stream(Machine& sim, int device, unsigned flags) {
+  std::uintptr_t handle = kHandleStep;  // The lowest that is free, so dead ones return at once.
+  while (sim.streams.contains(handle)) handle += kHandleStep;
+  sim.streams[handle] = {.id = ++sim.last_stream_id,
+                         .device = device,
+                         .is_blocking = (flags & cu::kStreamNonBlocking) == 0};
+  return reinterpret_cast<cu::Stream>(handle);
+}
+
 cu::Result launch_on(std::string_view name, cu::Stream handle) {
   return call(name, kMayFail, [&](Machine& sim) {
-    if (Stream& stream = sim.enter(handle); !stream.capture) sim.launch(stream);
+    Stream& stream = sim.enter(handle);
+    if (sim.free_bytes(stream.device) < sim.options.room_for_launch)
+      throw cu::Result{cu::kOutOfMemory};
+    stream.capture ? sim.add_node(stream) : sim.launch(stream);
   });
 }
 
@@ -22,23 +34,30 @@ const Event& event_for_host(Machine& sim, cu::Event handle, std::string_view nam
 }
 
 void query(Machine& sim, const Clock& work) {
-  if (sim.options.events_lie) return;
-  const Pace pace = sim.options.pace;
-  const bool is_lucky = pace == Pace::kEarly || (pace == Pace::kRandom && sim.random() % 4 == 0);
-  if (!is_lucky && !sim.seen.covers(work)) throw cu::Result{cu::kNotReady};
-  sim.seen.join(work);
+  if (!sim.options.events_lie && !sim.has_finished(work)) throw cu::Result{cu::kNotReady};
 }
 
 }  // namespace
 
 SIM_API cuStreamCreate(cu::Stream* stream, unsigned flags) {
+  return call(__func__, kMayFail,
+              [&](Machine& sim) { *stream = make_stream(sim, sim.current_device(), flags); });
+}
+
+SIM_API cuGreenCtxCreate(cu::GreenContext* green, void* /*resources*/, int device,
+                         unsigned /*flags*/) {
   return call(__func__, kMayFail, [&](Machine& sim) {
-    std::uintptr_t handle = kHandleStep;  // The lowest that is free, so dead ones return at once.
-    while (sim.streams.contains(handle)) handle += kHandleStep;
-    sim.streams[handle] = {.id = ++sim.last_stream_id,
-                           .device = sim.current_device(),
-                           .is_blocking = (flags & cu::kStreamNonBlocking) == 0};
-    *stream = reinterpret_cast<cu::Stream>(handle);
+    *green = reinterpret_cast<cu::GreenContext>(++sim.last_handle * kDevices + device);
+  });
+}
+
+SIM_API cuGreenCtxDestroy(cu::GreenContext /*green*/) { return cu::kSuccess; }
+
+SIM_API cuGreenCtxStreamCreate(cu::Stream* stream, cu::GreenContext green, unsigned flags,
+                               int /*priority*/) {
+  return call(__func__, kMayFail, [&](Machine& sim) {
+    *stream = make_stream(sim, static_cast<int>(reinterpret_cast<std::uintptr_t>(green) % kDevices),
+                          flags);
   });
 }
 
@@ -69,7 +88,7 @@ SIM_API cuStreamQuery(cu::Stream handle) {
 SIM_API cuStreamSynchronize(cu::Stream handle) {
   return call(__func__, kMayFail, [&](Machine& sim) {
     sim.require_safe("cuStreamSynchronize");
-    sim.seen.join(sim.enter(handle).clock);
+    sim.wait_on_host(sim.enter(handle).clock, "cuStreamSynchronize");
   });
 }
 
@@ -115,7 +134,8 @@ SIM_API cuEventRecord(cu::Event handle, cu::Stream on) {
     const Stream& stream = sim.enter(on);
     Event& event = sim.event_of(handle);
     if (event.device != stream.device) sim.reject(cu::kInvalidHandle, "another GPU's event");
-    event = {stream.device, stream.clock, stream.capture != nullptr, stream.capture, stream.id};
+    event = {stream.device,  stream.clock, stream.capture != nullptr,
+             stream.capture, stream.id,    stream.last_nodes};
   });
 }
 
@@ -148,7 +168,7 @@ SIM_API cuEventQuery(cu::Event handle) {
 
 SIM_API cuEventSynchronize(cu::Event handle) {
   return call(__func__, kMayFail, [&](Machine& sim) {
-    sim.seen.join(event_for_host(sim, handle, "cuEventSynchronize").clock);
+    sim.wait_on_host(event_for_host(sim, handle, "cuEventSynchronize").clock, "cuEventSynchronize");
   });
 }
 

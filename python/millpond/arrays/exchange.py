@@ -115,7 +115,9 @@ def convert(array: Any, library: str, *, copy: bool = False) -> Any:
         if capsule is not None and _native.is_aligned(capsule):
             try:
                 return target.from_capsule(
-                    _native.pass_on(capsule, source.current_handle, target.current_handle)
+                    _native.pass_on(
+                        capsule, source.current_handle, target.current_handle, 0, target.number
+                    )
                 )
             except _REFUSALS:
                 pass  # The way below fails too, and can describe the array.

@@ -84,14 +84,16 @@ def _allocate_launch_and_free(gpu: int) -> None:
 
 
 def _tap() -> str:
-    state, serves, reason = _native.tap_info()
+    state, serves, reason, sees_submissions = _native.tap_info()
     if state == "off":
         return "off, so only libraries with an adapter are seen"
     if state == "waiting":
         return "in place, but the driver did not start"
     if state == "failed":
         return f"not in force, so only libraries with an adapter are seen: {reason}"
-    return f"in force; other libraries allocate from the {'pool' if serves else 'driver'}"
+    text = f"in force; other libraries allocate from the {'pool' if serves else 'driver'}"
+    unseen = "; it does not see launches, so handed-over arrays wait for every stream"
+    return text if sees_submissions else text + unseen
 
 
 def _torch() -> str:

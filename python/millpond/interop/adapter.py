@@ -1,9 +1,10 @@
 """What millpond needs to know about a library."""
 
+import functools
 from contextlib import AbstractContextManager, nullcontext
 from typing import Any
 
-from .._native import HOST, LEGACY
+from .._native import HOST, LEGACY, library_number
 from ..base.stream import Stream
 from .late_start import LateStart
 
@@ -18,10 +19,17 @@ class Adapter:
     is_immutable = False
     reads_interfaces = False
     """Whether it takes arrays by the CUDA array interface, on the stream of `current_handle`."""
+    interface_names_stream = True
+    """Whether its own CUDA array interface does. If not, nothing makes its streams join others."""
     late_start: LateStart | None = None
     """Set by `prepare`, if the library has used the GPU already."""
     has_streams = False
     """Whether it has a current CUDA stream. If so, it implements all that is below."""
+
+    @functools.cached_property
+    def number(self) -> int:
+        """What the pool knows the library by."""
+        return library_number(self.name)
 
     def from_array(self, array: Any) -> Any:
         """The library's own view of a millpond Array."""

@@ -11,13 +11,14 @@ from .registry import readers
 
 def lend_to_others(source: Adapter, device: int, address: int, writer: int) -> None:
     """The CUDA array interface names no consumer, so every other library's stream is ordered."""
+    sender, names_stream = source.number, source.interface_names_stream
     consumer = _native.NO_STREAM
     for adapter in readers():
         if adapter is not source:
             consumer = adapter.current_handle(device)
-            _native.lend(device, address, writer, consumer)
+            _native.lend_by_interface(device, address, writer, consumer, sender, names_stream)
     if consumer == _native.NO_STREAM:
-        _native.lend(device, address, writer, consumer)
+        _native.lend_by_interface(device, address, writer, consumer, sender, names_stream)
 
 
 def order_interface(kind: type, source: Adapter) -> None:

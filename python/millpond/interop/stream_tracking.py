@@ -8,6 +8,7 @@ from .. import _native
 
 def note_stream(device: int, handle: int) -> None:
     """A library may use this stream. Unless it is kept, context-wide events now cover it."""
+    _native.expose_stream(handle)
     if not _native.is_kept(device, handle):
         _fence_whole_context(device)
 

@@ -19,6 +19,12 @@ namespace {
 cu::Event raw(EventHandle event) { return reinterpret_cast<cu::Event>(event); }
 using core::raw;
 
+std::vector<GraphNode> graph_nodes(std::span<const cu::Node> nodes) {
+  std::vector<GraphNode> converted;
+  for (const cu::Node node : nodes) converted.push_back(GraphNode{node});
+  return converted;
+}
+
 class CudaDevice final : public Device {
  public:
   CudaDevice(const cu::Driver& driver, int ordinal) : driver_(driver) {
@@ -235,6 +241,29 @@ class CudaDevice final : public Device {
     CHECKED(cuStreamGetCaptureInfo_v2, raw(stream), &status, &capture.id, nullptr, nullptr,
             nullptr);
     return capture;
+  }
+  std::vector<GraphNode> last_nodes(StreamHandle capturing) override {
+    if (driver_.cuStreamGetCaptureInfo_v3 == nullptr)
+      fail(MILLPOND_UNSUPPORTED, "this needs CUDA 12.3");
+    const InContext scope(driver_, context());
+    cu::CaptureStatus status = cu::kNotCapturing;
+    const cu::Node* nodes = nullptr;
+    const cu::EdgeData* edges = nullptr;  // The driver refuses to leave these out.
+    std::size_t count = 0;
+    CHECKED(cuStreamGetCaptureInfo_v3, raw(capturing), &status, nullptr, nullptr, &nodes, &edges,
+            &count);
+    return graph_nodes({nodes, count});
+  }
+  std::vector<GraphNode> dependencies_of(GraphNode node) override {
+    const Relaxed scope(driver_, context());
+    std::size_t count = 0;
+    CHECKED(cuGraphNodeGetDependencies_v2, static_cast<cu::Node>(node), nullptr, nullptr, &count);
+    if (count == 0) return {};
+    std::vector<cu::Node> nodes(count);
+    std::vector<cu::EdgeData> edges(count);
+    CHECKED(cuGraphNodeGetDependencies_v2, static_cast<cu::Node>(node), nodes.data(), edges.data(),
+            &count);
+    return graph_nodes(nodes);
   }
   void on_graph_death(StreamHandle capturing, HostFunction function, void* argument) override {
     const Relaxed scope(driver_, context());

@@ -70,10 +70,13 @@ using Context = struct OpaqueContext*;
 using Stream = struct OpaqueStream*;
 using Event = struct OpaqueEvent*;
 using Graph = struct OpaqueGraph*;
+using GreenContext = struct OpaqueGreenContext*;
 using MemoryPool = struct OpaqueMemoryPool*;
 using Module = struct OpaqueModule*;
 using Function = struct OpaqueFunction*;
 using UserObject = struct OpaqueUserObject*;
+using Node = std::uintptr_t;
+using EdgeData = std::array<std::uint8_t, 8>;
 using Pointer = std::uint64_t;
 using Allocation = std::uint64_t;
 using Callback = void (*)(void*);
@@ -174,13 +177,16 @@ struct Access {
   X(cuStreamWriteValue64_v2, Stream, Pointer, std::uint64_t, unsigned)   \
   X(cuStreamWaitValue64_v2, Stream, Pointer, std::uint64_t, unsigned)
 
-// The first two are missing from drivers before 12.5.
-#define MILLPOND_OPTIONAL_DRIVER_FUNCTIONS(X)      \
-  X(cuCtxRecordEvent, Context, Event)              \
-  X(cuCtxWaitEvent, Context, Event)                \
-  X(cuDeviceGetDefaultMemPool, MemoryPool*, int)   \
-  X(cuDeviceGetMemPool, MemoryPool*, int)          \
-  X(cuMemPoolGetAttribute, MemoryPool, int, void*) \
+// The first two are missing from drivers before 12.5, and the next two from those before 12.3.
+#define MILLPOND_OPTIONAL_DRIVER_FUNCTIONS(X)                                                \
+  X(cuCtxRecordEvent, Context, Event)                                                        \
+  X(cuCtxWaitEvent, Context, Event)                                                          \
+  X(cuStreamGetCaptureInfo_v3, Stream, CaptureStatus*, std::uint64_t*, Graph*, const Node**, \
+    const EdgeData**, std::size_t*)                                                          \
+  X(cuGraphNodeGetDependencies_v2, Node, Node*, EdgeData*, std::size_t*)                     \
+  X(cuDeviceGetDefaultMemPool, MemoryPool*, int)                                             \
+  X(cuDeviceGetMemPool, MemoryPool*, int)                                                    \
+  X(cuMemPoolGetAttribute, MemoryPool, int, void*)                                           \
   X(cuMemPoolTrimTo, MemoryPool, std::size_t) MILLPOND_SHARING_DRIVER_FUNCTIONS(X)
 
 }  // namespace millpond::cu

@@ -141,6 +141,7 @@ def unordered_capsule(array: Any, is_versioned: bool) -> object:
 def order_exchanges(adapter: Adapter) -> None:
     current_handle = adapter.current_handle
     pass_on, pass_to_stream = _native.pass_on, _native.pass_to_stream
+    own = adapter.number
     get_current_stream = cupy.cuda.get_current_stream
 
     @wraps(cupy.ndarray, "__dlpack__")
@@ -182,9 +183,11 @@ def order_exchanges(adapter: Adapter) -> None:
     def order_capsule(original: Function) -> Function:
         def from_dlpack(*args: Any, **kwargs: Any) -> Any:
             if args:
-                return original(pass_on(args[0], None, current_handle), *args[1:], **kwargs)
+                return original(pass_on(args[0], None, current_handle, 0, own), *args[1:], **kwargs)
             # The two functions name their argument differently.
-            return original(**{key: pass_on(kwargs[key], None, current_handle) for key in kwargs})
+            return original(
+                **{key: pass_on(kwargs[key], None, current_handle, 0, own) for key in kwargs}
+            )
 
         return from_dlpack
 

@@ -24,6 +24,7 @@ _READS_VERSIONED_CAPSULES = hasattr(torch._C, "_to_dlpack_versioned")  # From 2.
 class _Torch(Adapter):
     name = "torch"
     array_types = (torch.Tensor,)
+    interface_names_stream = False
     has_streams = torch.version.cuda is not None
 
     def prepare(self) -> None:
@@ -37,6 +38,7 @@ class _Torch(Adapter):
         patches.order_exchanges(self)
         if self.has_streams:
             patches.watch_streams()
+            patches.claim_streams()
             sharing.share_storages()
             if self.late_start:
                 late.catch_up(self.late_start.gpus)

@@ -68,6 +68,27 @@ def watch_streams() -> None:
             return new_process_group
 
 
+def claim_streams() -> None:
+    """No other library can use one of PyTorch's own streams until Python reads its handle."""
+    kind = torch.cuda.Stream
+    stock = inspect.getattr_static(kind, "cuda_stream")
+    handle_of, expose = stock.__get__, _native.expose_stream
+
+    @uncompiled
+    def cuda_stream(self: Any) -> int:
+        handle: int = handle_of(self)
+        expose(handle)
+        return handle
+
+    @uncompiled
+    def hash_unexposed(self: Any) -> int:
+        return hash((handle_of(self), self.device))
+
+    replace(kind, "cuda_stream", property(cuda_stream, doc=stock.__doc__))
+    replace(kind, "__hash__", hash_unexposed)
+    _native.claim_streams("libc10_cuda.so", "torch")
+
+
 def prepare_for_collectives() -> None:
     _native.all_streams_may_stall()  # A collective may run on any stream.
     has_nccl = torch.distributed.is_nccl_available()
@@ -92,6 +113,7 @@ def refuse_negative_strides(capsule: object) -> None:
 def order_exchanges(adapter: Adapter) -> None:
     current_handle = adapter.current_handle
     pass_on, pass_to_stream = _native.pass_on, _native.pass_to_stream
+    sender = adapter.number
     is_cuda_build = adapter.has_streams
 
     @wraps_if_present(torch.Tensor, "__dlpack__")
@@ -106,12 +128,14 @@ def order_exchanges(adapter: Adapter) -> None:
                 return original(self, *args, **options)
             stream = args[0] if args else options.get("stream", default_stream)
             if args or not (stream is None or type(stream) is int):
-                return pass_to_stream(original(self, *args, **options), current_handle, stream)
+                return pass_to_stream(
+                    original(self, *args, **options), current_handle, stream, sender
+                )
             handle = _native.stream_of_number(2, self.get_device(), stream)
             # Only PyTorch's own wait draws the consumer into a capture. Ours is cheaper.
             joins = handle != _native.PER_THREAD and torch._C._cuda_isCurrentStreamCapturing()
             options["stream"] = handle if joins else -1
-            return pass_to_stream(original(self, **options), current_handle, stream)
+            return pass_to_stream(original(self, **options), current_handle, stream, sender)
 
         return export
 
@@ -121,7 +145,7 @@ def order_exchanges(adapter: Adapter) -> None:
         capsule = plain_to_dlpack(*args, **kwargs)
         with torch._C.DisableTorchFunction():
             refuse_lazy_values(args[0] if args else kwargs["data"])
-        return pass_on(capsule, current_handle, None)
+        return pass_on(capsule, current_handle, None, sender)
 
     ordered = builtin_like(plain_to_dlpack, to_dlpack, "torch.utils.dlpack", "to_dlpack")
     replace(torch, "to_dlpack", ordered)
