@@ -47,8 +47,13 @@ void Array::own_block(Address block) {
   owner_ = {free, this};
 }
 
+void Array::note_taken_on() {
+  if (layout_.device() >= 0) taken_on_in_ = Gpus::get().submissions().begin_period();
+}
+
 Array::Ref Array::borrow(Layout layout, std::unique_ptr<Loan> loan, StreamHandle stream) {
   Ref array(new Array(std::move(layout), stream));
+  array->note_taken_on();
   array->loan_ = std::move(loan);
   array->was_lent_ = true;
   if (array->origin_ || array->layout_.device() != MILLPOND_HOST) array->loan_->order(stream);
@@ -64,6 +69,7 @@ Array::Ref Array::wrap(Layout layout, Owner owner, StreamHandle stream) {
   if (Pool* pool = array->pool_for(stream)) {
     array->is_pooled_ = pool->handover().lend_from(array->layout_.data(), {}, stream);
   }
+  if (!array->is_pooled_) array->note_taken_on();
   array->ready_at_ = next_moment();
   array->owner_ = owner;
   return array;
@@ -158,10 +164,11 @@ void Array::release() noexcept {
     if (needs_guarding()) {
       Handover& handover = Process::get().pool(*layout_.device()).handover();
       if (origin_) users_.push_back(origin_);
+      const Grace grace = handover.begin_grace(taken_on_in_, users_);
       if (loan_) {
-        loan_->hold_until(handover.stamp(users_));
+        loan_->hold_until(grace);
       } else {
-        handover.defer(std::exchange(owner_, {}), users_);
+        handover.defer(std::exchange(owner_, {}), grace);
         handover.collect();
       }
     }

@@ -17,8 +17,8 @@ class Loan {
   virtual bool has_arrived() = 0;
   /// Makes `consumer` wait for those writes.
   virtual void order(StreamHandle consumer) = 0;
-  /// Puts off giving it back until this epoch of its pool is done.
-  virtual void hold_until(Epoch epoch) = 0;
+  /// Puts off giving it back until this grace period of its pool is over.
+  virtual void hold_until(Grace grace) = 0;
 };
 
 /// Strided memory with a counted lifetime. include/millpond/exchange.h states the contracts.
@@ -55,6 +55,7 @@ class Array {
   Array(Layout layout, StreamHandle stream);
   ~Array() = default;
 
+  void note_taken_on();
   void own_block(Address block);
   /// The pool that must hear of work on `stream`. There is none while all is on the legacy stream
   /// of a device with no pool, so that passing an array on needs no driver.
@@ -72,7 +73,8 @@ class Array {
   std::atomic<std::size_t> references_ = 1;
   std::atomic<bool> is_pooled_ = false;
   std::atomic<bool> was_lent_ = false;
-  HeldStream origin_;  ///< Null for the legacy stream.
+  HeldStream origin_;                    ///< Null for the legacy stream.
+  Submissions::Period taken_on_in_ = 0;  ///< For memory that is not the pool's.
   Moment ready_at_ = 0;
   const std::uint64_t generation_ = fork_generation();
   std::mutex mutex_;

@@ -2,6 +2,7 @@
 
 #include "order/capture_joins.hpp"
 #include "order/fences.hpp"
+#include "order/graces.hpp"
 #include "order/waits.hpp"
 
 namespace millpond::core {
@@ -16,6 +17,7 @@ class Order {
   StreamRegistry& streams() { return streams_; }
   Fences& fences() { return fences_; }
   Waits& waits() { return waits_; }
+  Graces& graces() { return graces_; }
   CaptureJoins& joins() { return joins_; }
   [[nodiscard]] const StreamRegistry& streams() const { return streams_; }
   [[nodiscard]] const Fences& fences() const { return fences_; }
@@ -56,6 +58,7 @@ class Order {
   StreamRegistry streams_{device_, events_, gpus_};
   Fences fences_{device_, streams_, gate_};
   Waits waits_{device_, events_, streams_, gate_};
+  Graces graces_{streams_, fences_};
   CaptureJoins joins_{device_};
 };
 

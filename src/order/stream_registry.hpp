@@ -82,6 +82,10 @@ class StreamRegistry {
   std::vector<Point> mark_all();
 
   [[nodiscard]] bool has_context_event() const { return device_.traits().has_context_event; }
+  /// Whether per-thread streams need no events of their own until they end.
+  [[nodiscard]] bool sees_threads_end() const {
+    return gpus_.submissions().are_all_seen() && has_context_event();
+  }
   /// Stands for every stream at once, known or not.
   [[nodiscard]] const StreamRef& context() const { return context_; }
   /// Makes the next `mark_all` cover the whole context.

@@ -192,56 +192,68 @@ Handover::Mark Handover::mark(const HeldStream& stream) {
   const Locked locked(self.lock_);
   const Point point = self.order_.streams().mark(stream->stream_);
   if (self.order_.streams().try_to_record(point)) return {stream, point.tick};
-  return {.stream = stream, .epoch = self.stamp_locked({&stream, 1})};
+  self.order_.streams().note_unregistered_work();
+  return {.stream = stream, .epoch = self.order_.graces().begin_on_all()};
 }
 
 bool Handover::has_passed(const Mark& mark) {
   Handover& self = mark.stream->handover_;
-  if (mark.epoch != 0) return self.poll() >= mark.epoch;
+  if (mark.epoch != 0) return self.poll(), self.was_over(mark.epoch);
   const Locked locked(self.lock_);
   return self.order_.streams().has_reached({mark.stream->stream_, mark.tick});
 }
 
-Epoch Handover::stamp_locked(std::span<const HeldStream> users) {
+Grace Handover::begin_grace(Submissions::Period first, std::span<const HeldStream> users) {
+  const Locked locked(lock_);
+  std::optional<Streams> streams = possible_users_.of_foreign_memory(first);
+  for (const HeldStream& user : users) {
+    if (order_.waits().needs_host(*user->stream_)) streams.reset();
+    if (streams) add_once(*streams, user->stream_);
+  }
+  if (streams) return order_.graces().begin(*streams);
   for (const HeldStream& user : users) {
     if (user->stream_->is_borrowed()) order_.streams().note_unregistered_work();
   }
-  return order_.fences().stamp();
+  return order_.graces().begin_on_all();
 }
 
-Epoch Handover::stamp(std::span<const HeldStream> users) {
+void Handover::poll() {
   const Locked locked(lock_);
-  return stamp_locked(users);
-}
-
-Epoch Handover::poll() {
-  const Locked locked(lock_);
-  Fences& fences = order_.fences();
-  fences.advance();
-  if (!device_.traits().has_context_event) {
-    std::vector<Point> owed = fences.unreached();
+  if (order_.graces().needs_fence() && !device_.traits().has_context_event) {
+    order_.fences().advance();
+    std::vector<Point> owed = order_.fences().unreached();
     std::erase_if(owed, [](const Point& point) { return !point.stream->is_borrowed(); });
     wait_on_host(lock_, order_, device_, owed);
-    fences.poll();
   }
-  return fences.done();
+  order_.graces().poll([&](Grace grace) NOT_ANALYSED {
+    if (const auto owner = owners_.extract(grace)) due_owners_.push_back(owner.mapped());
+  });
 }
 
-void Handover::defer(Owner owner, std::span<const HeldStream> users) {
+bool Handover::was_over(Grace grace) {
   const Locked locked(lock_);
-  owners_.push(stamp_locked(users), owner);
+  return order_.graces().was_over(grace);
+}
+
+void Handover::defer(Owner owner, Grace grace) {
+  const Locked locked(lock_);
+  if (order_.graces().was_over(grace)) {
+    due_owners_.push_back(owner);
+  } else {
+    owners_[grace] = owner;
+  }
   has_owners_ = true;
 }
 
 std::size_t Handover::collect() {
   if (!has_owners_) return 0;
-  const Epoch done = poll();
+  poll();
   std::vector<Owner> due;
   std::size_t left = 0;
   {
     const Locked locked(lock_);
-    owners_.retire_up_to(done, [&](Owner owner) { due.push_back(owner); });
-    left = owners_.entries().size();
+    due.swap(due_owners_);
+    left = owners_.size();
     has_owners_ = left > 0;
   }
   for (const Owner& owner : due) owner.let_go();

@@ -86,12 +86,15 @@ class Handover {
   static Mark mark(const HeldStream& stream) WITHOUT_LOCK;
   static bool has_passed(const Mark& mark) WITHOUT_LOCK;
 
-  /// An epoch that is done once the work so far on all known streams, and on `users`, is complete.
-  Epoch stamp(std::span<const HeldStream> users) WITHOUT_LOCK;
-  /// The last epoch that is done.
-  Epoch poll() WITHOUT_LOCK;
-  /// Holds `owner` until such an epoch is done.
-  void defer(Owner owner, std::span<const HeldStream> users) WITHOUT_LOCK;
+  /// For memory that is not the pool's, and was taken on in period `first`: a grace period that
+  /// ends with the work so far on `users`, and on all streams that can have used it since.
+  Grace begin_grace(Submissions::Period first, std::span<const HeldStream> users) WITHOUT_LOCK;
+  /// Ends the grace periods that are over.
+  void poll() WITHOUT_LOCK;
+  /// As of the last poll.
+  bool was_over(Grace grace) WITHOUT_LOCK;
+  /// Holds `owner` until the end of one.
+  void defer(Owner owner, Grace grace) WITHOUT_LOCK;
   /// Lets go of the owners that are due, and says how many are left.
   std::size_t collect() WITHOUT_LOCK;
 
@@ -115,7 +118,6 @@ class Handover {
   void note_left_library(Block* block, PossibleUsers::Parties parties = {}) NEEDS_LOCK;
   bool is_in_capture(const Block& block) NEEDS_LOCK;
   const StreamRef& proxy() NEEDS_LOCK;
-  Epoch stamp_locked(std::span<const HeldStream> users) NEEDS_LOCK;
 
   PoolLock& lock_;
   Device& device_;
@@ -124,7 +126,8 @@ class Handover {
   Parking& parking_ GUARDED;
   PossibleUsers& possible_users_ GUARDED;
   StreamRef proxy_ GUARDED;  ///< Waits in place of streams of the user's.
-  RetireQueue<Owner> owners_ GUARDED;
+  std::map<Grace, Owner> owners_ GUARDED;
+  std::vector<Owner> due_owners_ GUARDED;
   std::vector<Block*> awaiting_peers_ GUARDED;
   Bytes bytes_awaiting_peers_ GUARDED = 0;
   std::atomic<bool> has_owners_ = false;

@@ -182,10 +182,14 @@ bool Pool::free_slowly(Address address, std::optional<StreamHandle> stream) {
   if (block == nullptr) return false;
   const Lane& lane = *block->lane;
   const StreamRef& own = lane.stream();
-  // Covering it now leaves no event owed by a stream that may never be named again.
   const bool is_trading = lane.heap().kind() == Heap::kTrading;
-  if (!stream && is_trading && StreamRegistry::is_this_threads(*own)) stream = own->handle();
-  if (stream && (!own->is_registered() || own->handle() != *stream)) {
+  const bool is_own_threads = is_trading && StreamRegistry::is_this_threads(*own) &&
+                              stream.value_or(own->handle()) == own->handle();
+  if (is_own_threads && order_.streams().sees_threads_end()) {
+    order_.streams().note_unregistered_work();
+  } else if (is_own_threads) {
+    order_free_on(*block, own->handle());  // The stream may never be named again.
+  } else if (stream && (!own->is_registered() || own->handle() != *stream)) {
     order_free_on(*block, *stream);
   } else if (own->is_borrowed() && !own->is_capture() && (is_trading || lane.is_retired())) {
     add_once(block->uses, own);

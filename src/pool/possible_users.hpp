@@ -9,6 +9,7 @@ namespace millpond::core {
 /// work while that was possible. The memory then need not wait for any other stream.
 class PossibleUsers {
  public:
+  using Streams = std::vector<StreamRef>;
   /// What a hand-over says of the libraries on its two sides. 0 stands for any library.
   struct Parties {
     Library sender = 0;
@@ -33,9 +34,13 @@ class PossibleUsers {
   /// stream has ended, and its work is over, with all that others were given in its time.
   bool may_inherit(const Lane& heir, Lane& predecessor);
 
- private:
-  using Streams = std::vector<StreamRef>;
+  /// For memory that is not the pool's, and was taken on in period `first`. Empty if they cannot be
+  /// told.
+  std::optional<Streams> of_foreign_memory(Submissions::Period first) {
+    return since(first, *order_.streams().context(), [](Library) { return false; });
+  }
 
+ private:
   /// Leaves out the streams for whose sole user `is_bystander` holds. Empty if they cannot be told.
   std::optional<Streams> since(Submissions::Period first, const Stream& own,
                                const std::function<bool(Library)>& is_bystander);

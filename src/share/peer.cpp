@@ -73,7 +73,8 @@ class Peer::Received final : public Loan {
     try {
       if (current_) finish_work();
     } catch (const Error&) {
-      // The stream is capturing, or the device has failed. The epoch still guards the memory.
+      // The stream is capturing, or the device has failed. The grace period still guards the
+      // memory.
     }
     peer_.give_back(held_);
   }
@@ -115,7 +116,7 @@ class Peer::Received final : public Loan {
     has_arrived();
   }
 
-  void hold_until(Epoch epoch) override { held_.epoch = epoch; }
+  void hold_until(Grace grace) override { held_.grace = grace; }
 
  private:
   Counters& counters() { return peer_.link_.counters(); }
@@ -127,7 +128,10 @@ class Peer::Received final : public Loan {
     const bool must_wait = held_.claim == 0 || !peer_.link_.claims().is_dropped(held_.claim);
     if (must_wait) handover.synchronize(current_(device_));
     if (held_.claim == 0) return;
-    const auto is_done = [&] { return handover.poll() >= held_.epoch; };
+    const auto is_done = [&] {
+      handover.poll();
+      return handover.was_over(held_.grace);
+    };
     if (!(must_wait && is_done()) &&
         !peer_.spin_until(is_done, must_wait ? kLongestSpin : kShortSpin)) {
       return;
@@ -308,7 +312,7 @@ bool Peer::spin_until(const std::function<bool()>& is_done, microseconds patienc
 void Peer::return_claim(Held& held) {
   if (held.claim == 0) return;
   held.must_wake_sender = link_.claims().give_back(std::exchange(held.claim, 0));
-  held.epoch = 0;
+  held.grace = 0;
 }
 
 void Peer::give_back(const Held& held) {
@@ -347,16 +351,15 @@ void Peer::tidy_until_unused() {
 }
 
 void Peer::release_finished(std::vector<Held>& pending) {
-  std::map<Pool*, Epoch> done;
+  std::set<Pool*> polled;
   const auto is_busy = [&](const Held& held) {
-    if (held.epoch == 0) return false;
-    const auto [entry, is_new] = done.try_emplace(held.pool);
+    if (held.grace == 0) return false;
     try {
-      if (is_new) entry->second = held.pool->handover().poll();
+      if (polled.insert(held.pool).second) held.pool->handover().poll();
     } catch (const Error&) {
       // The device has failed. The sender gets the array back when this process ends.
     }
-    return held.epoch > entry->second;
+    return !held.pool->handover().was_over(held.grace);
   };
   const auto first = std::partition(pending.begin(), pending.end(), is_busy);
   const auto last = first + std::min<std::ptrdiff_t>(pending.end() - first, kMostInOneRelease);

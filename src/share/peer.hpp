@@ -39,7 +39,7 @@ class Peer {
     std::uint64_t claim = 0;
     Mappings::Use pages;
     Pool* pool = nullptr;
-    Epoch epoch = 0;
+    Grace grace = 0;
     bool must_wake_sender = false;
   };
 

@@ -290,10 +290,10 @@ TEST_F(Memory, ABlockThatIsParkedWhenItsPoolClosesOutlastsTheLastReplay) {
   const StreamHandle side = registered_stream();
   pool->record_stream(block.begin, side);
   pool->free(block.begin);
-  pool->handover().poll();
+  fence(*pool);
   cuda.synchronize(side);
   cuda.synchronize(kLegacy);
-  pool->handover().poll();
+  fence(*pool);
   block.use_on(kLegacy);
   pool->close_private(graph);
   written(128 * kMiB);

@@ -5,6 +5,7 @@
 
 #include "policy/budget.hpp"
 #include "policy/contention.hpp"
+#include "policy/lag.hpp"
 
 namespace millpond::core {
 namespace {
@@ -55,6 +56,49 @@ TEST(Policy, ItTakesWhatOthersFreedOnItsStreamIfAskingTheStreamsPays) {
   EXPECT_THAT(steps(pool), ElementsAre(kReclaim, kTakeFromStream, kExtend));
   pool.budget = 2 * kGiB;
   EXPECT_THAT(steps(pool), ElementsAre(kReclaim, kExtend));
+}
+
+TEST(Policy, WithNoTimeForAFenceItGrowsUnlessThereIsNoRoom) {
+  Snapshot pool = kAtBudget;
+  pool.pending = kGiB;
+  pool.can_fence = false;
+  EXPECT_EQ(first_step(pool), (Decision{kExtend, 256 * kMiB, true}));
+  pool.limit = kGiB;
+  EXPECT_EQ(first_step(pool), Decision{kReclaim});
+}
+
+TEST(Policy, AtALibrarysCapItSavesWhatThatLibraryHasIdleAndThenRoundsUp) {
+  Snapshot pool = kAtBudget;
+  pool.cap = pool.account = pool.pending = 512 * kMiB;
+  EXPECT_THAT(steps(pool), ElementsAre(kReclaim, kExceedCap, kExtend));
+  pool.account_idle = 256 * kMiB;
+  EXPECT_THAT(steps(pool),
+              ElementsAre(kReclaim, kWaitOnDevice, kWaitOnHost, kReclaim, kExceedCap, kExtend));
+  pool.fits_cap = false;
+  EXPECT_EQ(steps(pool).back(), kRefuse);
+}
+
+TEST(Lag, ASurplusGoesBackOnceUnneededAndLaterIfItWasNeededAgain) {
+  Lag lag(kTuning);
+  lag.note_growth(seconds(10), kGiB);
+  lag.note_parked(seconds(12), kGiB / 2);
+  lag.note_parked(milliseconds(12'900), kMiB);
+  EXPECT_FALSE(lag.is_due(milliseconds(12'900)));
+  EXPECT_TRUE(lag.is_due(seconds(13)));
+  lag.note_return(seconds(13), 0);
+  lag.note_growth(milliseconds(13'500), kGiB);
+  EXPECT_FALSE(lag.is_due(seconds(15)));
+  EXPECT_TRUE(lag.is_due(seconds(16)));
+}
+
+TEST(Allowance, FencesOnManyStreamsRunOutUnlessTheBlockIsLarge) {
+  Allowance allowance(kTuning);
+  int fences = 0;
+  for (; allowance.can_afford_fence({}, 32, kMiB); ++fences) allowance.spend_on_fence({}, 32);
+  EXPECT_EQ(fences, 32);
+  EXPECT_TRUE(allowance.can_afford_fence({}, 32, 4 * kGiB));
+  EXPECT_TRUE(allowance.can_afford_fence({}, 1, kMiB));
+  EXPECT_TRUE(allowance.can_afford_fence(milliseconds(10), 32, kMiB));
 }
 
 TEST(Policy, WithWaitsOnItWaitsBeforeAnyGrowth) {

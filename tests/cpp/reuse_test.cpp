@@ -314,7 +314,7 @@ TEST_F(Reuse, ALentBlockWaitsForAnUnnamedStreamOnlyIfThatIsOrWasBusy) {
       block.use_on(other);
     }
     pool->free(block.begin);
-    pool->handover().poll();
+    fence(*pool);
     if (reader == kEnded) pool->unregister_stream(other);
     if (reader == kNamedLater) pool->register_stream(other);
     EXPECT_EQ(written(64 * kMiB).begin == block.begin, reader == kNone) << +reader;

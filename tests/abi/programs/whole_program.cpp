@@ -124,12 +124,11 @@ class Player {
       gpu.ordinal = ordinal;
       open_context(gpu);
       if (program_.has_room()) continue;
-      if (chance(2)) {
-        check(millpond_set_limit(ordinal, gpu.limit = 256 * kMiB << below(3)));
-      } else {
-        gpu.first_librarys_limit = 128 * kMiB << below(3);
-        check(millpond_set_library_limit(ordinal, libraries_[kFirst], gpu.first_librarys_limit));
-      }
+      chance(2) ? gpu.limit = 256 * kMiB << below(3)
+                : gpu.first_librarys_limit = 128 * kMiB << below(3);
+      if (program_.control == WholeProgram::kLimitsUnset) continue;
+      check(millpond_set_limit(ordinal, gpu.limit));
+      check(millpond_set_library_limit(ordinal, libraries_[kFirst], gpu.first_librarys_limit));
     }
     has_one_library_ = chance(4);
   }

@@ -15,6 +15,7 @@ struct WholeProgram {
     kWaitsOn,         ///< The pool orders streams to stay small.
     kTrimsUnasked,    ///< The host waits where stock does not.
     kUnseenLaunches,  ///< With no tap, handed-over memory waits for every stream.
+    kLimitsUnset,     ///< The pool is not told of the limits.
     kEventsLie,       ///< Memory is used again too early.
   };
 

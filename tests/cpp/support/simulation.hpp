@@ -23,6 +23,12 @@ inline void announce_capture(Pool& pool) {
   pool.gate().announce_begin();
 }
 
+/// Ends the pool's epoch, and polls its fences.
+inline void fence(Pool& pool) {
+  pool.handover().begin_grace(0, {});
+  pool.handover().poll();
+}
+
 /// A block, and the owner that the checker knows it by.
 struct Owned : Range {
   std::uint64_t owner = 0;

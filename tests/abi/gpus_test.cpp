@@ -1,0 +1,71 @@
+// What holds for all of a process's GPUs at once: the driver's start, captures and contexts.
+#include "millpond/pause.h"
+#include "tapped.hpp"
+
+namespace millpond {
+namespace {
+
+using Gpus = Tapped;
+
+TEST_F(Gpus, TheTapMayFailWhileThePoolStartsTheDriver) {
+  sim::reset({.has_newer_free = true});
+  install("watch");
+  const Buffer buffer(kMiB, StreamView(0));
+  EXPECT_EQ(info().state, MILLPOND_TAP_FAILED);
+}
+
+TEST_F(Gpus, ThePoolMayStartTheDriverAfterAStartThatTheTapMissed) {
+  const auto on_the_heap = std::make_unique<void*>(symbol("cuInit"));
+  install("watch");
+  reinterpret_cast<cu::Result (*)(unsigned)> (*on_the_heap)(0);
+  const Buffer buffer(kMiB, StreamView(0));
+  EXPECT_THAT(info().reason, HasSubstr("CUDA was started without it"));
+}
+
+TEST_F(Gpus, ACaptureThatAnotherGpusStreamHasJoinedIsNotRuined) {
+  start("watch");
+  const cu::Stream joiner = new_stream();
+  leave_idle(256 * kMiB);
+  enter(1);
+  const cu::Stream origin = new_stream();
+  const auto join = [](cu::Stream waiter, cu::Stream target) {
+    cu::Event event = nullptr;
+    call("cuEventCreate", &event, cu::kEventDisableTiming);
+    call("cuEventRecord", event, target);
+    call("cuStreamWaitEvent", waiter, event, 0U);
+  };
+  call("cuStreamBeginCapture_v2", origin, cu::kRelaxedMode);
+  join(joiner, origin);
+  enter(0);
+  { const Buffer freed(kGiB, StreamView(0)); }
+  const Stream other(0);
+  const Buffer buffer(kGiB, other);
+  join(origin, joiner);
+  end_capture(origin);
+}
+
+TEST_F(Gpus, APauseWaitsForAPeerWhosePoolHasNoPages) {
+  start("watch");
+  const Buffer buffer(64 * kMiB, StreamView(0));
+  leave_idle(kMiB, 1);
+  trim(1);
+  enter(1);
+  use(buffer, StreamView(1), sim::new_owner());
+  check(millpond_pause(nullptr, 0, MILLPOND_PAUSE_DISCARD));
+  EXPECT_EQ(stats(0).held_bytes, 0);
+}
+
+TEST_F(Gpus, AskingTheGateMakesNoContextOnAnIdleGpu) {
+  start("watch");
+  millpond_device_info unused{.struct_size = sizeof(unused)};
+  check(millpond_get_device_info(1, &unused));
+  leave_idle(kMiB);
+  const cu::Stream stream = new_stream();
+  call("cuStreamBeginCapture_v2", stream, cu::kGlobalMode);
+  end_capture(stream);
+  trim(0);
+  EXPECT_FALSE(sim::census(1).has_context);
+}
+
+}  // namespace
+}  // namespace millpond
