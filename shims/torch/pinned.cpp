@@ -2,9 +2,6 @@
 #include "millpond/pinned.h"
 
 #include <ATen/core/CachingHostAllocator.h>
-#include <pthread.h>
-
-#include <thread>
 
 #include "blocks.hpp"
 
@@ -13,20 +10,23 @@ namespace {
 
 using c10::CachingAllocator::Stat;
 
-/// For a few counters. A mutex would be a quarter of the time of a warm allocation.
-class SpinLock {
- public:
-  void lock() {
-    while (is_locked_.exchange(true, std::memory_order_acquire)) std::this_thread::yield();
-  }
-  void unlock() { is_locked_.store(false, std::memory_order_release); }
+void add(Stat& sum, const millpond_gauge& ours) {
+  sum.current += static_cast<int64_t>(ours.current);
+  sum.peak += static_cast<int64_t>(ours.peak);
+  sum.allocated += static_cast<int64_t>(ours.added);
+  sum.freed += static_cast<int64_t>(ours.removed);
+}
 
- private:
-  std::atomic<bool> is_locked_ = false;
-};
+void add(c10::CachingAllocator::DurationStat& sum, const millpond_durations& ours) {
+  const auto shortest = static_cast<int64_t>(ours.shortest);
+  sum.count += static_cast<int64_t>(ours.count);
+  sum.total += static_cast<int64_t>(ours.total);
+  sum.max = std::max(sum.max, static_cast<int64_t>(ours.longest));
+  if (sum.min == 0 || (shortest != 0 && shortest < sum.min)) sum.min = shortest;
+}
 
 /// PyTorch's own allocator stays behind it. That keeps its earlier buffers, and serves captures,
-/// host pools and its history, and all requests where the driver does not register our pages.
+/// host pools and its history, and all requests on a machine that the pool cannot serve.
 class PinnedAllocator final : public at::HostAllocator {
  public:
   static PinnedAllocator& get() {
@@ -37,17 +37,16 @@ class PinnedAllocator final : public at::HostAllocator {
   at::DataPtr allocate(size_t size) override {
     if (size == 0 || is_stocks_turn()) return stock_.allocate(size);
     void* buffer = nullptr;
-    const millpond_status status = millpond_pinned_allocate(registrar(), size, &buffer);
-    if (status == MILLPOND_UNSUPPORTED) return stock_.allocate(size);
+    const millpond_status status =
+        millpond_pinned_allocate_as(registrar(), size, library_, &buffer);
+    if (status == MILLPOND_UNSUPPORTED) {
+      was_refused_ = true;
+      return stock_.allocate(size);
+    }
     TORCH_CHECK_WITH(OutOfMemoryError, status != MILLPOND_OUT_OF_MEMORY,
                      "millpond: ", millpond_last_error());
     require(status);
-    const std::lock_guard guard(lock_);
-    requests_.increase(1);
-    bytes_.increase(size);
-    Allocation* allocation = spare_ ? spare_.release() : new Allocation;
-    *allocation = {buffer, size};
-    return {buffer, allocation, release, at::kCPU};
+    return {buffer, buffer, release, at::kCPU};
   }
 
   bool record_event(void* pointer, void* context, c10::Stream stream) override {
@@ -64,33 +63,39 @@ class PinnedAllocator final : public at::HostAllocator {
   void empty_cache() override {
     stock_.empty_cache();
     require(millpond_trim(MILLPOND_PINNED));
+    was_refused_ = false;
   }
 
-  /// The pool's idle memory is every library's, so only live bytes count as PyTorch's.
+  /// A segment that PyTorch has used stands for a block of its own cache.
   at::HostStats get_stats() override {
     at::HostStats stats = stock_.get_stats();
-    const std::lock_guard guard(lock_);
-    add(stats.allocated_bytes, bytes_);
+    millpond_pinned_usage ours{};
+    ours.struct_size = sizeof(ours);
+    require(millpond_pinned_get_usage(library_, &ours));
 #if MILLPOND_TORCH_MINOR >= 10
-    add(stats.active_bytes, bytes_);
-    add(stats.active_requests, requests_);
-    add(stats.allocations, requests_);
+    add(stats.active_requests, ours.buffers);
+    add(stats.active_bytes, ours.bytes);
+    add(stats.allocations, ours.segments);
+    add(stats.allocated_bytes, ours.held_bytes);
 #else
-    add(stats.reserved_bytes, bytes_);
-    add(stats.allocation, requests_);
-    add(stats.segment, requests_);
+    add(stats.allocation, ours.buffers);
+    add(stats.allocated_bytes, ours.bytes);
+    add(stats.segment, ours.segments);
+    add(stats.reserved_bytes, ours.held_bytes);
 #endif
+    add(stats.host_alloc_time, ours.pinning);
+    add(stats.host_free_time, ours.unpinning);
+    stats.num_host_alloc += static_cast<int64_t>(ours.segments.added);
+    stats.num_host_free += static_cast<int64_t>(ours.segments.removed);
     return stats;
   }
   void reset_accumulated_stats() override {
     stock_.reset_accumulated_stats();
-    const std::lock_guard guard(lock_);
-    for (Stat* stat : {&requests_, &bytes_}) stat->reset_accumulated();
+    require(millpond_reset_library_totals(MILLPOND_PINNED, library_));
   }
   void reset_peak_stats() override {
     stock_.reset_peak_stats();
-    const std::lock_guard guard(lock_);
-    for (Stat* stat : {&requests_, &bytes_}) stat->reset_peak();
+    require(millpond_reset_library_peaks(MILLPOND_PINNED, library_));
   }
 
 #if MILLPOND_TORCH_MINOR >= 11
@@ -135,17 +140,6 @@ class PinnedAllocator final : public at::HostAllocator {
 #endif
 
  private:
-  struct Allocation {
-    void* buffer;
-    size_t size;
-  };
-
-  /// A loader's worker frees the tensors that it inherits, so it must find the lock free.
-  PinnedAllocator() {
-    const auto unlock = [] { get().lock_.unlock(); };
-    pthread_atfork([] { get().lock_.lock(); }, unlock, unlock);
-  }
-
   /// Any GPU's context will do, so none is made if there is one.
   int registrar() {
     if (registrar_ < 0) {
@@ -155,37 +149,20 @@ class PinnedAllocator final : public at::HostAllocator {
     return registrar_;
   }
 
-  static void release(void* context) {
-    std::unique_ptr<Allocation> allocation(static_cast<Allocation*>(context));
-    millpond_pinned_free(allocation->buffer);
-    PinnedAllocator& self = get();
-    const std::lock_guard guard(self.lock_);
-    self.requests_.decrease(1);
-    self.bytes_.decrease(allocation->size);
-    self.spare_.swap(allocation);
-  }
-
-  static void add(Stat& sum, const Stat& ours) {
-    sum.current += ours.current;
-    sum.peak += ours.peak;
-    sum.allocated += ours.allocated;
-    sum.freed += ours.freed;
-  }
+  static void release(void* buffer) { millpond_pinned_free(buffer); }
 
   [[nodiscard]] bool is_stocks_turn() const {
 #if MILLPOND_TORCH_MINOR >= 14
     if (stock_.is_history_enabled()) return true;
 #endif
-    return open_pools_ > 0;
+    return open_pools_ > 0 || was_refused_;
   }
 
   at::HostAllocator& stock_ = *at::getHostAllocator(at::kCUDA);
+  const millpond_library library_ = library();
   std::atomic<int> registrar_ = -1;
   std::atomic<int> open_pools_ = 0;
-  SpinLock lock_;
-  Stat requests_;
-  Stat bytes_;
-  std::unique_ptr<Allocation> spare_;  ///< Saves the next buffer a call of malloc.
+  std::atomic<bool> was_refused_ = false;  ///< Saves each request the cost of an error.
 };
 
 }  // namespace

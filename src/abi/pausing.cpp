@@ -1,6 +1,6 @@
 #include "abi/boundary.hpp"
 #include "millpond/pause.h"
-#include "pool/pinned_buffers.hpp"
+#include "pinned/pinned_pool.hpp"
 #include "share/sender.hpp"
 
 namespace millpond::abi {
@@ -68,7 +68,7 @@ millpond_status millpond_visit_tags(int device, millpond_tag_visitor visit, void
 millpond_status millpond_pause(const char* const* names, size_t count, unsigned flags) {
   return guarded([&] {
     if ((flags & ~MILLPOND_PAUSE_DISCARD) != 0) fail(MILLPOND_INVALID_ARGUMENT, "unknown flags");
-    pause_all(names, count, flags != 0 ? Backup() : Backup(&collected_pinned_pool()));
+    pause_all(names, count, flags != 0 ? Backup() : Backup(&PinnedPool::get()));
   });
 }
 
@@ -83,7 +83,7 @@ millpond_status millpond_resume(const char* const* names, size_t count) {
     Process::get().any_pool([&](int device, Pool& pool) {
       if (device == MILLPOND_DRY) return false;
       pool.resume(tags);
-      if (tags.empty()) pool.bring_spilled_home(collected_pinned_pool(), wait_for_every_device);
+      if (tags.empty()) pool.bring_spilled_home(PinnedPool::get(), wait_for_every_device);
       return false;
     });
   });

@@ -1,7 +1,7 @@
 #include "millpond/pinned.h"
 
 #include "abi/boundary.hpp"
-#include "pool/pinned_buffers.hpp"
+#include "pinned/pinned_pool.hpp"
 
 namespace millpond::abi {
 namespace {
@@ -20,30 +20,40 @@ millpond_status millpond_pools_pinned(int* pools) {
 }
 
 millpond_status millpond_pinned_allocate(int gpu, size_t size, void** pointer) {
+  return millpond_pinned_allocate_as(gpu, size, 0, pointer);
+}
+
+millpond_status millpond_pinned_allocate_as(int gpu, size_t size, millpond_library library,
+                                            void** pointer) {
   return guarded([&] {
     required(pointer, "pointer") = nullptr;
     if (size == 0) return;
-    *pointer = reinterpret_cast<void*>(PinnedBuffers::get().allocate(pool_of_gpu(gpu), size));
+    *pointer = reinterpret_cast<void*>(
+        PinnedPool::get().allocate(pool_of_gpu(gpu).device(), size, checked(library)));
   });
 }
 
 millpond_status millpond_pinned_record_stream(const void* pointer, int gpu, millpond_stream stream,
                                               int* is_found) {
   return guarded([&] {
-    const bool is_ours = PinnedBuffers::get().record_stream(address_of(pointer), pool_of_gpu(gpu),
-                                                            handle_of(stream));
+    const bool is_ours =
+        PinnedPool::get().record_stream(address_of(pointer), pool_of_gpu(gpu), handle_of(stream));
     if (is_found != nullptr) *is_found = is_ours;
   });
 }
 
 millpond_status millpond_pinned_free(void* pointer) {
   return guarded([&] {
-    if (pointer == nullptr || PinnedBuffers::get().free(address_of(pointer)) ||
+    if (pointer == nullptr || PinnedPool::get().free(address_of(pointer)) ||
         Process::get().inherited_blocks())
       return;
     fail(MILLPOND_INVALID_ARGUMENT, format_address(address_of(pointer)),
          " is not a live pinned buffer");
   });
+}
+
+millpond_status millpond_pinned_get_usage(millpond_library library, millpond_pinned_usage* usage) {
+  return guarded([&] { fill(usage, PinnedPool::get().usage_of(checked(library))); });
 }
 
 }  // extern "C"

@@ -1,5 +1,5 @@
 #include "abi/boundary.hpp"
-#include "pool/pinned_buffers.hpp"
+#include "pinned/pinned_pool.hpp"
 #include "share/sender.hpp"
 
 namespace millpond::abi {
@@ -20,7 +20,7 @@ extern "C" {
 
 millpond_status millpond_set_limit(int device, uint64_t bytes) {
   if (device != MILLPOND_PINNED) return millpond_set_limit_as(device, 0, bytes);
-  Process::pinned().set_limit(bytes);
+  PinnedPool::get().set_limit(bytes);
   return millpond_trim_to(device, bytes);
 }
 
@@ -55,8 +55,7 @@ millpond_status millpond_trim(int device) { return millpond_trim_to(device, 0); 
 millpond_status millpond_trim_to(int device, uint64_t bytes) {
   return guarded([&] {
     if (device != MILLPOND_PINNED) return pool_of(device).trim(bytes);
-    PinnedBuffers::get().collect();
-    Process::trim_pinned(bytes);
+    PinnedPool::get().trim(bytes);
   });
 }
 
@@ -71,7 +70,7 @@ millpond_status millpond_available(int device, uint64_t* bytes) {
 
 millpond_status millpond_get_stats(int device, millpond_stats* stats) {
   return guarded([&] {
-    if (device == MILLPOND_PINNED) return fill(stats, collected_pinned_pool().stats());
+    if (device == MILLPOND_PINNED) return fill(stats, PinnedPool::get().stats());
     millpond_stats found = pool_of(device).stats();
     found.shared_bytes = Sender::shared_bytes(device);
     fill(stats, found);
@@ -86,14 +85,18 @@ millpond_status millpond_get_library_stats(int device, millpond_library library,
 millpond_status millpond_reset_peaks(int device) {
   if (device != MILLPOND_PINNED)
     return with_ledger(device, [](Ledger& ledger) { ledger.reset_peaks(); });
-  return guarded([] { collected_pinned_pool().reset_peaks(); });
+  return guarded([] { PinnedPool::get().reset_peaks(); });
 }
 
 millpond_status millpond_reset_library_peaks(int device, millpond_library library) {
+  if (device == MILLPOND_PINNED)
+    return guarded([&] { PinnedPool::get().reset_peaks_of(checked(library)); });
   return with_ledger(device, [&](Ledger& ledger) { ledger.reset_peaks(checked(library)); });
 }
 
 millpond_status millpond_reset_library_totals(int device, millpond_library library) {
+  if (device == MILLPOND_PINNED)
+    return guarded([&] { PinnedPool::get().reset_totals_of(checked(library)); });
   return with_ledger(device, [&](Ledger& ledger) { ledger.reset_totals(checked(library)); });
 }
 

@@ -159,8 +159,12 @@ class Device : public StreamBackend {
 
   /// Lets all GPUs copy to and from this memory directly. False if that is refused.
   virtual bool pin_host_memory(Range /*memory*/) noexcept WITHOUT_LOCK { return false; }
-  /// May block until the device is idle.
-  virtual void unpin_host_memory(Range /*memory*/) noexcept WITHOUT_LOCK {}
+  /// Whether such memory is then all that the driver's own pinned memory is: locked, and open to
+  /// every GPU's kernels at the host's address.
+  virtual bool can_pin_buffers() WITHOUT_LOCK { return false; }
+  /// Blocks until the device is idle.
+  virtual void unpin_host_memory(Range /*memory*/,
+                                 const CapturePass& /*pass*/) noexcept WITHOUT_LOCK {}
 
   /// Calls `function`, on any thread, once the graph being captured and its instances are gone.
   /// If this throws, `function` is never called.

@@ -5,7 +5,7 @@
 #include <vector>
 
 #include "device/device.hpp"
-#include "pages/pinned_pool.hpp"
+#include "pages/copy_store.hpp"
 
 namespace millpond::core {
 
@@ -56,7 +56,7 @@ struct Page {
   bool is_frozen = false;
   int pins = 0;  ///< Transfers, and views over it that are being mapped. It stays meanwhile.
   std::vector<Alias> aliases;
-  PinnedPool::Buffer copy;  ///< Of a paused page's contents, unless they were discarded.
+  PageCopy copy;  ///< Of a paused page's contents, unless they were discarded.
 };
 
 /// More addresses for pages that also stay mapped at home. A view owns no memory: whoever holds a
@@ -87,7 +87,7 @@ struct Transfer {
   std::vector<Address> places;  ///< Its home, and then its aliases.
   PageHandle handle{};
   bool is_lone = false;
-  PinnedPool::Buffer copy;
+  PageCopy copy;
 };
 
 /// What has left the page table, and is still to be undone at the driver, in this order.

@@ -56,7 +56,7 @@ bool create_page(Device& device, Transfer& page) {
   return handle.has_value();
 }
 
-void save_to_host(Device& device, std::span<Transfer> pages, PinnedPool& pinned,
+void save_to_host(Device& device, std::span<Transfer> pages, CopyStore& store,
                   const OnSaved& on_saved) {
   constexpr std::size_t kBatch = 16;
   std::deque<Marker> batches;
@@ -64,9 +64,9 @@ void save_to_host(Device& device, std::span<Transfer> pages, PinnedPool& pinned,
   for (const Transfer& page : pages) sizes.push_back(page.size);
   Copier copier(device);
   // Each is copied while the host memory for those after it is being made.
-  pinned.allocate(sizes, device, [&](std::size_t index, PinnedPool::Buffer buffer) {
+  store.allocate_copies(sizes, device, [&](std::size_t index, PageCopy copy) {
     Transfer& page = pages[index];
-    page.copy = std::move(buffer);
+    page.copy = std::move(copy);
     copier.copy(copy_of(page), page.places.front(), page.size);
     if (index % kBatch == kBatch - 1) batches.emplace_back(device, copier.stream());
   });
@@ -101,8 +101,8 @@ Bytes bytes_of(std::span<const Transfer> pages) {
 
 void save_pages(Device& device, std::span<Transfer> pages, const Backup& backup,
                 const OnSaved& on_saved) {
-  if (const auto* pinned = std::get_if<PinnedPool*>(&backup)) {
-    return save_to_host(device, pages, **pinned, on_saved);
+  if (const auto* store = std::get_if<CopyStore*>(&backup)) {
+    return save_to_host(device, pages, **store, on_saved);
   }
   if (const auto* folder = std::get_if<std::filesystem::path>(&backup)) {
     save_to_disk(device, pages, *folder);

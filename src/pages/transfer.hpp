@@ -12,7 +12,7 @@
 namespace millpond::core {
 
 /// Where the pages' contents are kept: nowhere, in host memory, or in a file in this folder.
-using Backup = std::variant<std::monostate, PinnedPool*, std::filesystem::path>;
+using Backup = std::variant<std::monostate, CopyStore*, std::filesystem::path>;
 
 Bytes bytes_of(std::span<const Transfer> pages);
 using OnSaved = std::function<void(std::span<const Transfer>)>;

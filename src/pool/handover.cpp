@@ -187,20 +187,21 @@ void Handover::after_writers(Address address, std::span<const HeldStream> writer
   }
 }
 
-Handover::Mark Handover::mark(const HeldStream& stream) {
+Tick Handover::mark(const HeldStream& stream) {
   Handover& self = stream->handover_;
   const Locked locked(self.lock_);
-  const Point point = self.order_.streams().mark(stream->stream_);
-  if (self.order_.streams().try_to_record(point)) return {stream, point.tick};
-  self.order_.streams().note_unregistered_work();
-  return {.stream = stream, .epoch = self.order_.graces().begin_on_all()};
+  return self.order_.streams().mark(stream->stream_).tick;
 }
 
-bool Handover::has_passed(const Mark& mark) {
-  Handover& self = mark.stream->handover_;
-  if (mark.epoch != 0) return self.poll(), self.was_over(mark.epoch);
+bool Handover::has_passed(const HeldStream& stream, Tick tick, MayBlock may_block) {
+  Handover& self = stream->handover_;
   const Locked locked(self.lock_);
-  return self.order_.streams().has_reached({mark.stream->stream_, mark.tick});
+  const Point point{stream->stream_, tick};
+  self.order_.streams().record_by_context({&point, 1});
+  if (may_block == MayBlock::kYes && self.order_.waits().needs_host(*point.stream)) {
+    wait_on_host(self.lock_, self.order_, self.device_, {&point, 1});
+  }
+  return self.order_.streams().has_reached(point);
 }
 
 Grace Handover::begin_grace(Submissions::Period first, std::span<const HeldStream> users) {

@@ -77,14 +77,10 @@ class Handover {
   void after_writers(Address address, std::span<const HeldStream> writers,
                      const std::function<void(StreamHandle)>& mark) WITHOUT_LOCK;
 
-  /// A place in one stream's work. If that stream cannot take an event, it is an epoch.
-  struct Mark {
-    HeldStream stream;
-    Tick tick = 0;
-    Epoch epoch = 0;
-  };
-  static Mark mark(const HeldStream& stream) WITHOUT_LOCK;
-  static bool has_passed(const Mark& mark) WITHOUT_LOCK;
+  /// A place after the stream's work so far.
+  static Tick mark(const HeldStream& stream) WITHOUT_LOCK;
+  /// Where neither the stream nor its context can take an event, only a host wait can tell.
+  static bool has_passed(const HeldStream& stream, Tick tick, MayBlock may_block) WITHOUT_LOCK;
 
   /// For memory that is not the pool's, and was taken on in period `first`: a grace period that
   /// ends with the work so far on `users`, and on all streams that can have used it since.

@@ -161,7 +161,7 @@ void Pool::resume(std::span<const Tag> tags) {
   }
 }
 
-void Pool::bring_spilled_home(PinnedPool& pinned, const std::function<void()>& wait_for_work) {
+void Pool::bring_spilled_home(CopyStore& store, const std::function<void()>& wait_for_work) {
   const BlockingScope blocking;
   const std::lock_guard alone(transferring_);
   const Locked locked(lock_);
@@ -177,7 +177,7 @@ void Pool::bring_spilled_home(PinnedPool& pinned, const std::function<void()>& w
   const auto exchange = [&] {
     if (spilled.empty()) return;
     wait_for_work();
-    save_pages(*device_, spilled, &pinned, [](std::span<const Transfer> /*saved*/) {});
+    save_pages(*device_, spilled, &store, [](std::span<const Transfer> /*saved*/) {});
     if (!create_pages(*device_, home = spilled)) return;
     drop_pages(*device_, spilled);
     residence = Residence::kPaused;  // If the driver fails now, the copies are kept.
@@ -192,7 +192,7 @@ void Pool::bring_spilled_home(PinnedPool& pinned, const std::function<void()>& w
 }
 
 bool Pool::read_paused(Range range, std::byte* to) {
-  std::vector<std::pair<Range, PinnedPool::Buffer>> parts;
+  std::vector<std::pair<Range, PageCopy>> parts;
   {
     const Locked locked(lock_);
     const Block* block = heaps_.block_at(range.begin);

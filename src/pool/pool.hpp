@@ -93,7 +93,7 @@ class Pool {
   };
   void pause(const Pause& order) WITHOUT_LOCK;
   void resume(std::span<const Tag> tags) WITHOUT_LOCK;
-  void bring_spilled_home(PinnedPool& pinned,
+  void bring_spilled_home(CopyStore& store,
                           const std::function<void()>& wait_for_work) WITHOUT_LOCK;
   /// False unless all of the range is in one paused block that has a copy.
   bool read_paused(Range range, std::byte* to) WITHOUT_LOCK;

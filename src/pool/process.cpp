@@ -191,13 +191,6 @@ void Process::begin_gpu_capture() const {
   Gpus::get().gate().announce_begin();
 }
 
-void Process::trim_pinned(Bytes kept) {
-  const CaptureGate::Pass pass = Gpus::get().gate().try_to_pass();
-  if (!pass) return;
-  const BlockingScope blocking;
-  pinned().trim(kept);
-}
-
 Library Process::library_named(const std::string& name) {
   if (name.empty()) fail(MILLPOND_INVALID_ARGUMENT, "a library needs a name");
   const std::lock_guard guard(mutex_);

@@ -34,7 +34,6 @@ class Process {
     return device >= 0 ? neighbourhood_.begin_appeal(device) : nullptr;
   }
 
-  static PinnedPool& pinned() { return of_this_process<PinnedPool>(); }
   static Process& get() {
     Process* process = made_.load(std::memory_order_acquire);
     return process != nullptr ? *process : make();
@@ -75,8 +74,6 @@ class Process {
   void set_every_limit(std::optional<Limit> limit);
   /// Announces a capture to the GPUs' gate. A stream of any GPU may join it.
   void begin_gpu_capture() const;
-  /// Gives back the pinned pool's idle memory, down to `kept` bytes. Not during a capture.
-  static void trim_pinned(Bytes kept);
   void note_all_streams_may_stall() { all_streams_may_stall_ = true; }
 
   Library library_named(const std::string& name);

@@ -1,7 +1,12 @@
 #include "millpond/pinned.h"
 
+#include <linux/mempolicy.h>
+#include <sys/resource.h>
+#include <sys/syscall.h>
 #include <sys/wait.h>
 
+#include <cstring>
+#include <future>
 #include <random>
 #include <thread>
 
@@ -10,6 +15,9 @@
 
 namespace millpond {
 namespace {
+
+using testing::FieldsAre;
+using testing::Gt;
 
 class Pinned : public Tapped {
  protected:
@@ -150,22 +158,189 @@ TEST_F(Pinned, BadArgumentsAreNamed) {
   EXPECT_EQ(local, 0);
 }
 
-TEST_F(Pinned, AForkedChildReadsAndFreesItsOwnCopy) {
-  const std::array sizes{Bytes{8}, Bytes{5000}, 3 * kMiB + 1};
-  std::vector<char*> lasts;
-  for (const Bytes size : sizes) *lasts.emplace_back(static_cast<char*>(take(size)) + size - 1) = 7;
-  const auto is_intact = [&] {
-    return std::ranges::all_of(lasts, [](char* last) { return *last == 7; });
-  };
-  if (fork() == 0) {
-    const bool was_intact = is_intact();
-    *lasts.back() = 0;
-    _exit(was_intact && millpond_pinned_free(lasts.front() - 7) == MILLPOND_OK ? 0 : 1);
+TEST_F(Pinned, AForkedChildSharesTheBuffersBothWaysAndFreesNone) {
+  give(take(20 * kMiB));  // The last buffer lies on these pages and on new ones.
+  std::vector<volatile char*> firsts;
+  std::vector<volatile char*> bytes;
+  for (const Bytes size : {Bytes{8}, Bytes{5000}, 30 * kMiB + 1}) {
+    firsts.push_back(static_cast<char*>(take(size)));
+    bytes.insert(bytes.end(), {firsts.back(), firsts.back() + size - 1});
   }
+  const auto are_all = [&](char value) {
+    return std::ranges::all_of(bytes, [&](const volatile char* byte) { return *byte == value; });
+  };
+  std::array<int, 2> written{};
+  ASSERT_EQ(pipe(written.data()), 0);
+  if (char signal = 0; fork() == 0) {
+    const bool saw_later_write = read(written[0], &signal, 1) == 1 && are_all(7);
+    for (volatile char* byte : bytes) *byte = 9;
+    _exit(saw_later_write && millpond_pinned_free(const_cast<char*>(firsts[0])) == MILLPOND_OK ? 0
+                                                                                               : 1);
+  }
+  for (volatile char* byte : bytes) *byte = 7;
+  ASSERT_EQ(write(written[1], "", 1), 1);
   int status = -1;
   wait(&status);
   EXPECT_EQ(status, 0);
-  EXPECT_TRUE(is_intact());
+  EXPECT_TRUE(are_all(9));
+}
+
+TEST_F(Pinned, AForkTouchesNoPageOfABuffer) {
+  std::memset(take(256 * kMiB), 1, 256 * kMiB);
+  const auto faults = [] {
+    rusage usage{};
+    getrusage(RUSAGE_THREAD, &usage);
+    return usage.ru_minflt;
+  };
+  const auto before = faults();
+  if (fork() == 0) _exit(0);
+  EXPECT_LT(faults() - before, 1000);
+  wait(nullptr);
+}
+
+TEST_F(Pinned, GrowingNeitherUnregistersNorKeepsTheOutgrownPages) {
+  const Stream busy(0);
+  make_busy(busy);
+  for (Bytes size = 34 * kMiB; size < 150 * kMiB; size += size / 5) give(take(size));
+  EXPECT_EQ(sim::calls("cuMemHostUnregister"), 0U);
+  EXPECT_LE(pinned().peak_held_bytes, 170 * kMiB);
+}
+
+TEST_F(Pinned, ATrimThatWaitsForTheGpuHoldsUpNoRequest) {
+  give(take(20 * kMiB));
+  std::future<void*> request;
+  sim::before_call("cuMemHostUnregister", [&] {
+    request = std::async(std::launch::async, take, 4 * kMiB);
+    EXPECT_EQ(request.wait_for(std::chrono::seconds(10)), std::future_status::ready);
+  });
+  trim(MILLPOND_PINNED);
+  EXPECT_NE(request.get(), nullptr);
+}
+
+TEST_F(Pinned, BatchesBetweenCheckpointsLeaveTheStagingSegmentWhole) {
+  void* batch = nullptr;
+  for (int checkpoint = 0; checkpoint < 3; ++checkpoint) {
+    give(take(252 * kMiB));
+    for (int step = 0; step < 3; ++step) give(std::exchange(batch, take(8 * kMiB)));
+  }
+  EXPECT_LE(pinned().peak_held_bytes, 272 * kMiB);
+  trim(MILLPOND_PINNED);
+  EXPECT_LE(pinned().held_bytes, 16 * kMiB);
+}
+
+TEST_F(Pinned, BuffersOfAPageOrMoreBeginOnAPage) {
+  const auto page = static_cast<Bytes>(sysconf(_SC_PAGESIZE));
+  for (const Bytes size : {page, page + 1, Bytes{300'000}, Bytes{3'000'000}, Bytes{5'000'000}}) {
+    for (int round = 0; round < 3; ++round) {
+      take(100);
+      EXPECT_EQ(reinterpret_cast<Bytes>(take(size)) % page, 0U) << size;
+    }
+  }
+}
+
+TEST_F(Pinned, ABufferPrefersTheCallersNumaNode) {
+  void* buffer = take(64 * kMiB);
+  int policy = -1;
+  if (syscall(SYS_get_mempolicy, &policy, nullptr, 0UL, buffer, MPOL_F_ADDR) != 0) {
+    GTEST_SKIP() << "the system has no NUMA policies";
+  }
+  EXPECT_EQ(policy, MPOL_PREFERRED);
+}
+
+TEST_F(Pinned, AMachineOnWhichRegisteringLocksNothingIsLeftToTheDriver) {
+  sim::reset({.uses_host_page_tables = true});
+  void* buffer = nullptr;
+  EXPECT_REFUSED(millpond_pinned_allocate(0, kMiB, &buffer), MILLPOND_UNSUPPORTED, "register");
+}
+
+TEST_F(Pinned, SoIsOneWithAnyGpuThatNeedsOtherPointers) {
+  sim::reset({.gpu_with_own_pointers = 1});
+  void* buffer = nullptr;
+  EXPECT_REFUSED(millpond_pinned_allocate(0, kMiB, &buffer), MILLPOND_UNSUPPORTED, "register");
+}
+
+TEST_F(Pinned, AResetEndsTheContextsRegistrationsAndEvents) {
+  start("watch");
+  const cu::Stream stream = new_stream();
+  void* live = take(20 * kMiB);
+  void* awaited = take(20 * kMiB);
+  for (void* buffer : {live, awaited}) record(buffer, stream);
+  give(awaited);
+  give(take(20 * kMiB));
+  void* on_other_gpu = nullptr;
+  check(millpond_pinned_allocate(1, 100 * kMiB, &on_other_gpu));
+
+  call("cuDevicePrimaryCtxReset_v2", 0);
+  enter(0);
+  give(live);
+  const std::uint64_t registrations = sim::calls("cuMemHostRegister_v2");
+  void* next = take(10 * kMiB);
+  EXPECT_EQ(sim::calls("cuMemHostRegister_v2"), registrations + 1);
+  give(on_other_gpu);
+  EXPECT_EQ(pinned().live_bytes, 10 * kMiB);
+  EXPECT_LE(pinned().held_bytes, 120 * kMiB);
+  EXPECT_EQ(take(100 * kMiB), on_other_gpu);
+  for (void* buffer : {next, on_other_gpu}) give(buffer);
+  trim(MILLPOND_PINNED);
+  EXPECT_EQ(std::pair(pinned().held_bytes, sim::calls("cuMemHostUnregister")),
+            std::pair(Bytes{0}, Bytes{2}));
+}
+
+TEST_F(Pinned, NoCaptureBeginsWhileASegmentIsBeingUnregistered) {
+  start("watch");
+  const cu::Stream stream = new_stream();
+  const auto capture = [&] {
+    enter(0);
+    call("cuStreamBeginCapture_v2", stream, cu::kRelaxedMode);
+    end_capture(stream);
+  };
+  std::vector<std::future<void>> captures;
+  sim::before_call("cuMemHostUnregister", [&] {
+    EXPECT_EQ(captures.emplace_back(std::async(std::launch::async, capture))
+                  .wait_for(std::chrono::milliseconds(200)),
+              std::future_status::timeout);
+  });
+  check(millpond_set_limit(MILLPOND_PINNED, 64 * kMiB));
+  give(take(20 * kMiB));
+  give(take(60 * kMiB));
+  captures.at(0).get();
+  trim(MILLPOND_PINNED);
+  captures.at(1).get();
+}
+
+TEST_F(Pinned, ARequestAtTheLimitWaitsForACopyEvenWithNoContextWideEvents) {
+  sim::reset({.driver_version = 12040});
+  check(millpond_set_limit(MILLPOND_PINNED, 32 * kMiB));
+  enter(0);
+  const cu::Stream stream = new_stream();
+  void* buffer = take(32 * kMiB);
+  record(buffer, stream);
+  give(buffer);
+  EXPECT_EQ(pinned().live_bytes, 32 * kMiB);
+  EXPECT_EQ(take(32 * kMiB), buffer);
+}
+
+TEST_F(Pinned, ALibrarysUsageCountsItsOwnBuffersAndTheSegmentsThatItHasUsed) {
+  const millpond_library library = library_named("mine");
+  const auto usage = [&] {
+    millpond_pinned_usage found{.struct_size = sizeof(found)};
+    check(millpond_pinned_get_usage(library, &found));
+    return found;
+  };
+  take(64 * kMiB);
+  void* buffer = nullptr;
+  check(millpond_pinned_allocate_as(0, 20 * kMiB, library, &buffer));
+  EXPECT_THAT(usage().bytes, FieldsAre(20 * kMiB, 20 * kMiB, 20 * kMiB, 0));
+  give(buffer);
+  EXPECT_THAT(usage().buffers, FieldsAre(0, 1, 1, 1));
+  EXPECT_THAT(usage().held_bytes, FieldsAre(20 * kMiB, 20 * kMiB, 20 * kMiB, 0));
+  trim(MILLPOND_PINNED);
+  EXPECT_THAT(usage().segments, FieldsAre(0, 1, 1, 1));
+  EXPECT_THAT(usage().unpinning, FieldsAre(1, Gt(0), Gt(0), Gt(0)));
+  check(millpond_reset_library_peaks(MILLPOND_PINNED, library));
+  EXPECT_THAT(usage().pinning, FieldsAre(1, Gt(0), 0, 0));
+  check(millpond_reset_library_totals(MILLPOND_PINNED, library));
+  EXPECT_THAT(usage().held_bytes, FieldsAre(0, 0, 0, 0));
 }
 
 TEST_F(Pinned, ThreadsNeverShareABuffer) {

@@ -1,7 +1,7 @@
 #include <filesystem>
 #include <fstream>
 
-#include "device/host/host_memory.hpp"
+#include "pinned/pinned_pool.hpp"
 #include "support/simulation.hpp"
 
 namespace millpond::test {
@@ -271,26 +271,6 @@ TEST_F(Spilling, ATrialOfSizesALibrarysLimitAndADriverWithoutHostPagesFailAsBefo
   blocks.clear();
   restart({.capacity = 16 * kMiB, .has_host_pages = false}, {.spill = kGiB});
   expect_failure(MILLPOND_OUT_OF_MEMORY, "Tried", [&] { written(32 * kMiB); });
-}
-
-TEST(HostMemory, TheTightestOfTheSystemAndEachControlGroupHolds) {
-  const std::filesystem::path root = testing::TempDir() + concat("host-memory-", getpid());
-  const auto write = [&](const std::string& name, const std::string& text) {
-    std::filesystem::create_directories((root / name).parent_path());
-    std::ofstream(root / name) << text;
-  };
-  write("proc/meminfo", "MemTotal: 900 kB\nMemAvailable:  800 kB\n");
-  write("proc/self/cgroup", "4:cpu:/\n3:cpuacct,memory:/docker/1\n0::/job/step\n");
-  write("sys/fs/cgroup/job/step/memory.max", "max\n");
-  EXPECT_EQ(host_memory::available(root), 800U << 10);
-  write("sys/fs/cgroup/job/memory.max", "9000\n");
-  write("sys/fs/cgroup/job/memory.current", "5000\n");
-  write("sys/fs/cgroup/job/memory.stat", "anon 3000\ninactive_file 1000\n");
-  EXPECT_EQ(host_memory::available(root), 5000U);
-  write("sys/fs/cgroup/memory/memory.limit_in_bytes", "700\n");
-  write("sys/fs/cgroup/memory/memory.usage_in_bytes", "100\n");
-  EXPECT_EQ(host_memory::available(root), 600U);
-  std::filesystem::remove_all(root);
 }
 
 }  // namespace

@@ -23,12 +23,12 @@ def test_the_libraries_share_one_pool_with_no_rounding(machine):
         tensor = pinned(33 * MIB)
         address, stats = tensor.data_ptr(), millpond.stats("pinned")
         assert stats.live_bytes == 33 * MIB and stats.held_bytes <= 36 * MIB
-        assert torch.cuda.host_memory_stats()["allocated_bytes.current"] == 33 * MIB
+        assert torch.cuda.host_memory_stats()["active_bytes.current"] == 33 * MIB
         del tensor
         array = cupyx.empty_pinned(20 * MIB, "uint8")
         array[-1] = 1
         assert array.ctypes.data == address and millpond.stats("pinned").live_bytes == 20 * MIB
-        assert torch.cuda.host_memory_stats()["allocated_bytes.current"] == 0
+        assert torch.cuda.host_memory_stats()["active_bytes.current"] == 0
         del array
         cupys = cupy.get_default_pinned_memory_pool()
         for release in (torch._C._host_emptyCache, cupys.free_all_blocks):
@@ -45,6 +45,38 @@ def test_the_libraries_share_one_pool_with_no_rounding(machine):
         left_at_exit = pinned(1), pinned(0), cupyx.empty_pinned(1), cupyx.empty_pinned(0)
     """
     assert not machine.run(source, before=BEFORE, MILLPOND="pinned=on").stderr
+
+
+def test_cupy_gets_the_error_of_its_own_allocator(machine):
+    source = """
+        import pickle
+        millpond.set_limit(0, "pinned")
+        with pytest.raises(cupy.cuda.runtime.CUDARuntimeError) as caught:
+            cupy.cuda.alloc_pinned_memory(MIB)
+        for error in (caught.value, pickle.loads(pickle.dumps(caught.value))):
+            assert error.status == 2
+            assert str(error).count("its limit is 0") == 1
+    """
+    machine.run(source, before=BEFORE, MILLPOND="pinned=on")
+
+
+def test_pytorchs_statistics_count_its_cache_and_no_other_librarys(machine):
+    source = """
+        def figures():
+            stats = torch.cuda.host_memory_stats()
+            held, active = stats["allocated_bytes.current"], stats["active_bytes.current"]
+            return held // MIB, active // MIB, stats["num_host_alloc"], stats["num_host_free"]
+        torch.cuda.init()
+        array, tensor = cupyx.empty_pinned(64 * MIB, "uint8"), pinned(32 * MIB)
+        assert figures() == (32, 32, 1, 0)
+        del tensor
+        pinned(32 * MIB)
+        assert figures() == (32, 0, 1, 0)
+        torch._C._host_emptyCache()
+        assert figures() == (0, 0, 1, 1)
+        assert torch.cuda.host_memory_stats()["host_alloc_time.total"] > 0
+    """
+    machine.run(source, before=BEFORE, MILLPOND="pinned=on")
 
 
 def test_forked_loader_workers_read_a_pinned_data_set(machine):

@@ -20,6 +20,7 @@ LAYERS = [
     "heap",
     "inspect",
     "pool",
+    "pinned",
     "exchange",
     "share",
     "intercept",

@@ -42,9 +42,12 @@ SIM_API cuDeviceGetUuid_v2(void* uuid, int device) {
   });
 }
 
-SIM_API cuDeviceGetAttribute(int* value, cu::Attribute attribute, int /*device*/) {
+SIM_API cuDeviceGetAttribute(int* value, cu::Attribute attribute, int device) {
   return call(__func__, kMayFail, [&](Machine& sim) {
     *value = attribute != cu::kIntegrated && sim.options.virtual_memory;
+    if (attribute == cu::kUsesHostPageTables) *value = sim.options.uses_host_page_tables;
+    if (attribute == cu::kHostPointerForRegistered)
+      *value = device != sim.options.gpu_with_own_pointers;
   });
 }
 

@@ -32,8 +32,10 @@ struct Options {
   bool has_stream_values = true;  ///< 64-bit writes and waits.
   bool events_lie = false;        ///< Every query succeeds though nothing completes, likewise.
   int driver_version = 13000;
-  bool are_peers = true;            ///< Whether the two GPUs can reach each other's memory.
-  core::Bytes room_for_launch = 0;  ///< With less free, a launch runs out of memory.
+  bool are_peers = true;               ///< Whether the two GPUs can reach each other's memory.
+  core::Bytes room_for_launch = 0;     ///< With less free, a launch runs out of memory.
+  bool uses_host_page_tables = false;  ///< As on GH200, where registering locks nothing.
+  int gpu_with_own_pointers = -1;      ///< This one sees registered memory at other addresses.
 
   // Faults that users have reported.
   bool rdma_pages_fail = false;  ///< WSL2: cuMemSetAccess gives 999 for pages with that flag.

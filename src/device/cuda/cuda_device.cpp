@@ -205,7 +205,16 @@ class CudaDevice final : public Device {
            driver_.cuMemHostRegister_v2(reinterpret_cast<void*>(memory.begin), memory.size,
                                         cu::kPortable) == cu::kSuccess;
   }
-  void unpin_host_memory(Range memory) noexcept override {
+  bool can_pin_buffers() override {
+    for (int ordinal = 0; ordinal < driver_.device_count(); ++ordinal) {
+      int gpu = 0;
+      CHECKED(cuDeviceGet, &gpu, ordinal);
+      if (!has(cu::kHostPointerForRegistered, gpu) || has(cu::kUsesHostPageTables, gpu))
+        return false;
+    }
+    return true;
+  }
+  void unpin_host_memory(Range memory, const CapturePass& /*pass*/) noexcept override {
     const Relaxed scope(driver_, context_);
     driver_.cuMemHostUnregister(reinterpret_cast<void*>(memory.begin));
   }
@@ -406,9 +415,10 @@ class CudaDevice final : public Device {
             nullptr);
   }
 
-  [[nodiscard]] bool has(cu::Attribute attribute) const {
+  [[nodiscard]] bool has(cu::Attribute attribute) const { return has(attribute, device_); }
+  [[nodiscard]] bool has(cu::Attribute attribute, int gpu) const {
     int value = 0;
-    CHECKED(cuDeviceGetAttribute, &value, attribute, device_);
+    CHECKED(cuDeviceGetAttribute, &value, attribute, gpu);
     return value != 0;
   }
 

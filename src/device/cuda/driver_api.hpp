@@ -31,6 +31,8 @@ enum Result : int {
 
 enum Attribute : int {
   kIntegrated = 18,
+  kHostPointerForRegistered = 91,
+  kUsesHostPageTables = 100,
   kVirtualMemory = 102,
   kDescriptorExport = 103,
   kRdmaWithVirtualMemory = 110,

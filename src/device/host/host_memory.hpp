@@ -1,8 +1,8 @@
 #pragma once
 
 #include <filesystem>
+#include <optional>
 #include <span>
-#include <vector>
 
 #include "base/units.hpp"
 
@@ -12,24 +12,24 @@ namespace millpond::core::host_memory {
 /// What the process can have before the system, or a control group, would end it for that.
 /// `root` stands in for "/".
 Bytes available(const std::filesystem::path& root = "/");
+/// How much more of its other memory the system could swap out.
+Bytes swap_room(const std::filesystem::path& root = "/");
 
-/// Resident, on huge pages where the system gives them, and left out of forked children.
-Range make(Bytes size);
+Bytes page_size();
+/// The NUMA node of the processor that runs this thread.
+int current_node();
+
+// The memory of these two is resident, and on huge pages where the system gives them. It lies on
+// `node`, unless the thread has a NUMA policy of its own. Sizes are multiples of a small page.
+
+/// Left out of forked children.
+Range make_private(Bytes size, int node);
+/// Shared with forked children. It begins with the very pages of `earlier`, which are parts of such
+/// memory, and ends with `fresh` bytes of new ones. Empty if the system cannot map pages twice.
+std::optional<Range> make_shared(std::span<const Range> earlier, Bytes fresh, int node);
+
+/// Unmaps the pages, and keeps their addresses from any other use.
+void vacate(Range memory) noexcept;
 void release(Range memory) noexcept;
-
-/// Gives a forked child a plain copy of some of that memory, at the same addresses. If it inherited
-/// registered pages, a write in the parent could move those away from under the device.
-class CopyForChild {
- public:
-  /// Before the fork. `parts` are in address order. Those that the host has no room for are left
-  /// out.
-  explicit CopyForChild(std::span<const Range> parts = {});
-  /// After it, one of these two.
-  void drop_in_parent() noexcept;
-  void place_in_child() noexcept;
-
- private:
-  std::vector<std::pair<Range, void*>> copies_;
-};
 
 }  // namespace millpond::core::host_memory

@@ -4,6 +4,8 @@
 #include <random>
 #include <thread>
 
+#include "pinned/pinned_pool.hpp"
+
 namespace millpond::test {
 namespace {
 

@@ -7,9 +7,11 @@ import cupy
 from cupy.cuda import pinned_memory
 
 from ... import _native
+from ...errors import OutOfMemoryError
 from ...interop.monkeypatch import Function, to_undo, wraps
 
 _STOCK = cupy.get_default_pinned_memory_pool()
+_CUDA_ERROR_MEMORY_ALLOCATION = 2
 
 
 class PooledPinnedMemory(pinned_memory.PinnedMemory):  # type: ignore[misc]
@@ -24,11 +26,32 @@ class PooledPinnedMemory(pinned_memory.PinnedMemory):  # type: ignore[misc]
     __del__ = free
 
 
+class PinnedMemoryError(cupy.cuda.runtime.CUDARuntimeError, OutOfMemoryError):  # type: ignore[misc]
+    """The error of cudaHostAlloc, at which CuPy goes on to copy without a pinned buffer."""
+
+    def __init__(self, reason: str) -> None:
+        super().__init__(_CUDA_ERROR_MEMORY_ALLOCATION)
+        self.args = (f"{self}. millpond: {reason}",)
+        self._reason = reason
+
+    def __reduce__(self) -> tuple[type, tuple[str]]:
+        return type(self), (self._reason,)
+
+
 def _malloc(size: int) -> Any:
-    address = _native.allocate_pinned(cupy.cuda.runtime.getDevice(), size)
+    try:
+        address = _native.allocate_pinned(cupy.cuda.runtime.getDevice(), size)
+    except OutOfMemoryError as error:
+        raise PinnedMemoryError(str(error)) from None
+    if address is None:  # The pool cannot serve this machine, and asking again would cost time.
+        _use_stock()
     if not address:
         return _STOCK.malloc(size)
     return pinned_memory.PinnedMemoryPointer(PooledPinnedMemory(address, size), 0)
+
+
+def _use_stock() -> None:
+    cupy.cuda.set_pinned_memory_allocator(_STOCK.malloc)
 
 
 def install() -> None:
@@ -42,4 +65,4 @@ def install() -> None:
         return free_all_blocks
 
     cupy.cuda.set_pinned_memory_allocator(_malloc)
-    to_undo(lambda: cupy.cuda.set_pinned_memory_allocator(_STOCK.malloc))
+    to_undo(_use_stock)
