@@ -1,9 +1,11 @@
 """Pausing, pinning and spilling on a GPU, beside torch_memory_saver and stock PyTorch."""
 
 import argparse
+import collections
 import gc
 import importlib
 import itertools
+import random
 import statistics
 import sys
 import time
@@ -84,29 +86,50 @@ def pausing(report: Report) -> None:
     report.table("8 GiB in 256 tensors, three times", rows)
 
 
-def pin() -> tuple[float, float]:
+def pin() -> dict[str, float]:
+    """The seconds of a first buffer, and the microseconds of each kind of warm one."""
     millpond.install()
+    target = torch.empty(256, dtype=torch.uint8, device="cuda")
 
-    def once() -> object:
-        return torch.empty(4 * GIB, dtype=torch.uint8, pin_memory=True)
+    def pinned(size: int) -> torch.Tensor:
+        return torch.empty(size, dtype=torch.uint8, pin_memory=True)
 
-    return seconds(once), min(timeit.repeat(once, number=1000, repeat=15)) / 1000
+    def warm(sizes: list[int], live: int, use: Callable[[torch.Tensor], object] = id) -> float:
+        buffers: collections.deque[torch.Tensor] = collections.deque(maxlen=live)
+
+        def round_of_sizes() -> None:
+            for size in sizes:
+                buffers.append(buffer := pinned(size))
+                use(buffer)
+
+        return min(timeit.repeat(round_of_sizes, number=1, repeat=100)) / len(sizes) * 1e6
+
+    chooser = random.Random(0)
+    mixed = [int(2 ** chooser.uniform(6, 25)) for _ in range(1000)]
+    return {
+        "First 4 GiB, s": seconds(lambda: pinned(4 * GIB)),
+        "Warm 4 GiB, us": min(timeit.repeat(lambda: pinned(4 * GIB), number=1000, repeat=100)) * 1e3,
+        "Warm, 64 B to 32 MiB, us": warm(mixed, 0),
+        "The same, 50 live, us": warm(mixed, 50),
+        "Warm, with a copy, us": warm(
+            [256] * 1000, 0, lambda x: target.copy_(x, non_blocking=True)
+        ),
+    }
 
 
 def pinning(report: Report) -> None:
     pairs = [(apart.call("off", pin), apart.call("", pin)) for _ in range(3)]
-    results = {
-        name: [statistics.median(times) for times in zip(*runs, strict=True)]
-        for name, runs in zip(("PyTorch", "millpond"), zip(*pairs, strict=True), strict=True)
-    }
-    stock, ours = results.values()
-    report.expect(4 * ours[0] <= stock[0], "a first pinned buffer")
-    report.expect(ours[1] <= stock[1], "a warm pinned buffer")
+    stock, ours = (
+        {case: statistics.median(run[case] for run in runs) for case in runs[0]}
+        for runs in zip(*pairs, strict=True)
+    )
+    for case, figure in ours.items():
+        report.expect((4 if case.startswith("First") else 1) * figure <= stock[case], case)
     rows = [
-        {"": name, "First, s": f"{first:.2f}", "Warm, us": f"{warm * 1e6:.2f}"}
-        for name, (first, warm) in results.items()
+        {"": name} | {case: f"{figure:.2f}" for case, figure in figures.items()}
+        for name, figures in (("PyTorch", stock), ("millpond", ours))
     ]
-    report.table("A pinned tensor of 4 GiB", rows)
+    report.table("Pinned tensors", rows)
 
 
 def changing_sizes(report: Report) -> None:
@@ -115,6 +138,9 @@ def changing_sizes(report: Report) -> None:
     for case, outcome in ours.items():
         live, both = outcome.peak_live, (stock[case], outcome)
         report.expect(outcome.peak_resident <= 1.05 * live + 64 * MIB, f"resident: {case}")
+        is_no_larger = outcome.peak_resident <= stock[case].peak_resident + 32 * MIB
+        report.expect(is_no_larger, f"resident beside PyTorch: {case}")
+        report.expect(outcome.seconds <= stock[case].seconds, f"time: {case}")
         rows.append(
             {
                 "Buffers": case,
