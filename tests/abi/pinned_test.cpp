@@ -206,6 +206,24 @@ TEST_F(Pinned, GrowingNeitherUnregistersNorKeepsTheOutgrownPages) {
   EXPECT_LE(pinned().peak_held_bytes, 170 * kMiB);
 }
 
+TEST_F(Pinned, AStalledStreamHoldsUpNoRequestAndNoOtherStreamsBuffer) {
+  const Stream stalled(0);
+  const Stream other(0);
+  sim::stall(static_cast<cu::Stream>(stalled.handle()));
+  void* stuck = take(20 * kMiB);
+  void* copied = take(20 * kMiB);
+  record(stuck, stalled.handle());
+  record(copied, other.handle());
+  for (void* buffer : {stuck, copied}) give(buffer);
+  other.synchronize();
+  sim::take_delays();
+  EXPECT_EQ(take(20 * kMiB), copied);
+  trim(MILLPOND_PINNED);  // Nothing is idle.
+  for (const Bytes size : {kMiB, 30 * kMiB, 48 * kMiB, 100 * kMiB}) give(take(size));
+  EXPECT_THAT(sim::take_delays().host_waits, testing::IsEmpty());
+  sim::end_stalls();
+}
+
 TEST_F(Pinned, ATrimThatWaitsForTheGpuHoldsUpNoRequest) {
   give(take(20 * kMiB));
   std::future<void*> request;
