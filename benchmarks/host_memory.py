@@ -108,7 +108,8 @@ def pin() -> dict[str, float]:
     mixed = [int(2 ** chooser.uniform(6, 25)) for _ in range(1000)]
     return {
         "First 4 GiB, s": seconds(lambda: pinned(4 * GIB)),
-        "Warm 4 GiB, us": min(timeit.repeat(lambda: pinned(4 * GIB), number=1000, repeat=100)) * 1e3,
+        "Warm 4 GiB, us": min(timeit.repeat(lambda: pinned(4 * GIB), number=1000, repeat=100))
+        * 1e3,
         "Warm, 64 B to 32 MiB, us": warm(mixed, 0),
         "The same, 50 live, us": warm(mixed, 50),
         "Warm, with a copy, us": warm(

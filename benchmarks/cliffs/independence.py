@@ -1,16 +1,14 @@
 """Work beside a busy stream that is none of its business, and limits that must not cost time."""
 
 import statistics
-import time
 from collections.abc import Callable
-from typing import Any
 
 import cupy
 import torch
 
 import millpond
 
-from .tools import GIB, KIB, MIB, Figures, case, figures, filled, keep_busy, timed
+from .tools import GIB, KIB, MIB, Figures, case, figures, filled, host_ms, keep_busy, timed
 
 _SPIN = """extern "C" __global__ void spin(long long cycles) {
     for (long long began = clock64(); clock64() - began < cycles;) {}
@@ -20,12 +18,6 @@ _spin = cupy.RawKernel(_SPIN, "spin")
 
 def _keep_cupy_busy(seconds: float) -> None:
     _spin((1,), (1,), (cupy.int64(seconds * 1.98e9),))
-
-
-def _host_ms(function: Callable[..., object], *arguments: Any) -> float:
-    start = time.perf_counter()
-    function(*arguments)
-    return (time.perf_counter() - start) * 1e3
 
 
 def _warm_ms(steps: Callable[[int], None], count: int) -> float:
@@ -60,7 +52,7 @@ def urgent_plain_cupy_stream() -> Figures:
             scratch = cupy.zeros(512 * MIB, "uint8")
             _keep_cupy_busy(0.03)
             del scratch
-        times.append(_host_ms(request))
+        times.append(host_ms(request))
         torch.cuda.synchronize()
     return figures(statistics.median(times[3:]), _held_by_both())
 
@@ -92,7 +84,7 @@ def frames_beside_a_long_kernel() -> Figures:
     torch.cuda.synchronize()
     with torch.cuda.stream(background):
         keep_busy(0.3)
-    return figures(_host_ms(frames, 300), _held_by_both())
+    return figures(host_ms(frames, 300), _held_by_both())
 
 
 @case
@@ -120,7 +112,7 @@ def empty_cache_beside_a_long_kernel() -> Figures:
     for _ in range(8):
         with torch.cuda.stream(background):
             keep_busy(0.03)
-        times.append(_host_ms(request))
+        times.append(host_ms(request))
         torch.cuda.synchronize()
     return figures(statistics.median(times[2:]))
 

@@ -1,12 +1,11 @@
 """Pinned buffers. Here `held_mib` is the peak of pinned host memory."""
 
 import time
-from collections.abc import Callable
 
 import torch
 from torch.utils.data import DataLoader, Dataset
 
-from .tools import GIB, KIB, MIB, Figures, case, figures, filled, keep_busy
+from .tools import GIB, KIB, MIB, Figures, case, figures, filled, host_ms, keep_busy
 
 
 def _pinned(size: int) -> torch.Tensor:
@@ -18,12 +17,6 @@ def _peak() -> int:
     return int(torch.cuda.host_memory_stats()["allocated_bytes.peak"])
 
 
-def _host_ms(function: Callable[..., object], *arguments: object) -> float:
-    start = time.perf_counter()
-    function(*arguments)
-    return (time.perf_counter() - start) * 1e3
-
-
 @case
 def larger_batches_beside_a_long_kernel() -> Figures:
     """Eight batches, each a fifth larger than the last, while another stream has 0.1 s of work."""
@@ -33,7 +26,7 @@ def larger_batches_beside_a_long_kernel() -> Figures:
     for step in range(1, 9):
         with torch.cuda.stream(background):
             keep_busy(0.1)
-        total += _host_ms(_pinned, int(34 * MIB * 1.2**step))
+        total += host_ms(_pinned, int(34 * MIB * 1.2**step))
         torch.cuda.synchronize()
     return figures(total, _peak())
 
@@ -80,4 +73,4 @@ def validation_in_mid_epoch() -> Figures:
     batches = iter(loader(_Images()))
     next(batches).cuda()
     time.sleep(1)
-    return figures(_host_ms(list, loader(range(16))), _peak())
+    return figures(host_ms(list, loader(range(16))), _peak())

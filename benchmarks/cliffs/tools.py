@@ -47,6 +47,13 @@ def timed(function: Callable[..., object], *arguments: Any) -> float:
     return (time.perf_counter() - start) * 1e3
 
 
+def host_ms(function: Callable[..., object], *arguments: Any) -> float:
+    """Until the call returns, whatever the GPU is doing."""
+    start = time.perf_counter()
+    function(*arguments)
+    return (time.perf_counter() - start) * 1e3
+
+
 def figures(ms: float | None = None, held: int | None = None) -> Figures:
     """Held is the peak, unless it is given."""
     result: Figures = {"held_mib": (held or torch.cuda.max_memory_reserved()) // MIB}
