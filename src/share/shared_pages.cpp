@@ -63,10 +63,10 @@ Ticket SharedPages::ticket_of(Page& page) {
   }
   Ticket ticket = page.port->export_page(page.handle);
   if (page.is_on_host) return ticket;  // It is only a copy of a descriptor that stays open.
-  Descriptor kept = copy_to_spare_number(*ticket.descriptor);
+  auto kept = copy_to_spare_number(*ticket.descriptor);
   if (!kept && close_unpinned_tickets()) kept = copy_to_spare_number(*ticket.descriptor);
   if (!kept) return ticket;
-  ticket.descriptor = std::make_shared<Descriptor>(std::move(kept));
+  ticket.descriptor = std::move(kept);
   return page.ticket.emplace(std::move(ticket));
 }
 

@@ -64,3 +64,18 @@ SOURCE = """
 )
 def test_a_pickle_loads_again_and_holds_its_memory(sender, receiver):
     simulated(SOURCE, SENDER=sender, RECEIVER=receiver)
+
+
+@pytest.mark.parametrize(("hard_limit", "wanted"), [(1024, 930), (1100, 930), (4096, 1000)])
+def test_sharing_leaves_a_program_its_descriptors(simulated, hard_limit, wanted):
+    source = f"""
+        import os, resource
+        from millpond import _native
+        from support.legacy_ipc import fork_receiver, handle_of, open_handle
+        resource.setrlimit(resource.RLIMIT_NOFILE, (1024, {hard_limit}))
+        there = fork_receiver()
+        for _ in range(600):
+            assert there(open_handle, handle_of(_native.allocate(0, MIB, 0, "job"))) > MIB
+        files = [os.open(os.devnull, os.O_RDONLY) for _ in range({wanted})]
+    """
+    simulated.run(source)
