@@ -174,6 +174,8 @@ std::string limit_for(Bytes needed, Bytes request) {
   return format_size(needed < kGiB ? needed : hundredths * kGiB / 100);
 }
 
+Bytes visibly_above(Bytes size) { return size + (size < kGiB ? kMiB : kGiB / 200 + 1); }
+
 std::vector<std::string> remedies(const Inventory& pool, const Refusal& refusal) {
   const millpond_stats& stats = pool.stats;
   if (refusal.library_limit) {
@@ -187,8 +189,11 @@ std::vector<std::string> remedies(const Inventory& pool, const Refusal& refusal)
       excess(stats.live_bytes, stats.paused_bytes + stats.spilled_bytes) + refusal.size;
   std::vector<std::string> all;
   if (stats.limit != MILLPOND_NO_LIMIT && ceiling < stats.held_bytes + pool.free) {
-    all.push_back(
-        concat("raise the limit; this needs ", limit_for(needed, refusal.size), " or more"));
+    // Where the live bytes would fit, the pages that they pin are what did not.
+    const Bytes least = needed > ceiling ? needed : stats.held_bytes + refusal.size;
+    all.push_back(concat("raise the limit; this needs ",
+                         limit_for(std::max(least, visibly_above(ceiling)), refusal.size),
+                         " or more"));
   } else if (needed <= ceiling && needed > reachable) {
     all.emplace_back(needed + own_outside(pool).value_or(0) > pool.capacity
                          ? "free what this process has outside the pool: it cannot fit beside that"

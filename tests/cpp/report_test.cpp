@@ -49,6 +49,15 @@ TEST_F(Report, TheAdviceFitsTheCause) {
                                      testing::Not(HasSubstr("end other processes"))));
 }
 
+TEST_F(Report, TheLimitThatItNamesIsAboveTheOneThatFailedThoughTheLiveBytesWouldFit) {
+  pool->set_limit(0, 64 * kMiB);
+  std::vector<Address> blocks(64);
+  for (Address& block : blocks) block = pool->allocate(kMiB, StreamHandle::kLegacy, 0);
+  std::ranges::sort(blocks);
+  for (std::size_t index = 0; index < blocks.size(); index += 2) pool->free(blocks[index]);
+  EXPECT_THAT(error_for(16 * kMiB), HasSubstr("raise the limit; this needs 80.00 MiB"));
+}
+
 TEST_F(Report, TheLimitThatItNamesIsEnough) {
   for (const Bytes size : {300 * kMiB + 1, 2100 * kMiB, 2576 * kMiB + 1}) {
     pool->set_limit(0, 16 * kMiB);
