@@ -9,8 +9,9 @@
 extern "C" {
 #endif
 
-/* What this thread allocates from now on has this tag, and lies on pages of that tag's own. So does
- * a graph or private pool whose first block it allocates. NULL is no tag. */
+/* What this thread allocates from now on has this tag, and lies on pages of that tag's own. A graph
+ * or private pool in which it allocates has the tag too, and is paused only once all of its tags
+ * are. NULL is no tag, which only a pause of all memory covers. */
 MILLPOND_API millpond_status millpond_set_tag(const char* tag);
 /* NULL, or a text that is valid for good. */
 MILLPOND_API const char* millpond_current_tag(void);

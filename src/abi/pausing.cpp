@@ -38,10 +38,13 @@ void pause_all(const char* const* names, std::size_t count, const Backup& backup
   const std::vector<Tag> tags = known_tags(names, count);
   if (Sender* sender = Sender::existing()) sender->collect();
   for (const int device : devices_for(tags)) {
-    pool_of(device).pause({.tags = tags,
-                           .backup = backup,
-                           .shared_blocks = [=] { return Sender::shared_blocks(device); },
-                           .wait_for_work = wait_for_every_device});
+    Pool::Pause order{.tags = tags,
+                      .backup = backup,
+                      .shared_blocks = [=] { return Sender::shared_blocks(device); },
+                      .wait_for_work = wait_for_every_device};
+    if (!pool_of(device).pause(order)) continue;
+    order.backup = &collected_pinned_pool();
+    pool_of(device).pause(order);
   }
 }
 

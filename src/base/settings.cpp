@@ -40,6 +40,7 @@ void apply(Settings& settings, std::string_view item) {
     settings.limit = lowercase(value) == "none" ? std::nullopt : std::optional(Limit::parse(value));
   } else if (name == "backing") {
     settings.segments = is_second(name, value, "vmm", "malloc");
+    settings.is_backing_chosen = true;
   } else if (name == "fence") {
     settings.context_fences = is_second(name, value, "streams", "context");
   } else if (name == "waits") {

@@ -16,6 +16,7 @@ struct Settings {
   std::optional<Limit> limit;
   bool checks = false;
   bool segments = false;
+  bool is_backing_chosen = false;  ///< If not, a transport may change it.
   bool context_fences = false;
   bool waits = false;
   bool redirects_xla = true;

@@ -25,6 +25,14 @@ constexpr Bytes kGiB = 1024 * kMiB;
 /// Blocks start and end on multiples of this. It is PyTorch's; other libraries need less.
 constexpr Bytes kAlignment = 512;
 
+/// The driver exports only whole pages of the host's size, so blocks of over 1 MiB are made of
+/// such.
+#ifdef __x86_64__
+constexpr Bytes kHostPage = 4 * kKiB;
+#else
+constexpr Bytes kHostPage = 64 * kKiB;
+#endif
+
 /// The driver's mapping granularity, and the page of blocks up to 1 MiB.
 constexpr Bytes kSmallPage = 2 * kMiB;
 /// Mapping costs the same whatever a page's size, so larger blocks get larger pages.

@@ -26,7 +26,7 @@ inline Bytes block_size(Bytes requested) {
          " bytes: the size overflowed, or is ", static_cast<std::int64_t>(requested),
          " taken as unsigned");
   }
-  return round_up(requested, kAlignment);
+  return requested <= kMiB ? round_up(requested, kAlignment) : round_up(requested, kHostPage);
 }
 
 /// One library on one stream, in one heap. What it frees, it may use again at once.

@@ -6,6 +6,7 @@
 #include "heap/lanes.hpp"
 #include "heap/planner.hpp"
 #include "heap/regions.hpp"
+#include "heap/tag_users.hpp"
 #include "pages/page_source.hpp"
 #include "policy/tuning.hpp"
 
@@ -74,11 +75,14 @@ class Heap {
   [[nodiscard]] Kind kind() const { return kind_; }
   [[nodiscard]] const std::shared_ptr<PageSource>& source() const { return source_; }
   [[nodiscard]] Tag tag() const { return tag_; }
-  void set_tag(Tag tag) { tag_ = tag; }
+  void set_tag(Tag tag) { (users_ = {}).note_use(tag_ = tag); }
+  [[nodiscard]] const TagUsers& users() const { return users_; }
+  TagUsers& users() { return users_; }
   /// From now on, a private heap gives each block a region of its own, or not.
   void set_splits(bool splits) { splits_ = splits; }
   /// From now on, it adds pages to the regions that it has, or only in new ones.
   void set_regions_grow(bool grow) { regions_grow_ = grow; }
+  [[nodiscard]] bool regions_grow() const { return regions_grow_; }
   /// From now on, a capture may use a block again once its recorded streams have joined, or not.
   void set_reuses_joined(bool reuses) { reuses_joined_ = reuses; }
   [[nodiscard]] bool reuses_joined() const { return reuses_joined_; }
@@ -262,6 +266,7 @@ class Heap {
   std::map<std::tuple<std::uint64_t, Library, Bytes, Bytes>, Zone> zones_;
   std::size_t areas_given_ = 0;
   Tag tag_ = nullptr;
+  TagUsers users_;
   Epoch retired_in_ = 0;
   int shrinkings_ = 0;
   PerClass<HoleSet> shared_;  ///< Past their grace period: any lane may have them.

@@ -66,12 +66,17 @@ class Heaps {
     if (found == private_.end()) fail(MILLPOND_INVALID_ARGUMENT, "there is no private pool ", id);
     return found->second;
   }
-  /// The heap of a tag, which is opened if need be and never closed. With no tag, the main one.
+  /// The heap of a tag, which is opened if need be and never closed. With no tag, `untagged`.
   Heap& of_tag(Tag tag) {
-    if (tag == nullptr) return main_;
+    if (tag == nullptr) return *untagged_;
     Heap*& heap = by_tag_[tag];
     if (heap == nullptr) (heap = &open_trading(main_.source()))->set_tag(tag);
     return *heap;
+  }
+  /// The main heap, until a trading one with another source takes its place for new blocks.
+  Heap& untagged() { return *untagged_; }
+  void serve_untagged_from(const std::shared_ptr<PageSource>& source) {
+    untagged_ = &open_trading(source);
   }
   /// Like the main one, but that the fast path does not serve it.
   Heap& open_trading(const std::shared_ptr<PageSource>& source) {
@@ -124,6 +129,7 @@ class Heaps {
   HeapStorage storage_;
   Heap main_;
   Heap own_pages_;
+  Heap* untagged_ = &main_;
   std::map<HeapId, Heap> private_;
   std::map<HeapId, Heap> trading_;
   std::map<Tag, Heap*> by_tag_;

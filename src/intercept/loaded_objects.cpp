@@ -215,6 +215,31 @@ std::string calling_file(const void* return_address) {
   return std::string(outer != 0 ? code_at(outer).file : code.file);
 }
 
+std::string_view file_at(const void* code) { return code_at(address_of(code)).file; }
+
+const void* caller_behind(const void* return_address) {
+  const Address outer = caller_of(code_at(address_of(return_address)).addresses);
+  return outer != 0 ? reinterpret_cast<const void*>(outer) : return_address;
+}
+
+std::uint64_t count_of_loads() {
+  std::uint64_t count = 0;
+  any_object([&](const Object& first) {
+    count = first.dlpi_adds;
+    return true;
+  });
+  return count;
+}
+
+bool is_loaded(std::string_view part_of_path) {
+  bool is_found = false;
+  any_object([&](const Object& object) {
+    is_found = std::string_view(object.dlpi_name).find(part_of_path) != std::string_view::npos;
+    return is_found;
+  });
+  return is_found;
+}
+
 std::vector<Range> code_of(std::string_view file_name) {
   std::vector<Range> code;
   any_object([&](const Object& object) {

@@ -30,6 +30,15 @@ std::vector<const char*> exported_symbols(void* library);
 /// `return_address`. CUDA's shared runtime calls for others, so its own caller counts.
 std::string calling_file(const void* return_address);
 
+/// The name of the file that has this code. Valid while that stays loaded.
+std::string_view file_at(const void* code);
+/// Where the library that made the call in progress returns to, when it is done itself.
+const void* caller_behind(const void* return_address);
+
+/// Rises whenever an object is loaded.
+std::uint64_t count_of_loads();
+bool is_loaded(std::string_view part_of_path);
+
 /// Where the loaded objects of this file name have their code.
 std::vector<core::Range> code_of(std::string_view file_name);
 

@@ -1,8 +1,9 @@
 #include "intercept/memory.hpp"
 
+#include "intercept/allocations.hpp"
 #include "intercept/loaded_objects.hpp"
-#include "intercept/ranges.hpp"
 #include "intercept/room.hpp"
+#include "intercept/serving.hpp"
 #include "intercept/state.hpp"
 #include "intercept/streams.hpp"
 
@@ -110,9 +111,15 @@ cu::Result create_handle(const Call& call, cu::Allocation* handle, std::size_t s
   return result;
 }
 
+cu::Result create_context(const Call& call, int gpu) {
+  constexpr Bytes kUsualContext = 512 * core::kMiB;
+  return forward_with_room(call, kUsualContext, [=] { return gpu; });
+}
+
 cu::Result retain_handle(const Call& call, cu::Allocation* handle, void* address) {
   // As for memory from cuMemAlloc. A caller would take the page for the range that the tap gives.
-  if (allocation_at(reinterpret_cast<cu::Pointer>(address))) return cu::kInvalidValue;
+  if (allocation_at(call, reinterpret_cast<cu::Pointer>(address), Question::kOther))
+    return cu::kInvalidValue;
   const cu::Result result = call.forward();
   if (result != cu::kSuccess) return result;
   attempt([&] { outside().add_handle(*handle, reinterpret_cast<core::Address>(address)); });

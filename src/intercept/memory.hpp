@@ -16,6 +16,8 @@ cu::Result allocate_from_pool(const Call& call, cu::Pointer* pointer, std::size_
 cu::Result free_pointer(const Call& call, cu::Pointer pointer);
 cu::Result free_async(const Call& call, cu::Pointer pointer, cu::Stream stream);
 
+cu::Result create_context(const Call& call, int gpu);
+
 cu::Result create_handle(const Call& call, cu::Allocation* handle, std::size_t size,
                          const cu::AllocationProperties* properties);
 cu::Result retain_handle(const Call& call, cu::Allocation* handle, void* address);

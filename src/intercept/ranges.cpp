@@ -1,39 +1,110 @@
 #include "intercept/ranges.hpp"
 
 #include <cstring>
+#include <map>
 
-#include "intercept/state.hpp"
+#include "device/cuda/scopes.hpp"
+#include "intercept/allocations.hpp"
+#include "intercept/transports.hpp"
 
 namespace millpond::intercept {
 namespace {
 
-void correct_attribute(void* value, int attribute, cu::Pointer pointer) {
-  if (attribute != cu::kPointerRangeStart && attribute != cu::kPointerRangeSize) return;
-  if (const std::optional<PooledAllocation> found = allocation_at(pointer)) {
-    const bool is_start = attribute == cu::kPointerRangeStart;
-    std::memcpy(value, is_start ? &found->range.begin : &found->range.size, sizeof(cu::Pointer));
+/// The allocations on which a caller has cleared SYNC_MEMOPS. One from cuMemAlloc begins with it
+/// set.
+class AsynchronousAllocations {
+ public:
+  void set(const Allocation& allocation, bool is_asynchronous) {
+    const std::uint64_t id = buffer_id_of(allocation);
+    const std::lock_guard guard(mutex_);
+    ids_.erase(allocation.range.begin);
+    if (is_asynchronous) ids_[allocation.range.begin] = id;
+  }
+
+  bool has(const Allocation& allocation) {
+    const std::uint64_t id = buffer_id_of(allocation);
+    const std::lock_guard guard(mutex_);
+    const auto found = ids_.find(allocation.range.begin);
+    return found != ids_.end() && found->second == id;
+  }
+
+ private:
+  std::mutex mutex_;
+  std::map<cu::Pointer, std::uint64_t> ids_;
+};
+
+/// The driver has no such attribute for mapped pages, but a context's flag covers all its memory.
+cu::Result make_copies_synchronous(int gpu) {
+  if (driver().cuCtxSetFlags == nullptr) return cu::kNotSupported;
+  const core::Relaxed scope(driver(), primary_context(gpu));
+  unsigned flags = 0;
+  if (const cu::Result result = driver().cuCtxGetFlags(&flags); result != cu::kSuccess) {
+    return result;
+  }
+  const bool is_set = (flags & cu::kContextSyncMemops) != 0;
+  return is_set ? cu::kSuccess : driver().cuCtxSetFlags(flags | cu::kContextSyncMemops);
+}
+
+/// A caller that finds the attribute set will not set it, so the answer is made true here.
+bool is_synchronous(const Allocation& allocation) {
+  return !core::of_this_process<AsynchronousAllocations>().has(allocation) &&
+         make_copies_synchronous(allocation.gpu) == cu::kSuccess;
+}
+
+/// Empty for an attribute that the driver gets right.
+std::optional<Question> question_behind(int attribute) {
+  switch (attribute) {
+    case cu::kPointerRangeStart:
+    case cu::kPointerRangeSize:
+    case cu::kPointerBufferId:
+    case cu::kPointerSyncMemops:
+      return Question::kRange;
+    case cu::kPointerContext:
+    case cu::kPointerIsLegacyIpcCapable:
+    case cu::kPointerHandleTypes:
+      return Question::kOther;
+    default:
+      return {};
+  }
+}
+
+void store_word(void* value, std::uint64_t word) { std::memcpy(value, &word, sizeof(word)); }
+
+/// Callers differ on how wide a flag is. The driver has cleared the bytes after the first.
+void store_flags(void* value, std::uint8_t flags) { *static_cast<std::uint8_t*>(value) = flags; }
+
+bool has_ipc_handle(const Call& call, const Allocation& allocation) {
+  if (allocation.kind == Allocation::kOpened) return false;
+  core::Pool& pool = pool_of(allocation.gpu);
+  const bool outlives_caches =
+      allocation.number != 0 || !is_ucx(call) || pool.keeps_its_range(allocation.range.begin);
+  return outlives_caches && pool.pages_under(allocation.range);
+}
+
+void correct(const Call& call, void* value, int attribute, const Allocation& allocation) {
+  switch (attribute) {
+    case cu::kPointerRangeStart:
+      return store_word(value, allocation.range.begin);
+    case cu::kPointerRangeSize:
+      return store_word(value, allocation.range.size);
+    case cu::kPointerBufferId:
+      return store_word(value, buffer_id_of(allocation));
+    case cu::kPointerContext:
+      return store_word(value, reinterpret_cast<std::uintptr_t>(primary_context(allocation.gpu)));
+    case cu::kPointerSyncMemops:
+      return store_flags(value, is_synchronous(allocation) ? 1 : 0);
+    case cu::kPointerIsLegacyIpcCapable:
+      return store_flags(value, has_ipc_handle(call, allocation) ? 1 : 0);
+    default:
+      return store_flags(value, 0);
   }
 }
 
 }  // namespace
 
-std::optional<PooledAllocation> allocation_at(cu::Pointer pointer) noexcept {
-  std::optional<PooledAllocation> found;
-  attempt([&] {
-    if ((found = served_at(pointer)) || !is_in_force()) return;
-    core::Process::get().any_pool([&](int gpu, core::Pool& pool) {
-      if (const auto range = gpu >= 0 ? pool.allocation_at(pointer) : std::nullopt) {
-        found = {gpu, *range};
-      }
-      return found.has_value();
-    });
-  });
-  return found;
-}
-
 cu::Result get_address_range(const Call& call, cu::Pointer* base, std::size_t* size,
                              cu::Pointer pointer) {
-  const std::optional<PooledAllocation> found = allocation_at(pointer);
+  const std::optional<Allocation> found = allocation_at(call, pointer, Question::kRange);
   if (!found) return call.forward();
   if (base != nullptr) *base = found->range.begin;
   if (size != nullptr) *size = found->range.size;
@@ -48,8 +119,25 @@ cu::Result get_attributes(const Call& call, unsigned count, const int* attribute
                           void* const* values, cu::Pointer pointer) {
   const cu::Result result = call.forward();
   for (unsigned index = 0; result == cu::kSuccess && index < count; ++index) {
-    correct_attribute(values[index], attributes[index], pointer);
+    const std::optional<Question> question = question_behind(attributes[index]);
+    if (const auto found = question ? allocation_at(call, pointer, *question) : std::nullopt) {
+      attempt([&] { correct(call, values[index], attributes[index], *found); });
+    }
   }
+  return result;
+}
+
+cu::Result set_attribute(const Call& call, const void* value, int attribute, cu::Pointer pointer) {
+  const bool is_valid = attribute == cu::kPointerSyncMemops && value != nullptr;
+  const auto found = is_valid ? allocation_at(call, pointer, Question::kRange) : std::nullopt;
+  if (!found) return call.forward();
+  const bool is_wanted = *static_cast<const std::uint8_t*>(value) != 0;
+  cu::Result result = cu::kInvalidValue;
+  attempt([&] {
+    result = is_wanted ? make_copies_synchronous(found->gpu) : cu::kSuccess;
+    if (result != cu::kSuccess) return;
+    core::of_this_process<AsynchronousAllocations>().set(*found, !is_wanted);
+  });
   return result;
 }
 

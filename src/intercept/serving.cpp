@@ -26,7 +26,11 @@ struct ServedBlock {
   Context context;
   Bytes size;
   bool is_stream_ordered;
+  std::uint64_t number;
 };
+
+std::atomic<std::uint64_t> blocks_served = 0;
+std::atomic<void (*)(core::Range)> listener_for_frees = nullptr;
 
 /// The blocks that libraries take for the driver's.
 class ServedBlocks {
@@ -48,7 +52,7 @@ class ServedBlocks {
     if (above == blocks_.begin()) return {};
     const auto& [begin, block] = *std::prev(above);
     if (pointer - begin >= block.size) return {};
-    return PooledAllocation{block.context.gpu, {begin, block.size}};
+    return PooledAllocation{block.context.gpu, {begin, block.size}, block.number};
   }
 
   /// Stream-ordered blocks belong to no context, and stay.
@@ -120,7 +124,8 @@ std::optional<cu::Result> serve_with(cu::Pointer* pointer, Bytes size,
     const Context context = stream ? context_of(*stream) : current_context();
     const cu::Pointer block = is_primary(context) ? take(context) : 0;
     if (block == 0) return {};
-    served().add(block, {&pool_of(context.gpu), context, size, stream.has_value()});
+    served().add(block,
+                 {&pool_of(context.gpu), context, size, stream.has_value(), ++blocks_served});
     *pointer = block;
     return cu::kSuccess;
   } catch (const core::Error& error) {
@@ -158,6 +163,12 @@ cu::Result free_block(cu::Pointer pointer, const ServedBlock& block,
   return result;
 }
 
+/// The pool may be made now, since the access also covers its future pages.
+void open_to_peer(int gpu, int peer) {
+  core::Process::get().pool(gpu);
+  if (Pool* pool = existing_pool(gpu)) pool->device().allow_access_from(peer);
+}
+
 }  // namespace
 
 std::optional<cu::Result> serve(cu::Pointer* pointer, Bytes size,
@@ -182,6 +193,7 @@ std::optional<cu::Result> serve_adopted(const Call& call, cu::Pointer* pointer, 
 std::optional<cu::Result> take_back(cu::Pointer pointer, std::optional<cu::Stream> stream) {
   const std::optional<ServedBlock> block = served().remove(pointer);
   if (!block) return {};
+  if (const auto listener = listener_for_frees.load()) listener({pointer, block->size});
   cu::Result result = cu::kInvalidValue;
   // A capture may free only what a graph has allocated.
   const bool is_freed = !(stream && is_capturing(*stream)) &&
@@ -190,16 +202,18 @@ std::optional<cu::Result> take_back(cu::Pointer pointer, std::optional<cu::Strea
   return result;
 }
 
+void set_listener_for_served_frees(void (*listener)(core::Range)) { listener_for_frees = listener; }
+
 std::optional<PooledAllocation> served_at(cu::Pointer pointer) { return served().at(pointer); }
 
 cu::Result enable_peer_access(const Call& call, cu::Context owner) {
   const cu::Result result = call.forward();
-  if (result != cu::kSuccess || !serves_from_pool()) return result;
+  if (result != cu::kSuccess || !is_in_force()) return result;
   const bool is_open = attempt([&] {
     const int peer = current_context().gpu;
     const core::InContext scope(driver(), owner);
     const Context owners = current_context();
-    if (is_primary(owners)) pool_of(owners.gpu).device().allow_access_from(peer);
+    if (is_primary(owners)) open_to_peer(owners.gpu, peer);
   });
   return is_open ? result : cu::kPeerAccessUnsupported;
 }
@@ -207,13 +221,13 @@ cu::Result enable_peer_access(const Call& call, cu::Context owner) {
 cu::Result set_pool_access(const Call& call, cu::MemoryPool pool, const cu::Access* access,
                            std::size_t count) {
   const cu::Result result = call.forward();
-  if (result != cu::kSuccess || !serves_from_pool()) return result;
+  if (result != cu::kSuccess || !is_in_force()) return result;
   const bool is_open = attempt([&] {
     for (int gpu = 0; gpu < driver().device_count(); ++gpu) {
       if (!is_default_pool(gpu, pool)) continue;
       for (const auto& [location, flags] : std::span(access, count)) {
         if (location.type != cu::kDeviceLocation || flags == 0) continue;
-        pool_of(gpu).device().allow_access_from(location.id);
+        open_to_peer(gpu, location.id);
       }
     }
   });

@@ -17,10 +17,13 @@ std::optional<cu::Result> serve_adopted(const Call& call, cu::Pointer* pointer, 
                                         cu::MemoryPool pool, cu::Stream stream);
 /// As cuMemFree, or with a stream as cuMemFreeAsync.
 std::optional<cu::Result> take_back(cu::Pointer pointer, std::optional<cu::Stream> stream = {});
+/// `listener` hears of each served block just before it is taken back.
+void set_listener_for_served_frees(void (*listener)(core::Range));
 
 struct PooledAllocation {
   int gpu;
   core::Range range;
+  std::uint64_t number;  ///< From 1, in the order of serving.
 };
 std::optional<PooledAllocation> served_at(cu::Pointer pointer);
 

@@ -7,14 +7,17 @@
 
 #include "base/error.hpp"
 #include "intercept/contexts.hpp"
+#include "intercept/hooks.hpp"
 #include "intercept/ipc.hpp"
 #include "intercept/loaded_objects.hpp"
 #include "intercept/memory.hpp"
 #include "intercept/ranges.hpp"
 #include "intercept/room.hpp"
+#include "intercept/serving.hpp"
 #include "intercept/state.hpp"
 #include "intercept/streams.hpp"
 #include "intercept/submitting.hpp"
+#include "intercept/transports.hpp"
 
 namespace millpond::intercept {
 namespace {
@@ -36,7 +39,13 @@ struct Tapped {
   const char* symbol;
   void* wrapper;
   void** original;  ///< Null there if this driver lacks the function.
+  void* for_pool;   ///< Makes the call past any hook, but not through the handler.
+  /// Whether the tap is in force even if another tool answers for this function.
+  bool is_optional = false;
 };
+
+/// Marks a call that the tap makes of its own wrapper, so that a hook in between hears of it.
+enum class OwnCall : std::uint8_t { kNo, kForDriver, kForHook };
 
 /// Stands in for one function, whose parameters are the handler's and then `Rest`.
 template <Symbol kSymbol, auto kHandler, class... Rest>
@@ -46,22 +55,65 @@ template <Symbol kSymbol, class... First, cu::Result (*kHandler)(const Call&, Fi
           class... Rest>
 struct Wrapper<kSymbol, kHandler, Rest...> {
   static inline void* original = nullptr;
+  static inline constinit Entry entry;
+  static inline thread_local constinit OwnCall own_call = OwnCall::kNo;
 
   static cu::Result enter(First... first, Rest... rest) {
     constexpr bool kIsPerThread = std::string_view(kSymbol.text).ends_with("_ptsz");
     const auto forward = [&] {
       return reinterpret_cast<decltype(&enter)>(original)(first..., rest...);
     };
+    if (const OwnCall own = std::exchange(own_call, OwnCall::kNo); own != OwnCall::kNo) {
+      return own == OwnCall::kForDriver ? forward() : cu::kSuccess;
+    }
     const core::ForeignCall scope;
-    return kHandler({std::cref(forward), __builtin_return_address(0), kIsPerThread}, first...);
+    const void* caller = __builtin_return_address(0);
+    if (entry.is_hooked()) caller = caller_behind(caller);
+    return kHandler({std::cref(forward), caller, kIsPerThread}, first...);
+  }
+
+  template <OwnCall kPurpose>
+  static cu::Result call_own(First... first, Rest... rest) {
+    void* const function = route_past_hooks(kSymbol.text, entry);
+    own_call = kPurpose;
+    const cu::Result result = reinterpret_cast<decltype(&enter)>(function)(first..., rest...);
+    own_call = OwnCall::kNo;
+    return result;
   }
 };
 
 template <Symbol kSymbol, auto kHandler, class... Rest>
 Tapped tap() {
   using Own = Wrapper<kSymbol, kHandler, Rest...>;
-  return {kSymbol.text, reinterpret_cast<void*>(&Own::enter), &Own::original};
+  void* const wrapper = reinterpret_cast<void*>(&Own::enter);
+  Own::entry = Entry(wrapper);
+  return {kSymbol.text, Own::entry.address(), &Own::original,
+          reinterpret_cast<void*>(&Own::template call_own<OwnCall::kForDriver>)};
 }
+
+/// For a function through which no memory or stream could pass unseen.
+template <Symbol kSymbol, auto kHandler, class... Rest>
+Tapped tap_if_possible() {
+  Tapped tapped = tap<kSymbol, kHandler, Rest...>();
+  tapped.is_optional = true;
+  return tapped;
+}
+
+/// A hook that has seen a served block freed takes its addresses for the host's, though they stay
+/// mapped for the next block.
+void tell_hooks_of_mapping(core::Range range) {
+  Wrapper<"cuMemMap", map_handle, std::uint64_t>::call_own<OwnCall::kForHook>(range.begin,
+                                                                              range.size, 0, 0, 0);
+}
+
+/// The versions of cuCtxCreate differ in what comes before the GPU.
+template <class... Options>
+struct ContextCreation {
+  static cu::Result handle(const Call& call, cu::Context* /*context*/, Options... /*options*/,
+                           int gpu) {
+    return create_context(call, gpu);
+  }
+};
 
 /// The allocation calls without a suffix take 32-bit pointers, and are not among these.
 std::span<const Tapped> tapped_functions() {
@@ -88,23 +140,34 @@ std::span<const Tapped> tapped_functions() {
       tap<"cuMemUnmap", unmap_range>(),
       tap<"cuMemPoolSetAccess", set_pool_access>(),
 
-      tap<"cuModuleLoad", load_code, char*>(),
-      tap<"cuModuleLoadData", load_code, void*>(),
-      tap<"cuModuleLoadDataEx", load_code, void*, unsigned, void*, void*>(),
-      tap<"cuModuleLoadFatBinary", load_code, void*>(),
-      tap<"cuModuleGetFunction", load_code, void*, char*>(),
-      tap<"cuLibraryLoadData", load_code, void*, void*, void*, unsigned, void*, void*, unsigned>(),
-      tap<"cuLibraryLoadFromFile", load_code, char*, void*, void*, unsigned, void*, void*,
-          unsigned>(),
-      tap<"cuLibraryGetModule", load_code, void*>(),
-      tap<"cuLibraryGetKernel", load_code, void*, char*>(),
-      tap<"cuKernelGetFunction", load_code, void*>(),
-      tap<"cuCtxSetLimit", set_up, int, size_t>(),
-      tap<"cuGraphInstantiateWithFlags", set_up, void*, cu::Graph, uint64_t>(),
+      tap_if_possible<"cuModuleLoad", load_code, char*>(),
+      tap_if_possible<"cuModuleLoadData", load_code, void*>(),
+      tap_if_possible<"cuModuleLoadDataEx", load_code, void*, unsigned, void*, void*>(),
+      tap_if_possible<"cuModuleLoadFatBinary", load_code, void*>(),
+      tap_if_possible<"cuModuleGetFunction", load_code, void*, char*>(),
+      tap_if_possible<"cuLibraryLoadData", load_code, void*, void*, void*, unsigned, void*, void*,
+                      unsigned>(),
+      tap_if_possible<"cuLibraryLoadFromFile", load_code, char*, void*, void*, unsigned, void*,
+                      void*, unsigned>(),
+      tap_if_possible<"cuLibraryGetModule", load_code, void*>(),
+      tap_if_possible<"cuLibraryGetKernel", load_code, void*, char*>(),
+      tap_if_possible<"cuKernelGetFunction", load_code, void*>(),
+      tap_if_possible<"cuCtxSetLimit", set_up, int, size_t>(),
+      tap_if_possible<"cuGraphInstantiateWithFlags", set_up, void*, cu::Graph, uint64_t>(),
+      tap_if_possible<"cuGraphInstantiateWithParams", set_up, void*, cu::Graph, void*>(),
+      tap_if_possible<"cuGraphInstantiateWithParams_ptsz", set_up, void*, cu::Graph, void*>(),
+      tap_if_possible<"cuGraphUpload", set_up, void*, cu::Stream>(),
+      tap_if_possible<"cuGraphUpload_ptsz", set_up, void*, cu::Stream>(),
+      tap_if_possible<"cuFuncLoad", set_up, cu::Function>(),
+      tap_if_possible<"cuMemSetAccess", set_up, cu::Pointer, size_t, void*, size_t>(),
+      tap_if_possible<"cuCtxCreate_v2", ContextCreation<unsigned>::handle>(),
+      tap_if_possible<"cuCtxCreate_v3", ContextCreation<void*, int, unsigned>::handle>(),
+      tap_if_possible<"cuCtxCreate_v4", ContextCreation<void*, unsigned>::handle>(),
 
       tap<"cuMemGetAddressRange_v2", get_address_range>(),
       tap<"cuPointerGetAttribute", get_attribute>(),
       tap<"cuPointerGetAttributes", get_attributes>(),
+      tap_if_possible<"cuPointerSetAttribute", set_attribute>(),
       tap<"cuIpcGetMemHandle", get_ipc_handle>(),
       tap<"cuIpcOpenMemHandle", open_ipc_handle, unsigned>(),
       tap<"cuIpcOpenMemHandle_v2", open_ipc_handle, unsigned>(),
@@ -126,6 +189,10 @@ std::span<const Tapped> tapped_functions() {
           int>(),
       tap<"cuStreamBeginRecaptureToGraph", begin_capture, int, cu::Graph, void*, void*>(),
       tap<"cuStreamBeginRecaptureToGraph_ptsz", begin_capture, int, cu::Graph, void*, void*>(),
+      tap<"cuStreamBeginCaptureToCig", begin_capture, void*>(),
+      tap<"cuStreamBeginCaptureToCig_ptsz", begin_capture, void*>(),
+      tap<"cuStreamEndCaptureToCig", end_capture>(),
+      tap<"cuStreamEndCaptureToCig_ptsz", end_capture>(),
       tap<"cuStreamEndCapture", end_capture, cu::Graph*>(),
       tap<"cuStreamEndCapture_ptsz", end_capture, cu::Graph*>(),
 
@@ -135,6 +202,7 @@ std::span<const Tapped> tapped_functions() {
       tap<"cuCtxDetach", destroy_context>(),
       tap<"cuDevicePrimaryCtxReset", reset_primary_context>(),
       tap<"cuDevicePrimaryCtxReset_v2", reset_primary_context>()};
+  static_assert(std::tuple_size_v<decltype(functions)> <= Entry::kMost);
   return functions;
 }
 
@@ -159,12 +227,20 @@ const Tapped* tapped_by(const void* wrapper) {
   return found != tapped_functions().end() ? &*found : nullptr;
 }
 
+void* original_of(void* function) {
+  const Tapped* tapped = tapped_by(function);
+  return tapped != nullptr ? *tapped->original : function;
+}
+
 /// The pool starts the driver through the tap, like anyone, so that the proof is made then.
 void* bypass(void* function) {
   const Tapped* tapped = tapped_by(function);
   if (tapped == nullptr) return submission_original_of(function);
-  return std::string_view(tapped->symbol) == "cuInit" ? function : *tapped->original;
+  if (std::string_view(tapped->symbol) == "cuInit") return function;
+  return changes_mappings(tapped->symbol) ? tapped->for_pool : *tapped->original;
 }
+
+constexpr cu::Driver::Bypass kBypass{bypass, original_of};
 
 /// Goes by the answer and not by the name, so the version and the variant are the driver's choice.
 cu::Result look_up(const Call& call, const char* /*name*/, void** function) {
@@ -183,7 +259,7 @@ void prove_look_ups() {
   int newest = 0;
   get_version(&newest);
   for (const Tapped& tapped : tapped_functions()) {
-    if (*tapped.original == nullptr) continue;
+    if (*tapped.original == nullptr || tapped.is_optional) continue;
     const std::string name(tapped.symbol, std::strcspn(tapped.symbol, "_"));
     for (const int version : {cu::kLookUpsSince, newest}) {
       for (const std::uint64_t flags : {cu::kLegacyVariant, cu::kPerThreadVariant}) {
@@ -252,11 +328,18 @@ void put_in_place(const core::Settings& settings) {
     if (*tapped.original == nullptr) continue;
     functions.push_back({tapped.symbol, *tapped.original, tapped.wrapper});
   }
-  cu::Driver::set_bypass(bypass);
-  for (const Redirection& function : functions) redirect_symbol(function);
+  cu::Driver::set_bypass(&kBypass);
+  set_listener_for_served_frees(tell_hooks_of_mapping);
+  const auto is_optional = [](const Redirection& function) {
+    return tapped_by(function.replacement)->is_optional;
+  };
+  for (const Redirection& function : functions) {
+    is_optional(function) ? void(attempt([&] { redirect_symbol(function); }))
+                          : redirect_symbol(function);
+  }
   // This also waits for any library that is being loaded, and may have bound the originals.
   for (const Redirection& function : functions) {
-    if (dlsym(library, function.symbol) == function.replacement) continue;
+    if (dlsym(library, function.symbol) == function.replacement || is_optional(function)) continue;
     fail(MILLPOND_DEVICE_ERROR, "another tool answers the look-ups of ", function.symbol);
   }
   std::ranges::copy(tap_submissions(library), std::back_inserter(functions));
@@ -274,6 +357,7 @@ void put_in_place(const core::Settings& settings) {
 void install_tap() {
   const core::Settings settings = core::Process::get().settings();
   if (!settings.enabled) return;
+  core::Process::get().set_transport_source(transport_that_needs_one_piece);
   if (settings.native == core::NativeMode::kOff) {
     return core::Gpus::get().set_sight(core::Gpus::Sight::kPartial);
   }

@@ -54,6 +54,7 @@ struct Page {
   Residence residence = Residence::kMapped;
   /// From the start of a pause to the end of its resume. No new block may lie on it.
   bool is_frozen = false;
+  bool is_registered = false;  ///< A peer or a network card may reach it, so no pause moves it.
   int pins = 0;  ///< Transfers, and views over it that are being mapped. It stays meanwhile.
   std::vector<Alias> aliases;
   PageCopy copy;  ///< Of a paused page's contents, unless they were discarded.

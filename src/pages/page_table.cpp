@@ -29,9 +29,8 @@ Range PageTable::run_at(Address address, Range bounds) const {
 
 bool PageTable::contains(Address address) const {
   const auto home = homes_.upper_bound(address);
-  const auto view = views_.upper_bound(address);
   return (home != homes_.end() && pages_[home->second].home.contains(address)) ||
-         (view != views_.end() && view->second.addresses.contains(address));
+         view_at(address) != nullptr;
 }
 
 void PageTable::for_each_seen(Range range, const View* view,
@@ -56,6 +55,55 @@ std::optional<Backing> PageTable::backing_of(Range range, const View* view) cons
     can_be_mapped = can_be_mapped && (is_segment || page.residence == Residence::kMapped);
   });
   return can_be_mapped && !backing.pages.empty() ? std::optional(std::move(backing)) : std::nullopt;
+}
+
+const View* PageTable::view_at(Address address) const {
+  const auto view = views_.upper_bound(address);
+  return view != views_.end() && view->second.addresses.contains(address) ? &view->second : nullptr;
+}
+
+std::vector<PageId> PageTable::seen_at(Range range) const {
+  std::vector<PageId> seen;
+  if (const View* view = view_at(range.begin)) {
+    const Bytes size = view->addresses.size / view->pages.size();
+    const Bytes end = std::min(range.end(), view->addresses.end()) - view->addresses.begin;
+    for (Bytes slot = (range.begin - view->addresses.begin) / size;
+         slot * size < end && view->pages[slot] != kNoPage; ++slot) {
+      seen.push_back(view->pages[slot]);
+    }
+    return seen;
+  }
+  Address next = range.begin;
+  for_each_under(range, [&](PageId page) {
+    if (!pages_[page].home.contains(next)) return;
+    seen.push_back(page);
+    next = pages_[page].home.end();
+  });
+  return seen;
+}
+
+std::optional<Backing> PageTable::backing_of_addresses(Range range) const {
+  const std::vector<PageId> seen = seen_at(range);
+  if (seen.empty()) return {};
+  const Range first = pages_[seen.front()].home;
+  const View* view = view_at(range.begin);
+  const Bytes skipped =
+      (range.begin - (view != nullptr ? view->addresses.begin : first.begin)) % first.size;
+  const auto is_usable = [&](PageId page) {
+    return !pages_[page].is_frozen && pages_[page].home.size == first.size;
+  };
+  const bool is_covered = skipped + range.size <= seen.size() * first.size;
+  return is_covered && std::ranges::all_of(seen, is_usable) ? backing_of(range, view)
+                                                            : std::nullopt;
+}
+
+bool PageTable::is_frozen_at(Address address) const {
+  const std::vector<PageId> seen = seen_at({address, 1});
+  return !seen.empty() && pages_[seen.front()].is_frozen;
+}
+
+void PageTable::note_registered(Range range) {
+  for (const PageId page : seen_at(range)) pages_[page].is_registered = true;
 }
 
 void PageTable::count_in(const Page& page) {

@@ -64,6 +64,11 @@ class PageTable {
                      const std::function<void(const Page&, Range)>& visit) const;
   /// Empty unless other processes can map all of that.
   [[nodiscard]] std::optional<Backing> backing_of(Range range, const View* view) const;
+  /// The same for any addresses, at home or in a view, whatever lies there. Empty if they have a
+  /// gap or a frozen page.
+  [[nodiscard]] std::optional<Backing> backing_of_addresses(Range range) const;
+  [[nodiscard]] bool is_frozen_at(Address address) const;
+  void note_registered(Range range);
 
   void begin_growth(Bytes size) { growing_ += size; }
   void cancel_growth(Bytes size) { growing_ -= size; }
@@ -95,6 +100,10 @@ class PageTable {
   void check_invariants() const;
 
  private:
+  /// Null if there is none.
+  [[nodiscard]] const View* view_at(Address address) const;
+  /// The pages seen at the addresses, as far as the first gap.
+  [[nodiscard]] std::vector<PageId> seen_at(Range range) const;
   void count_in(const Page& page);
   void count_out(const Page& page);
   void remove_alias(Page::Alias alias, Removal& removal);

@@ -31,7 +31,7 @@ void Pool::synchronize() {
 std::set<HeapId> Pool::heaps_with(std::span<const Tag> tags) {
   std::set<HeapId> ids;
   heaps_.for_each([&](const Heap& heap) {
-    const bool is_chosen = tags.empty() || std::ranges::count(tags, heap.tag()) > 0;
+    const bool is_chosen = tags.empty() || heap.users().has_any_of(tags);
     if (is_chosen && !heap.source()->traits().is_foreign && !heap.is_unused())
       ids.insert(heap.id());
   });
@@ -44,7 +44,8 @@ std::vector<Transfer> Pool::freeze(const std::set<HeapId>& heaps, Residence resi
     if (Heap* heap = heaps_.find(id)) heap->freeze();
   }
   return pages_.begin_transfer([&](const Page& page) {
-    if (page.residence != residence || !heaps.contains(page.heap)) return false;
+    if (page.residence != residence || !heaps.contains(page.heap) || page.is_registered)
+      return false;
     const bool fits = page.home.size <= most;
     if (fits) most -= page.home.size;
     return fits;
@@ -59,18 +60,30 @@ void Pool::thaw(const std::set<HeapId>& heaps, std::span<const Transfer> transfe
   observer_.ledger().on_growth();
 }
 
-void Pool::pause(const Pause& order) {
+bool Pool::pause(const Pause& order) {
   const BlockingScope blocking;
   const std::lock_guard alone(transferring_);
   handover_.retry_peer_uses();
   const Locked locked(lock_);
-  const std::set<HeapId> heaps = heaps_with(order.tags);
-  if (heaps.empty()) return;
+  const std::set<HeapId> concerned = heaps_with(order.tags);
+  if (concerned.empty()) return false;
   if (checker_ || !stitches()) {
     fail(MILLPOND_UNSUPPORTED, "memory cannot be paused ",
          checker_ ? "while it is being checked" : "where the pool is backed by cuMemAlloc");
   }
   const CaptureGate::Pass pass = exclude_captures();
+  const bool discards = std::holds_alternative<std::monostate>(order.backup);
+  const auto left = discards ? TagUsers::kNothing : TagUsers::kCopy;
+  std::set<HeapId> heaps;
+  bool lacks_copy = false;
+  for (const HeapId id : concerned) {
+    const Heap& heap = *heaps_.find(id);
+    // The segments of a heap are fixed so that they can be registered.
+    if (!heap.regions_grow() || heap.source()->traits().synchronizes) continue;
+    const TagUsers::Need need = heap.users().need_after(order.tags, left);
+    if (need <= left) heaps.insert(id);
+    lacks_copy = lacks_copy || (need > left && need == TagUsers::kCopy && !heap.is_frozen());
+  }
   slow_path_.trim_heaps(heaps);
   slow_path_.drop_unused_views();
   std::vector<Transfer> transfers = freeze(heaps, Residence::kMapped, kUnlimited);
@@ -90,17 +103,25 @@ void Pool::pause(const Pause& order) {
     thaw(heaps, transfers);
     slow_path_.restart_budget();
   });
+  for (const HeapId id : concerned) {
+    Heap* heap = heaps_.find(id);
+    if (heap != nullptr && heap->kind() == Heap::kPrivate) heap->users().pause(order.tags, left);
+  }
+  return lacks_copy;
 }
 
 void Pool::refuse_if_frozen(Address shared) {
   const Locked locked(lock_);
   const Block* block = heaps_.block_at(shared);
   const Heap* heap = heaps_.paged_private_heap_at(shared);
-  const bool is_frozen = block != nullptr ? block->lane->heap().lies_on_frozen_pages(*block)
-                                          : heap != nullptr && heap->is_frozen();
+  const bool is_frozen = block != nullptr  ? block->lane->heap().lies_on_frozen_pages(*block)
+                         : heap != nullptr ? heap->is_frozen()
+                                           : pages_.is_frozen_at(shared);
   if (!is_frozen) return;
   fail(MILLPOND_UNSUPPORTED,
-       block != nullptr ? "a block of " + format_size(block->requested) : "a private pool",
+       block != nullptr  ? "a block of " + format_size(block->requested)
+       : heap != nullptr ? "a private pool"
+                         : "a small tensor",
        " cannot be paused, because another process has it open, or has been sent it. Drop it there "
        "first, or call millpond.cancel_shares()");
 }
@@ -132,6 +153,7 @@ bool Pool::try_to_resume(const std::set<HeapId>& heaps) {
 Bytes Pool::resume_or_lack(std::span<const Tag> tags) {
   const Locked locked(lock_);
   std::set<HeapId> heaps = heaps_with(tags);
+  for (const HeapId id : heaps) heaps_.find(id)->users().resume(tags);
   std::erase_if(heaps, [&](HeapId id) NEEDS_LOCK { return !heaps_.find(id)->is_frozen(); });
   if (heaps.empty()) return 0;
   const CaptureGate::Pass pass = exclude_captures();

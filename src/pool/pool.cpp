@@ -13,6 +13,7 @@ Pool::Pool(std::unique_ptr<Device> device, const Settings& settings, Surrounding
       source_(std::make_shared<DevicePages>(*device_, DevicePages::kPaged, !settings.segments,
                                             tuning_)),
       notes_sites_(settings.checks),
+      may_serve_segments_(!settings.is_backing_chosen),
       order_(*device_, *surroundings_.gpus),
       heaps_(
           pages_, source_,
@@ -67,6 +68,7 @@ Address Pool::allocate_privately(HeapId pool, Bytes size, StreamHandle stream, L
 }
 
 Address Pool::allocate_slowly(Allocation allocation) {
+  if (const char* transport = surroundings_.transport()) serve_segments_for(transport);
   if (notes_sites_) [[unlikely]]
     allocation.site = surroundings_.current_site();
   const bool is_checked =
@@ -115,7 +117,7 @@ inline Lane& Pool::lane_for(const Allocation& allocation) {
     Heap& heap = heaps_.of_tag(current_tag);
     if (!allocation.stream) return heap.lane(nullptr, allocation.library);
     Lane* lane =
-        current_tag == nullptr ? heap.find_lane(*allocation.stream, allocation.library) : nullptr;
+        heap.id() == kMainHeap ? heap.find_lane(*allocation.stream, allocation.library) : nullptr;
     if (lane != nullptr) return *lane;
     return heap.lane(order_.visit(*allocation.stream, allocation.capture), allocation.library);
   }
@@ -127,7 +129,7 @@ inline Lane& Pool::lane_for(const Allocation& allocation) {
                    ? heaps_.private_heap(allocation.heap)
                    : private_pools_.for_capture(*allocation.stream, capture_id);
   if (heap.is_frozen()) heap.refuse_as_paused("the private pool");
-  if (heap.is_unused()) heap.set_tag(current_tag);
+  heap.is_unused() ? heap.set_tag(current_tag) : heap.users().note_use(current_tag);
   return heap.lane(stream, allocation.library);
 }
 

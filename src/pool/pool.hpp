@@ -43,6 +43,18 @@ class Pool {
   /// As `backing_of`, for any part of such an allocation too.
   std::optional<Backing> backing_of_allocation(Range range) WITHOUT_LOCK;
 
+  // ---- For libraries that register memory (registration.cpp)
+
+  /// From now on, blocks with no tag lie in segments, so that the driver's own answers are right
+  /// for them and each is one physical piece. Nothing changes if the settings name a backing.
+  void serve_segments_for(const char* transport) WITHOUT_LOCK;
+  /// Whether no later allocation can overlap a part of this one's range while its pages stay.
+  bool keeps_its_range(Address address) WITHOUT_LOCK;
+  /// No pause moves the pages under these addresses.
+  void keep_in_place(Range range) WITHOUT_LOCK;
+  /// As `backing_of`, whatever lies at the addresses.
+  std::optional<Backing> pages_under(Range range) WITHOUT_LOCK;
+
   // ---- Streams, private pools and limits (controls.cpp)
 
   void register_stream(StreamHandle stream) WITHOUT_LOCK;
@@ -91,7 +103,9 @@ class Pool {
     /// Returns once no work is left, on any device that may use this one's memory.
     std::function<void()> wait_for_work;
   };
-  void pause(const Pause& order) WITHOUT_LOCK;
+  /// Returns whether it has left memory in place only because an earlier pause of another tag wants
+  /// a copy of that, and this one makes none.
+  bool pause(const Pause& order) WITHOUT_LOCK;
   void resume(std::span<const Tag> tags) WITHOUT_LOCK;
   void bring_spilled_home(CopyStore& store,
                           const std::function<void()>& wait_for_work) WITHOUT_LOCK;
@@ -173,6 +187,8 @@ class Pool {
   Surroundings surroundings_;
   const std::shared_ptr<PageSource> source_;
   std::atomic<bool> notes_sites_;  ///< For the checker, or a recorder that wants stacks.
+  const bool may_serve_segments_;
+  std::atomic<bool> serves_segments_ = false;
   std::atomic<bool> has_own_pages_ = false;
   std::atomic<bool> has_spilled_ = false;
   std::atomic<bool> has_lost_context_ = false;
@@ -201,7 +217,8 @@ class Pool {
 inline Address Pool::allocate(Bytes size, StreamHandle stream, Library library) {
   if (size == 0) return 0;
   const bool is_tagged = are_tags_in_use.load(std::memory_order_relaxed) && current_tag != nullptr;
-  const Address address = is_tagged ? 0 : allocate_quickly(size, stream, library);
+  const bool is_elsewhere = is_tagged || serves_segments_.load(std::memory_order_relaxed);
+  const Address address = is_elsewhere ? 0 : allocate_quickly(size, stream, library);
   return address != 0 ? address : allocate_slowly({size, library, stream, capture_of(stream)});
 }
 

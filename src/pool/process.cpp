@@ -90,6 +90,7 @@ Surroundings Process::surroundings_of(int device) {
           .describe_outside =
               [this, device] { return outside_ && device >= 0 ? (*outside_)(device) : ""; },
           .processes = [this, device] { return processes_on(device); },
+          .transport = [this, device] { return device >= 0 ? (*transport_)() : nullptr; },
           .current_site = [this] { return ForeignCall::is_active() ? nullptr : sites_->current(); },
           .on_overrun = std::bind_front(&Process::note_overrun, this),
           .on_start = [this, device] { on_start(device); },

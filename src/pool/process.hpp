@@ -87,6 +87,8 @@ class Process {
   void set_shared_bytes_source(Bytes (*source)(int device)) { shared_bytes_ = source; }
   /// Gives the reports a line on the memory that this process holds outside a GPU's pool.
   void set_outside_source(std::string (*source)(int device)) { outside_ = source; }
+  /// Tells the GPUs' pools of a library that needs each block in one physical piece.
+  void set_transport_source(const char* (*source)()) { transport_ = source; }
 
   Sites& sites() { return *sites_; }
   void start_recording(const std::string& path, unsigned flags);
@@ -124,6 +126,7 @@ class Process {
   std::atomic<bool> all_streams_may_stall_ = false;
   std::atomic<Bytes (*)(int)> shared_bytes_ = nullptr;
   std::atomic<std::string (*)(int)> outside_ = nullptr;
+  std::atomic<const char* (*)()> transport_ = +[]() -> const char* { return nullptr; };
   std::atomic<std::uint64_t> overruns_ = 0;
   std::atomic<bool> is_recording_ = false;
   Sites* sites_ = new Sites;

@@ -30,6 +30,7 @@ Block* SlowPath::serve(Lane& lane, Bytes size, bool is_capturing) {
   Heap& heap = lane.heap();
   if (size > parts_.device.traits().capacity && !heap.source()->traits().is_foreign) return nullptr;
   const Heap::Pin pin = Heap::pin(lane);
+  if (&heap == &parts_.heaps.untagged() && heap.id() != kMainHeap) release_superseded_pages();
   parts_.private_pools.collect();
   parts_.parking.collect();
   heap.inherit_holes(lane, [&](Lane& predecessor) {
@@ -283,7 +284,7 @@ bool SlowPath::can_fence(const Lane& lane, const Heap::Need& need) const {
 
 /// With room, it is not worth synchronising the device, or using addresses that are scarce.
 bool SlowPath::may_save_memory() const {
-  const PageSource::Traits traits = parts_.heaps.main().source()->traits();
+  const PageSource::Traits traits = parts_.heaps.untagged().source()->traits();
   return !traits.synchronizes && !traits.has_few_addresses;
 }
 

@@ -99,6 +99,8 @@ class SlowPath {
   }
   /// Gives back the host pages whose work is over by now.
   void release_spilled() NEEDS_LOCK;
+  /// Gives back the main heap's idle pages, for when it serves no more requests.
+  void release_superseded_pages() NEEDS_LOCK;
   /// Gives back the own pages whose work is over by now.
   void release_own_pages() NEEDS_LOCK;
   /// The same for all closed private pools. If a source of the program's has any, it waits first.

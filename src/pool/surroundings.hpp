@@ -34,6 +34,8 @@ struct Surroundings {
   std::function<std::string()> describe_outside = [] { return ""; };
   /// Every process on the device, if that is known.
   std::function<std::vector<nvml::Use>()> processes = [] { return std::vector<nvml::Use>(); };
+  /// The name of a library that needs each block in one physical piece, or null.
+  std::function<const char*()> transport = [] { return nullptr; };
   std::function<Site()> current_site = [] { return nullptr; };
   std::function<void(const std::string& description)> on_overrun = [](const std::string&) {};
   /// Before the pool's first memory. Threads that race there may each call it.

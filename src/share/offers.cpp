@@ -15,11 +15,12 @@ void check_page_count(const Backing& backing) {
   }
 }
 
-Backing backing_of_range(int device, Range range) {
+Backing backing_of_range(int device, Range range, RangeHandle::Life life) {
   Pool* pool = Process::get().existing(device);
   std::optional<Backing> backing;
   if (pool != nullptr && range.size > 0 && range.end() > range.begin) {
-    backing = pool->backing_of_allocation(range);
+    backing = life == RangeHandle::kWithPages ? pool->pages_under(range)
+                                              : pool->backing_of_allocation(range);
   }
   if (!backing) fail(MILLPOND_INVALID_ARGUMENT, "the pool has no such memory to share");
   check_page_count(*backing);
@@ -82,10 +83,12 @@ OfferRef Offers::enter(std::unique_ptr<Offer> offer) {
           [this](const Offer* last) { dropper_.push([=, this] { retire(last); }); }};
 }
 
-RangeHandle Offers::name_range(int device, Range range, const Secret& sender) {
-  const Backing backing = backing_of_range(device, range);
+RangeHandle Offers::name_range(int device, Range range, RangeHandle::Life life,
+                               const Secret& sender) {
+  const Backing backing = backing_of_range(device, range, life);
   BeforeExit::arm(true);
-  return {.device = static_cast<std::uint16_t>(device),
+  return {.device = static_cast<std::uint8_t>(device),
+          .life = life,
           .sender = sender,
           .token = range_token_,
           .range = range,
@@ -103,7 +106,7 @@ OfferRef Offers::open(const RangeHandle& handle) {
   std::unique_lock guard(mutex_);
   OfferRef listed = enter(std::move(offer));
   guard.unlock();
-  const Backing backing = backing_of_range(handle.device, handle.range);
+  const Backing backing = backing_of_range(handle.device, handle.range, handle.life);
   if (RangeHandle::digest_of(backing) != handle.digest) {
     fail(MILLPOND_INVALID_ARGUMENT, "the handle is stale: its memory was freed or paused");
   }

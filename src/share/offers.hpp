@@ -37,7 +37,7 @@ class Offers {
   void cancel(const Handle& handle);
   void cancel_all();
   /// `range` lies in one block, or in what Pool::allocation_at has given.
-  RangeHandle name_range(int device, Range range, const Secret& sender);
+  RangeHandle name_range(int device, Range range, RangeHandle::Life life, const Secret& sender);
   /// Throws unless the range still has the pages that it had then.
   OfferRef open(const RangeHandle& handle);
   Bytes bytes(int device);

@@ -397,6 +397,14 @@ TEST_F(Tap, ACaptureIntoAnEarlierGraphIsKnown) {
   EXPECT_FALSE(pool_sees_a_capture());
 }
 
+TEST_F(Tap, ACaptureForAGraphicsQueueIsKnown) {
+  start("watch");
+  call("cuStreamBeginCaptureToCig", cu::kPerThreadStream, nullptr);
+  EXPECT_TRUE(pool_sees_a_capture());
+  call("cuStreamEndCaptureToCig", cu::kPerThreadStream);
+  EXPECT_FALSE(pool_sees_a_capture());
+}
+
 TEST_F(Tap, ACaptureThatFailsOrLosesItsStreamIsOver) {
   start("watch");
   EXPECT_NE(attempt("cuStreamBeginCapture_v2", cu::Stream{}, cu::kGlobalMode), cu::kSuccess);

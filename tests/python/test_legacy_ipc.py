@@ -183,3 +183,29 @@ def test_without_the_tap_numba_says_what_its_handles_need(machine):
             cuda.device_array(MIB, "uint8").get_ipc_handle()
     """
     run(machine, source, mode="off")
+
+
+def test_a_receiver_is_told_the_whole_range_that_it_has_opened(machine):
+    source = """
+        allocate(3 * MIB)
+        opened = there(open_handle, handle_of(allocate(40 * MIB)))
+        assert there(address_range, opened + 39 * MIB) == (opened, 40 * MIB)
+        assert there(attribute, RANGE_SIZE, opened) == 40 * MIB
+    """
+    run(machine, source)
+
+
+@pytest.mark.parametrize("first", ["range", "handle"])
+def test_a_small_tensor_opens_at_its_offset_whichever_is_asked_first(machine, first):
+    source = f"""
+        neighbour, tensor = (_native.allocate(0, size, 0, "torch") for size in (512, 9000))
+        handle = handle_of(tensor) if {first == "handle"} else None
+        base, size = address_range(tensor)
+        assert base == (tensor if handle else neighbour)
+        _native.free(neighbour)
+        assert handle_of(base) == handle_of(tensor) == (handle or handle_of(base))
+        assert_shared(tensor, there(open_handle, handle_of(base)) + tensor - base, 9000)
+        with pytest.raises(Exception, match="another process has it open"):
+            millpond.pause()
+    """
+    run(machine, source)

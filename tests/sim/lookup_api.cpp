@@ -134,7 +134,10 @@ SIM_API cuGetProcAddress(const char* name, void** function, int version, std::ui
   return own("cuGetProcAddress_v2", name, function, version, flags, static_cast<int*>(nullptr));
 }
 
-SIM_API cuMemAlloc(unsigned* /*pointer*/, unsigned /*size*/) { return cu::kInvalidContext; }
+/// It has a stack frame, as the real one has, so that UCX can hook it.
+SIM_API cuMemAlloc(unsigned* /*pointer*/, unsigned /*size*/) {
+  return call(__func__, kMayFail, [](Machine& /*sim*/) { throw cu::Result{cu::kInvalidContext}; });
+}
 
 SIM_API cuMemAllocAsync_ptsz(cu::Pointer* pointer, std::size_t size, cu::Stream stream) {
   return own("cuMemAllocAsync", pointer, size, per_thread(stream));
@@ -177,6 +180,15 @@ SIM_API cuStreamBeginCapture_v2_ptsz(cu::Stream stream, cu::CaptureMode mode) {
 SIM_API cuStreamBeginRecaptureToGraph(cu::Stream stream, cu::CaptureMode mode, cu::Graph /*graph*/,
                                       void* /*callback*/, void* /*data*/) {
   return own("cuStreamBeginCapture_v2", stream, mode);
+}
+
+SIM_API cuStreamBeginCaptureToCig(cu::Stream stream, void* /*parameters*/) {
+  return own("cuStreamBeginCapture_v2", stream, cu::kRelaxedMode);
+}
+
+SIM_API cuStreamEndCaptureToCig(cu::Stream stream) {
+  cu::Graph graph = nullptr;
+  return own("cuStreamEndCapture", stream, &graph);
 }
 
 SIM_API cuStreamEndCapture_ptsz(cu::Stream stream, cu::Graph* graph) {

@@ -54,8 +54,12 @@ void describe(const Machine& sim, void* value, int attribute, Address address) {
   }
   if (attribute == cu::kPointerRangeStart || attribute == cu::kPointerRangeSize) {
     *static_cast<Address*>(value) = attribute == cu::kPointerRangeStart ? range.begin : range.size;
+  } else if (attribute == cu::kPointerContext || attribute == cu::kPointerBufferId) {
+    *static_cast<std::uint64_t*>(value) = attribute == cu::kPointerBufferId ? begin : 0;
+  } else if (attribute == cu::kPointerHandleTypes) {
+    *static_cast<std::uint64_t*>(value) = mapping.memory->is_exportable ? cu::kDescriptorHandle : 0;
   } else {
-    *static_cast<int*>(value) = mapping.memory->device;
+    *static_cast<int*>(value) = attribute == cu::kPointerDeviceOrdinal ? mapping.memory->device : 0;
   }
 }
 

@@ -88,7 +88,11 @@ class CudaDevice final : public Device {
     const std::lock_guard guard(trial_mutex_);
     if (has_tried_paging_) return true;
     context();
-    const Trial trial = find_way_to_page(*this, properties_);
+    const Trial trial = driver_.has_tool_blind_to_pages()
+                            ? Trial{true, false,
+                                    "another tool manages what cuMemAlloc gives, so the pool uses "
+                                    "that, and may hold more"}
+                            : find_way_to_page(*this, properties_);
     if (!trial.is_conclusive) return false;
     fallback_ = trial.fallback;
     can_map_ = trial.can_map;

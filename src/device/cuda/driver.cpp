@@ -11,12 +11,21 @@ namespace {
 
 using core::fail;
 
-std::atomic<void* (*)(void*)> bypass_of = nullptr;
+std::atomic<const Driver::Bypass*> bypass_of = nullptr;
+
+/// Where the file that answers for the function is loaded.
+const void* provider_of(void* library, const char* name) {
+  void* found = dlsym(library, name);
+  Dl_info place{};
+  dladdr(bypass_of != nullptr ? bypass_of.load()->to_original(found) : found, &place);
+  return place.dli_fbase;
+}
 
 template <class Function>
 void bind(void* library, const char* name, Function& function, bool required) {
   void* found = dlsym(library, name);
-  function = reinterpret_cast<Function>(bypass_of != nullptr ? (*bypass_of)(found) : found);
+  function =
+      reinterpret_cast<Function>(bypass_of != nullptr ? bypass_of.load()->to_call(found) : found);
   if (function == nullptr && required) {
     fail(MILLPOND_NO_DEVICE, "the CUDA driver has no ", name, ": millpond needs CUDA 12 or later");
   }
@@ -31,6 +40,8 @@ Driver::Driver(const std::string& path) {
 #define MILLPOND_TRY(name, ...) bind(library, #name, name, false);
   MILLPOND_DRIVER_FUNCTIONS(MILLPOND_REQUIRE)
   MILLPOND_OPTIONAL_DRIVER_FUNCTIONS(MILLPOND_TRY)
+  has_tool_blind_to_pages_ =
+      provider_of(library, "cuMemAlloc_v2") != provider_of(library, "cuMemCreate");
   if (const Result result = cuInit(0); result != kSuccess) {
     fail(MILLPOND_NO_DEVICE, "the CUDA driver did not start: ", describe(result));
   }
@@ -46,7 +57,7 @@ int Driver::version_at(const std::string& path) {
   return get_version != nullptr && get_version(&version) == kSuccess ? version : 0;
 }
 
-void Driver::set_bypass(void* (*bypass)(void*)) { bypass_of = bypass; }
+void Driver::set_bypass(const Bypass* bypass) { bypass_of = bypass; }
 
 bool Driver::is_active(int device) const {
   unsigned flags = 0;

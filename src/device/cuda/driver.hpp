@@ -15,8 +15,13 @@ class Driver {
   /// The version of the library at `path`, which this does not start. 0 if there is none.
   static int version_at(const std::string& path);
 
-  /// Drivers that are made from now on call `bypass(f)` in place of each function `f` they find.
-  static void set_bypass(void* (*bypass)(void* function));
+  /// For a function that a look-up has given: what to call instead, and what it stands in for.
+  struct Bypass {
+    void* (*to_call)(void* function);
+    void* (*to_original)(void* function);
+  };
+  /// For the drivers that are made from now on. `bypass` must never be destroyed.
+  static void set_bypass(const Bypass* bypass);
 
   void check(Result result, const char* call) const {
     if (result != kSuccess) fail_with(result, call);
@@ -28,6 +33,8 @@ class Driver {
   [[nodiscard]] std::array<std::uint8_t, 16> uuid_of(int ordinal) const;
   /// 1000 x major + 10 x minor.
   [[nodiscard]] int version() const { return version_; }
+  /// Whether a tool answers for cuMemAlloc but not for cuMemCreate, so that it cannot see pages.
+  [[nodiscard]] bool has_tool_blind_to_pages() const { return has_tool_blind_to_pages_; }
 
 #define MILLPOND_DECLARE(name, ...) Result (*name)(__VA_ARGS__) = nullptr;
   MILLPOND_DRIVER_FUNCTIONS(MILLPOND_DECLARE)
@@ -40,6 +47,7 @@ class Driver {
 
   int device_count_ = 0;
   int version_ = 0;
+  bool has_tool_blind_to_pages_ = false;
 };
 
 }  // namespace millpond::cu

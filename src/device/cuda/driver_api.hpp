@@ -64,9 +64,15 @@ constexpr int kHostNumaLocation = 3;
 constexpr int kReadWrite = 3;
 constexpr int kPoolReserved = 5;
 constexpr int kPoolUsed = 7;
+constexpr int kPointerContext = 1;
+constexpr int kPointerSyncMemops = 6;
+constexpr int kPointerBufferId = 7;
 constexpr int kPointerDeviceOrdinal = 9;
+constexpr int kPointerIsLegacyIpcCapable = 10;
 constexpr int kPointerRangeStart = 11;
 constexpr int kPointerRangeSize = 12;
+constexpr int kPointerHandleTypes = 14;
+constexpr unsigned kContextSyncMemops = 0x80;
 
 using Context = struct OpaqueContext*;
 using Stream = struct OpaqueStream*;
@@ -186,6 +192,8 @@ struct Access {
   X(cuStreamGetCaptureInfo_v3, Stream, CaptureStatus*, std::uint64_t*, Graph*, const Node**, \
     const EdgeData**, std::size_t*)                                                          \
   X(cuGraphNodeGetDependencies_v2, Node, Node*, EdgeData*, std::size_t*)                     \
+  X(cuCtxGetFlags, unsigned*)                                                                \
+  X(cuCtxSetFlags, unsigned)                                                                 \
   X(cuDeviceGetDefaultMemPool, MemoryPool*, int)                                             \
   X(cuDeviceGetMemPool, MemoryPool*, int)                                                    \
   X(cuMemPoolGetAttribute, MemoryPool, int, void*)                                           \
