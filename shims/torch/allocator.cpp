@@ -5,9 +5,9 @@
 #include "cudnn_search.hpp"
 #include "predecessor.hpp"
 #include "settings.hpp"
+#include "shared_state.hpp"
 #include "sharing.hpp"
 #include "snapshot.hpp"
-#include "workspaces.hpp"
 
 namespace millpond::shim {
 namespace {
@@ -60,8 +60,8 @@ class Allocator final : public cca::CUDAAllocator {
     }
     cudaStream_t stream = Blocks::announce(c10::cuda::getCurrentCUDAStream(device));
     if (old() != nullptr && old()->serves(device, stream)) return stock_.allocate(size);
-    const UntaggedIfWorkspace scope;
-    void* block = blocks_.allocate(device, size, stream);
+    const UntaggedIfShared scope(size);
+    void* block = blocks_.allocate(device, size, stream, scope.is_shared());
     return {block, block, &Blocks::deleter, place};
   }
   [[nodiscard]] c10::DeleterFnPtr raw_deleter() const override {
@@ -125,7 +125,7 @@ class Allocator final : public cca::CUDAAllocator {
         require(millpond_trim_after(device, c10::cuda::getCurrentCUDAStream(device).stream()));
       }
     } else {
-      for (const DeviceIndex device : gpus_in_use()) require(millpond_trim(device));
+      for (const DeviceIndex device : gpus_in_use()) blocks_.history.trim(device);
     }
     if (old() != nullptr) old()->empty_cache(pool);
   }
@@ -294,7 +294,8 @@ class Allocator final : public cca::CUDAAllocator {
 #endif
 
   void copy_data(void* to, const void* from, size_t size) const override {
-    C10_CUDA_CHECK(cudaMemcpy(to, from, size, cudaMemcpyDeviceToDevice));
+    C10_CUDA_CHECK(cudaMemcpyAsync(to, from, size, cudaMemcpyDeviceToDevice,
+                                   c10::cuda::getCurrentCUDAStream()));
   }
   void enablePeerAccess(DeviceIndex device, DeviceIndex accessed) override {
     const c10::cuda::CUDAGuard on_device(device);
@@ -342,21 +343,25 @@ class Allocator final : public cca::CUDAAllocator {
           "MemPool, and call register_mem_pool");
     }
     cca::SnapshotInfo snapshot;
+    std::map<DeviceIndex, size_t> active_bytes;
     for (const DeviceIndex device : gpus_in_use()) {
-      size_t active = 0;
+      size_t& active = active_bytes[device];
       for (cca::SegmentInfo& segment : segments_of(device, blocks_)) {
         if (pool != kNoPool && segment.owner_private_pool_id != pool) continue;
         if (will_register && !blocks_.segments.number_of(device, segment.address)) continue;
         active += segment.active_size;
         snapshot.segments.push_back(std::move(segment));
       }
-      blocks_.history.note(Action::SNAPSHOT, {device, nullptr, active, nullptr, pool});
     }
     if (old() != nullptr) {
       const auto segments = segments_in(stock_, pool);
       snapshot.segments.insert(snapshot.segments.end(), segments.begin(), segments.end());
     }
     if (include_traces) blocks_.history.add_traces(snapshot, device_count_);
+    // A snapshot's own event shows only in later ones.
+    for (const auto& [device, active] : active_bytes) {
+      blocks_.history.note(Action::SNAPSHOT, {device, nullptr, active, nullptr, pool});
+    }
     snapshot.config_metadata = allocator_settings();
     return snapshot;
   }

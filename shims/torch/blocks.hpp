@@ -21,9 +21,11 @@ class Blocks {
     return stream.id() == 0 ? nullptr : announce_side_stream(stream);
   }
 
-  void* allocate(DeviceIndex device, size_t size, cudaStream_t stream) {
+  /// `is_shared` is for state that every model uses.
+  void* allocate(DeviceIndex device, size_t size, cudaStream_t stream, bool is_shared = false) {
     void* block = nullptr;
-    const Pools::Target target = pools.has_routes() ? pools.route(device, stream) : Pools::Target{};
+    const Pools::Target target =
+        pools.has_routes() ? pools.route(device, stream, is_shared) : Pools::Target{};
     const millpond_status status =
         target.pool == 0
             ? millpond_allocate(device, size, stream, library_, &block)

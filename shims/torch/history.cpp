@@ -1,42 +1,8 @@
 #include "history.hpp"
 
-#include <set>
+#include "trace_segments.hpp"
 
 namespace millpond::shim {
-namespace {
-
-/// PyTorch's viewer needs every block of a trace to begin in a segment. A past block at addresses
-/// that are in none now gets a segment of its own, for as long as it lived.
-std::vector<cca::TraceEntry> with_past_segments(const std::deque<cca::TraceEntry>& trace,
-                                                const std::vector<cca::SegmentInfo>& segments) {
-  std::map<size_t, size_t> begin_by_end;
-  for (const auto& segment : segments) {
-    begin_by_end[segment.address + segment.total_size] = segment.address;
-  }
-  std::set<MempoolId_t> supplied;  // Pools with their own allocator trace their real segments.
-  for (const cca::TraceEntry& entry : trace) {
-    if (entry.action_ == Action::SEGMENT_FREE) supplied.insert(entry.mempool_);
-  }
-  std::vector<cca::TraceEntry> entries;
-  for (const cca::TraceEntry& entry : trace) {
-    const auto next = begin_by_end.upper_bound(entry.addr_);
-    const size_t room = next == begin_by_end.end()
-                            ? entry.size_
-                            : std::max(next->second, entry.addr_) - entry.addr_;
-    const auto add_segment_event = [&](Action action) {
-      if (room == 0 || supplied.count(entry.mempool_) != 0) return;
-      entries.push_back(entry);
-      entries.back().action_ = action;
-      entries.back().size_ = std::min(entry.size_, room);
-    };
-    if (entry.action_ == Action::ALLOC) add_segment_event(Action::SEGMENT_ALLOC);
-    entries.push_back(entry);
-    if (entry.action_ == Action::FREE_COMPLETED) add_segment_event(Action::SEGMENT_FREE);
-  }
-  return entries;
-}
-
-}  // namespace
 
 std::vector<std::string>& History::compile_contexts() {
   thread_local std::vector<std::string> contexts;
@@ -113,7 +79,20 @@ void History::note(Action action, const Event& event) {
   append(action, event, context);
 }
 
-void History::append(Action action, const Event& event, const Context& context) {
+void History::trim(DeviceIndex device) {
+  if (!is_enabled_) return require(millpond_trim(device));
+  const Stretches before = stretches_of(device);
+  require(millpond_trim(device));
+  const Stretches gone = without(before, stretches_of(device));
+  const Context context = gather(cca::RecordContext::ALL);
+  const std::lock_guard guard(mutex_);
+  for (const auto& [end, begin] : gone) {
+    keep(entry_for(Action::SEGMENT_UNMAP,
+                   {device, reinterpret_cast<void*>(begin), end - begin, nullptr}, context));
+  }
+}
+
+cca::TraceEntry History::entry_for(Action action, const Event& event, const Context& context) {
   const std::vector<std::string>& compiling = compile_contexts();
   cca::TraceEntry entry(action, event.device, reinterpret_cast<size_t>(event.address), event.size,
                         event.stream, event.pool, c10::getApproximateTime(),
@@ -122,9 +101,18 @@ void History::append(Action action, const Event& event, const Context& context) 
 #if MILLPOND_TORCH_MINOR >= 10
   entry.user_metadata_ = event.metadata != nullptr ? *event.metadata : user_metadata();
 #endif
+  return entry;
+}
+
+void History::append(Action action, const Event& event, const Context& context) {
+  cca::TraceEntry entry = entry_for(action, event, context);
   for (const auto& tracker : trackers_) tracker(entry);
-  if (!is_enabled_ || skipped_.count(action) != 0) return;
-  std::deque<cca::TraceEntry>& trace = traces_[event.device];
+  keep(std::move(entry));
+}
+
+void History::keep(cca::TraceEntry entry) {
+  if (!is_enabled_ || skipped_.count(entry.action_) != 0) return;
+  std::deque<cca::TraceEntry>& trace = traces_[entry.device_];
   trace.push_back(std::move(entry));
   while (trace.size() > most_entries_) trace.pop_front();
 }

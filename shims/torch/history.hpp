@@ -39,6 +39,8 @@ class History {
   void on_allocate(const Event& event);
   void on_free(Event event);
   void note(Action action, const Event& event);
+  /// Trims the device's pool, and records what that gave back. Trackers never heard of those pages.
+  void trim(DeviceIndex device);
   void annotate(const std::vector<std::pair<std::string, std::string>>& metadata);
 
   Context context_of(const void* block);
@@ -56,7 +58,10 @@ class History {
   };
 
   Context gather(cca::RecordContext level);
+  /// These three need the lock.
+  cca::TraceEntry entry_for(Action action, const Event& event, const Context& context);
   void append(Action action, const Event& event, const Context& context);
+  void keep(cca::TraceEntry entry);
 
   std::atomic<bool> is_listening_ = false;
   std::atomic<bool> is_enabled_ = false;

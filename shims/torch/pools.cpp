@@ -90,11 +90,12 @@ void Pools::release(DeviceIndex device, MempoolId_t name) {
   std::unique_lock guard(mutex_);
   const auto found = pools_.find({device, name});
   if (found == pools_.end() || --found->second.users > 0) return;
-  const millpond_private_pool pool = found->second.pool;
+  const Entry ended = found->second;
   pools_.erase(found);
   guard.unlock();
   segments_.stop_following(device, name);
-  millpond_private_close(device, pool);  // Destructors come here, so it cannot throw.
+  millpond_private_close(device, ended.pool);  // Destructors come here, so it cannot throw.
+  if (ended.for_shared_state != 0) millpond_private_close(device, ended.for_shared_state);
 }
 
 bool Pools::has(DeviceIndex device, MempoolId_t name) {
@@ -201,13 +202,15 @@ void Pools::end_failed_captures() {
   }
 }
 
-Pools::Target Pools::route(DeviceIndex device, cudaStream_t stream) {
+Pools::Target Pools::route(DeviceIndex device, cudaStream_t stream, bool is_shared) {
   end_failed_captures();
   const std::lock_guard guard(mutex_);
   for (auto route = routes_.rbegin(); route != routes_.rend(); ++route) {
-    if (route->key.first == device && route->filter(stream)) {
-      return {route->key.second, entry(route->key).pool};
-    }
+    if (route->key.first != device || !route->filter(stream)) continue;
+    Entry& pool = entry(route->key);
+    if (!is_shared || pool.has_source) return {route->key.second, pool.pool};
+    if (pool.for_shared_state == 0) pool.for_shared_state = open(route->key, nullptr);
+    return {kNoPool, pool.for_shared_state};
   }
   return {};
 }

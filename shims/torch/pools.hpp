@@ -36,8 +36,9 @@ class Pools {
   void end_route(DeviceIndex device, MempoolId_t name);
   bool has_route(DeviceIndex device, MempoolId_t name);
   [[nodiscard]] bool has_routes() const { return has_routes_.load(std::memory_order_relaxed); }
-  /// Where this thread's allocation on `stream` goes.
-  Target route(DeviceIndex device, cudaStream_t stream);
+  /// Where this thread's allocation on `stream` goes. State that every model uses lies beside its
+  /// pool and lasts as long, so that the pool can be paused without it.
+  Target route(DeviceIndex device, cudaStream_t stream, bool is_shared = false);
   /// Ends this thread's captures that have failed. PyTorch 2.11 never does, or frees their pools.
   void end_failed_captures();
 
@@ -54,6 +55,7 @@ class Pools {
     bool lends = false;
     bool has_source = false;
     unsigned flags = 0;
+    millpond_private_pool for_shared_state = 0;
   };
   struct Route {
     Key key;

@@ -4,6 +4,7 @@ import contextlib
 import ctypes
 import importlib.util
 import resource
+import textwrap
 import threading
 from pathlib import Path
 
@@ -457,3 +458,60 @@ def test_values_survive_a_pause_and_a_spill_on_the_gpu():
 def test_a_trainer_and_a_generator_take_turns():
     words = python(PROJECT / "examples/take_turns.py").stdout.splitlines()[-1].split()
     assert int(words[1]) > 2000 > int(words[-3])
+
+
+SHARED_POOL = """
+    from millpond import _native
+    from support.legacy_ipc import byte_at, fill
+    pool = _native.open_private(0)
+    for name in names:
+        with millpond.tag(name):
+            block = _native.allocate_privately(0, pool, 16 * MIB, 0, "job")
+    fill(block, 16 * MIB, 7)
+    def is_paused(): return millpond.stats(0).private_bytes == 0
+"""
+
+
+def test_a_pool_of_several_tags_is_paused_with_the_last_and_resumed_with_the_first(machine):
+    source = """
+    for first, last in names, names[::-1]:
+        millpond.pause(first), millpond.resume(first), millpond.pause(last)
+        assert not is_paused()
+        millpond.pause(first, discard=True)
+        assert is_paused()
+        copy = ctypes.c_ubyte()
+        assert _native.read_paused(block, 1, ctypes.addressof(copy)), "the other tag wants a copy"
+        millpond.resume(last)
+        assert not is_paused()
+        millpond.resume(first)
+    assert "simulated_gpus" in globals() or byte_at(block) == 7
+    """
+    machine.run("    import ctypes; names = 'one', 'other'" + SHARED_POOL + source)
+
+
+def test_a_pool_that_has_also_served_no_tag_is_paused_only_with_everything(machine):
+    source = """
+    millpond.pause("one")
+    assert not is_paused()
+    millpond.pause()
+    assert is_paused()
+    """
+    machine.run("    names = 'one', None" + SHARED_POOL + source)
+
+
+@needs_torch
+@pytest.mark.parametrize("order", ["package first", "millpond first"])
+def test_the_real_memory_saver_gets_its_memory_back(machine, order):
+    if importlib.util.find_spec("torch_memory_saver") is None:
+        pytest.skip("needs torch_memory_saver")
+    take = "from torch_memory_saver import torch_memory_saver as saver\n"
+    source = """
+        import torch, torch_memory_saver
+        with torch_memory_saver.configure_subprocess(), saver.region(tag="cache"):
+            cache = torch.empty(256 * MIB, dtype=torch.uint8, device="cuda")
+        torch_memory_saver.torch_memory_saver.pause("cache")
+        assert millpond.stats(0).held_bytes == 0 and saver._impl is None
+        saver.resume()
+        assert millpond.stats(0).held_bytes == 256 * MIB
+    """
+    machine.run(take + textwrap.dedent(source), before=take if order == "package first" else "")

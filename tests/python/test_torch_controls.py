@@ -371,15 +371,54 @@ def test_the_pluggable_allocator_says_once_what_it_cannot_do(run):
         assert said.count(f"{control} has no effect") == 1
 
 
-@pytest.mark.parametrize(("version", "expected"), [((2, 27, 7), "0"), ((2, 29, 0), None)])
-def test_an_older_nccl_does_not_register_the_buffers_of_captures(run, version, expected):
+def test_a_pool_that_nccl_follows_is_not_paused(run, probe):
+    source = """
+        pools, tensors = [torch.cuda.MemPool() for _ in range(2)], []
+        for pool in pools:
+            with millpond.tag("model"), torch.cuda.use_mem_pool(pool):
+                tensors.append(block(32 * MIB))
+        probe.track(pools[0].id[1]), probe.register_present(pools[0].id[1])
+        millpond.pause("model")
+        stats = millpond.stats(0)
+        assert stats.paused_bytes == stats.private_bytes == 32 * MIB, stats
+        millpond.resume("model")
+    """
+    run(probe, source)
+
+
+@pytest.mark.parametrize("context", ["all", "alloc"])
+def test_a_trace_ends_in_what_empty_cache_gave_back_and_not_in_its_own_snapshot(run, context):
     run(f"""
-        os.environ.pop("NCCL_GRAPH_REGISTER", None)
-        torch.cuda.nccl.version = lambda: {version}
-        store = torch.distributed.HashStore()
-        torch.distributed.init_process_group("gloo", store=store, rank=0, world_size=1)
-        assert os.environ.get("NCCL_GRAPH_REGISTER") == {expected!r}
-        torch.distributed.destroy_process_group()
+        def trace(): return torch.cuda.memory._snapshot()["device_traces"][0]
+        torch.cuda.memory._record_memory_history(context={context!r}, stacks="python")
+        block(32 * MIB)
+        assert trace()[-1]["action"] == "free_completed"
+        assert trace()[-1]["action"] == "snapshot"
+        torch.cuda.empty_cache()
+        last = trace()[-1]
+        assert (last["action"], last["size"]) == ("segment_unmap", 32 * MIB)
+        assert ("empty_cache" in str(last.get("frames"))) == {context == "all"}
+    """)
+
+
+def test_going_back_through_a_trace_finds_each_block_in_one_segment(run):
+    run("""
+        torch.cuda.memory._record_memory_history(stacks="python")
+        kept = block(20 * MIB)
+        for size in 64, 32, 96:
+            block(size * MIB), torch.cuda.empty_cache()
+        again = block(48 * MIB)
+        snapshot = torch.cuda.memory._snapshot()
+        def pieces(begin, size): return set(range(begin // 512, (begin + size) // 512))
+        mapped = set().union(*(pieces(s["address"], s["total_size"]) for s in snapshot["segments"]))
+        for event in reversed(snapshot["device_traces"][0]):
+            its = pieces(event["addr"], event["size"])
+            if event["action"] in ("segment_free", "segment_unmap"):
+                assert not its & mapped
+                mapped |= its
+            else:
+                assert its <= mapped
+                mapped -= its if event["action"].startswith("segment") else set()
     """)
 
 

@@ -59,6 +59,10 @@ def install(adapter: Adapter) -> None:
         _other_readers.append(adapter)
 
 
+def is_installed(name: str) -> bool:
+    return name in _installed
+
+
 def outside_the_pool() -> list[str]:
     """The libraries with streams that may have GPU arrays from an allocator of their own."""
     others = (adapter for adapter in with_streams() if adapter.name not in _installed)

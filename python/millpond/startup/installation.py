@@ -21,6 +21,7 @@ from ..interop.monkeypatch import Function, all_or_nothing, wraps
 from ..interop.versions import Unsupported
 from ..libraries import INSTALLABLE, MODULES
 from ..memory.controls import parse_limit, set_limit
+from . import other_packages
 
 _OLDEST_DRIVER = 12000
 
@@ -54,6 +55,7 @@ def _install(names: list[str], limit: int | str | None, are_named: bool = False)
         tolerated = () if are_named else (Unsupported,)
         present = {name: _try_to_prepare(name, tolerated) for name in names if _is_imported(name)}
         _native.install_tap()
+        other_packages.turn_off_nccl_graph_registration()
         if limit is not None:
             set_limit(limit)
             _last_limit = limit
@@ -64,6 +66,8 @@ def _install(names: list[str], limit: int | str | None, are_named: bool = False)
             elif (adapter := _install_or_leave_alone(name, present[name])) and adapter.late_start:
                 late.append(adapter.late_start)
         _requested.update(names)
+        if "torch" in names:
+            other_packages.serve_memory_saver()
         _reach_spawned_children()
         if late:
             _finish_late_start(late)

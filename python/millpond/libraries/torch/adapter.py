@@ -48,6 +48,7 @@ class _Torch(Adapter):
     def tagging(self) -> AbstractContextManager[object]:
         if allocator.shim is not None:
             allocator.shim.millpond_torch_expect_tags()
+        patches.leave_generator_state_untagged()
         scope: AbstractContextManager[object] = torch.autograd.set_multithreading_enabled(False)
         return scope
 

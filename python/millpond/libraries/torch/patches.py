@@ -2,7 +2,6 @@
 
 import functools
 import inspect
-import os
 from typing import Any
 
 import torch
@@ -12,10 +11,10 @@ from ...interop.adapter import Adapter
 from ...interop.cuda_array_interface import lend_to_others
 from ...interop.monkeypatch import Function, replace, to_undo
 from ...interop.stream_tracking import note_stream
+from ...memory import pausing
 from .wrapping import builtin_like, uncompiled, wraps_if_present
 
 _CUDA = 1  # c10::DeviceType
-_NCCL_REGISTERS_PIECES_SINCE = 2, 29
 _is_overridden = torch.overrides.has_torch_function_unary
 _handles: dict[tuple[int, int], int] = {}
 
@@ -91,10 +90,21 @@ def claim_streams() -> None:
 
 def prepare_for_collectives() -> None:
     _native.all_streams_may_stall()  # A collective may run on any stream.
-    has_nccl = torch.distributed.is_nccl_available()
-    if has_nccl and torch.cuda.nccl.version() < _NCCL_REGISTERS_PIECES_SINCE:
-        # It registers the buffers of captured collectives, and mishandles one on several pages.
-        os.environ.setdefault("NCCL_GRAPH_REGISTER", "0")
+
+
+@functools.cache  # Once is enough.
+def leave_generator_state_untagged() -> None:
+    """The first graph makes a generator's seed and offset on the GPU, and every graph uses them."""
+
+    def untagged(original: Function) -> Function:
+        def call(*args: Any, **kwargs: Any) -> Any:
+            with pausing.tag(None):
+                return original(*args, **kwargs)
+
+        return call
+
+    for method in "capture_begin", "register_generator_state":
+        wraps_if_present(torch.cuda.CUDAGraph, method)(untagged)
 
 
 def refuse_lazy_values(tensor: Any) -> None:
