@@ -197,3 +197,11 @@ def test_the_pluggable_fallback_records_streams_and_captures():
         graph.replay()
         assert y.max().item() == 8 and not any(other.any() for other in others)
     """)
+
+
+def test_a_lazy_clone_is_copied_on_the_current_stream():
+    with torch.cuda.stream(torch.cuda.Stream()):
+        tensor = torch.zeros(1 << 20, device="cuda").fill_(1).add_(1)
+        torch.cuda._sleep(10**9)
+        clone = torch._lazy_clone(tensor.fill_(7)).add_(1)
+        assert clone.min().item() == 8
