@@ -39,6 +39,7 @@ nav:
       - pytorch.md
       - libraries.md
       - native.md
+      - transports.md
       - streams.md
       - exchange.md
       - pausing.md
