@@ -123,9 +123,9 @@ void Blocks::tell_profiler(const millpond_block& block, bool is_freed) {
   if (!c10::memoryProfilingEnabled()) return;
   const auto device = static_cast<DeviceIndex>(block.device);
   const millpond_usage usage = statistics.usage(device);
-  const auto size = static_cast<int64_t>(block.size);
+  const auto size = static_cast<int64_t>(counted_size(block.requested));
   c10::reportMemoryUsageToProfiler(block.base, is_freed ? -size : size,
-                                   usage.bytes.current - (is_freed ? block.size : 0),
+                                   usage.bytes.current - (is_freed ? size : 0),
                                    usage.held_bytes.current, c10::Device(c10::kCUDA, device));
 }
 

@@ -30,6 +30,13 @@ inline millpond_block block_at(const void* pointer) {
   return block;
 }
 
+/// What PyTorch's statistics count for a block. A large one also has the rest of its last host
+/// page.
+inline size_t counted_size(size_t requested) {
+  constexpr size_t kStep = 512;
+  return (requested + kStep - 1) / kStep * kStep;
+}
+
 /// A stream as PyTorch shows it, with null for the legacy one.
 inline cudaStream_t shown(millpond_stream stream) {
   return stream == MILLPOND_STREAM_LEGACY ? nullptr : static_cast<cudaStream_t>(stream);

@@ -59,8 +59,14 @@ std::vector<cca::SegmentInfo> segments_of(DeviceIndex device, Blocks& blocks) {
           blocks.segments.number_of(device, span.address).value_or(place);
 #endif
     }
-    add_block(segments.back(), span, blocks.history);
     previous = span;
+    if (span.state == MILLPOND_SPAN_LIVE) span.size = counted_size(span.requested);
+    add_block(segments.back(), span, blocks.history);
+    if (span.size == previous.size) continue;
+    span.size = previous.size - span.size;
+    span.state = MILLPOND_SPAN_IDLE;
+    span.requested = 0;
+    add_block(segments.back(), span, blocks.history);
   }
   return segments;
 }

@@ -15,6 +15,11 @@ class Ledger {
  public:
   explicit Ledger(const PageTable& pages) : pages_(pages) {}
 
+  /// Libraries count in steps of 512 bytes, so the rest of a block's last host page is left out.
+  static Bytes counted_bytes(Bytes size, Bytes requested) {
+    return size - requested < kHostPage ? round_up(requested, kAlignment) : size;
+  }
+
   /// These two need only the lock of the lane's shard. The first fails, and counts nothing, if the
   /// block may make a new peak.
   bool try_to_count(const Lane& lane, Bytes size, Bytes requested) {
@@ -102,7 +107,7 @@ class Ledger {
   };
 
   static Amounts amounts_of(Bytes size, Bytes requested) {
-    return {1, static_cast<Amount>(size), static_cast<Amount>(requested)};
+    return {1, static_cast<Amount>(counted_bytes(size, requested)), static_cast<Amount>(requested)};
   }
   static bool covers(const Amounts& room, const Amounts& amounts) {
     return room[kBlocks] >= amounts[kBlocks] && room[kBytes] >= amounts[kBytes] &&

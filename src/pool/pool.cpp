@@ -81,13 +81,14 @@ Address Pool::allocate_slowly(Allocation allocation) {
 Address Pool::try_to_allocate(const Allocation& allocation) {
   Bytes size = block_size(allocation.size);
   if (allocation.heap == kOwnPagesHeap) size = round_up(size, kSmallPage);
+  const Bytes counted = Ledger::counted_bytes(size, allocation.size);
   const Bytes padded = allocation.is_guarded ? size + Checker::kPadding : size;
   const bool is_capturing = allocation.capture.state != Capture::kNone;
 
   const Locked locked(lock_);
   // A decay fences, and the gate may hear of this capture only from `lane_for`.
   if (slow_path_.is_decaying() && !is_capturing) slow_path_.decay();
-  if (!accounts_.has_room_for(allocation.library, size)) return 0;
+  if (!accounts_.has_room_for(allocation.library, counted)) return 0;
   Lane& lane = lane_for(allocation);
   Block* block = slow_path_.take_at_hand(lane, padded, is_capturing);
   if (block == nullptr && allocation.may_grow) block = slow_path_.serve(lane, padded, is_capturing);
@@ -102,7 +103,8 @@ Address Pool::try_to_allocate(const Allocation& allocation) {
     heap.move_block(*block, heap.lane(order_.identify(StreamHandle::kLegacy), allocation.library));
     block->reuse = Block::kAfterAllStreams;
   }
-  if (!accounts_.has_room_for(allocation.library, size)) {  // Another thread has used up the rest.
+  if (!accounts_.has_room_for(allocation.library,
+                              counted)) {  // Another thread has used up the rest.
     parking_.retire(block);
     return 0;
   }
@@ -150,7 +152,7 @@ void Pool::refuse(const Allocation& allocation) {
     const Locked locked(lock_);
     observer_.on_failure(allocation.size, allocation.library);
     const Bytes wanted =
-        block_size(allocation.size) + accounts_.idle_in_private_pools(allocation.library);
+        round_up(allocation.size, kAlignment) + accounts_.idle_in_private_pools(allocation.library);
     if (!accounts_.has_room_for(allocation.library, wanted)) {
       refusal.library_limit = accounts_.limit(allocation.library);
     }

@@ -65,7 +65,7 @@ TEST_F(Threads, EveryGaugeIsExactAcrossShards) {
     count(live, size, is_added);
     for (millpond_usage* usage : {&stats.all, size <= kMiB ? &stats.small : &stats.large}) {
       count(usage->blocks, 1, is_added);
-      count(usage->bytes, round_up(size, size <= kMiB ? kAlignment : kHostPage), is_added);
+      count(usage->bytes, round_up(size, kAlignment), is_added);
       count(usage->requested_bytes, size, is_added);
     }
   };

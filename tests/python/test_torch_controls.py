@@ -371,6 +371,17 @@ def test_the_pluggable_allocator_says_once_what_it_cannot_do(run):
         assert said.count(f"{control} has no effect") == 1
 
 
+def test_a_large_tensor_counts_in_steps_of_512_bytes_in_statistics_and_snapshots(run):
+    run("""
+        tensors = [block(3_000_000), block(3_000_000)]
+        (segment,) = torch.cuda.memory_snapshot()
+        live = [one for one in segment["blocks"] if one["state"] == "active_allocated"]
+        assert [one["address"] for one in live] == [tensor.data_ptr() for tensor in tensors]
+        assert torch.cuda.memory_allocated() == segment["allocated_size"] == 2 * 3_000_320
+        assert sum(one["size"] for one in segment["blocks"]) == segment["total_size"]
+    """)
+
+
 def test_a_pool_that_nccl_follows_is_not_paused(run, probe):
     source = """
         pools, tensors = [torch.cuda.MemPool() for _ in range(2)], []
