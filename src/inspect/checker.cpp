@@ -83,7 +83,7 @@ void Checker::end_inspection(std::span<Block* const> blocks, bool were_looked_at
 
 void Checker::look_at(std::span<const Suspect> suspects) {
   if (!reader_) reader_ = device_.create_stream();
-  std::array<std::uint8_t, kGuard + kAlignment> bytes{};
+  std::array<std::uint8_t, kGuard + kHostPage> bytes{};
   const auto first_change = [&](Range guard) -> std::optional<Address> {
     const auto copy = std::span(bytes).first(guard.size);
     device_.read(*reader_, guard.begin, copy);
