@@ -43,7 +43,7 @@ void pause_all(const char* const* names, std::size_t count, const Backup& backup
                       .shared_blocks = [=] { return Sender::shared_blocks(device); },
                       .wait_for_work = wait_for_every_device};
     if (!pool_of(device).pause(order)) continue;
-    order.backup = &collected_pinned_pool();
+    order.backup = &PinnedPool::get();
     pool_of(device).pause(order);
   }
 }
