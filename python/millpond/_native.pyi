@@ -72,7 +72,14 @@ def record_stream(address: int, device: int, stream: int, /) -> bool:
 
 def library_number(library: str, /) -> int: ...
 def lend_by_interface(
-    device: int, address: int, producer: int, consumer: int, sender: int, names_stream: bool, /
+    device: int,
+    address: int,
+    producer: int,
+    consumer: int,
+    sender: int,
+    reader: int,
+    names_stream: bool,
+    /,
 ) -> None: ...
 def lend(device: int, address: int, producer: int, consumer: int, /) -> None: ...
 def stats(device: int, /) -> dict[str, Any]: ...
@@ -147,12 +154,18 @@ def pass_on(
     consumer: _CurrentHandle | None,
     sender: int = 0,
     recipient: int = 0,
+    is_librarys_call: bool = True,
     /,
 ) -> object:
     """Order a GPU capsule's hand-over and release. Anything else comes back as it is."""
 
 def pass_to_stream(
-    capsule: object, producer: _CurrentHandle, number: object, sender: int = 0, /
+    capsule: object,
+    producer: _CurrentHandle,
+    number: object,
+    sender: int = 0,
+    recipient: int = 0,
+    /,
 ) -> object:
     """The same for a consumer that gave a stream number."""
 
@@ -198,7 +211,7 @@ def read_paused(address: int, size: int, to: int, /) -> bool: ...
 def install_tap() -> None: ...
 def adopt_library(file_name: str, library: str, /) -> None: ...
 def claim_streams(file_name: str, library: str, /) -> None: ...
-def expose_stream(stream: int, /) -> None: ...
+def expose_stream(stream: int, library: int, /) -> None: ...
 def tap_info() -> tuple[str, bool, str, bool]:
     """Its state (off, waiting, in force or failed), whether it serves, and why it failed."""
 

@@ -90,11 +90,12 @@ class Contents {
 
   /// Orders the hand-over, and returns a capsule whose release is ordered too.
   [[nodiscard]] nb::object lend(millpond_stream producer, millpond_stream consumer,
-                                millpond_library sender, millpond_library recipient) const {
+                                millpond_library sender, millpond_library recipient,
+                                unsigned terms) const {
     int is_pooled = 0;
     check(millpond_lend_between(tensor->device.id,
                                 static_cast<char*>(tensor->data) + tensor->byte_offset, producer,
-                                consumer, sender, recipient, 0, &is_pooled));
+                                consumer, sender, recipient, terms, &is_pooled));
     if (is_pooled != 0) return nb::borrow(capsule_);
     return capsule_of(take(consumer != MILLPOND_STREAM_NONE ? consumer : producer), is_versioned,
                       flags, consumer);
@@ -110,19 +111,20 @@ class Contents {
 };
 
 nb::object pass_on(nb::handle capsule, nb::handle producer, nb::handle consumer,
-                   millpond_library sender, millpond_library recipient) {
+                   millpond_library sender, millpond_library recipient, bool is_librarys_call) {
   if (!Contents::can_read(capsule)) return nb::borrow(capsule);
   const Contents contents(capsule);
   if (!contents.is_on_gpu()) return nb::borrow(capsule);
-  return contents.lend(contents.ask(producer), contents.ask(consumer), sender, recipient);
+  return contents.lend(contents.ask(producer), contents.ask(consumer), sender, recipient,
+                       is_librarys_call ? MILLPOND_LEND_BESIDE_SIBLINGS : 0U);
 }
 
 nb::object pass_to_stream(nb::handle capsule, nb::handle producer, nb::handle number,
-                          millpond_library sender) {
+                          millpond_library sender, millpond_library recipient) {
   const Contents contents(capsule);
   if (!contents.is_on_gpu()) return nb::borrow(capsule);
   return contents.lend(contents.ask(producer), stream_of_number(contents.tensor->device, number),
-                       sender, 0);
+                       sender, recipient, MILLPOND_LEND_BESIDE_SIBLINGS);
 }
 
 bool has_negative_stride(nb::handle capsule) {
@@ -160,8 +162,8 @@ void bind_capsules(nb::module_& module) {
   module.def("take_capsule", [](nb::handle capsule, Handle stream, bool is_read_only) {
     return Contents(capsule).take(pointer_at(stream), is_read_only ? MILLPOND_DL_READ_ONLY : 0);
   });
-  module.def("pass_on", pass_on, any, any, any, nb::arg() = 0, nb::arg() = 0);
-  module.def("pass_to_stream", pass_to_stream, any, any, any, nb::arg() = 0);
+  module.def("pass_on", pass_on, any, any, any, nb::arg() = 0, nb::arg() = 0, nb::arg() = true);
+  module.def("pass_to_stream", pass_to_stream, any, any, any, nb::arg() = 0, nb::arg() = 0);
   module.def("has_negative_stride", has_negative_stride, any);
   module.def("is_aligned", is_aligned, any);
 }

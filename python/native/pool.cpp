@@ -130,12 +130,14 @@ void bind_pool(nb::module_& module) {
     return true;
   });
   module.def("library_number", [](const char* library) { return library_named(library); });
-  module.def("lend_by_interface", [](int device, std::intptr_t address, Handle producer,
-                                     Handle consumer, millpond_library sender, bool names_stream) {
-    result_of<int>(millpond_lend_between, device, pointer_at(address), pointer_at(producer),
-                   pointer_at(consumer), sender, 0U,
-                   names_stream ? 0U : MILLPOND_LEND_PRODUCER_ALONE);
-  });
+  module.def("lend_by_interface",
+             [](int device, std::intptr_t address, Handle producer, Handle consumer,
+                millpond_library sender, millpond_library reader, bool names_stream) {
+               result_of<int>(millpond_lend_between, device, pointer_at(address),
+                              pointer_at(producer), pointer_at(consumer), sender, reader,
+                              MILLPOND_LEND_BESIDE_SIBLINGS | MILLPOND_LEND_TO_OTHERS_TOO |
+                                  (names_stream ? 0U : MILLPOND_LEND_PRODUCER_ALONE));
+             });
   module.def("lend", [](int device, std::intptr_t address, Handle producer, Handle consumer) {
     result_of<int>(millpond_lend, device, pointer_at(address), pointer_at(producer),
                    pointer_at(consumer));

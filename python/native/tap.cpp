@@ -42,7 +42,9 @@ void bind_tap(nb::module_& module) {
   module.def("claim_streams", [](const char* file_name, const char* library) {
     check(millpond_claim_streams(file_name, library_named(library)));
   });
-  module.def("expose_stream", [](Handle stream) { millpond_expose_stream(pointer_at(stream)); });
+  module.def("expose_stream", [](Handle stream, millpond_library library) {
+    millpond_expose_stream(pointer_at(stream), library);
+  });
   module.def("tap_info", tap_info);
   module.def("outside", outside);
 }

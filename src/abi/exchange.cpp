@@ -47,13 +47,16 @@ millpond_status millpond_lend_between(int device, const void* pointer, millpond_
                                       millpond_stream consumer, millpond_library sender,
                                       millpond_library recipient, unsigned flags, int* is_pooled) {
   return guarded([&] {
-    if ((flags & ~MILLPOND_LEND_PRODUCER_ALONE) != 0)
-      fail(MILLPOND_INVALID_ARGUMENT, "unknown flags in ", flags);
+    constexpr unsigned kKnown =
+        MILLPOND_LEND_PRODUCER_ALONE | MILLPOND_LEND_BESIDE_SIBLINGS | MILLPOND_LEND_TO_OTHERS_TOO;
+    if ((flags & ~kKnown) != 0) fail(MILLPOND_INVALID_ARGUMENT, "unknown flags in ", flags);
+    const auto has = [&](unsigned flag) { return (flags & flag) != 0; };
     int& result = required(is_pooled, "is_pooled");
     result = pool_of(device).handover().lend_from(
         address_of(pointer), handle_or_none(producer), handle_or_none(consumer),
-        {checked(sender), checked(recipient)},
-        flags != 0 ? Waits::kStreamAlone : Waits::kWithBlockingStreams);
+        {{checked(sender), checked(recipient), has(MILLPOND_LEND_TO_OTHERS_TOO)},
+         has(MILLPOND_LEND_PRODUCER_ALONE) ? Waits::kStreamAlone : Waits::kWithBlockingStreams,
+         has(MILLPOND_LEND_BESIDE_SIBLINGS)});
   });
 }
 

@@ -26,8 +26,8 @@ millpond_status millpond_claim_streams(const char* file_name, millpond_library l
       [&] { intercept::claim_streams(&required(file_name, "file_name"), checked(library)); });
 }
 
-void millpond_expose_stream(millpond_stream stream) {
-  Gpus::get().submissions().set_sole_user(StreamHandle{address_of(stream)}, 0);
+void millpond_expose_stream(millpond_stream stream, millpond_library library) {
+  Gpus::get().submissions().expose(StreamHandle{address_of(stream)}, library);
 }
 
 millpond_status millpond_get_tap_info(millpond_tap_info* info) {

@@ -3,6 +3,8 @@
 #include <algorithm>
 #include <ranges>
 
+#include "base/this_thread.hpp"
+
 namespace millpond::core {
 
 void Submissions::note(const Entry& submission) {
@@ -16,6 +18,7 @@ void Submissions::note(const Entry& submission) {
     entries_.erase(entries_.begin());
   }
   entries_.push_back(submission);
+  entries_.back().submitter = this_thread_number();
   entries_.back().last = period();  // Read under the lock, so that the entries stay in order.
 }
 
@@ -32,10 +35,25 @@ std::optional<std::vector<Submissions::Entry>> Submissions::since(Period first) 
   return found;
 }
 
+bool Submissions::is_fed_by_this_thread(StreamHandle stream) {
+  const std::lock_guard guard(lock_);
+  for (auto entry = entries_.rbegin(); entry != entries_.rend() && entry->last >= last_capture_;
+       ++entry) {
+    if (entry->target.stream == stream) return entry->submitter == this_thread_number();
+  }
+  return false;
+}
+
 void Submissions::set_sole_user(StreamHandle stream, millpond_library library) {
   const std::lock_guard guard(lock_);
   sole_users_.erase(stream);
   if (library != 0) sole_users_[stream] = library;
+}
+
+void Submissions::expose(StreamHandle stream, millpond_library library) {
+  const std::lock_guard guard(lock_);
+  const auto found = sole_users_.find(stream);
+  if (found != sole_users_.end() && found->second != library) sole_users_.erase(found);
 }
 
 Submissions::Period Submissions::take(const std::function<bool(const Entry&)>& is_its) {

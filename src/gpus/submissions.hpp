@@ -32,6 +32,7 @@ class Submissions {
     bool is_primary;  ///< Whether that context is the GPU's primary one.
     Period last;
     millpond_library sole_user;  ///< See `set_sole_user`.
+    std::uint64_t submitter;     ///< The thread that was noted last.
   };
   static constexpr StreamHandle kUnknownStream{};
 
@@ -49,8 +50,15 @@ class Submissions {
   /// The targets that have had a submission in `first` or later. Empty if some may be missing.
   std::optional<std::vector<Entry>> since(Period first);
 
+  /// A capture is about to begin.
+  void note_capture() { last_capture_ = begin_period(); }
+  /// Whether this thread has given the stream its latest work, since the latest capture began.
+  bool is_fed_by_this_thread(StreamHandle stream);
+
   /// Only this library knows the stream's handle. 0 says that others may too.
   void set_sole_user(StreamHandle stream, millpond_library library);
+  /// This library knows it too. 0 stands for any.
+  void expose(StreamHandle stream, millpond_library library);
   /// A stream is about to end, and the caller will stand for its work. Returns its last period.
   Period take(const std::function<bool(const Entry&)>& is_its);
   /// The stream is about to end, so what nobody has taken counts as work on an unknown stream.
@@ -64,6 +72,7 @@ class Submissions {
 
   std::atomic<bool> are_all_seen_ = false;
   std::atomic<Period> period_ = 0;
+  std::atomic<Period> last_capture_ = 0;
   SpinLock lock_;
   std::vector<Entry> entries_;  ///< The latest last.
   std::map<StreamHandle, millpond_library> sole_users_;

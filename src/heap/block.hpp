@@ -49,6 +49,12 @@ class alignas(kCacheLine) Lane {
   /// Whether Heap::find_lane finds it. Only the main heap lists its lanes.
   [[nodiscard]] bool is_listed() const { return is_listed_; }
 
+  /// When the oldest block that it has freed since the last call was allocated, if there is one.
+  std::optional<Submissions::Period> take_oldest_freed() {
+    const Submissions::Period period = std::exchange(oldest_freed_, kNoPeriod);
+    return period != kNoPeriod ? std::optional(period) : std::nullopt;
+  }
+
   /// Once its stream has ended: points after all work that can have used its holes. The next block
   /// that comes back makes them out of date.
   [[nodiscard]] bool has_witnesses() const { return witnessed_blocks_ == blocks_; }
@@ -62,12 +68,14 @@ class alignas(kCacheLine) Lane {
   friend class Heap;
   friend class Lanes;
   using Holes = std::unique_ptr<PerClass<HoleSet>>;
+  static constexpr Submissions::Period kNoPeriod = ~Submissions::Period{0};
 
   StreamRef stream_;
   StreamHandle handle_ = StreamHandle::kLegacy;
   Library library_ = 0;
   ShardIndex shard_ = 0;
   bool is_listed_ = false;
+  Submissions::Period oldest_freed_ = kNoPeriod;
   Lane* next_listed_ = nullptr;
   Holes holes_;             ///< Null once the lane is retired; its blocks are then freed to nobody.
   std::size_t blocks_ = 0;  ///< Live and parked.
@@ -91,6 +99,8 @@ struct alignas(kCacheLine) Block : Range {
   /// The block is also used on `stream`. The host's own work is over by the time it frees.
   void record(const StreamRef& stream) {
     if (stream != lane->stream() && !stream->is_host()) add_once(uses, stream);
+    if (!consumers.empty())
+      std::erase_if(consumers, [&](auto one) { return one.first == stream.get(); });
   }
 
   Bytes requested = 0;
@@ -104,6 +114,8 @@ struct alignas(kCacheLine) Block : Range {
   Site site = nullptr;
   Submissions::Period allocated_in = 0;
   std::vector<StreamRef> uses;
+  /// Those of `uses` that only hand-overs to one library have recorded, each with that library.
+  std::vector<std::pair<const Stream*, Library>> consumers;
   std::vector<HeldStream> peer_uses;  ///< Recorded streams of other GPUs.
 
   // These two are set when it first leaves its library.

@@ -99,6 +99,13 @@ void Heap::return_home_holes(Lane& lane) {
   for (Extent* hole : home) give_hole(hole, (*lane.holes_)[kLarge]);
 }
 
+void Heap::withhold_holes(Lane& lane) {
+  if (!lane.lent_) lane.lent_ = std::make_unique<PerClass<HoleSet>>();
+  for (const SizeClass size_class : kSizeClasses) {
+    storage_.extents_.move((*lane.holes_)[size_class], (*lane.lent_)[size_class], ~Epoch{0});
+  }
+}
+
 void Heap::return_lent_holes(Lane& lane, SizeClass size_class, Epoch safe) {
   storage_.extents_.move((*lane.lent_)[size_class], (*lane.holes_)[size_class], safe);
 }

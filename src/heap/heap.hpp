@@ -95,7 +95,7 @@ class Heap {
   Lane& lane(const StreamRef& stream, Library library) { return lanes_.get(stream, library); }
   [[nodiscard]] const Lanes& lanes() const { return lanes_; }
   static Pin pin(Lane& lane);
-  void end_lanes(const Stream& stream) { lanes_.end(stream); }
+  std::vector<Lane*> end_lanes(const Stream& stream) { return lanes_.end(stream); }
   /// Gives up every lane's holes, and those still to come back, as if freed in `epoch`.
   void retire_all_lanes(Epoch epoch) { lanes_.retire_all(retired_in_ = epoch); }
   void move_block(Block& block, Lane& to);
@@ -154,6 +154,7 @@ class Heap {
     for (Extent* piece = block->pieces; piece != nullptr;) {
       shard.extents.release(std::exchange(piece, piece->next), holes, block->freed);
     }
+    lane.oldest_freed_ = std::min(lane.oldest_freed_, block->allocated_in);
     lanes_.drop_block(lane);
     shard.blocks.give_back(block);
   }
@@ -172,6 +173,8 @@ class Heap {
   void set_aside_idle_pages(Bytes wanted);
   /// Gives a lane the largest shared holes that lie in its own area.
   void return_home_holes(Lane& lane);
+  /// Makes a lane's holes wait for the other streams, as if their blocks had left its library.
+  void withhold_holes(Lane& lane);
   /// Gives a lane its lent holes that were freed up to `safe`.
   void return_lent_holes(Lane& lane, SizeClass size_class, Epoch safe);
   /// The same for the holes of all libraries on its stream.

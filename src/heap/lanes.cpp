@@ -23,6 +23,7 @@ Lane& Lanes::get(const StreamRef& stream, Library library) {
     lane->holes_ = std::make_unique<PerClass<HoleSet>>();
     lane->heap_ = &heap_;
     lane->area_ = 0;
+    lane->oldest_freed_ = Lane::kNoPeriod;
     found = lanes_.emplace(key, lane).first;
   }
   Lane& lane = *found->second;
@@ -47,14 +48,17 @@ void Lanes::sweep() {
   sweep_at_ = 2 * lanes_.size() + kSpared;
 }
 
-void Lanes::end(const Stream& stream) {
+std::vector<Lane*> Lanes::end(const Stream& stream) {
+  std::vector<Lane*> staying;
   auto entry = lanes_.lower_bound(stream.serial());
   while (entry != lanes_.end() && entry->first.first == stream.serial()) {
     unlist(*entry->second);
     // A stream that could take no last event is borrowed again, and its holes are not covered.
     const bool goes = is_spent(*entry->second) || stream.is_borrowed();
+    if (!goes) staying.push_back(entry->second);
     entry = goes ? retire(entry, 0) : std::next(entry);
   }
+  return staying;
 }
 
 void Lanes::inherit(Lane& heir, const std::function<bool(Lane&)>& may_inherit) {

@@ -34,7 +34,8 @@ class Lanes {
   Lane& get(const StreamRef& stream, Library library);
 
   /// The stream is no longer registered. Its lanes keep their holes for an heir to its handle.
-  void end(const Stream& stream);
+  /// Returns those that stay.
+  std::vector<Lane*> end(const Stream& stream);
   /// See Heap::inherit_holes.
   void inherit(Lane& heir, const std::function<bool(Lane&)>& may_inherit);
   /// Retires all lanes: their holes become orphans, as if freed in `epoch`, and each lane goes with

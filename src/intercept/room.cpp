@@ -37,10 +37,20 @@ class RoomSearch {
       : gpu_(gpu), pool_(pool), demand_(demand) {}
 
   /// Makes some room, and says whether the call is worth making again.
-  bool advance() { return give_back() || ask_neighbours(); }
+  bool advance() {
+    // Another thread may have made that room since the refusal.
+    if (has_met_own_bound()) return !std::exchange(has_retried_, true);
+    return give_back() || ask_neighbours();
+  }
 
  private:
   static constexpr int kMostRounds = 32;
+
+  /// One of the driver's pools may have a largest size, which no room on the card lifts.
+  bool has_met_own_bound() {
+    return demand_.pool && pool_.device().traits().knows_free_memory &&
+           core::excess(pool_.device().free_memory(), *demand_.size) >= kRoomForKernel;
+  }
 
   /// The least that the call lacks. 0 if that cannot be told.
   Bytes lacking() {
@@ -81,6 +91,7 @@ class RoomSearch {
   Bytes margin_ = demand_.size ? core::kSmallPage : kRoomForKernel;
   Bytes releasable_ = 0;  ///< What the pool could add to the neighbours' part.
   int rounds_ = 0;
+  bool has_retried_ = false;
   core::Surroundings::Appeal appeal_;
 };
 

@@ -162,9 +162,12 @@ void StreamRegistry::cover(const StreamRef& stream) {
 }
 
 bool StreamRegistry::try_to_record(const Point& point) noexcept {
-  // Any stream may be about to begin or join that capture. PyTorch too puts its events off.
-  if (gate_.has_announced_capture()) return point.stream->timeline_.is_recorded(point.tick);
-  return record_unless_capturing(point);
+  if (point.stream->timeline_.is_recorded(point.tick)) return true;
+  // Another thread may be about to draw any stream into that capture, but for one that this thread
+  // is using beside it. PyTorch too puts its events off.
+  const bool may_join = gate_.has_announced_capture() &&
+                        !gpus_.submissions().is_fed_by_this_thread(point.stream->handle_);
+  return !may_join && record_unless_capturing(point);
 }
 
 void StreamRegistry::record_before_capture() {

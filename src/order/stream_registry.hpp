@@ -65,7 +65,7 @@ class StreamRegistry {
   void cover(const StreamRef& stream);
   static bool owes_event(const Stream& stream) { return stream.timeline_.owes(); }
   /// Records what a registered stream owes, if it can now, and says whether the point is recorded.
-  /// While a capture is announced it records nothing.
+  /// While a capture is announced, only on a stream that this thread has given work since.
   bool try_to_record(const Point& point) noexcept;
   /// Records what they all owe, also beside an earlier capture.
   void record_before_capture();

@@ -1,5 +1,6 @@
 #pragma once
 
+#include <algorithm>
 #include <optional>
 
 #include "policy/tuning.hpp"
@@ -17,7 +18,8 @@ class Lag {
     if (surplus_ == 0) {
       // A job that lags in every step needs the surplus again at once, and then keeps it longer.
       const bool is_relapse = returned_at_ && now - *returned_at_ < patience_;
-      patience_ = is_relapse ? 2 * patience_ : tuning_.decay_period;
+      patience_ = is_relapse ? std::min(2 * patience_, kMostPeriods * tuning_.decay_period)
+                             : tuning_.decay_period;
     }
     surplus_ += bytes;
     needed_at_ = now;
@@ -37,6 +39,8 @@ class Lag {
   void forget() { surplus_ = 0; }
 
  private:
+  static constexpr int kMostPeriods = 32;
+
   const Tuning& tuning_;
   Bytes surplus_ = 0;
   Time patience_{};

@@ -93,12 +93,13 @@ struct Stages {
   }
 
   /// Only the library's own limit is in the way. Where its own allocator would have fitted the
-  /// request, the size of our pages must not make it fail.
+  /// request, the size of our pages must not make it fail. The caller waits, as it would there,
+  /// since a wait on the device would hold up the other libraries' streams too.
   [[nodiscard]] Decision make_room_under_cap() const {
     const Bytes lacking = pool.account + least_growth().bytes - pool.cap;
     const bool can_save = is_useful(pool.account_idle);
     for (const Choice& choice :
-         {can_save ? wait_on_device() : Choice(),
+         {once(Step::kBlockForParked, can_save && pool.parked >= request.size()),
           once(Step::kShrink, can_save && pool.elsewhere > 0, lacking),
           once(Step::kAskOthers, !pool.fits_cap),
           once(Step::kWaitOnHost, can_save && is_useful(pool.pending + pool.elsewhere)),

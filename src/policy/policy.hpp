@@ -25,6 +25,7 @@ enum class Step : std::uint8_t {
   kWaitForParked,   ///< Make the streams wait for one parked block.
   kWaitOnDevice,    ///< Make the streams wait for all freed memory.
   kAskOthers,       ///< Ask the driver's own pool and the libraries for memory.
+  kBlockForParked,  ///< Block until the work on one parked block is over.
   kWaitOnHost,      ///< Block until the work on freed memory is over.
   kStartOver,       ///< Wait for other threads' driver calls, and try everything again.
   kAskNeighbours,   ///< Ask other processes for room for `bytes` on the device.

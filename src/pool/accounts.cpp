@@ -2,6 +2,13 @@
 
 namespace millpond::core {
 
+void Accounts::note_release() {
+  for (Library library = 0; library < MILLPOND_MAX_LIBRARIES; ++library) {
+    grown_[library] = std::min(grown_[library], pages_.committed());
+    if (limits_[library] != kUnlimited) update(library);
+  }
+}
+
 Bytes Accounts::update(Library library) {
   Bytes own = 0;
   Bytes others = 0;

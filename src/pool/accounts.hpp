@@ -23,10 +23,8 @@ class Accounts {
   void cancel_growth(Library library, Bytes bytes) {
     grown_[library] = excess(grown_[library], bytes);
   }
-  /// Idle pages have no owner, so every account is credited. `update` corrects that.
-  void note_release(Bytes bytes) {
-    for (Bytes& grown : grown_) grown = excess(grown, bytes);
-  }
+  /// Pages have gone back. They have no owner, so an account falls only to what is left for it.
+  void note_release();
 
   /// Brings the library's account up to date, and returns it.
   Bytes update(Library library);

@@ -20,16 +20,19 @@ void Pool::register_unnamed_stream(StreamHandle stream) {
 
 void Pool::unregister_stream(StreamHandle stream) {
   const Locked locked(lock_);
-  if (const StreamRef ended = order_.streams().remove(stream)) {
-    heaps_.for_each_trading([&](Heap& heap) { heap.end_lanes(*ended); });
-  }
+  end_lanes(order_.streams().remove(stream));
 }
 
 void Pool::end_per_thread_stream() {
   const Locked locked(lock_);
-  if (const StreamRef ended = order_.streams().end_per_thread_stream(surroundings_.device)) {
-    heaps_.for_each_trading([&](Heap& heap) { heap.end_lanes(*ended); });
-  }
+  end_lanes(order_.streams().end_per_thread_stream(surroundings_.device));
+}
+
+void Pool::end_lanes(const StreamRef& ended) {
+  if (!ended) return;
+  heaps_.for_each_trading([&](Heap& heap) NOT_ANALYSED {
+    for (Lane* lane : heap.end_lanes(*ended)) possible_users_.note_end(*lane);
+  });
 }
 
 bool Pool::is_registered(StreamHandle stream) {

@@ -131,8 +131,8 @@ bool Handover::lend(Address address, std::optional<StreamHandle> consumer,
 }
 
 bool Handover::lend_from(Address address, std::optional<StreamHandle> producer,
-                         std::optional<StreamHandle> consumer, PossibleUsers::Parties parties,
-                         Waits::Reach reach) {
+                         std::optional<StreamHandle> consumer, const Terms& terms) {
+  const auto& [parties, reach, is_beside_siblings] = terms;
   const Locked locked(lock_);
   Block* block = heaps_.usable_block_at(address);
   const StreamRef writer = producer ? order_.identify(*producer) : nullptr;
@@ -149,7 +149,15 @@ bool Handover::lend_from(Address address, std::optional<StreamHandle> producer,
   Streams others = writers_of(block, {});
   // The libraries' own protocols order only the producer. So if that is named, or was at the export
   // before this import, a capture must not turn the wait for the others into an error.
-  const bool must = !writer && (block == nullptr || std::ranges::count(block->uses, user) == 0);
+  const bool is_new = block == nullptr || std::ranges::count(block->uses, user) == 0;
+  const bool must = !writer && is_new;
+  const Library recipient = block != nullptr && is_beside_siblings ? parties.recipient : 0;
+  const auto is_sibling = [&](const StreamRef& stream) {
+    return recipient != 0 && std::ranges::count(block->consumers, std::pair<const Stream*, Library>(
+                                                                      stream.get(), recipient)) > 0;
+  };
+  const bool stays_sibling = recipient != 0 && (is_new || is_sibling(user));
+  std::erase_if(others, is_sibling);
   if (writer && user->is_host()) {
     add_once(others, writer);
   } else if (writer) {
@@ -161,6 +169,9 @@ bool Handover::lend_from(Address address, std::optional<StreamHandle> producer,
     }
   }
   order_after(user, block, std::move(others), must, writer || !must ? Waits::kStreamAlone : reach);
+  if (stays_sibling && std::ranges::count(block->uses, user) > 0) {
+    block->consumers.emplace_back(user.get(), recipient);
+  }
   return block != nullptr;
 }
 

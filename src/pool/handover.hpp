@@ -66,11 +66,20 @@ class Handover {
   /// Throws if a capture stands in the way.
   bool lend(Address address, std::optional<StreamHandle> consumer,
             std::span<const HeldStream> writers) WITHOUT_LOCK;
+  struct Terms {
+    PossibleUsers::Parties parties;
+    Waits::Reach reach = Waits::kWithBlockingStreams;
+    /// The consumer does not wait for streams that only such hand-overs to its library recorded.
+    bool is_beside_siblings = false;
+  };
   /// The same after a stream that this call names, which is recorded too if there is no consumer.
   /// With neither stream, the block may have left its library at any earlier time.
   bool lend_from(Address address, std::optional<StreamHandle> producer,
-                 std::optional<StreamHandle> consumer, PossibleUsers::Parties parties = {},
-                 Waits::Reach reach = Waits::kWithBlockingStreams) WITHOUT_LOCK;
+                 std::optional<StreamHandle> consumer) WITHOUT_LOCK {
+    return lend_from(address, producer, consumer, Terms{});
+  }
+  bool lend_from(Address address, std::optional<StreamHandle> producer,
+                 std::optional<StreamHandle> consumer, const Terms& terms) WITHOUT_LOCK;
 
   /// Calls `mark`, under the lock, with streams whose work so far covers `writers` and those of the
   /// block at `address`, which then counts as having left its library.

@@ -22,6 +22,7 @@ void Parking::park(Block* block) {
   bytes_[block->size_class] += block->size;
   by_library_[block->lane->library()] += block->size;
   ++blocks_;
+  block->consumers.clear();
   std::optional<CaptureJoins::Frontier> uses;
   if (block->lane->heap().reuses_joined() && block->reuse == Block::kAtOnce) {
     uses = order_.joins().frontier_of(*block->lane->stream(), block->uses);

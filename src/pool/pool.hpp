@@ -165,6 +165,7 @@ class Pool {
   [[noreturn]] void refuse(const Allocation& allocation) WITHOUT_LOCK;
   [[gnu::noinline]] bool free_slowly(Address address,
                                      std::optional<StreamHandle> stream) WITHOUT_LOCK;
+  void end_lanes(const StreamRef& ended) NEEDS_LOCK;
   void order_free_on(Block& block, StreamHandle handle) NEEDS_LOCK;
   void inspect(Checker::Scope scope) WITHOUT_LOCK;
   millpond_stats locked_stats() NEEDS_LOCK;

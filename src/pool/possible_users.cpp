@@ -9,8 +9,9 @@ void PossibleUsers::note_hand_over(Block& block, Parties parties) {
     block.handed_over_in = submissions_.begin_period();
     block.is_owner_a_recipient = false;
   }
-  const bool goes_elsewhere = (parties.sender != 0 && parties.sender == owner) ||
-                              (parties.recipient != 0 && parties.recipient != owner);
+  const Library recipient = parties.has_other_recipients ? 0 : parties.recipient;
+  const bool goes_elsewhere =
+      (parties.sender != 0 && parties.sender == owner) || (recipient != 0 && recipient != owner);
   block.is_owner_a_recipient = block.is_owner_a_recipient || !goes_elsewhere;
 }
 
@@ -35,19 +36,36 @@ void PossibleUsers::record_streams(Block& block) noexcept {
   }
 }
 
+bool PossibleUsers::can_have_used_holes(Lane& lane) {
+  const std::optional<Submissions::Period> first = lane.take_oldest_freed();
+  if (!first || !lane.stream() || order_.streams().has_only_one()) return false;
+  const auto users = since(*first, *lane.stream(), [](Library) { return false; });
+  return !users || std::ranges::any_of(*users, [&](auto& user) { return user != lane.stream(); });
+}
+
+void PossibleUsers::note_end(Lane& lane) noexcept {
+  try {
+    if (lane.idle_bytes() > 0) find_witnesses(lane);
+  } catch (const Error&) {
+    // An heir looks again.
+  }
+}
+
+bool PossibleUsers::find_witnesses(Lane& ended) {
+  // Another library reaches the lane's blocks only by a hand-over, which has its own wait.
+  const auto users = since(ended.stream()->first_period(), *ended.stream(),
+                           [&](Library library) { return library != ended.library(); });
+  if (!users) return false;
+  std::vector<Point> witnesses;
+  for (const StreamRef& user : *users) witnesses.push_back(order_.streams().mark(user));
+  ended.set_witnesses(std::move(witnesses));
+  return true;
+}
+
 bool PossibleUsers::may_inherit(const Lane& heir, Lane& predecessor) {
   StreamRegistry& streams = order_.streams();
-  Stream& ended = *predecessor.stream();
-  if (!StreamRegistry::has_finished(ended)) return false;
-  if (!predecessor.has_witnesses()) {
-    // Another library reaches the lane's blocks only by a hand-over, which has its own wait.
-    const auto users = since(ended.first_period(), ended,
-                             [&](Library library) { return library != heir.library(); });
-    if (!users) return false;
-    std::vector<Point> witnesses;
-    for (const StreamRef& user : *users) witnesses.push_back(streams.mark(user));
-    predecessor.set_witnesses(std::move(witnesses));
-  }
+  if (!StreamRegistry::has_finished(*predecessor.stream())) return false;
+  if (!predecessor.has_witnesses() && !find_witnesses(predecessor)) return false;
   return std::ranges::all_of(predecessor.witnesses(), [&](const Point& point) {
     return point.stream == heir.stream() || streams.has_reached(point);
   });

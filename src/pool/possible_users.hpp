@@ -14,6 +14,7 @@ class PossibleUsers {
   struct Parties {
     Library sender = 0;
     Library recipient = 0;
+    bool has_other_recipients = false;
   };
 
   PossibleUsers(int device, Order& order, Submissions& submissions)
@@ -30,6 +31,13 @@ class PossibleUsers {
   /// cannot be told, it stays as it is and waits for all.
   void record_streams(Block& block) noexcept;
 
+  /// Whether other streams can have used a block that the lane has freed since the last call.
+  bool can_have_used_holes(Lane& lane);
+  /// Work that is queued from now on can be told from earlier work.
+  void begin_period() { submissions_.begin_period(); }
+
+  /// The lane's stream has just ended, so work that is queued from now on cannot use its holes.
+  void note_end(Lane& lane) noexcept;
   /// Whether `heir` may have the holes of `predecessor`, whose stream had the same handle: that
   /// stream has ended, and its work is over, with all that others were given in its time.
   bool may_inherit(const Lane& heir, Lane& predecessor);
@@ -41,6 +49,8 @@ class PossibleUsers {
   }
 
  private:
+  /// False if they cannot be told.
+  bool find_witnesses(Lane& ended);
   /// Leaves out the streams for whose sole user `is_bystander` holds. Empty if they cannot be told.
   std::optional<Streams> since(Submissions::Period first, const Stream& own,
                                const std::function<bool(Library)>& is_bystander);

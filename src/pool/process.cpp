@@ -189,6 +189,7 @@ void Process::begin_gpu_capture() const {
     if (device >= 0) pool.prepare_for_capture();
     return false;
   });
+  Gpus::get().submissions().note_capture();
   Gpus::get().gate().announce_begin();
 }
 

@@ -220,6 +220,8 @@ void SlowPath::carry_out(const Decision& decision, Attempt& attempt, const Heap:
     case Step::kWaitForParked:
     case Step::kWaitOnDevice:
       return wait_on_device(decision, lane, need);
+    case Step::kBlockForParked:
+      return wait_for_parked_on_host(lane, need.size);
     case Step::kAskOthers:
       return ask_others(attempt.device_has_refused || !has_started_);
     case Step::kWaitOnHost:

@@ -167,11 +167,13 @@ class SlowPath {
   void shrink_for(const Lane& lane, const Heap::Need& need, Bytes wanted) NEEDS_LOCK;
   void release_expired(bool may_synchronize) NEEDS_LOCK;
   void drop_ended_sources() NEEDS_LOCK;
+  void withhold_holes_in_use() NEEDS_LOCK;
   void release_idle(const Trim& order) NEEDS_LOCK;
   void wait_for_stream(StreamHandle handle) NEEDS_LOCK;
   Bytes give_back_surplus(Bytes surplus) NEEDS_LOCK;
   void note_cause_of_growth(const Decision& decision, const Snapshot& pool) NEEDS_LOCK;
   void wait_on_device(const Decision& decision, Lane& lane, const Heap::Need& need) NEEDS_LOCK;
+  void wait_for_parked_on_host(const Lane& lane, Bytes size) NEEDS_LOCK;
   void ask_neighbours(Attempt& attempt, Bytes growth) NEEDS_LOCK;
   void wait_for_other_threads() NEEDS_LOCK;
 

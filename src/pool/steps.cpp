@@ -157,7 +157,7 @@ SlowPath::Released SlowPath::shrink(Heap& heap, SizeClass size_class, Bytes want
   });
   Released given{pages.size()};
   for (const Page& page : pages) given.bytes += is_held(page.residence) ? page.home.size : 0;
-  parts_.accounts.note_release(given.bytes);
+  if (given.bytes > 0) parts_.accounts.note_release();
   return given;
 }
 
@@ -240,6 +240,14 @@ void SlowPath::wait_on_device(const Decision& decision, Lane& lane, const Heap::
   if (has_waited && !parts_.order.streams().has_only_one()) parts_.observer.on_device_wait();
   parts_.parking.collect();
   if (decision.step == Step::kWaitOnDevice) reclaim(lane, need.size_class);
+}
+
+void SlowPath::wait_for_parked_on_host(const Lane& lane, Bytes size) {
+  const std::optional<Point> point = parts_.parking.oldest_fit(lane, size);
+  if (!point) return;
+  parts_.observer.on_host_wait();
+  wait_on_host(parts_.lock, parts_.order, parts_.device, {&*point, 1});
+  parts_.parking.collect();
 }
 
 void SlowPath::wait_for_freed_memory() {

@@ -30,6 +30,7 @@ SlowPath::IdlePages SlowPath::find_idle_pages() {
 
 void SlowPath::trim(const Trim& order) {
   const Bytes before = parts_.pages.held();
+  if (order.waiting == Trim::kForAll) withhold_holes_in_use();
   const auto wants_more = [&]() NEEDS_LOCK {
     return (order.kept == 0 || parts_.pages.committed() > order.kept) &&
            find_idle_pages().count > 0;
@@ -49,6 +50,17 @@ void SlowPath::trim(const Trim& order) {
   budget_.note_trim(parts_.device.now(), excess(before, parts_.pages.held()),
                     parts_.heaps.main().idle_bytes(kLarge));
   has_room_for_wide_pages_ = true;
+}
+
+/// A stock trim may wait for all streams where ours has nothing to give back, and a program may
+/// count on that for reads that it has not recorded.
+void SlowPath::withhold_holes_in_use() {
+  parts_.heaps.for_each_trading([&](Heap& heap) NOT_ANALYSED {
+    heap.lanes().for_each([&](Lane& lane) NOT_ANALYSED {
+      if (parts_.possible_users.can_have_used_holes(lane)) heap.withhold_holes(lane);
+    });
+  });
+  if (!parts_.order.streams().has_only_one()) parts_.possible_users.begin_period();
 }
 
 /// Gives back the idle pages whose work is over by now.

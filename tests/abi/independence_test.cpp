@@ -52,9 +52,9 @@ class Independence : public Tapped {
     check(millpond_free(block));
     return written() == block;
   }
-  static void read_on(void* block, cu::Stream stream) {
+  static void read_on(void* block, cu::Stream stream, Bytes size = kFrame) {
     sim::follow(stream, sim::work_on(nullptr));
-    launch(block, stream);
+    launch(block, stream, size);
   }
 
   static inline std::uint64_t last_owner = 0;
@@ -110,8 +110,43 @@ TEST_F(Independence, ItIgnoresItsOwnersStreamUnlessThatIsExposedOrTheBlockMayCom
     hand_over(block, true);
     read_on(block, background);
   }));
-  millpond_expose_stream(background);
+  millpond_expose_stream(background, owner);
+  EXPECT_TRUE(is_reused_after([&](void*) { sim::touch(background, {}, 0); }));
+  millpond_expose_stream(background, 0);
   EXPECT_FALSE(is_reused_after([&](void* block) { read_on(block, background); }));
+}
+
+TEST_F(Independence, OneOfSeveralRecipientsDoesNotRuleOutTheOwnersStreams) {
+  check(millpond_claim_streams("abi_tests", owner));
+  const cu::Stream background = stalled_stream();
+  for (const unsigned flags : {0U, MILLPOND_LEND_TO_OTHERS_TOO}) {
+    void* block = written();
+    int is_pooled = 0;
+    check(millpond_lend_between(0, block, nullptr, nullptr, 0, library_named("reader"), flags,
+                                &is_pooled));
+    sim::touch(background, {}, 0);
+    check(millpond_free(block));
+    EXPECT_EQ(written() == block, flags == 0);
+  }
+}
+
+TEST_F(Independence, AConsumerWaitsForEarlierOnesUnlessTheyAreOnlyItsSiblings) {
+  const cu::Stream first = stalled_stream();
+  const auto second_waits = [&](const char* library, unsigned flags, bool is_recorded) {
+    void* block = written();
+    const cu::Stream second = new_stream();
+    int is_pooled = 0;
+    check(millpond_lend_between(0, block, nullptr, first, owner, library_named("reader"),
+                                MILLPOND_LEND_BESIDE_SIBLINGS, &is_pooled));
+    if (is_recorded) check(millpond_record_stream(block, first));
+    check(millpond_lend_between(0, block, nullptr, second, owner, library_named(library), flags,
+                                &is_pooled));
+    return attempt("cuStreamQuery", second) != cu::kSuccess;
+  };
+  EXPECT_FALSE(second_waits("reader", MILLPOND_LEND_BESIDE_SIBLINGS, false));
+  EXPECT_TRUE(second_waits("reader", MILLPOND_LEND_BESIDE_SIBLINGS, true));
+  EXPECT_TRUE(second_waits("reader", 0, false));
+  EXPECT_TRUE(second_waits("another reader", MILLPOND_LEND_BESIDE_SIBLINGS, false));
 }
 
 TEST_F(Independence, AHandOverThatIsToldLateCountsFromTheAllocation) {
@@ -126,6 +161,24 @@ TEST_F(Independence, AHandOverThatIsToldLateCountsFromTheAllocation) {
   };
   EXPECT_FALSE(is_reused(true));
   EXPECT_TRUE(is_reused(false));
+}
+
+TEST_F(Independence, BesideACaptureOnlyAStreamsOwnThreadMarksIt) {
+  const cu::Stream capturing = new_stream();
+  const cu::Stream reader = new_stream();
+  const auto is_reused = [&](bool is_read_here) {
+    return is_reused_after([&](void* block) {
+      const auto read = [&] {
+        enter(0);
+        read_on(block, reader);
+      };
+      is_read_here ? read() : std::thread(read).join();
+    });
+  };
+  call("cuStreamBeginCapture_v2", capturing, cu::kRelaxedMode);
+  EXPECT_TRUE(is_reused(true));
+  EXPECT_FALSE(is_reused(false));
+  end_capture(capturing);
 }
 
 TEST_F(Independence, MemoryThatIsNotThePoolsGoesBackPastAStalledStreamToo) {
@@ -159,6 +212,7 @@ TEST_F(Independence, AnHeirToAHandleGetsItsMemoryUnlessAStalledStreamCanHaveRead
     return block;
   };
   void* first = request(false);
+  sim::touch(stalled, {}, 0);  // After the stream's end.
   EXPECT_EQ(request(true), first);
   EXPECT_NE(request(false), first);
 }
@@ -182,6 +236,21 @@ TEST_F(Independence, ATrimWithNothingToGiveBackWaitsForNothing) {
   check(millpond_free(written(kMiB / 2)));
   stalled_stream();
   trim(0);
+  EXPECT_EQ(stats(0).host_waits, 0);
+}
+
+TEST_F(Independence, ATrimThatNeedNotWaitStillProtectsAReadThatNobodyRecorded) {
+  const cu::Stream stalled = stalled_stream();
+  written(kMiB / 8);
+  const auto is_reused = [&](bool is_read) {
+    void* block = written(kMiB / 8);
+    if (is_read) read_on(block, stalled, kMiB / 8);
+    check(millpond_free(block));
+    trim(0);
+    return written(kMiB / 8) == block;
+  };
+  EXPECT_FALSE(is_reused(true));
+  EXPECT_TRUE(is_reused(false));
   EXPECT_EQ(stats(0).host_waits, 0);
 }
 
@@ -225,6 +294,7 @@ TEST_F(Independence, ALibrarysLimitCapsItsParkedMemoryAndSparesOthers) {
     check(millpond_free(block));
   }
   EXPECT_EQ(stats(0).peak_held_bytes, 12 * kFrame);
+  EXPECT_EQ(stats(0).device_waits, 0);
 }
 
 TEST_F(Independence, ALibrarysLimitCountsItsPrivatePoolsButNotTheSizeOfPages) {

@@ -72,8 +72,7 @@ TEST(Policy, AtALibrarysCapItSavesWhatThatLibraryHasIdleAndThenRoundsUp) {
   pool.cap = pool.account = pool.pending = 512 * kMiB;
   EXPECT_THAT(steps(pool), ElementsAre(kReclaim, kExceedCap, kExtend));
   pool.account_idle = 256 * kMiB;
-  EXPECT_THAT(steps(pool),
-              ElementsAre(kReclaim, kWaitOnDevice, kWaitOnHost, kReclaim, kExceedCap, kExtend));
+  EXPECT_THAT(steps(pool), ElementsAre(kReclaim, kWaitOnHost, kReclaim, kExceedCap, kExtend));
   pool.fits_cap = false;
   EXPECT_EQ(steps(pool).back(), kRefuse);
 }

@@ -113,12 +113,11 @@ def convert(array: Any, library: str, *, copy: bool = False) -> Any:
     if target.has_streams and source is not None and source.has_streams and not copy:
         capsule = source.export(array)
         if capsule is not None and _native.is_aligned(capsule):
+            # Only an installed adapter tells which streams of others its library takes.
+            recipient = target.number if registry.is_installed(library) else 0
+            handles = source.current_handle, target.current_handle
             try:
-                return target.from_capsule(
-                    _native.pass_on(
-                        capsule, source.current_handle, target.current_handle, 0, target.number
-                    )
-                )
+                return target.from_capsule(_native.pass_on(capsule, *handles, 0, recipient, False))
             except _REFUSALS:
                 pass  # The way below fails too, and can describe the array.
     return _convert_by_array(array, target, copy)

@@ -21,6 +21,9 @@ class Adapter:
     """Whether it takes arrays by the CUDA array interface, on the stream of `current_handle`."""
     interface_names_stream = True
     """Whether its own CUDA array interface does. If not, nothing makes its streams join others."""
+    reports_handles = False
+    """Whether the pool hears of each handle of its streams that the program reads. If not, a
+    library that the pool cannot name may run on any of them."""
     late_start: LateStart | None = None
     """Set by `prepare`, if the library has used the GPU already."""
     has_streams = False

@@ -4,6 +4,7 @@ import inspect
 from typing import Any
 
 from .. import _native
+from .._native import NO_STREAM, lend_by_interface
 from .adapter import Adapter
 from .monkeypatch import replace
 from .registry import readers
@@ -11,14 +12,17 @@ from .registry import readers
 
 def lend_to_others(source: Adapter, device: int, address: int, writer: int) -> None:
     """The CUDA array interface names no consumer, so every other library's stream is ordered."""
-    sender, names_stream = source.number, source.interface_names_stream
-    consumer = _native.NO_STREAM
-    for adapter in readers():
-        if adapter is not source:
-            consumer = adapter.current_handle(device)
-            _native.lend_by_interface(device, address, writer, consumer, sender, names_stream)
-    if consumer == _native.NO_STREAM:
-        _native.lend_by_interface(device, address, writer, consumer, sender, names_stream)
+    sender = source.number if source.reports_handles else 0
+    names_stream = source.interface_names_stream
+    consumer = NO_STREAM
+    for reader in readers():
+        if reader is not source:
+            consumer = reader.current_handle(device)
+            lend_by_interface(
+                device, address, writer, consumer, sender, reader.number, names_stream
+            )
+    if consumer == NO_STREAM:
+        lend_by_interface(device, address, writer, consumer, sender, 0, names_stream)
 
 
 def order_interface(kind: type, source: Adapter) -> None:

@@ -6,9 +6,9 @@ from collections.abc import Callable
 from .. import _native
 
 
-def note_stream(device: int, handle: int) -> None:
+def note_stream(device: int, handle: int, library: int = 0) -> None:
     """A library may use this stream. Unless it is kept, context-wide events now cover it."""
-    _native.expose_stream(handle)
+    _native.expose_stream(handle, library)
     if not _native.is_kept(device, handle):
         _fence_whole_context(device)
 

@@ -247,7 +247,7 @@ class Player {
     }
     const ActorRef actor = add_actor(kind, handle);
     actor->is_private = kind == Actor::kNonBlocking && chance(2);
-    if (!actor->is_private) millpond_expose_stream(handle);
+    if (!actor->is_private) millpond_expose_stream(handle, 0);
     return actor;
   }
 

@@ -7,9 +7,14 @@ import pytest
 
 from support import command
 
-PROGRAM = Path(__file__).parent / "programs/independence.py"
+PROGRAMS = Path(__file__).parent / "programs"
+CASES = [
+    (program, case)
+    for program in ("independence.py", "bystanders.py")
+    for case in re.findall(r"@case\ndef (\w+)", (PROGRAMS / program).read_text())
+]
 
 
-@pytest.mark.parametrize("case", re.findall(r"@case\ndef (\w+)", PROGRAM.read_text()))
-def test_as_on_stock(case):
-    command("run", PROGRAM, case)
+@pytest.mark.parametrize(("program", "case"), CASES)
+def test_as_on_stock(program, case):
+    command("run", PROGRAMS / program, case)

@@ -29,7 +29,7 @@ class _CuPy(Adapter):
     def install(self) -> None:
         if self.has_streams:
             self._install_allocator()
-            patches.watch_streams()
+            patches.watch_streams(self)
             patches.announce_captures()
             patches.follow_peer_access()
             patches.order_exchanges(self)

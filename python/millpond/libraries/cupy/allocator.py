@@ -119,7 +119,8 @@ def _total_bytes(gpu: int) -> int:
 
 
 def _trim(gpu: int) -> None:
-    _native.trim(gpu)
+    if _idle_bytes(gpu) > 0:  # Else stock has nothing to free, and waits for nothing.
+        _native.trim(gpu)
     _native.reset_library_peaks(gpu, "cupy")
 
 

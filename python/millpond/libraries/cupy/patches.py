@@ -2,9 +2,11 @@
 
 import contextlib
 import sys
+from pathlib import Path
 from typing import Any
 
 import cupy
+from cupy_backends.cuda.api import runtime
 
 from ... import _native
 from ...arrays import byte_layout
@@ -12,6 +14,7 @@ from ...base import dtypes, import_hook
 from ...errors import DeviceError
 from ...interop.adapter import Adapter
 from ...interop.cuda_array_interface import lend_to_others
+from ...interop.importing import importer, importing_for
 from ...interop.monkeypatch import Function, replace, wraps
 from ...interop.stream_tracking import announced_capture, note_stream
 
@@ -19,14 +22,23 @@ _export = cupy.ndarray.__dlpack__
 _NCCL = "cupy_backends.cuda.libs.nccl"
 
 
-def watch_streams() -> None:
-    """For what the tap cannot see: streams that it does not keep, and host functions."""
-    base = cupy.cuda.stream._BaseStream
+def watch_streams(adapter: Adapter) -> None:
+    """For what the tap cannot see: who knows a stream, streams not kept, and host functions."""
+    base, own = cupy.cuda.stream._BaseStream, adapter.number
+    _native.claim_streams(Path(runtime.__file__).name, adapter.name)
+
+    @wraps(cupy.cuda.ExternalStream, "__init__")
+    def _(original: Function) -> Function:
+        def wrap_handle(self: Any, *args: Any, **kwargs: Any) -> None:
+            original(self, *args, **kwargs)
+            _native.expose_stream(self.ptr, own)
+
+        return wrap_handle
 
     def note_current(original: Function) -> Function:
         def switch(self: Any, *args: Any) -> Any:
             result = original(self, *args)
-            note_stream(_device_of(self), self.ptr)
+            note_stream(_device_of(self), self.ptr, own)
             return result
 
         return switch
@@ -85,7 +97,6 @@ def follow_peer_access() -> None:
 
     The pool lets in the GPUs that have allocated. So here are those that are only made current.
     """
-    runtime = cupy.cuda.runtime
     gpus: set[int] = set()
 
     def meet(gpu: int) -> None:
@@ -166,7 +177,7 @@ def order_exchanges(adapter: Adapter) -> None:
                 is_in_place = _native.device_in(capsule) == self.__dlpack_device__()
                 if is_in_place:
                     capsule = unordered_capsule(self, bool(max_version and max_version[0] >= 1))
-            return pass_to_stream(capsule, current_handle, stream)
+            return pass_to_stream(capsule, current_handle, stream, 0, importer.library)
 
         return export
 
@@ -192,7 +203,7 @@ def order_exchanges(adapter: Adapter) -> None:
         return from_dlpack
 
     for name in ("from_dlpack", "fromDlpack"):
-        wraps(cupy._core.dlpack, name)(order_capsule)
+        wraps(cupy._core.dlpack, name)(lambda stock: importing_for(own)(order_capsule(stock)))
         for alias in (cupy._core, cupy):
             replace(alias, name, getattr(cupy._core.dlpack, name))
 

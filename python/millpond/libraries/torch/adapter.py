@@ -25,6 +25,7 @@ class _Torch(Adapter):
     name = "torch"
     array_types = (torch.Tensor,)
     interface_names_stream = False
+    reports_handles = True
     has_streams = torch.version.cuda is not None
 
     def prepare(self) -> None:
@@ -38,7 +39,7 @@ class _Torch(Adapter):
         patches.order_exchanges(self)
         if self.has_streams:
             patches.watch_streams()
-            patches.claim_streams()
+            patches.claim_streams(self)
             sharing.share_storages()
             if self.late_start:
                 late.catch_up(self.late_start.gpus)

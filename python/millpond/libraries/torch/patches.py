@@ -9,6 +9,7 @@ import torch
 from ... import _native
 from ...interop.adapter import Adapter
 from ...interop.cuda_array_interface import lend_to_others
+from ...interop.importing import importer, importing_for
 from ...interop.monkeypatch import Function, replace, to_undo
 from ...interop.stream_tracking import note_stream
 from ...memory import pausing
@@ -67,25 +68,33 @@ def watch_streams() -> None:
             return new_process_group
 
 
-def claim_streams() -> None:
+def claim_streams(adapter: Adapter) -> None:
     """No other library can use one of PyTorch's own streams until Python reads its handle."""
-    kind = torch.cuda.Stream
-    stock = inspect.getattr_static(kind, "cuda_stream")
-    handle_of, expose = stock.__get__, _native.expose_stream
+    own, expose = adapter.number, _native.expose_stream
+    handle_of = inspect.getattr_static(torch.cuda.Stream, "cuda_stream").__get__
 
-    @uncompiled
-    def cuda_stream(self: Any) -> int:
-        handle: int = handle_of(self)
-        expose(handle)
-        return handle
+    def watch(kind: type, name: str) -> None:
+        stock = inspect.getattr_static(kind, name)
+        read = stock.__get__
+
+        @uncompiled
+        def handle(self: Any) -> int:
+            found: int = read(self)
+            if importer.library != own:  # That producer only makes the stream wait.
+                expose(found, 0)
+            return found
+
+        replace(kind, name, property(handle, doc=stock.__doc__))
 
     @uncompiled
     def hash_unexposed(self: Any) -> int:
         return hash((handle_of(self), self.device))
 
-    replace(kind, "cuda_stream", property(cuda_stream, doc=stock.__doc__))
-    replace(kind, "__hash__", hash_unexposed)
-    _native.claim_streams("libc10_cuda.so", "torch")
+    watch(torch.cuda.Stream, "cuda_stream")
+    if hasattr(torch.Stream, "native_handle"):
+        watch(torch.Stream, "native_handle")
+    replace(torch.cuda.Stream, "__hash__", hash_unexposed)
+    _native.claim_streams("libc10_cuda.so", adapter.name)
 
 
 def prepare_for_collectives() -> None:
@@ -123,7 +132,7 @@ def refuse_negative_strides(capsule: object) -> None:
 def order_exchanges(adapter: Adapter) -> None:
     current_handle = adapter.current_handle
     pass_on, pass_to_stream = _native.pass_on, _native.pass_to_stream
-    sender = adapter.number
+    own = adapter.number
     is_cuda_build = adapter.has_streams
 
     @wraps_if_present(torch.Tensor, "__dlpack__")
@@ -138,14 +147,14 @@ def order_exchanges(adapter: Adapter) -> None:
                 return original(self, *args, **options)
             stream = args[0] if args else options.get("stream", default_stream)
             if args or not (stream is None or type(stream) is int):
-                return pass_to_stream(
-                    original(self, *args, **options), current_handle, stream, sender
-                )
+                capsule = original(self, *args, **options)
+                return pass_to_stream(capsule, current_handle, stream, own, importer.library)
             handle = _native.stream_of_number(2, self.get_device(), stream)
             # Only PyTorch's own wait draws the consumer into a capture. Ours is cheaper.
             joins = handle != _native.PER_THREAD and torch._C._cuda_isCurrentStreamCapturing()
             options["stream"] = handle if joins else -1
-            return pass_to_stream(original(self, **options), current_handle, stream, sender)
+            capsule = original(self, **options)
+            return pass_to_stream(capsule, current_handle, stream, own, importer.library)
 
         return export
 
@@ -155,7 +164,7 @@ def order_exchanges(adapter: Adapter) -> None:
         capsule = plain_to_dlpack(*args, **kwargs)
         with torch._C.DisableTorchFunction():
             refuse_lazy_values(args[0] if args else kwargs["data"])
-        return pass_on(capsule, current_handle, None, sender)
+        return pass_on(capsule, current_handle, None, own)
 
     ordered = builtin_like(plain_to_dlpack, to_dlpack, "torch.utils.dlpack", "to_dlpack")
     replace(torch, "to_dlpack", ordered)
@@ -167,12 +176,14 @@ def order_exchanges(adapter: Adapter) -> None:
             if len(args) != 1 or kwargs:
                 return original(*args, **kwargs)  # It says what is wrong.
             refuse_negative_strides(args[0])
-            return original(pass_on(args[0], None, current_handle))
+            return original(pass_on(args[0], None, current_handle, 0, own))
 
         return from_capsule
 
     if not is_cuda_build:
         return
+    wraps_if_present(torch.utils.dlpack, "from_dlpack")(importing_for(own))
+    replace(torch, "from_dlpack", torch.utils.dlpack.from_dlpack)
     describe = torch.Tensor.__cuda_array_interface__.fget
 
     typestrs: dict[Any, str] = {}
