@@ -68,6 +68,7 @@ benchmark-without-gpu: $(VENV)
 	$(MAKE) package
 	$(PYTHON) benchmarks/plot.py
 	$(PYTHON) benchmarks/without_gpu.py $(addprefix --trace ,$(TRACES))
+	$(PYTHON) benchmarks/random_programs.py
 
 # After `make test`, which installs the tools and the package.
 lint:

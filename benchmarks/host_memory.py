@@ -17,7 +17,7 @@ import pinned_sizes
 import torch
 import workloads
 from jobs import leave_only
-from report import Report
+from report import Report, spread
 from tables import ATOMICS_TOLERANCE, LIVE, MIB
 
 import millpond
@@ -120,16 +120,12 @@ def pin() -> dict[str, float]:
 
 def pinning(report: Report) -> None:
     pairs = [(apart.call("off", pin), apart.call("", pin)) for _ in range(3)]
-    stock, ours = (
-        {case: statistics.median(run[case] for run in runs) for case in runs[0]}
-        for runs in zip(*pairs, strict=True)
-    )
-    for case, figure in ours.items():
-        report.expect((4 if case.startswith("First") else 1) * figure <= stock[case], case)
-    rows = [
-        {"": name} | {case: f"{figure:.2f}" for case, figure in figures.items()}
-        for name, figures in (("PyTorch", stock), ("millpond", ours))
-    ]
+    rows = []
+    for case in pairs[0][0]:
+        stock, ours = ([run[case] for run in runs] for runs in zip(*pairs, strict=True))
+        least = 4 if case.startswith("First") else 1
+        report.expect(least * statistics.median(ours) <= statistics.median(stock), case)
+        rows.append({"": case, "PyTorch": spread(stock, ".2f"), "millpond": spread(ours, ".2f")})
     report.table("Pinned tensors", rows)
 
 
@@ -224,7 +220,7 @@ def main() -> int:
     status = 0
     for name in parts or PARTS:  # Each is printed at once, so a run that is cut short keeps it.
         PARTS[name](report := Report(torch.cuda.get_device_name()))
-        status |= report.finish(None)
+        status |= report.finish(name if name in ("pinning", "changing_sizes") else None)
     return status
 
 

@@ -20,6 +20,14 @@ from millpond.libraries.torch import shim_build
 
 HERE = Path(__file__).parent
 PARTS = [*WORKLOADS, "latency", "borrowed", "scaling", "exchange", "sending", "jax", *CASES]
+_BESIDE_BUSY_STREAMS = [
+    name for name, case in CASES.items() if case.__module__.endswith(("independence", "pinned"))
+]
+# The sections of the page. Each is rewritten once all of its parts have been measured.
+SECTIONS = {
+    "on a GPU": [part for part in PARTS if part not in _BESIDE_BUSY_STREAMS],
+    "beside busy streams": _BESIDE_BUSY_STREAMS,
+}
 ALLOCATORS = {
     "PyTorch": "",
     "expandable": "expandable_segments:True",
@@ -105,8 +113,12 @@ def main() -> int:
     measure([part for part in options.parts or PARTS if not files[part].exists()], options)
 
     results = {part: json.loads(file.read_text()) for part, file in files.items() if file.exists()}
-    is_whole = len(results) == len(PARTS) and not options.quick and options.pairs >= 3
-    return tables.Tables(results).finish("on a GPU" if is_whole else None)
+    status = 0
+    for section, parts in SECTIONS.items():
+        if found := {part: results[part] for part in parts if part in results}:
+            is_whole = len(found) == len(parts) and not options.quick and options.pairs >= 3
+            status |= tables.Tables(found).finish(section if is_whole else None)
+    return status
 
 
 if __name__ == "__main__":
