@@ -97,6 +97,12 @@ class Contents {
                                 static_cast<char*>(tensor->data) + tensor->byte_offset, producer,
                                 consumer, sender, recipient, terms, &is_pooled));
     if (is_pooled != 0) return nb::borrow(capsule_);
+    // A second guard would keep the owner for one more grace period.
+    if (millpond_array* guard = array_of_ours();
+        guard != nullptr && consumer != MILLPOND_STREAM_NONE) {
+      check(millpond_array_record_stream(guard, tensor->device.id, consumer));
+      return nb::borrow(capsule_);
+    }
     return capsule_of(take(consumer != MILLPOND_STREAM_NONE ? consumer : producer), is_versioned,
                       flags, consumer);
   }
@@ -106,6 +112,12 @@ class Contents {
   bool is_versioned = false;
 
  private:
+  /// Null unless `capsule_of` made the capsule from an array, which the capsule then keeps alive.
+  [[nodiscard]] millpond_array* array_of_ours() const {
+    if (PyCapsule_GetDestructor(capsule_.ptr()) != free_unconsumed) return nullptr;
+    return static_cast<millpond_array*>(PyCapsule_GetContext(capsule_.ptr()));
+  }
+
   nb::handle capsule_;
   void* managed_ = nullptr;
 };
@@ -151,7 +163,9 @@ nb::object capsule_of(const RawArray& array, bool is_versioned, std::uint64_t fl
                       millpond_stream consumer) {
   void* managed = nullptr;
   check(millpond_array_to_dlpack(array.get(), is_versioned, flags, consumer, &managed));
-  return make_capsule(managed, is_versioned);
+  nb::object capsule = make_capsule(managed, is_versioned);
+  PyCapsule_SetContext(capsule.ptr(), array.get());
+  return capsule;
 }
 
 void bind_capsules(nb::module_& module) {

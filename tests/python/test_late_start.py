@@ -73,7 +73,7 @@ def test_pytorchs_old_tensors_stay_with_their_allocator(machine):
 @needs_torch
 def test_the_pool_gets_what_old_tensors_leave_when_the_card_is_full(simulated):
     source = """
-    old = block(3072 * MIB)
+    old, on_the_peer = block(3072 * MIB), torch.empty(1, device=1)
     start_late()
     del old
     assert memory_reserved() == 3072 * MIB

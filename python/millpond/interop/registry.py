@@ -71,7 +71,8 @@ def outside_the_pool() -> list[str]:
 
 def readers() -> list[Adapter]:
     """The libraries that may be the consumer of a CUDA array interface."""
-    return with_streams() + _other_readers if _other_readers else with_streams()
+    streamed = with_streams() if _not_yet_imported else _with_streams
+    return streamed + _other_readers if _other_readers else streamed
 
 
 def for_type(kind: type) -> Adapter | None:

@@ -184,33 +184,42 @@ def order_exchanges(adapter: Adapter) -> None:
         return
     wraps_if_present(torch.utils.dlpack, "from_dlpack")(importing_for(own))
     replace(torch, "from_dlpack", torch.utils.dlpack.from_dlpack)
+    _order_interface(adapter)
+
+
+def _order_interface(adapter: Adapter) -> None:
     describe = torch.Tensor.__cuda_array_interface__.fget
-
+    plain, strided, current_handle = torch.Tensor, torch.strided, torch._C._cuda_getCurrentRawStream
     typestrs: dict[Any, str] = {}
-
-    def describe_quickly(tensor: Any) -> Any:
-        """Consumers ask twice, and PyTorch's own answer takes longer than all of our ordering."""
-        typestr = typestrs.get(tensor.dtype)
-        is_plain = type(tensor) is torch.Tensor and tensor.is_cuda and not tensor.requires_grad
-        if typestr and is_plain and tensor.layout is torch.strided and tensor.is_contiguous():
-            data = tensor.data_ptr() if tensor.numel() else 0, False
-            shape = tuple(tensor.shape)
-            return {"typestr": typestr, "shape": shape, "strides": None, "data": data, "version": 2}
-        interface = describe(tensor)
-        if is_plain and interface["version"] == 2:
-            typestrs[tensor.dtype] = interface["typestr"]
-        return interface
 
     @functools.wraps(describe)
     @uncompiled
     def cuda_array_interface(self: Any) -> Any:
         if _is_overridden(self):  # The override comes back here.
             return describe(self)
-        interface = describe_quickly(self)
-        refuse_lazy_values(self)
-        if address := interface["data"][0]:
+        is_plain = type(self) is plain and self.is_cuda and not self.requires_grad
+        typestr = is_plain and self.layout is strided and typestrs.get(self.dtype)
+        # Consumers ask twice, and PyTorch's own answer takes longer than all of our ordering.
+        if typestr and self.is_contiguous() and not self.is_neg():
+            shape = (*self.shape,)
+            address = 0 if 0 in shape else self.data_ptr()
+            data = address, False
+            found = {
+                "typestr": typestr,
+                "shape": shape,
+                "strides": None,
+                "data": data,
+                "version": 2,
+            }
+        else:
+            found = describe(self)
+            refuse_lazy_values(self)
+            address = found["data"][0]
+            if is_plain and found["version"] == 2 and not self.is_complex():
+                typestrs[self.dtype] = found["typestr"]
+        if address:
             device = self.get_device()
             lend_to_others(adapter, device, address, current_handle(device))
-        return interface
+        return found
 
     replace(torch.Tensor, "__cuda_array_interface__", property(cuda_array_interface))

@@ -13,8 +13,7 @@ def feed(stream, counter):
     counter.data.memset_async(0, 1, stream)
 
 
-def stalled_torch_stream(poller):
-    stream = torch.cuda.Stream()
+def stalled(stream, poller):
     stream.wait_stream(torch.cuda.ExternalStream(poller.stream.ptr))
     return stream
 
@@ -33,9 +32,10 @@ def two_streams_of_cupy_read_the_same_weights():
 @case
 def two_streams_of_pytorch_read_the_same_weights():
     poller, second, weights = Poller(), torch.cuda.Stream(), cupy.ones(MIB, "uint8")
+    first = torch.cuda.Stream()
     for take in lambda array: torch.as_tensor(array, device="cuda"), torch.from_dlpack:
         with poller.waiting():
-            with torch.cuda.stream(stalled_torch_stream(poller)):
+            with torch.cuda.stream(stalled(first, poller)):
                 take(weights)
             with torch.cuda.stream(second):
                 take(weights)
@@ -113,13 +113,14 @@ def every_way_to_a_handle_of_pytorchs_keeps_the_block():
 
     poller = Poller()
     for handle_of in lambda stream: stream.native_handle, through_cupy:
-        tensor = filled(FRAME)
+        stream, tensor = torch.cuda.Stream(), filled(FRAME)
         address = tensor.data_ptr()
         with poller.waiting():
-            handle = handle_of(stalled_torch_stream(poller))
+            handle = handle_of(stalled(stream, poller))
             cupy.cuda.runtime.memsetAsync(cupy.asarray(tensor).data.ptr, 0, 4, handle)
             del tensor
-            assert filled(FRAME).data_ptr() != address
+            assert not stream.query()
+            assert filled(FRAME).data_ptr() != address, handle_of.__name__
 
 
 @case
