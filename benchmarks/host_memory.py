@@ -5,15 +5,14 @@ import collections
 import gc
 import importlib
 import itertools
-import random
 import statistics
 import sys
 import time
-import timeit
 from collections.abc import Callable, Iterator
 
 import apart
 import pinned_sizes
+import pinned_times
 import torch
 import workloads
 from jobs import leave_only
@@ -86,46 +85,26 @@ def pausing(report: Report) -> None:
     report.table("8 GiB in 256 tensors, three times", rows)
 
 
-def pin() -> dict[str, float]:
-    """The seconds of a first buffer, and the microseconds of each kind of warm one."""
-    millpond.install()
-    target = torch.empty(256, dtype=torch.uint8, device="cuda")
-
-    def pinned(size: int) -> torch.Tensor:
-        return torch.empty(size, dtype=torch.uint8, pin_memory=True)
-
-    def warm(sizes: list[int], live: int, use: Callable[[torch.Tensor], object] = id) -> float:
-        buffers: collections.deque[torch.Tensor] = collections.deque(maxlen=live)
-
-        def round_of_sizes() -> None:
-            for size in sizes:
-                buffers.append(buffer := pinned(size))
-                use(buffer)
-
-        return min(timeit.repeat(round_of_sizes, number=1, repeat=100)) / len(sizes) * 1e6
-
-    chooser = random.Random(0)
-    mixed = [int(2 ** chooser.uniform(6, 25)) for _ in range(1000)]
-    return {
-        "First 4 GiB, s": seconds(lambda: pinned(4 * GIB)),
-        "Warm 4 GiB, us": min(timeit.repeat(lambda: pinned(4 * GIB), number=1000, repeat=100))
-        * 1e3,
-        "Warm, 64 B to 32 MiB, us": warm(mixed, 0),
-        "The same, 50 live, us": warm(mixed, 50),
-        "Warm, with a copy, us": warm(
-            [256] * 1000, 0, lambda x: target.copy_(x, non_blocking=True)
-        ),
-    }
-
-
 def pinning(report: Report) -> None:
-    pairs = [(apart.call("off", pin), apart.call("", pin)) for _ in range(3)]
+    """The processes take many short turns, since a host's speed can change twofold in seconds."""
+    figures = collections.defaultdict(list)
+    with apart.start("off") as peer, apart.start("") as pooled:
+
+        def pair(function: Callable[..., float], *arguments: str) -> list[float]:
+            return [process.submit(function, *arguments).result() for process in (peer, pooled)]
+
+        for _ in range(3):
+            figures["First 4 GiB, s"].append(pair(pinned_times.first_seconds))
+            for case in pinned_times.WARM:
+                turns = [pair(pinned_times.warm_microseconds, case) for _ in range(12)]
+                figures[case].append([min(times) for times in zip(*turns, strict=True)])
     rows = []
-    for case in pairs[0][0]:
-        stock, ours = ([run[case] for run in runs] for runs in zip(*pairs, strict=True))
-        least = 4 if case.startswith("First") else 1
-        report.expect(least * statistics.median(ours) <= statistics.median(stock), case)
-        rows.append({"": case, "PyTorch": spread(stock, ".2f"), "millpond": spread(ours, ".2f")})
+    for case, pairs in figures.items():
+        stock, ours = map(list, zip(*pairs, strict=True))
+        ratios = [mine / peers for peers, mine in pairs]
+        report.expect(statistics.median(ratios) <= (0.25 if "First" in case else 1), case)
+        columns = {"PyTorch": stock, "millpond": ours, "Ratio": ratios}
+        rows.append({"": case} | {name: spread(values, ".2f") for name, values in columns.items()})
     report.table("Pinned tensors", rows)
 
 

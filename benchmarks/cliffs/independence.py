@@ -84,7 +84,7 @@ def frames_beside_a_long_kernel() -> Figures:
     torch.cuda.synchronize()
     with torch.cuda.stream(background):
         keep_busy(0.3)
-    return figures(host_ms(frames, 300), _held_by_both())
+    return figures(statistics.median(host_ms(frames, 300) for _ in range(9)), _held_by_both())
 
 
 @case
