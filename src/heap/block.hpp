@@ -49,6 +49,10 @@ class alignas(kCacheLine) Lane {
   /// Whether Heap::find_lane finds it. Only the main heap lists its lanes.
   [[nodiscard]] bool is_listed() const { return is_listed_; }
 
+  /// Its large holes are no more than this now. See Heap::set_aside_idle_pages.
+  void note_idle() {
+    if (holes_) least_idle_ = std::min(least_idle_, (*holes_)[kLarge].bytes());
+  }
   /// When the oldest block that it has freed since the last call was allocated, if there is one.
   std::optional<Submissions::Period> take_oldest_freed() {
     const Submissions::Period period = std::exchange(oldest_freed_, kNoPeriod);
@@ -82,6 +86,7 @@ class alignas(kCacheLine) Lane {
   Heap* heap_ = nullptr;
   Holes lent_;  ///< Freed by blocks that had left their library. Null until there is one.
   int pins_ = 0;
+  Bytes least_idle_ = kUnlimited;
   std::size_t area_ = 0;  ///< Where its largest blocks get new pages. From 1, once it has asked.
   std::vector<Point> witnesses_;
   std::optional<std::size_t> witnessed_blocks_;

@@ -77,12 +77,15 @@ void Heap::give_hole(Extent* hole, HoleSet& holes) {
 
 void Heap::set_aside_idle_pages(Bytes wanted) {
   std::vector<Run> ends;
-  lanes_.for_each_set(kLarge, [&](const HoleSet& holes, const Lane* lane) {
-    holes.for_each(kLargePage, kEveryHole, [&](Extent* hole) {
-      const Bytes size = std::min(hole->size, wanted + kWidePage);  // The end may cut a page.
-      if (lane == nullptr || wanted == 0) return;
+  lanes_.for_each([&](Lane& lane) {
+    Bytes spare = std::exchange(lane.least_idle_, kUnlimited);
+    (*lane.holes_)[kLarge].for_each(kLargePage, kEveryHole, [&](Extent* hole) {
+      // The end may cut a page.
+      const Bytes size = std::min({hole->size, wanted + kWidePage, spare});
+      if (wanted == 0 || size < kLargePage) return;
       ends.push_back({{hole->end() - size, size}, hole});
       wanted = excess(wanted, size);
+      spare -= size;
     });
   });
   for (const Run& end : ends) {
@@ -92,6 +95,11 @@ void Heap::set_aside_idle_pages(Bytes wanted) {
 }
 
 void Heap::return_home_holes(Lane& lane) {
+  if (!lane.stream_) return;
+  bool is_shared = false;
+  lanes_.for_each_on(*lane.stream_,
+                     [&](const Lane& other) { is_shared |= &other != &lane && other.area_ != 0; });
+  if (is_shared) return;  // The other library could not get its part back while streams lag.
   std::vector<Extent*> home;
   shared_[kLarge].for_each(kLargePage, tuning_.holes_searched, [&](Extent* hole) {
     if (lane.area_ != 0 && regions_.at(hole->begin)->zone->area == lane.area_) home.push_back(hole);
@@ -99,11 +107,20 @@ void Heap::return_home_holes(Lane& lane) {
   for (Extent* hole : home) give_hole(hole, (*lane.holes_)[kLarge]);
 }
 
-void Heap::withhold_holes(Lane& lane) {
+void Heap::withhold_holes(Lane& lane, SizeClass size_class, Bytes least) {
   if (!lane.lent_) lane.lent_ = std::make_unique<PerClass<HoleSet>>();
-  for (const SizeClass size_class : kSizeClasses) {
-    storage_.extents_.move((*lane.holes_)[size_class], (*lane.lent_)[size_class], ~Epoch{0});
-  }
+  storage_.extents_.move((*lane.holes_)[size_class], (*lane.lent_)[size_class], ~Epoch{0}, least);
+}
+
+bool Heap::any_beside_holes(const Lane& lane, SizeClass size_class,
+                            const std::function<bool(Address)>& visit) {
+  bool any = false;
+  (*lane.holes_)[size_class].for_each([&](const Extent* hole) {
+    for (const Extent* neighbour : {static_cast<Extent*>(hole->below), hole->above}) {
+      any = any || (neighbour != nullptr && neighbour->set == nullptr && visit(neighbour->begin));
+    }
+  });
+  return any;
 }
 
 void Heap::return_lent_holes(Lane& lane, SizeClass size_class, Epoch safe) {

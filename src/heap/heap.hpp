@@ -169,12 +169,18 @@ class Heap {
   void inherit_holes(Lane& heir, const std::function<bool(Lane&)>& may_inherit) {
     if (kind_ == kTrading && heir.stream_) lanes_.inherit(heir, may_inherit);
   }
-  /// Makes orphans of up to `wanted` bytes of pages at the ends of the lanes' large holes.
+  /// Makes orphans of up to `wanted` bytes of pages at the ends of the lanes' large holes. A lane
+  /// keeps what it has needed since the last call, as far as Lane::note_idle tells.
   void set_aside_idle_pages(Bytes wanted);
-  /// Gives a lane the largest shared holes that lie in its own area.
+  /// Gives a lane the largest shared holes that lie in its area, unless another library has that
+  /// too.
   void return_home_holes(Lane& lane);
-  /// Makes a lane's holes wait for the other streams, as if their blocks had left its library.
-  void withhold_holes(Lane& lane);
+  /// Makes a lane's holes of `least` bytes or more wait for the other streams, as if their blocks
+  /// had left its library.
+  void withhold_holes(Lane& lane, SizeClass size_class, Bytes least);
+  /// Calls `visit` with the addresses of what lies beside each of a lane's holes, until it is true.
+  static bool any_beside_holes(const Lane& lane, SizeClass size_class,
+                               const std::function<bool(Address)>& visit);
   /// Gives a lane its lent holes that were freed up to `safe`.
   void return_lent_holes(Lane& lane, SizeClass size_class, Epoch safe);
   /// The same for the holes of all libraries on its stream.

@@ -97,6 +97,7 @@ Address Pool::try_to_allocate(const Allocation& allocation) {
     if (block != nullptr) has_spilled_ = true;
   }
   if (block == nullptr) return 0;
+  if (slow_path_.is_decaying()) block->lane->note_idle();
   if (!allocation.stream) {
     // No lane's holes are safe on every stream, so its own must never get this memory.
     Heap& heap = block->lane->heap();

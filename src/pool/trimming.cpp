@@ -53,11 +53,22 @@ void SlowPath::trim(const Trim& order) {
 }
 
 /// A stock trim may wait for all streams where ours has nothing to give back, and a program may
-/// count on that for reads that it has not recorded.
+/// count on that for reads that it has not recorded. It does not where the holes share their
+/// segment with a live block, which on PyTorch only blocks under `medium_block` do.
 void SlowPath::withhold_holes_in_use() {
+  const Bytes medium = parts_.tuning.medium_block;
   parts_.heaps.for_each_trading([&](Heap& heap) NOT_ANALYSED {
     heap.lanes().for_each([&](Lane& lane) NOT_ANALYSED {
-      if (parts_.possible_users.can_have_used_holes(lane)) heap.withhold_holes(lane);
+      if (!parts_.possible_users.can_have_used_holes(lane)) return;
+      const auto shares_segment = [&](Address address) NOT_ANALYSED {
+        const Block* block = parts_.heaps.block_at(address);
+        return block != nullptr && block->lane == &lane && block->size < medium;
+      };
+      for (const SizeClass size_class : kSizeClasses) {
+        const bool is_split = Heap::any_beside_holes(lane, size_class, shares_segment);
+        if (!is_split || size_class == kLarge)
+          heap.withhold_holes(lane, size_class, is_split ? medium : 0);
+      }
     });
   });
   if (!parts_.order.streams().has_only_one()) parts_.possible_users.begin_period();

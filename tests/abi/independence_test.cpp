@@ -231,6 +231,23 @@ TEST_F(Independence, GrowthBehindAStalledStreamGoesBack) {
   EXPECT_LE(stats(0).held_bytes, kFrame + 16 * kMiB);
 }
 
+TEST_F(Independence, LibrariesThatTakeTurnsBesideALaggingStreamKeepTheirOwnMemory) {
+  sim::reset();
+  enter(0);
+  const cu::Stream side = new_stream();
+  const std::array libraries{owner, library_named("other")};
+  for (int step = 1; step <= 40; ++step) {
+    for (const millpond_library library : libraries) {
+      owner = library;
+      sim::touch(side, {}, 0);
+      for (void* block : {written(), written(), written(), written()}) check(millpond_free(block));
+    }
+    if (step % 3 == 0) call("cuCtxSynchronize");
+    if (step % 20 == 0) std::this_thread::sleep_for(std::chrono::milliseconds(1100));
+  }
+  EXPECT_LE(stats(0).peak_held_bytes, 8 * kFrame);
+}
+
 TEST_F(Independence, ATrimWithNothingToGiveBackWaitsForNothing) {
   written(kMiB / 2);
   check(millpond_free(written(kMiB / 2)));
@@ -241,17 +258,32 @@ TEST_F(Independence, ATrimWithNothingToGiveBackWaitsForNothing) {
 
 TEST_F(Independence, ATrimThatNeedNotWaitStillProtectsAReadThatNobodyRecorded) {
   const cu::Stream stalled = stalled_stream();
-  written(kMiB / 8);
+  constexpr Bytes kSize = 12 * kMiB;
   const auto is_reused = [&](bool is_read) {
-    void* block = written(kMiB / 8);
-    if (is_read) read_on(block, stalled, kMiB / 8);
+    void* block = written(kSize);
+    written(kSize);
+    if (is_read) read_on(block, stalled, kSize);
     check(millpond_free(block));
     trim(0);
-    return written(kMiB / 8) == block;
+    return written(kSize) == block;
   };
   EXPECT_FALSE(is_reused(true));
   EXPECT_TRUE(is_reused(false));
   EXPECT_EQ(stats(0).host_waits, 0);
+}
+
+TEST_F(Independence, TrimsBesideAFedStreamWaitForNothingWhereStockHasNoSegmentToFree) {
+  const cu::Stream stalled = stalled_stream();
+  for (const Bytes size : {kMiB / 8, 2 * kMiB}) {
+    written(size);
+    for (int request = 0; request < 40; ++request) {
+      void* block = written(size);
+      sim::touch(stalled, {}, 0);
+      check(millpond_free(block));
+      trim(0);
+    }
+  }
+  EXPECT_EQ(stats(0).held_bytes, 18 * kMiB);
 }
 
 TEST_F(Independence, ATrimAfterOneStreamKeepsWhatOthersMayUse) {

@@ -75,7 +75,6 @@ Stream& Machine::enter(cu::Stream handle) {
   Stream& stream = stream_of(handle);
   Context& context = contexts.at(stream.device);
   if (stream.capture && stream.capture->is_ruined) throw cu::Result{cu::kCaptureInvalidated};
-  stream.clock.join(context.awaited);
   Stream* capturer = &stream == &context.legacy ? blocking_capturer(stream.device) : nullptr;
   if (capturer != nullptr) {
     ruin(*capturer->capture, cu::kCaptureImplicit, "the legacy stream was used");
@@ -87,6 +86,7 @@ Stream& Machine::enter(cu::Stream handle) {
 Clock Machine::joined(const Stream& stream, Clock Stream::*clock) {
   const Context& context = contexts.at(stream.device);
   Clock all = stream.*clock;
+  if (clock == &Stream::clock) all.join(context.awaited);
   if (stream.is_blocking) all.join(context.legacy.*clock);
   if (&stream != &context.legacy) return all;
   for (const auto& [handle, other] : streams) {
