@@ -166,6 +166,12 @@ Bytes swap_room(const fs::path& root) {
 Bytes page_size() { return static_cast<Bytes>(sysconf(_SC_PAGESIZE)); }
 
 int current_node() {
+  // In a sandbox, even the processor's number can take longer than the rest of a request.
+  static const bool has_one_node = [] {
+    std::string nodes;
+    return !(std::ifstream("/sys/devices/system/node/possible") >> nodes) || nodes == "0";
+  }();
+  if (has_one_node) return 0;
   // Only the processor's number can be had without a system call. 0 is not yet known.
   static std::array<std::atomic<int>, CPU_SETSIZE> nodes_plus_one;
   const auto current = static_cast<std::size_t>(sched_getcpu());
