@@ -1,5 +1,5 @@
 cmake_minimum_required(VERSION 3.22)
-project(millpond VERSION 0.1.0 LANGUAGES CXX)
+project(millpond VERSION 0.3.0 LANGUAGES CXX)
 
 option(MILLPOND_PYTHON "Build the Python module" OFF)
 option(MILLPOND_TESTS "Build the C++ tests and the simulated driver" OFF)
