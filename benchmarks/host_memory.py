@@ -109,7 +109,12 @@ def pinning(report: Report) -> None:
 
 
 def changing_sizes(report: Report) -> None:
-    stock, ours = (apart.call(settings, pinned_sizes.play_all) for settings in ("off", ""))
+    stock, ours = {}, {}
+    with apart.start("off") as peer, apart.start("") as pooled:
+        for case in pinned_sizes.CASES:
+            stock[case] = peer.submit(pinned_sizes.play, case).result()
+            ours[case] = pooled.submit(pinned_sizes.play, case).result()
+            print(f"{case}: {stock[case]} / {ours[case]}", file=sys.stderr)
     rows = []
     for case, outcome in ours.items():
         live, both = outcome.peak_live, (stock[case], outcome)

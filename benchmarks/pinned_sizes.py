@@ -38,6 +38,9 @@ def resident() -> int:
 
 
 def play(case: str) -> Outcome:
+    millpond.install()
+    torch.empty(1, pin_memory=True)
+    torch._C._host_emptyCache()
     most, sizes = CASES[case]
     buffers: collections.deque[torch.Tensor] = collections.deque()
     before, live, peak_live, peak_resident, seconds = resident(), 0, 0, 0, 0.0
@@ -50,13 +53,3 @@ def play(case: str) -> Outcome:
         live += buffers[-1].nbytes
         peak_live, peak_resident = max(peak_live, live), max(peak_resident, resident() - before)
     return Outcome(peak_live, peak_resident, seconds)
-
-
-def play_all() -> dict[str, Outcome]:
-    millpond.install()
-    torch.ones(1, pin_memory=True).cuda()
-    outcomes = {}
-    for case in CASES:
-        torch._C._host_emptyCache()
-        outcomes[case] = play(case)
-    return outcomes
