@@ -30,18 +30,6 @@ MILLPOND_API int millpond_number_of_stream(int device_type, millpond_stream stre
 MILLPOND_API millpond_status millpond_lend(int device, const void* pointer,
                                            millpond_stream producer, millpond_stream consumer,
                                            int* is_pooled);
-/* If the producer is the legacy stream, the blocking streams are not waited for with it. */
-#define MILLPOND_LEND_PRODUCER_ALONE 1U
-/* The consumer is not ordered after streams that only such calls gave to the same recipient. A
- * library orders its own streams, as it does for its own arrays. */
-#define MILLPOND_LEND_BESIDE_SIBLINGS 2U
-/* Other libraries than the recipient may take the memory too. */
-#define MILLPOND_LEND_TO_OTHERS_TOO 4U
-/* The same, from one library to another. Either may be 0, for unknown. Where they show that the
- * block's own library is not the recipient, the streams that only it knows are not waited for. */
-MILLPOND_API millpond_status millpond_lend_between(
-    int device, const void* pointer, millpond_stream producer, millpond_stream consumer,
-    millpond_library sender, millpond_library recipient, unsigned flags, int* is_pooled);
 /* The GPU that has this memory. Asks the driver only if it is not the pool's. */
 MILLPOND_API millpond_status millpond_device_of(const void* pointer, int* device);
 
@@ -60,11 +48,8 @@ MILLPOND_API millpond_status millpond_array_empty(int device, millpond_dl_dtype 
 MILLPOND_API millpond_status millpond_array_wrap(const millpond_dl_tensor* tensor, uint64_t flags,
                                                  void (*release)(void* argument), void* argument,
                                                  millpond_stream stream, millpond_array** array);
-/* Takes over a DLManagedTensorVersioned or a DLManagedTensor, on success only. */
-MILLPOND_API millpond_status millpond_array_from_dlpack(void* managed, int is_versioned,
-                                                        millpond_stream stream,
-                                                        millpond_array** array);
-/* Makes one, ready on `consumer`. `flags` are added to the array's own. */
+/* Makes a DLManagedTensorVersioned or a DLManagedTensor, ready on `consumer`. `flags` are added to
+ * the array's own. */
 MILLPOND_API millpond_status millpond_array_to_dlpack(millpond_array* array, int is_versioned,
                                                       uint64_t flags, millpond_stream consumer,
                                                       void** managed);

@@ -22,12 +22,6 @@ extern "C" {
 MILLPOND_API const char* millpond_version(void);
 /* Why this thread's last failing call failed. Valid until its next one. */
 MILLPOND_API const char* millpond_last_error(void);
-/* Reads "512MiB", "1.5GB" or a number of bytes. */
-MILLPOND_API millpond_status millpond_parse_size(const char* text, uint64_t* bytes);
-/* Checks the MILLPOND variable, and says whether adapters should install themselves. */
-MILLPOND_API millpond_status millpond_is_enabled(int* enabled);
-/* Whether the settings let an adapter put XLA on the pool. */
-MILLPOND_API millpond_status millpond_redirects_xla(int* redirects);
 
 /* A library is a name under which blocks are counted. Two libraries on one stream do not trust
  * each other's frees. Library 0 is "millpond". */
@@ -62,8 +56,6 @@ typedef struct millpond_device_info {
   int driver_version; /* 1000 x major + 10 x minor; 0 if the device is no GPU. */
 } millpond_device_info;
 
-/* Whether millpond has started the CUDA driver: in this process, or before it was forked. */
-MILLPOND_API int millpond_driver_was_started(void);
 /* The installed driver's version, as in millpond_device_info, or 0 if there is none. This loads the
  * driver, but does not start it. millpond needs 12000 or more. */
 MILLPOND_API millpond_status millpond_cuda_driver_version(int* version);
@@ -78,8 +70,6 @@ MILLPOND_API millpond_status millpond_enter_device(int device);
 /* Lets GPU `peer` use the memory of `device`. Peer access between contexts does not. GPUs on which
  * the process allocates get this for each other without a call, where they can have it. */
 MILLPOND_API millpond_status millpond_allow_peer(int device, int peer);
-/* Forgets the dry pool and its blocks. No other thread may be in a millpond call. */
-MILLPOND_API void millpond_reset_dry(void);
 
 /* ---- Streams */
 
@@ -176,15 +166,6 @@ MILLPOND_API millpond_status millpond_find_block(const void* pointer, millpond_b
 MILLPOND_API millpond_status millpond_set_limit(int device, uint64_t bytes);
 /* The same for every pool, present and future, the dry one aside. Starts no driver. */
 MILLPOND_API millpond_status millpond_set_every_limit(uint64_t bytes);
-/* The same, from a size such as "20GiB" or a percentage of each device's capacity such as "80%". */
-MILLPOND_API millpond_status millpond_set_every_limit_text(const char* text);
-/* What such a text comes to on a device of `capacity` bytes. */
-MILLPOND_API millpond_status millpond_parse_limit(const char* text, uint64_t capacity,
-                                                  uint64_t* bytes);
-/* A further limit on the whole pool, in the name of a library. The lowest holds. To cap only that
- * library, use the next function. */
-MILLPOND_API millpond_status millpond_set_limit_as(int device, millpond_library library,
-                                                   uint64_t bytes);
 /* The most that the pool may hold on one library's account: its live, parked and idle memory, and
  * its private pools. Only the unused parts of pages that its live blocks touch can exceed that.
  * Other libraries are not affected. */

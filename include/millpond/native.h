@@ -20,14 +20,6 @@ MILLPOND_API millpond_status millpond_install_tap(void);
 MILLPOND_API millpond_status millpond_adopt_library(const char* file_name,
                                                     millpond_library library);
 
-/* Says that only `library` knows the handles of the streams that the loaded file of this name makes
- * from now on. Arrays that it hands to others then do not wait for its work on those. */
-MILLPOND_API millpond_status millpond_claim_streams(const char* file_name,
-                                                    millpond_library library);
-/* Takes that back for one stream, before its handle is given to `library`, if that is another one.
- * 0 stands for anyone. */
-MILLPOND_API void millpond_expose_stream(millpond_stream stream, millpond_library library);
-
 typedef enum millpond_tap_state {
   MILLPOND_TAP_OFF = 0,
   MILLPOND_TAP_WAITING = 1, /* In place, until the driver starts. */

@@ -52,9 +52,6 @@ MILLPOND_API millpond_status millpond_read_paused(const void* pointer, size_t si
 
 /* Changes the setting spill= for one GPU: the most host memory that its pool may use. */
 MILLPOND_API millpond_status millpond_set_spill_limit(int device, uint64_t bytes);
-/* With 0, this thread's requests fail rather than spill, as a trial of sizes needs. Returns the
- * last value. */
-MILLPOND_API int millpond_set_may_spill(int may_spill);
 
 #ifdef __cplusplus
 }

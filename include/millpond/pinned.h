@@ -13,9 +13,6 @@ extern "C" {
  * the pinned pool, which has these buffers and the copies of paused pages. */
 #define MILLPOND_PINNED (-3)
 
-/* Whether the settings ask the adapters to put their libraries' pinned memory on the pool. */
-MILLPOND_API millpond_status millpond_pools_pinned(int* pools);
-
 /* Aligned to 512 bytes, and to a page if it is that large; NULL for 0 bytes. It waits for a GPU
  * only at a limit. New memory is registered in `gpu`'s primary context, and is pinned until that is
  * reset. MILLPOND_UNSUPPORTED says that registered memory cannot stand in for cuMemHostAlloc's

@@ -7,7 +7,7 @@ import importlib
 from pathlib import Path
 from types import ModuleType
 
-from . import _moved, _native
+from . import _native
 from .arrays.array import Array, empty
 from .arrays.exchange import asarray, convert
 from .arrays.record_stream import record_stream
@@ -74,4 +74,4 @@ def load_ipython_extension(_shell: object) -> None:
 def __getattr__(name: str) -> ModuleType:
     if name in ("torch", "cuda_core", "rmm", "dask", "ray", "memory_saver"):
         return importlib.import_module(f"millpond.{name}")
-    return _moved.submodule(__name__, name)
+    raise AttributeError(f"module {__name__!r} has no attribute {name!r}")

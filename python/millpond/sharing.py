@@ -27,7 +27,7 @@ class Handle:
         try:
             device = _native.handle_device(self._data)
         except DeviceError:
-            # This fails too, and lets the sender count it as an open.
+            # The open fails too, but tells the sender, which then stops holding the array.
             return Array(_native.open_handle(self._data, _native.LEGACY))
         user = stream_on(device, stream)
         return Array(_native.open_handle(self._data, user.handle), user)

@@ -4,7 +4,7 @@
 
 #include <cstdint>
 
-#include "millpond/exchange.h"
+#include "millpond/internal.h"
 #include "millpond/millpond.hpp"
 
 /// The Python module, over the C ABI alone. python/millpond/_native.pyi states its contracts.

@@ -66,13 +66,6 @@ void start_recording(const nb::bytes& path, bool stacks, bool if_used) {
   check(millpond_start_recording(path.c_str(), flags));
 }
 
-nb::object find_block(Handle address) {
-  millpond_block block{.struct_size = sizeof(block)};
-  if (millpond_find_block(pointer_at(address), &block) != MILLPOND_OK) return nb::none();
-  return nb::make_tuple(block.device, number_of(block.base), block.requested,
-                        millpond_library_name(block.library));
-}
-
 /// No other thread may run while the list of all objects exists: its references would break a
 /// tuple that the thread is still building.
 nb::list instances_of(const nb::type_object& type) {
@@ -98,7 +91,6 @@ void bind_inspecting(nb::module_& module) {
     if (status != MILLPOND_UNKNOWN_POINTER) check(status);  // Another thread may have freed it.
   });
   module.def("site_hook", [] { return address_of(python_stack); });
-  module.def("find_block", find_block);
   module.def("instances_of", instances_of);
   // A context that was lost has been reported already, by whoever lost it.
   nb::module_::import_("atexit").attr("register")(nb::cpp_function([] {

@@ -30,11 +30,16 @@ nb::list list_processes() {
   return rows;
 }
 
-std::uint64_t trim_process(int pid) {
-  std::uint64_t bytes = 0;
-  check(millpond_trim_process(pid, &bytes));
-  return bytes;
+nb::dict compute_processes(unsigned gpu) {
+  const auto add = [](int pid, std::uint64_t bytes, void* sizes) {
+    (*static_cast<nb::dict*>(sizes))[nb::int_(pid)] = bytes;
+  };
+  nb::dict sizes;
+  check(millpond_nvml_visit_processes(gpu, add, &sizes));
+  return sizes;
 }
+
+std::uint64_t trim_process(int pid) { return result_of<uint64_t>(millpond_trim_process, pid); }
 
 }  // namespace
 
@@ -44,6 +49,10 @@ void bind_neighbours(nb::module_& module) {
   module.def("set_patience", [](double seconds) { check(millpond_set_patience(seconds)); });
   module.def("list_processes", list_processes, nb::call_guard<Interruptible>());
   module.def("trim_process", trim_process, nb::call_guard<Interruptible>());
+  module.def("nvml_gpu_count", [] { return result_of<unsigned>(millpond_nvml_gpu_count); });
+  module.def("nvml_used",
+             [](unsigned gpu) { return result_of<uint64_t>(millpond_nvml_used, gpu); });
+  module.def("nvml_processes", compute_processes);
 }
 
 }  // namespace millpond::python

@@ -20,7 +20,6 @@ std::optional<Handle> allocate_pinned(int gpu, std::size_t size) {
 
 void bind_pinned(nb::module_& module) {
   module.attr("PINNED") = MILLPOND_PINNED;
-  module.def("pools_pinned", [] { return result_of<int>(millpond_pools_pinned) != 0; });
   module.def("allocate_pinned", allocate_pinned);
   module.def("free_pinned", [](Handle buffer) { check(millpond_pinned_free(pointer_at(buffer))); });
 }

@@ -1,5 +1,4 @@
 #include <array>
-#include <optional>
 
 #include "interpreter.hpp"
 #include "millpond/pause.h"
@@ -7,6 +6,8 @@
 
 namespace millpond::python {
 namespace {
+
+millpond_switches switches() { return result_of<millpond_switches>(millpond_get_switches); }
 
 nb::dict stats_of(int device) {
   const millpond_stats pool = stats(device);
@@ -57,10 +58,14 @@ std::intptr_t allocate_bytes(int device, std::size_t size, Handle stream,
   return number_of(block);
 }
 
-std::optional<millpond_block> block_at(std::intptr_t address) {
-  millpond_block block{.struct_size = sizeof(block)};
-  if (millpond_find_block(pointer_at(address), &block) != MILLPOND_OK) return {};
-  return block;
+/// What `describe` says of the live block around an address, or None.
+template <class Describe>
+auto about_block(Describe describe) {
+  return [describe](std::intptr_t address) -> nb::object {
+    millpond_block block{.struct_size = sizeof(block)};
+    if (millpond_find_block(pointer_at(address), &block) != MILLPOND_OK) return nb::none();
+    return nb::cast(describe(block));
+  };
 }
 
 }  // namespace
@@ -70,8 +75,9 @@ void bind_pool(nb::module_& module) {
   module.attr("DRY") = MILLPOND_DRY;
   module.attr("NO_LIMIT") = MILLPOND_NO_LIMIT;
   module.def("version", millpond_version);
-  module.def("is_enabled", [] { return result_of<int>(millpond_is_enabled) != 0; });
-  module.def("redirects_xla", [] { return result_of<int>(millpond_redirects_xla) != 0; });
+  module.def("is_enabled", [] { return switches().is_enabled != 0; });
+  module.def("redirects_xla", [] { return switches().redirects_xla != 0; });
+  module.def("pools_pinned", [] { return switches().pools_pinned != 0; });
   module.def("parse_size",
              [](const char* text) { return result_of<uint64_t>(millpond_parse_size, text); });
 
@@ -101,23 +107,19 @@ void bind_pool(nb::module_& module) {
   });
   module.def("available",
              [](int device) { return result_of<uint64_t>(millpond_available, device); });
-  module.def("pool_of", [](std::intptr_t address) {
-    const std::optional<millpond_block> block = block_at(address);
-    return block ? nb::cast(block->device) : nb::none();
-  });
-  module.def("size_of", [](std::intptr_t address) {
-    const std::optional<millpond_block> block = block_at(address);
-    return block ? nb::cast(block->requested) : nb::none();
-  });
-  module.def("stream_of", [](std::intptr_t address) {
-    const std::optional<millpond_block> block = block_at(address);
-    return block ? nb::cast(number_of(block->stream)) : nb::none();
-  });
+  module.def("pool_of", about_block([](const auto& block) { return block.device; }));
+  module.def("size_of", about_block([](const auto& block) { return block.requested; }));
+  module.def("stream_of", about_block([](const auto& block) { return number_of(block.stream); }));
+  module.def("find_block", about_block([](const auto& block) {
+               return nb::make_tuple(block.device, number_of(block.base), block.requested,
+                                     millpond_library_name(block.library));
+             }));
   module.def("free_on", [](std::intptr_t address, Handle stream) {
     check(millpond_free_on(pointer_at(address), pointer_at(stream)));
   });
   module.def("free_exported", [](int device, std::intptr_t address, Handle stream) {
-    int is_pooled = 0;  // This fails only in a forked child, where the free still has to work.
+    // The hand-over fails only in a forked child, where the free still has to work.
+    int is_pooled = 0;
     millpond_lend(device, pointer_at(address), MILLPOND_STREAM_NONE, MILLPOND_STREAM_NONE,
                   &is_pooled);
     check(millpond_free_on(pointer_at(address), pointer_at(stream)));
@@ -158,9 +160,6 @@ void bind_pool(nb::module_& module) {
   module.def("set_limit", set_limit);
   module.def("set_library_limit", [](int device, const char* library, uint64_t bytes) {
     check(millpond_set_library_limit(device, library_named(library), bytes));
-  });
-  module.def("get_library_limit", [](int device, const char* library) {
-    return result_of<uint64_t>(millpond_get_library_limit, device, library_named(library));
   });
   module.def("set_every_limit", [](uint64_t bytes) { check(millpond_set_every_limit(bytes)); });
   module.def("set_every_limit_text",

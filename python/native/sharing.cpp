@@ -42,9 +42,8 @@ RawArray open_send(const nb::bytes& handle, std::uint64_t size, std::uint64_t of
 
 void bind_exports(nb::module_& module) {
   module.def("create_export", [](int device, Handle address, std::uint64_t size, int torch_minor) {
-    millpond_export* memory = nullptr;
-    check(millpond_export_create(device, pointer_at(address), size, torch_minor, &memory));
-    return number_of(memory);
+    return number_of(result_of<millpond_export*>(millpond_export_create, device,
+                                                 pointer_at(address), size, torch_minor));
   });
   module.def("drop_export",
              [](Handle memory) { millpond_export_drop(export_at(memory), nullptr, nullptr); });
@@ -75,9 +74,7 @@ void bind_sharing(nb::module_& module) {
     return nb::bytes(handle.data(), handle.size());
   });
   module.def("handle_device", [](const nb::bytes& handle) {
-    int device = 0;
-    check(millpond_handle_device(handle.c_str(), handle.size(), &device));
-    return device;
+    return result_of<int>(millpond_handle_device, handle.c_str(), handle.size());
   });
   module.def("open_handle", [](const nb::bytes& handle, Handle stream) {
     const Interruptible interruptible;

@@ -8,7 +8,6 @@
 #include <utility>
 
 #include "interpreter.hpp"
-#include "millpond/share.h"
 
 namespace millpond::python {
 namespace {

@@ -118,7 +118,7 @@ class Allocator final : public cca::CUDAAllocator {
     if (pool != kNoPool) {
       for (const DeviceIndex device : gpus_in_use()) millpond_private_collect(device);
     } else if (const auto search = CudnnSearch::end()) {
-      // Its workspace goes. The rest is every library's working set, and would be mapped again.
+      // Only the search's workspace goes. The rest is in steady use, and would be mapped again.
       return require(millpond_trim_to(search->device, search->held_before));
     } else if (asks_for_expandable_segments()) {
       for (const DeviceIndex device : gpus_in_use()) {

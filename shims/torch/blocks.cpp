@@ -131,7 +131,7 @@ void Blocks::tell_profiler(const millpond_block& block, bool is_freed) {
 
 void Blocks::fail_for_memory(DeviceIndex device, size_t size, cudaStream_t stream,
                              const std::string& reason) {
-  CudnnSearch::end();  // It may throw this error on, and never empty the cache.
+  CudnnSearch::end();  // A search that passes this error on never calls emptyCache.
   statistics.count_failure(device);
   std::unique_lock guard(mutex_);
   const auto observers = observers_;

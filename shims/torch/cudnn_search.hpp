@@ -1,10 +1,10 @@
 #pragma once
 
 #include "core.hpp"
-#include "millpond/pause.h"
+#include "millpond/internal.h"
 
 namespace at::native {
-// Its own header would double the time that the shim takes to build.
+// Declared here, since PyTorch's header would double the time that the shim takes to build.
 C10_IMPORT bool _cudnn_get_conv_benchmark_empty_cache();  // NOLINT(bugprone-reserved-identifier)
 }  // namespace at::native
 
@@ -17,7 +17,7 @@ struct CudnnSearch {
   int might_spill;  ///< A search must not choose a workspace that fits only on the host.
 
   static void begin(DeviceIndex device) {
-    // That emptyCache can be turned off, and then the next one is the program's own.
+    // If the search's own emptyCache is turned off, the next call of it is the program's.
     if (running() || !at::native::_cudnn_get_conv_benchmark_empty_cache()) return;
     running() = {device, stats(device).held_bytes, millpond_set_may_spill(0)};
   }

@@ -191,7 +191,7 @@ void Pools::end_failed_captures() {
   const std::lock_guard guard(mutex_);
   for (size_t index = routes_.size(); index-- > 0;) {
     const Route& route = routes_[index];
-    // Its own thread never comes here between our hooks and the capture's real begin or end.
+    // Only the capturing thread can tell: another may look between our hook and the real begin.
     if (route.captured && route.thread == std::this_thread::get_id() &&
         !is_capturing(*route.captured)) {
       const auto [device, name] = route.key;

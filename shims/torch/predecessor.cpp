@@ -28,7 +28,7 @@ auto unless_refused(const Call& call) -> std::optional<decltype(call())> {
 }  // namespace
 
 void Predecessor::adopt(cca::CUDAAllocator& stock, Pools& pools) {
-  stock.enable(true);  // Or it would take every block for one of cudaMalloc's.
+  stock.enable(true);  // While disabled, it frees each block with cudaFree.
   stop_history(stock);
   instance_ = new Predecessor(stock, pools);
   millpond_add_release_hook(make_room, get());

@@ -3,7 +3,7 @@
 #include <c10/core/StorageImpl.h>
 #include <dlfcn.h>
 
-#include "millpond/share.h"
+#include "millpond/internal.h"
 
 namespace millpond::shim {
 namespace {

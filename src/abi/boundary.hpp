@@ -3,6 +3,7 @@
 #include <algorithm>
 #include <cstring>
 
+#include "millpond/internal.h"
 #include "pool/process.hpp"
 
 /// What every entry point needs to turn C arguments into the core's, and errors into statuses.

@@ -92,16 +92,6 @@ millpond_status millpond_array_wrap(const millpond_dl_tensor* tensor, uint64_t f
   });
 }
 
-millpond_status millpond_array_from_dlpack(void* managed, int is_versioned, millpond_stream stream,
-                                           millpond_array** array) {
-  return make_array(array, [&] {
-    required(static_cast<char*>(managed), "managed");
-    return is_versioned != 0
-               ? import_dlpack(static_cast<millpond_dl_versioned*>(managed), handle_of(stream))
-               : import_dlpack(static_cast<millpond_dl_managed*>(managed), handle_of(stream));
-  });
-}
-
 millpond_status millpond_array_to_dlpack(millpond_array* array, int is_versioned, uint64_t flags,
                                          millpond_stream consumer, void** managed) {
   return guarded([&] {

@@ -1,5 +1,5 @@
 #include "abi/arrays.hpp"
-#include "millpond/share.h"
+#include "millpond/internal.h"
 #include "share/peer.hpp"
 #include "share/sender.hpp"
 

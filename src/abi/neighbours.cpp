@@ -86,5 +86,22 @@ millpond_status millpond_trim_process(int pid, uint64_t* bytes) {
   });
 }
 
+millpond_status millpond_nvml_gpu_count(unsigned* count) {
+  return guarded([&] { required(count, "count") = nvml::gpu_count(); });
+}
+
+millpond_status millpond_nvml_used(unsigned gpu, uint64_t* bytes) {
+  return guarded([&] { required(bytes, "bytes") = nvml::used_on(gpu); });
+}
+
+millpond_status millpond_nvml_visit_processes(unsigned gpu, void (*visit)(int, uint64_t, void*),
+                                              void* argument) {
+  return guarded([&] {
+    for (const nvml::Use& use : nvml::compute_processes_on(gpu)) {
+      if (use.bytes) required(visit, "visit")(use.id, *use.bytes, argument);
+    }
+  });
+}
+
 }  // extern "C"
 }  // namespace millpond::abi

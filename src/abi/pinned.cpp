@@ -15,10 +15,6 @@ Pool& pool_of_gpu(int gpu) {
 
 extern "C" {
 
-millpond_status millpond_pools_pinned(int* pools) {
-  return guarded([&] { required(pools, "pools") = Process::get().settings().pools_pinned; });
-}
-
 millpond_status millpond_pinned_allocate(int gpu, size_t size, void** pointer) {
   return millpond_pinned_allocate_as(gpu, size, 0, pointer);
 }

@@ -5,7 +5,7 @@
 namespace millpond::abi {
 namespace {
 
-/// Not a std::string: frees come from thread-local destructors, after ours would have run.
+/// Not a std::string: other thread-local destructors may free blocks after a string's had run.
 thread_local std::array<char, MILLPOND_REPORT_CAPACITY> last_error{};
 
 millpond_status report(millpond_status status, const char* message) {
@@ -36,13 +36,11 @@ millpond_status millpond_parse_size(const char* text, uint64_t* bytes) {
   return guarded([&] { required(bytes, "bytes") = parse_size(&required(text, "text")); });
 }
 
-millpond_status millpond_is_enabled(int* enabled) {
-  return guarded([&] { required(enabled, "enabled") = Process::get().settings().enabled; });
-}
-
-millpond_status millpond_redirects_xla(int* redirects) {
-  return guarded(
-      [&] { required(redirects, "redirects") = Process::get().settings().redirects_xla; });
+millpond_status millpond_get_switches(millpond_switches* switches) {
+  return guarded([&] {
+    const Settings set = Process::get().settings();
+    required(switches, "switches") = {set.enabled, set.redirects_xla, set.pools_pinned};
+  });
 }
 
 millpond_status millpond_library_named(const char* name, millpond_library* library) {

@@ -19,7 +19,8 @@ millpond_status with_ledger(int device, const Use& use) {
 extern "C" {
 
 millpond_status millpond_set_limit(int device, uint64_t bytes) {
-  if (device != MILLPOND_PINNED) return millpond_set_limit_as(device, 0, bytes);
+  if (device != MILLPOND_PINNED)
+    return guarded([&] { pool_of(device).set_limit(limit_of(bytes)); });
   PinnedPool::get().set_limit(bytes);
   return millpond_trim_to(device, bytes);
 }
@@ -35,10 +36,6 @@ millpond_status millpond_parse_limit(const char* text, uint64_t capacity, uint64
 
 millpond_status millpond_set_every_limit_text(const char* text) {
   return guarded([&] { Process::get().set_every_limit(Limit::parse(&required(text, "text"))); });
-}
-
-millpond_status millpond_set_limit_as(int device, millpond_library library, uint64_t bytes) {
-  return guarded([&] { pool_of(device).set_limit(checked(library), limit_of(bytes)); });
 }
 
 millpond_status millpond_set_library_limit(int device, millpond_library library, uint64_t bytes) {

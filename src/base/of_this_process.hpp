@@ -7,7 +7,7 @@
 namespace millpond::core {
 
 /// This process's own T, never destroyed. A forked child gets a new one, since its copy of the
-/// parent's has no threads. T's constructor must do nothing that shows.
+/// parent's has no threads. T's constructor must have no side effects: threads may race to run it.
 template <class T>
 T& of_this_process() {
   struct Instance {

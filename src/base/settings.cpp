@@ -30,14 +30,14 @@ void apply(Settings& settings, std::string_view item) {
   const bool bare = equals == std::string_view::npos;
   const std::string name = lowercase(strip(item.substr(0, equals)));
   const std::string_view value = bare ? "" : strip(item.substr(equals + 1));
-  if (bare && (name == "off" || name == "0")) {
+  if (bare && name == "off") {
     settings.enabled = false;
-  } else if (bare && (name == "on" || name == "1")) {
+  } else if (bare && name == "on") {
     settings.enabled = true;
   } else if (bare && name == "check") {
     settings.checks = true;
   } else if (name == "limit") {
-    settings.limit = lowercase(value) == "none" ? std::nullopt : std::optional(Limit::parse(value));
+    settings.limit = Limit::parse(value);
   } else if (name == "backing") {
     settings.segments = is_second(name, value, "vmm", "malloc");
     settings.is_backing_chosen = true;

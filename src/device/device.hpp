@@ -149,7 +149,7 @@ class Device : public StreamBackend {
   virtual void unmap(Range mappings) noexcept WITHOUT_LOCK = 0;
   /// Lets the GPU with this ordinal use all present and future mappings.
   virtual void allow_access_from(int peer) WITHOUT_LOCK = 0;
-  /// The same if the hardware can. Else nothing.
+  /// Allows the peer access if the hardware can, and never fails.
   virtual void offer_access_to(int /*peer*/) noexcept WITHOUT_LOCK {}
 
   /// Memory with addresses of its own. Empty when the device is full.

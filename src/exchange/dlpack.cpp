@@ -4,15 +4,6 @@ namespace millpond::core {
 namespace {
 
 template <class Managed>
-Array::Ref take_over(Managed* managed, std::uint64_t flags, StreamHandle stream) {
-  const auto release = [](void* argument) {
-    auto* self = static_cast<Managed*>(argument);
-    if (self->deleter != nullptr) self->deleter(self);
-  };
-  return Array::wrap({managed->tensor, flags}, {release, managed}, stream);
-}
-
-template <class Managed>
 Managed* give_out(Array& array, std::optional<StreamHandle> consumer) {
   array.lend(consumer);
   auto* managed = new Managed{};
@@ -27,18 +18,6 @@ Managed* give_out(Array& array, std::optional<StreamHandle> consumer) {
 }
 
 }  // namespace
-
-Array::Ref import_dlpack(millpond_dl_managed* managed, StreamHandle stream) {
-  return take_over(managed, 0, stream);
-}
-
-Array::Ref import_dlpack(millpond_dl_versioned* managed, StreamHandle stream) {
-  if (managed->major != MILLPOND_DL_MAJOR) {
-    fail(MILLPOND_UNREPRESENTABLE, "DLPack version ", managed->major, ".", managed->minor,
-         " cannot be read: millpond knows version 1");
-  }
-  return take_over(managed, managed->flags, stream);
-}
 
 millpond_dl_managed* export_unversioned(Array& array, std::optional<StreamHandle> consumer) {
   if (const std::uint64_t flags = array.layout().flags(); flags != 0) {

@@ -4,10 +4,6 @@
 
 namespace millpond::core {
 
-/// Takes over a managed tensor, on success only.
-Array::Ref import_dlpack(millpond_dl_managed* managed, StreamHandle stream);
-Array::Ref import_dlpack(millpond_dl_versioned* managed, StreamHandle stream);
-
 /// A managed tensor that holds a reference to `array`, ready on `consumer`.
 millpond_dl_managed* export_unversioned(Array& array, std::optional<StreamHandle> consumer);
 millpond_dl_versioned* export_versioned(Array& array, std::uint64_t flags,

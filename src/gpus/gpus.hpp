@@ -23,7 +23,7 @@ class Gpus {
   enum class Sight : std::uint8_t {
     kNamed,    ///< Those that its calls name. It has not asked for the tap.
     kTapped,   ///< All that are made, and all captures.
-    kPartial,  ///< It has asked for the tap, and that is off or has failed.
+    kPartial,  ///< Any may be unknown: the tap is off or has failed, or fence=context says so.
   };
 
   /// The process's, which is never destroyed.

@@ -52,7 +52,7 @@ class Checker {
   [[nodiscard]] Scope due(Bytes live, bool host_may_wait) const;
   [[nodiscard]] Bytes bytes() const { return bytes_; }
 
-  // One thread at a time inspects, by these three.
+  // An inspection is begin_inspection, look_at and end_inspection, on one thread at a time.
 
   /// The blocks in quarantine whose work is complete.
   std::vector<Block*> begin_inspection();

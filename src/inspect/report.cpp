@@ -46,7 +46,7 @@ std::string users_frame(const std::string& site) {
   return brief(frame.substr(0, place), kLongestName) + brief(frame.substr(place), kLongestSite);
 }
 
-/// Sorts them, and sums up those past `most` in the last.
+/// Sorts the holders by size, and sums up those past `most` in one last entry.
 void keep_largest(Holders& holders, std::size_t most, const char* kind) {
   std::ranges::stable_sort(holders, std::greater{}, &Holder::bytes);
   if (holders.size() <= most) return;

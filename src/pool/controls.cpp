@@ -90,15 +90,12 @@ void Pool::release_closed_pools() {
   slow_path_.release_closed();
 }
 
-void Pool::set_limit(Library setter, std::optional<Bytes> limit) {
-  Bytes lowest = kUnlimited;
+void Pool::set_limit(std::optional<Bytes> limit) {
   {
     const Locked locked(lock_);
-    pool_limits_[setter] = limit.value_or(kUnlimited);
-    for (const auto& [library, bytes] : pool_limits_) lowest = std::min(lowest, bytes);
-    slow_path_.set_limit(lowest);
+    slow_path_.set_limit(limit.value_or(kUnlimited));
   }
-  trim(lowest);
+  trim(limit.value_or(kUnlimited));
 }
 
 void Pool::set_library_limit(Library library, Bytes limit) {

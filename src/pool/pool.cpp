@@ -33,7 +33,7 @@ Pool::Pool(std::unique_ptr<Device> device, const Settings& settings, Surrounding
                  settings.waits),
       handover_(lock_, *device_, order_, heaps_, parking_, possible_users_) {
   slow_path_.set_spill_limit(settings.spill);
-  if (settings.context_fences) order_.streams().count_unregistered_user(true);
+  if (settings.context_fences) surroundings_.gpus->set_sight(Gpus::Sight::kPartial);
   surroundings_.ask_for_memory = [this, ask_libraries = surroundings_.ask_for_memory] {
     handover_.retry_peer_uses();
     ask_libraries();

@@ -78,8 +78,8 @@ class Pool {
   void close_private(HeapId pool) WITHOUT_LOCK;
   void release_closed_pools() WITHOUT_LOCK;
 
-  /// Caps the whole pool, in a library's name. The lowest of these holds.
-  void set_limit(Library setter, std::optional<Bytes> limit) WITHOUT_LOCK;
+  /// Caps the whole pool, and trims it to that.
+  void set_limit(std::optional<Bytes> limit) WITHOUT_LOCK;
   /// Caps what the pool holds on that library's account.
   void set_library_limit(Library library, Bytes limit) WITHOUT_LOCK;
   Bytes library_limit(Library library) WITHOUT_LOCK;
@@ -209,7 +209,6 @@ class Pool {
   PossibleUsers possible_users_ GUARDED;
   SlowPath slow_path_ GUARDED;
   Handover handover_;
-  std::map<Library, Bytes> pool_limits_ GUARDED;
 };
 
 // ---- The fast path: within one lane, under the lock of its shard alone. It makes the choices

@@ -15,7 +15,7 @@ namespace {
 
 void apply_limit(Pool& pool, std::optional<Limit> limit) {
   const Bytes capacity = pool.device().traits().capacity;
-  pool.set_limit(0, limit ? std::optional(limit->of(capacity)) : std::nullopt);
+  pool.set_limit(limit ? std::optional(limit->of(capacity)) : std::nullopt);
 }
 
 }  // namespace
@@ -143,7 +143,7 @@ std::unique_ptr<Pool> Process::new_pool(int device) {
 void Process::replace_pool(int device) {
   Pool& old = pool(device);
   std::unique_ptr<Pool> made = new_pool(device);
-  made->set_limit(0, old.stats().limit);
+  made->set_limit(old.stats().limit);
   for (Library library = 0; library < library_count_; ++library) {
     made->set_library_limit(library, old.library_limit(library));
   }

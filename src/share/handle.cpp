@@ -4,9 +4,9 @@
 
 #include <bit>
 #include <cstring>
-#include <iomanip>
 
 #include "base/descriptor.hpp"
+#include "device/cuda/nvml.hpp"
 #include "millpond/share.h"
 #include "pool/process.hpp"
 
@@ -16,7 +16,7 @@ namespace {
 static_assert(sizeof(Handle) == MILLPOND_HANDLE_SIZE);
 using HandleBytes = std::array<std::uint8_t, sizeof(Handle)>;
 
-/// FNV-1a. It tells damage from a dead sender; the token is what keeps others out.
+/// FNV-1a. Without it a damaged handle would look like a dead sender's. It keeps nobody out.
 std::uint64_t checksum_of(const Handle& handle) {
   const auto bytes = std::bit_cast<HandleBytes>(handle);
   std::uint64_t hash = 0xcbf29ce484222325;
@@ -24,17 +24,6 @@ std::uint64_t checksum_of(const Handle& handle) {
     hash = (hash ^ byte) * 0x100000001b3;
   }
   return hash;
-}
-
-/// As nvidia-smi shows it.
-std::string format_uuid(const Uuid& uuid) {
-  std::ostringstream text;
-  text << "GPU" << std::hex << std::setfill('0');
-  for (std::size_t index = 0; index < uuid.size(); ++index) {
-    const bool starts_group = index == 0 || (index >= 4 && index <= 10 && index % 2 == 0);
-    text << (starts_group ? "-" : "") << std::setw(2) << +uuid[index];
-  }
-  return text.str();
 }
 
 }  // namespace
@@ -88,7 +77,7 @@ int Handle::device() const {
     if (error.status() != MILLPOND_NO_DEVICE) throw;
     reason = error.what();
   }
-  fail(MILLPOND_NO_DEVICE, "the array is on ", format_uuid(uuid),
+  fail(MILLPOND_NO_DEVICE, "the array is on GPU-", nvml::text_of(uuid),
        ", which this process cannot see: ", reason);
 }
 

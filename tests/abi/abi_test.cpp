@@ -4,6 +4,7 @@
 #include <thread>
 
 #include "millpond/exchange.h"
+#include "millpond/pause.h"
 #include "millpond/share.h"
 #include "simulated.hpp"
 
@@ -99,6 +100,16 @@ TEST_F(Abi, APeerReachesPresentAndFuturePagesOnceAllowed) {
   check(millpond_allow_peer(0, 1));
   use(present, peer, sim::new_owner());
   use(Buffer(64 * kMiB, StreamView(0)), peer, sim::new_owner());
+}
+
+TEST_F(Abi, ASpillLimitLetsOneGpuSpillThatMuch) {
+  for (const int gpu : {0, 1}) set_limit(gpu, 64 * kMiB);
+  check(millpond_set_spill_limit(0, 64 * kMiB));
+  const Buffer resident(64 * kMiB, StreamView(0));
+  const Buffer spilled(64 * kMiB, StreamView(0));
+  EXPECT_EQ(stats(0).spilled_bytes, 64 * kMiB);
+  EXPECT_THROW(Buffer(16 * kMiB, StreamView(0)), OutOfMemory);
+  EXPECT_THROW(Buffer(80 * kMiB, StreamView(1)), OutOfMemory);
 }
 
 TEST_F(Abi, ABlockWaitsForARecordedStreamOfAnotherGpu) {

@@ -2,6 +2,7 @@
 
 #include <gmock/gmock.h>
 
+#include "millpond/internal.h"
 #include "millpond/millpond.hpp"
 #include "sim/sim.hpp"
 

@@ -68,7 +68,7 @@ TEST_F(Checked, PoisonRacesWithAReadThatWasNotRecorded) {
 }
 
 TEST_F(Checked, TheQuarantineCausesNoOutOfMemory) {
-  pool->set_limit(0, 64 * kMiB);
+  pool->set_limit(64 * kMiB);
   for (const Bytes size : {40 * kMiB, 40 * kMiB, 64 * kMiB}) pool->free(written(size).begin);
   pool->trim();
   EXPECT_EQ(held(), 0);

@@ -78,7 +78,7 @@ TEST_P(Faults, InAllocatingStitchingAndTrimming) {
 
 TEST_P(Faults, InRecordingLendingAndFreeingOnOtherStreams) {
   fail_each_call_of([&] {
-    pool->set_limit(0, 144 * kMiB);
+    pool->set_limit(144 * kMiB);
     const StreamHandle kept = registered_stream();
     const StreamHandle borrowed = cuda.stream();
     for (const StreamHandle other : {kept, borrowed}) {

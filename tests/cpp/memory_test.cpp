@@ -61,7 +61,7 @@ TEST_F(Memory, ALargeBlockTakesAnotherStreamsTightHoleOnceItsWorkIsOver) {
 }
 
 TEST_F(Memory, AnEmptyPoolServesItsWholeLimitAfterMixedSizesOnTwoStreams) {
-  pool->set_limit(0, kGiB);
+  pool->set_limit(kGiB);
   const std::array streams{registered_stream(), registered_stream()};
   std::vector<Address> blocks;
   for (Bytes size = 100; size < 200 * kMiB; size = size * 3 / 2) {
@@ -111,18 +111,18 @@ TEST_F(Memory, AFullDeviceIsAnErrorOnlyIfTheRequestCannotFit) {
 TEST_F(Memory, LibrariesAreAskedToReleaseBeforeARequestFails) {
   Address cached = 0;
   restart({}, {}, {.ask_for_memory = [&] { pool->free(cached); }});
-  pool->set_limit(0, 64 * kMiB);
+  pool->set_limit(64 * kMiB);
   cached = written(64 * kMiB, kLegacy, 1).begin;
   written(64 * kMiB, kLegacy, 2);
   EXPECT_EQ(pool->stats().live_bytes, 64 * kMiB);
 }
 
-TEST_F(Memory, TheLowestLimitHoldsAndLoweringItTrims) {
+TEST_F(Memory, TheLastLimitHoldsAndLoweringItTrims) {
   pool->free(written(256 * kMiB).begin);
-  pool->set_limit(0, 128 * kMiB);
-  pool->set_limit(1, 64 * kMiB);
+  pool->set_limit(128 * kMiB);
+  pool->set_limit(64 * kMiB);
   EXPECT_LE(held(), 64 * kMiB);
-  pool->set_limit(1, {});
+  pool->set_limit(128 * kMiB);
   EXPECT_EQ(pool->stats().limit, 128 * kMiB);
 }
 
@@ -165,7 +165,7 @@ TEST_F(Memory, APrivatePoolGrowsInPlaceWhateverTheOrderOfItsRequests) {
 }
 
 TEST_F(Memory, ACaptureOnAFullCardGetsThePoolsIdleMemory) {
-  pool->set_limit(0, 256 * kMiB);
+  pool->set_limit(256 * kMiB);
   pool->free(written(256 * kMiB).begin);
   const StreamHandle origin = registered_stream();
   cuda.synchronize(kLegacy);
@@ -231,7 +231,7 @@ TEST_F(WidePages, ServeLargeBlocksOnlyWhileHalfTheCardStaysFree) {
 }
 
 TEST_F(WidePages, AreNotMadeUnderALimitThatIsNear) {
-  pool->set_limit(0, 2 * kGiB);
+  pool->set_limit(2 * kGiB);
   EXPECT_EQ(page_size_under(written(256 * kMiB)), kLargePage);
 }
 
@@ -245,7 +245,7 @@ TEST_F(WidePages, AreStitchedWithEachOther) {
 
 TEST_F(WidePages, GiveWayWhenThereIsNoRoom) {
   const std::array blocks{written(kWidePage), written(kWidePage), written(kWidePage)};
-  pool->set_limit(0, 3 * kWidePage);
+  pool->set_limit(3 * kWidePage);
   pool->free(blocks[0].begin);
   pool->free(blocks[2].begin);
   EXPECT_EQ(page_size_under(written(2 * kWidePage)), kLargePage);

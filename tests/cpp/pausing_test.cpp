@@ -76,7 +76,7 @@ TEST_F(Pausing, ALaterPauseRegistersNoMoreHostMemory) {
 }
 
 TEST_F(Pausing, AStitchedBlockComesBackAtItsView) {
-  pool->set_limit(0, 96 * kMiB);
+  pool->set_limit(96 * kMiB);
   const std::array parts{tagged(weights, 32 * kMiB), tagged(weights, 32 * kMiB),
                          tagged(weights, 32 * kMiB)};
   drop(parts[0]);
@@ -112,9 +112,9 @@ TEST_F(Pausing, AResumeTakesIdleMemoryOrElseLosesNothing) {
   expect_failure(MILLPOND_OUT_OF_MEMORY, "pause another tag", [&] { resume(weights); });
   EXPECT_EQ(std::pair(paused(), pinned.stats().live_bytes), std::pair(48 * kMiB, 48 * kMiB));
   drop(other);
-  pool->set_limit(0, 32 * kMiB);
+  pool->set_limit(32 * kMiB);
   expect_failure(MILLPOND_OUT_OF_MEMORY, "raise the limit", [&] { resume(weights); });
-  pool->set_limit(0, {});
+  pool->set_limit({});
   drop(tagged(nullptr, 4 * kGiB));
   resume(weights);
   model.use_on(kLegacy);
@@ -235,9 +235,9 @@ TEST_F(Spilling, HostPagesGoOnceTheirWorkIsOverWithNoCallFromTheProgram) {
 
 TEST_F(Spilling, GivingPagesBackRuinsNoCaptureThatARequestIsFirstToShow) {
   restart({}, {.context_fences = true, .spill = 128 * kMiB});
-  pool->set_limit(0, 64 * kMiB);
+  pool->set_limit(64 * kMiB);
   const Owned spilled = tagged(nullptr, 128 * kMiB);
-  pool->set_limit(0, {});
+  pool->set_limit({});
   drop(spilled);
   const StreamHandle origin = cuda.stream();
   cuda.begin_capture(origin);

@@ -43,14 +43,14 @@ TEST_F(Report, AnOutOfMemoryErrorSaysWhoHoldsTheDevice) {
 
 TEST_F(Report, TheAdviceFitsTheCause) {
   EXPECT_THAT(error_for(5 * kGiB), HasSubstr("more than the whole device"));
-  pool->set_limit(0, kGiB);
+  pool->set_limit(kGiB);
   written(kGiB);
   EXPECT_THAT(error_for(kGiB), AllOf(HasSubstr("raise the limit; this needs 2.00 GiB"),
                                      testing::Not(HasSubstr("end other processes"))));
 }
 
 TEST_F(Report, TheLimitThatItNamesIsAboveTheOneThatFailedThoughTheLiveBytesWouldFit) {
-  pool->set_limit(0, 64 * kMiB);
+  pool->set_limit(64 * kMiB);
   std::vector<Address> blocks(64);
   for (Address& block : blocks) block = pool->allocate(kMiB, StreamHandle::kLegacy, 0);
   std::ranges::sort(blocks);
@@ -60,10 +60,10 @@ TEST_F(Report, TheLimitThatItNamesIsAboveTheOneThatFailedThoughTheLiveBytesWould
 
 TEST_F(Report, TheLimitThatItNamesIsEnough) {
   for (const Bytes size : {300 * kMiB + 1, 2100 * kMiB, 2576 * kMiB + 1}) {
-    pool->set_limit(0, 16 * kMiB);
+    pool->set_limit(16 * kMiB);
     const std::string error = error_for(size);
     const std::size_t begin = error.find("this needs ") + std::strlen("this needs ");
-    pool->set_limit(0, parse_size(error.substr(begin, error.find(" or more") - begin)));
+    pool->set_limit(parse_size(error.substr(begin, error.find(" or more") - begin)));
     pool->free(written(size).begin);
     pool->trim();
   }
@@ -88,7 +88,7 @@ TEST_F(Report, ItFitsOneScreenWhateverThePoolHolds) {
   }
   const Owned parked = written(kMiB, cuda.stream());
   pool->record_stream(parked.begin, side);
-  pool->set_limit(0, kGiB);
+  pool->set_limit(kGiB);
   pool->free(parked.begin);
   std::istringstream lines(error_for(2 * kGiB));
   int count = 0;

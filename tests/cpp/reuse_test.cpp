@@ -104,7 +104,7 @@ TEST_F(Reuse, ABatchStillWaitsForItsStream) {
 }
 
 TEST_F(Reuse, AHostFarAheadOfARecordedStreamStaysUnderTheLimit) {
-  pool->set_limit(0, kGiB);
+  pool->set_limit(kGiB);
   const StreamHandle side = registered_stream();
   for (int round = 0; round < 100; ++round) {
     const Owned block = written(256 * kMiB);
@@ -137,7 +137,7 @@ TEST_F(Reuse, AHostWaitSurvivesItsEventsCompletingAsItBegins) {
 TEST_F(Reuse, ABlockForAnyStreamIsSafeOnAllThatAreKnown) {
   for (const bool are_kept : {true, false}) {
     restart();
-    pool->set_limit(0, 64 * kMiB);
+    pool->set_limit(64 * kMiB);
     if (!are_kept) pool->count_unregistered_user(true);
     const std::array streams{cuda.stream(), cuda.stream(), cuda.stream()};
     for (int round = 0; round < 9; ++round) {
@@ -224,7 +224,7 @@ TEST_F(Reuse, OneBusyStreamThatMayStallRulesOutWaits) {
 TEST_F(Reuse, UnnamedStreamsAddNoCallsHoweverManyTheyAre) {
   const auto calls_beside = [&](int unnamed) {
     restart();
-    pool->set_limit(0, 64 * kMiB);
+    pool->set_limit(64 * kMiB);
     for (int made = 0; made < unnamed; ++made) pool->register_unnamed_stream(cuda.stream());
     const std::array streams{registered_stream(), registered_stream()};
     const std::uint64_t before = sim::calls();
@@ -290,7 +290,7 @@ TEST_F(Reuse, AHandOverDuringTheSecondOfTwoCapturesFollowsTheWorkBeforeIt) {
 TEST_F(Reuse, ABarrierHoldsUpUnnamedStreamsEvenThoseMadeAfterIt) {
   for (const bool is_made_first : {true, false}) {
     restart();
-    pool->set_limit(0, 64 * kMiB);
+    pool->set_limit(64 * kMiB);
     const StreamHandle unnamed = cuda.stream();
     if (is_made_first) pool->register_unnamed_stream(unnamed);
     pool->free(written(64 * kMiB, registered_stream()).begin);

@@ -23,7 +23,7 @@ TEST(Settings, TakeALimitAsAPercentageOfTheCapacity) {
 
 TEST(Settings, NameWhatIsWrong) {
   for (const char* text : {"limt=1", "limit=", "limit=-1", "limit=1XB", "limit=99999999999TiB",
-                           "limit=nan", "fence=all", "driver=", "off=1"}) {
+                           "limit=nan", "fence=all", "driver=", "off=1", "0", "1", "limit=none"}) {
     expect_failure(MILLPOND_INVALID_ARGUMENT, "MILLPOND: ", [&] { Settings::parse(text); });
   }
 }

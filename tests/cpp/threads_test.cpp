@@ -104,7 +104,7 @@ TEST_F(Threads, EveryGaugeIsExactAcrossShards) {
 TEST_F(Threads, NeighboursNeverOverlapWhileOthersFreeAndTrim) {
   constexpr std::size_t kThreads = 4;
   constexpr Bytes kLimit = 2 * kGiB;
-  pool.set_limit(0, kLimit);
+  pool.set_limit(kLimit);
   std::array<std::array<std::atomic<Address>, 100>, kThreads> slots{};
   std::barrier rounds(kThreads, [&]() noexcept {
     std::size_t live = 0;

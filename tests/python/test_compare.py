@@ -16,7 +16,7 @@ NVML = r"""
 #include <fstream>
 #include <string>
 #include <vector>
-struct Process { unsigned pid; unsigned long long used; unsigned gpu_instance, compute_instance; };
+struct Process { unsigned pid; unsigned long long used; };
 static int number(const char* name, int otherwise) {
   return getenv(name) ? atoi(getenv(name)) : otherwise;
 }
@@ -40,7 +40,7 @@ int nvmlDeviceGetMemoryInfo(long handle, unsigned long long* memory) {
   std::ofstream(std::string(getenv("STATE")) + ".readings", std::ios::app) << '.';
   return number("MEMORY", 0);
 }
-int nvmlDeviceGetComputeRunningProcesses_v3(long handle, unsigned* count, Process* processes) {
+int nvmlDeviceGetComputeRunningProcesses(long handle, unsigned* count, Process* processes) {
   *count = 0;
   for (Process process : on(handle)) {
     if (getenv("NO_SIZES")) process.used = ~0ull;
@@ -48,6 +48,9 @@ int nvmlDeviceGetComputeRunningProcesses_v3(long handle, unsigned* count, Proces
   }
   return number("LIST", 0);
 }
+int nvmlDeviceGetGraphicsRunningProcesses() { return 3; }
+int nvmlDeviceGetHandleByUUID() { return 3; }
+int nvmlDeviceGetUUID() { return 3; }
 }
 """
 

@@ -20,7 +20,7 @@ LAYERS = [
     ["sharing"],
     ["libraries"],
     ["startup"],
-    ["torch", "cuda_core", "rmm", "dask", "ray", "memory_saver", "_moved"],
+    ["torch", "cuda_core", "rmm", "dask", "ray", "memory_saver"],
     ["__init__"],
     ["traces"],
     ["cli"],

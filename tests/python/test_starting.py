@@ -143,7 +143,7 @@ def test_a_python_that_cannot_import_millpond_runs_without_it(tmp_path, package)
     assert (nested.stdout, nested.stderr) == (output_of(python, "-c", IS_INSTALLED).stdout, "")
 
 
-@pytest.mark.parametrize("setting", ["on", "1", "limit=1GiB, On"])
+@pytest.mark.parametrize("setting", ["on", "limit=1GiB, On"])
 def test_the_variable_alone_turns_it_on(python_with_the_package, setting):
     result = output_of(python_with_the_package, "-I", "-c", IS_INSTALLED, MILLPOND=setting)
     assert (result.stdout, result.stderr) == ("True\n", "")

@@ -1,4 +1,4 @@
-"""What has been released stays. A new name is added to the pinned files; no line may change,
+"""What the manual shows stays. A new name is added to the pinned files; no line may change,
 but for the size of a struct that begins with `struct_size`."""
 
 import dataclasses
@@ -12,9 +12,20 @@ import millpond
 from support import PROJECT, command
 
 PINNED = PROJECT / "tests/python/data"
-HEADERS = sorted((PROJECT / "include/millpond").glob("*.h"))
-C_TEXT = " ".join(re.sub(r"(?s)/\*.*?\*/", "", "".join(h.read_text() for h in HEADERS)).split())
-FUNCTIONS = re.findall(r"MILLPOND_API (?!__attribute__)([^;]*);", C_TEXT)
+REFERENCE = (PROJECT / "docs/c-reference.md").read_text()
+HEADERS = [PROJECT / path for path in re.findall(r'--8<-- "(.*\.h)"', REFERENCE)]
+INTERNAL = PROJECT / "include/millpond/internal.h"
+
+
+def code_of(headers):
+    return " ".join(re.sub(r"(?s)/\*.*?\*/", "", "".join(h.read_text() for h in headers)).split())
+
+
+def functions_in(code):
+    return re.findall(r"MILLPOND_API (?!__attribute__)([^;]*);", code)
+
+
+C_TEXT = code_of(HEADERS)
 
 
 def pinned(name):
@@ -39,7 +50,7 @@ def c_layouts_and_constants(folder):
 
 def c_abi(folder):
     aliases = re.findall(r"typedef [^;{]*;", C_TEXT)
-    return [*FUNCTIONS, *aliases, *c_layouts_and_constants(folder)]
+    return [*functions_in(C_TEXT), *aliases, *c_layouts_and_constants(folder)]
 
 
 def described(name, thing):
@@ -73,7 +84,15 @@ def test_the_c_abi_is_as_pinned(tmp_path):
 def test_the_library_exports_the_declared_functions_and_nothing_else():
     library = f"{millpond.cmake_prefix()}/lib/libmillpond.so"
     exported = subprocess.check_output(["nm", "-Dj", "--defined-only", library], text=True)
-    assert set(exported.split()) == {re.search(r"(\w+)\(", text)[1] for text in FUNCTIONS}
+    declared = functions_in(code_of([*HEADERS, INTERNAL]))
+    assert set(exported.split()) == {re.search(r"(\w+)\(", text)[1] for text in declared}
+
+
+def test_the_manual_shows_every_header_but_the_internal_one_and_names_nothing_from_that():
+    assert set(INTERNAL.parent.glob("*.h")) - set(HEADERS) == {INTERNAL}
+    names = {re.search(r"(\w+)\(", text)[1] for text in functions_in(code_of([INTERNAL]))}
+    for page in (PROJECT / "docs").rglob("*.md"):
+        assert not names & set(re.findall(r"\w+", page.read_text())), page
 
 
 def test_the_python_names_and_flags_are_as_pinned():

@@ -146,6 +146,8 @@ std::size_t simTakeViolations() {
 }
 
 int nvmlInit_v2() { return 0; }
+const char* nvmlErrorString(int /*result*/) { return "Not Found"; }
+int nvmlDeviceGetMemoryInfo(void* /*card*/, void* /*memory*/) { return kNotFound; }
 
 int nvmlDeviceGetCount_v2(unsigned* count) {
   *count = all_cards().size();

@@ -105,7 +105,7 @@ class Array(_native.RawArray):
         # The protocol wants the named stream to live as long as the array.
         self._exported_on = self._exported_on or self._own_stream(device)
         self._lend(self._exported_on.handle)
-        for adapter in registry.readers():  # It names no consumer, and some ignore the stream.
+        for adapter in registry.readers():  # The reader is unknown, and may ignore the stream.
             self._lend(adapter.current_handle(device))
         item_size = self._type[1] // 8
         is_empty = 0 in self.shape

@@ -102,7 +102,7 @@ def _unpooled_environment(expands: bool) -> dict[str, str]:
     return environment
 
 
-def _measure(command: list[str], environment: dict[str, str], gpus: list[gpu_memory.Gpu]) -> _Run:
+def _measure(command: list[str], environment: dict[str, str], gpus: range) -> _Run:
     gauges, peaks = [gpu_memory.Gauge(gpu) for gpu in gpus], [0] * len(gpus)
     began = time.monotonic()
     with _started(command, environment) as poll:

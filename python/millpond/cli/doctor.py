@@ -109,7 +109,7 @@ def _torch() -> str:
     else:
         how = "with the full allocator"
     with warnings.catch_warnings():
-        warnings.simplefilter("ignore")  # It would repeat `how`.
+        warnings.simplefilter("ignore")  # The warning would repeat `how`.
         state = _other("torch")
     return f"{version}, {how if state == 'supported' else state}"
 

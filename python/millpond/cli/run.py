@@ -58,7 +58,7 @@ def main(options: argparse.Namespace) -> int:
     _native.is_enabled()
     settings = ["on", os.environ.get("MILLPOND"), "check" if options.check else None]
     lending = Lending(options.lend or None, options.keep, options.patience)
-    lending.apply()  # It refuses what MILLPOND rules out.
+    lending.apply()  # Raises now if MILLPOND rules these options out.
     settings += [limit_setting(options.limit), *lending.as_settings()]
     if options.spill is not None:
         settings.append(f"spill={_native.parse_size(options.spill)}")

@@ -37,9 +37,3 @@ class Bracket:
 def announced_capture(device: int) -> Bracket:
     """For a capture that the tap cannot see."""
     return Bracket(_native.begin_capture, _native.end_capture, device)
-
-
-class CurrentStreams:
-    """For adapters that were written for release 0.1.0."""
-
-    note = staticmethod(note_stream)

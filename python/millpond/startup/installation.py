@@ -76,7 +76,7 @@ def _install(names: list[str], limit: int | str | None, are_named: bool = False)
 def _finish_late_start(late: list[LateStart]) -> None:
     # The libraries have enabled peer access unseen, and will not do so again.
     for owner, user in itertools.permutations({gpu for one in late for gpu in one.gpus}, 2):
-        with contextlib.suppress(DeviceError):  # Then they had none either.
+        with contextlib.suppress(DeviceError):  # These GPUs cannot be peers.
             _native.allow_peer(owner, user)
     warnings.warn(
         "millpond started after the GPU was first used. New arrays come from the pool, but its "

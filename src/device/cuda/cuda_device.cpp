@@ -121,7 +121,7 @@ class CudaDevice final : public Device {
   }
   std::optional<PageHandle> create_host_page(Bytes size) override {
     const Relaxed scope(driver_, context());
-    int node = -1;  // It stays so on a machine without NUMA.
+    int node = -1;  // The driver names no node on a machine without NUMA.
     driver_.cuDeviceGetAttribute(&node, cu::kHostNumaId, device_);
     const cu::AllocationProperties properties{
         .location = {cu::kHostNumaLocation, std::max(node, 0)}};

@@ -5,7 +5,7 @@
 
 #include <charconv>
 
-#include "base/text.hpp"
+#include "base/error.hpp"
 
 namespace millpond::core::nvml {
 namespace {
@@ -21,6 +21,9 @@ struct ProcessInfo {
   unsigned id;
   Bytes bytes;
 };
+struct Memory {
+  Bytes total, free, used;
+};
 using ListProcesses = int (*)(Gpu, unsigned* count, ProcessInfo*);
 
 struct Library {
@@ -30,29 +33,51 @@ struct Library {
       return (function = reinterpret_cast<Function>(dlsym(library, name))) != nullptr;
     };
     int (*start)() = nullptr;
-    works = library != nullptr && bind("nvmlInit_v2", start) &&
-            bind("nvmlDeviceGetCount_v2", count) &&
-            bind("nvmlDeviceGetHandleByIndex_v2", by_index) &&
-            bind("nvmlDeviceGetHandleByUUID", by_uuid) && bind("nvmlDeviceGetUUID", uuid) &&
-            bind("nvmlDeviceGetComputeRunningProcesses", computing) &&
-            bind("nvmlDeviceGetGraphicsRunningProcesses", drawing) && start() == kSuccess;
+    if (library == nullptr || !bind("nvmlInit_v2", start) || !bind("nvmlErrorString", explain) ||
+        !bind("nvmlDeviceGetCount_v2", count) || !bind("nvmlDeviceGetHandleByIndex_v2", by_index) ||
+        !bind("nvmlDeviceGetHandleByUUID", by_uuid) || !bind("nvmlDeviceGetUUID", uuid) ||
+        !bind("nvmlDeviceGetMemoryInfo", memory) ||
+        !bind("nvmlDeviceGetComputeRunningProcesses", computing) ||
+        !bind("nvmlDeviceGetGraphicsRunningProcesses", drawing)) {
+      failure = concat("there is no NVIDIA GPU to measure: ", dlerror());
+    } else if (const int result = start(); result != kSuccess) {
+      failure = complaint("nvmlInit_v2", result);
+    }
   }
 
+  [[nodiscard]] std::string complaint(const char* call, int result) const {
+    return concat("GPU memory cannot be measured here: ", call, " says '", explain(result), "'");
+  }
+
+  const char* (*explain)(int) = nullptr;
   int (*count)(unsigned*) = nullptr;
   int (*by_index)(unsigned, Gpu*) = nullptr;
   int (*by_uuid)(const char*, Gpu*) = nullptr;
   int (*uuid)(Gpu, char*, unsigned capacity) = nullptr;
+  int (*memory)(Gpu, Memory*) = nullptr;
   ListProcesses computing = nullptr;
   ListProcesses drawing = nullptr;
-  bool works = false;
+  std::string failure;
 };
 
 const Library& library() {
-  static const Library loaded;
-  return loaded;
+  static const auto* const loaded = new Library;
+  return *loaded;
 }
 
-std::vector<ProcessInfo> list(ListProcesses function, Gpu gpu) {
+void require(int result, const char* call) {
+  if (result != kSuccess) fail(MILLPOND_DEVICE_ERROR, library().complaint(call, result));
+}
+
+Gpu gpu_at(unsigned index) {
+  Gpu gpu = nullptr;
+  if (index >= gpu_count()) fail(MILLPOND_NO_DEVICE, "NVML lists no GPU ", index);
+  require(library().by_index(index, &gpu), "nvmlDeviceGetHandleByIndex_v2");
+  return gpu;
+}
+
+/// Adds the processes that `uses` lacks, since one may both compute and draw.
+void add_uses(ListProcesses function, Gpu gpu, std::vector<Use>& uses) {
   constexpr unsigned kRoomForNewcomers = 64;
   std::vector<ProcessInfo> found;
   unsigned count = 0;
@@ -62,7 +87,12 @@ std::vector<ProcessInfo> list(ListProcesses function, Gpu gpu) {
     result = function(gpu, &count, found.data());
   }
   found.resize(result == kSuccess ? count : 0);
-  return found;
+  for (const auto& [number, bytes] : found) {
+    const int id = static_cast<int>(number);
+    if (std::ranges::count(uses, id, &Use::id) > 0) continue;
+    uses.push_back(
+        {id, bytes != kNotAvailable ? std::optional(bytes) : std::nullopt, id == getpid()});
+  }
 }
 
 std::optional<Uuid> parse_uuid(std::string text) {
@@ -76,7 +106,7 @@ std::optional<Uuid> parse_uuid(std::string text) {
 
 }  // namespace
 
-bool is_available() { return library().works; }
+bool is_available() { return library().failure.empty(); }
 
 std::vector<Use> processes_on(const Uuid& gpu) {
   Gpu handle = nullptr;
@@ -85,14 +115,28 @@ std::vector<Use> processes_on(const Uuid& gpu) {
   };
   if (!is_available() || !(is_called("GPU-") || is_called("MIG-"))) return {};
   std::vector<Use> uses;
-  for (const ListProcesses function : {library().computing, library().drawing}) {
-    for (const auto& [number, bytes] : list(function, handle)) {
-      const int id = static_cast<int>(number);
-      if (std::ranges::count(uses, id, &Use::id) > 0) continue;  // It computes and draws.
-      uses.push_back(
-          {id, bytes != kNotAvailable ? std::optional(bytes) : std::nullopt, id == getpid()});
-    }
-  }
+  add_uses(library().computing, handle, uses);
+  add_uses(library().drawing, handle, uses);
+  return uses;
+}
+
+unsigned gpu_count() {
+  if (!is_available()) fail(MILLPOND_NO_DEVICE, library().failure);
+  unsigned count = 0;
+  require(library().count(&count), "nvmlDeviceGetCount_v2");
+  return count;
+}
+
+Bytes used_on(unsigned index) {
+  Gpu gpu = gpu_at(index);
+  Memory memory{};
+  require(library().memory(gpu, &memory), "nvmlDeviceGetMemoryInfo");
+  return memory.used;
+}
+
+std::vector<Use> compute_processes_on(unsigned index) {
+  std::vector<Use> uses;
+  add_uses(library().computing, gpu_at(index), uses);
   return uses;
 }
 

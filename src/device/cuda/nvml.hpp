@@ -21,6 +21,11 @@ std::vector<Use> processes_on(const Uuid& gpu);
 /// Every GPU, in the order of nvidia-smi, and whatever CUDA_VISIBLE_DEVICES says.
 std::vector<Uuid> gpus();
 
+/// These three count GPUs as nvidia-smi does, and throw where NVML is missing or cannot measure.
+unsigned gpu_count();
+Bytes used_on(unsigned index);
+std::vector<Use> compute_processes_on(unsigned index);
+
 /// As nvidia-smi writes it after "GPU-".
 std::string text_of(const Uuid& gpu);
 

@@ -6,7 +6,7 @@
 namespace millpond::core {
 
 struct Trial {
-  bool is_conclusive = true;  ///< Else the card had no room for one page.
+  bool is_conclusive = true;  ///< False if the card had no room for one page.
   bool can_map = true;
   std::string fallback;
 };

@@ -11,7 +11,7 @@
 
 #include "base/text.hpp"
 #include "cast.hpp"
-#include "millpond/exchange.h"
+#include "millpond/internal.h"
 #include "millpond/native.h"
 #include "millpond/pause.h"
 #include "millpond/pinned.h"

@@ -430,7 +430,7 @@ std::vector<std::string> run_random_program(const Scenario& scenario) {
   auto pool = std::make_unique<Pool>(
       make_cuda_device(driver, 0), settings,
       Surroundings{.on_overrun = [&](const std::string&) { saw_overrun = true; }}, tuning);
-  pool->set_limit(0, limit);
+  pool->set_limit(limit);
 
   Shared shared{scenario, *pool, settings, limit, random() % 2 == 0};
   {

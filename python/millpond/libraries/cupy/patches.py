@@ -169,7 +169,7 @@ def order_exchanges(adapter: Adapter) -> None:
             stream = int(stream) if isinstance(stream, int) else stream
             is_usual = stream is None or (type(stream) is int and (stream > 0 or stream == -1))
             is_capturing = (current := get_current_stream()).ptr and current.is_capturing()
-            own_wait = -1 if is_usual and not is_capturing else stream  # It judges the unusual.
+            own_wait = -1 if is_usual and not is_capturing else stream  # CuPy vets odd values.
             capsule = original(
                 self, stream=own_wait, max_version=max_version, dl_device=dl_device, copy=copy
             )

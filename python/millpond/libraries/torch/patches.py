@@ -80,7 +80,7 @@ def claim_streams(adapter: Adapter) -> None:
         @uncompiled
         def handle(self: Any) -> int:
             found: int = read(self)
-            if importer.library != own:  # That producer only makes the stream wait.
+            if importer.library != own:  # In PyTorch's own import, the producer only orders it.
                 expose(found, 0)
             return found
 
@@ -174,7 +174,7 @@ def order_exchanges(adapter: Adapter) -> None:
     def _(original: Function) -> Function:
         def from_capsule(*args: Any, **kwargs: Any) -> Any:
             if len(args) != 1 or kwargs:
-                return original(*args, **kwargs)  # It says what is wrong.
+                return original(*args, **kwargs)  # PyTorch's error names the mistake.
             refuse_negative_strides(args[0])
             return original(pass_on(args[0], None, current_handle, 0, own))
 
