@@ -23,10 +23,12 @@ using std::chrono::seconds;
 constexpr Bytes kHeadroom = 128 * kMiB;
 /// A process that was never refused takes no turn, and may take what was lent.
 constexpr int kMostLoansInARow = 8;
-/// Enough for another asker's survey and loan. After that, it is taken to be stopped.
+/// Enough for another asker's survey and loan. An asker that takes longer counts as stopped.
 constexpr seconds kLongestTurn{3};
+/// A turn that is just changing hands takes no connection, and so looks like another user's.
+constexpr int kMostDoubts = 8;
 constexpr milliseconds kShortPause{20};
-/// After loans that did not suffice, since each disturbs its lender.
+/// The pause after loans that did not suffice. It is long, since each loan disturbs its lender.
 constexpr milliseconds kLongPause{500};
 /// A process's sockets close before the driver has taken its memory back.
 constexpr seconds kTimeToExit{2};
@@ -45,6 +47,11 @@ void sleep_interruptibly(milliseconds time) {
     std::this_thread::sleep_for(kShortPause);
     throw_if_interrupted();
   }
+}
+
+/// Any user can bind any name. Only a connection tells whose it is.
+bool is_this_users(const names::Token& token) {
+  return Socket::try_to_connect(names::of_process(token)).has_value();
 }
 
 class Appeal {
@@ -68,8 +75,10 @@ class Appeal {
       loans_ = 0;
       sleep_interruptibly(std::exchange(pause_, {}));
     }
-    const bool is_patient = has_patience(growth);
-    if (!is_patient && audience(false).empty()) return false;
+    if (!deadline_) deadline_ = Clock::now() + patience_for(growth);
+    const bool is_patient = Clock::now() < *deadline_;
+    if (!is_patient && waiting_) last_given_up = {device_, growth, Clock::now()};
+    if (!is_patient && std::ranges::none_of(audience(false), is_this_users)) return false;
     if (!std::exchange(has_had_turn_, true)) {
       take_turn();
       if (free() >= growth) return true;
@@ -81,7 +90,7 @@ class Appeal {
       for (const Neighbour& neighbour : neighbours) room += stake_of(neighbour).lendable;
       return room >= growth && room > free_before;
     };
-    // Once loans have fallen short, it needs every answer to tell whether to wait.
+    // Once loans have fallen short, only all the answers tell whether waiting can help.
     const bool is_hasty = loans_ == 0;
     const auto neighbours = survey(audience(is_patient), [&](std::span<const Neighbour> so_far) {
       return is_hasty && suffices(so_far);
@@ -93,21 +102,16 @@ class Appeal {
     } else if (free() >= growth && free_before < growth) {
       return true;  // Somebody has exited meanwhile.
     }
-    if (!is_patient || !waits_on(neighbours, growth)) return false;
+    if (!is_patient || !try_to_wait_on(neighbours, growth)) return false;
     pause_ = loans_ > 0 ? kLongPause : kShortPause;
     return true;  // This process's other threads may have freed something.
   }
 
-  bool has_patience(Bytes growth) {
-    if (!deadline_) {
-      const auto& [device, bytes, when] = last_given_up;
-      const bool is_retry =
-          device == device_ && bytes == growth && Clock::now() < when + kTimeToRetry;
-      deadline_ = Clock::now() + (is_retry ? Time{} : Process::get().settings().patience);
-    }
-    if (Clock::now() < *deadline_) return true;
-    if (waiting_) last_given_up = {device_, growth, Clock::now()};
-    return false;
+  [[nodiscard]] Time patience_for(Bytes growth) const {
+    const auto& [device, bytes, when] = last_given_up;
+    const bool is_retry =
+        device == device_ && bytes == growth && Clock::now() < when + kTimeToRetry;
+    return is_retry ? Time{} : Process::get().settings().patience;
   }
 
   /// The other processes that lend on this GPU, or all others. With none, it calls no driver.
@@ -121,10 +125,18 @@ class Appeal {
     return tokens;
   }
 
+  /// Waits for the turn only while a process of this user has it.
   void take_turn() {
     const std::string name = names::of_turn(gpu());
     const auto deadline = Clock::now() + (has_missed_turn_ ? seconds{} : kLongestTurn);
-    poll_until([&] { return (turn_ = Socket::try_to_listen(name)) || Clock::now() >= deadline; });
+    std::optional<Socket> holder;
+    int doubts = 0;
+    poll_until([&] {
+      if ((turn_ = Socket::try_to_listen(name))) return true;
+      if (!holder || holder->has_ended()) holder = Socket::try_to_connect(name);
+      doubts = holder ? 0 : doubts + 1;
+      return doubts > kMostDoubts || Clock::now() >= deadline;
+    });
     has_missed_turn_ = !turn_;
   }
 
@@ -141,7 +153,7 @@ class Appeal {
   }
 
   /// Shows the request as waiting, and says whether that may still help.
-  bool waits_on(std::span<const Neighbour> neighbours, Bytes growth) {
+  bool try_to_wait_on(std::span<const Neighbour> neighbours, Bytes growth) {
     if (!waiting_) {
       join_neighbours(device_);  // The pool may not have had room to start.
       waiting_.emplace(device_, growth);
@@ -192,7 +204,8 @@ class Appeal {
   std::optional<Socket> turn_;
   bool has_had_turn_ = false;  ///< Since the last pause.
   bool has_missed_turn_ = false;
-  /// It ends before the turn does, so the next asker never sees a served request as waiting.
+  /// Declared after `turn_` so that it ends first: the next asker never sees a served request as
+  /// waiting.
   std::optional<Presence::Waiting> waiting_;
 };
 

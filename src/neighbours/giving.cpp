@@ -8,14 +8,14 @@ namespace {
 
 constexpr std::chrono::seconds kLongestCapture{1};
 
-/// A trim to this stays at `keep` or above, though its last page overshoots. A segment may have any
-/// size, so with those no trim is sure to.
+/// The lowest target that cannot leave less than `keep`, since a trim frees whole pages. Segments
+/// have no fixed size, so with them nothing is lent.
 Bytes lowest_target(const Pool& pool, Bytes keep) {
   if (keep == 0) return 0;
   return pool.stitches() ? round_up(keep, kSmallPage) + kLargePage - kSmallPage : kUnlimited;
 }
 
-/// A capture that begins after the wait is safe too: the trim then frees less.
+/// Lets a running capture end, since a trim frees less during one. A trim is safe either way.
 void wait_for_captures(Pool& pool) {
   const auto deadline = std::chrono::steady_clock::now() + kLongestCapture;
   poll_until([&] {

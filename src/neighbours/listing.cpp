@@ -17,7 +17,7 @@ std::vector<Listed> list_processes() {
     if (!neighbour.description) continue;
     for (const PoolRow& pool : neighbour.description->pools) {
       rows.push_back({neighbour.id, true, pool.device, pool.gpu, pool.figures});
-      if (pool.device >= 0) gpus.insert(pool.gpu);  // It may be a MIG instance.
+      if (pool.device >= 0) gpus.insert(pool.gpu);  // nvml::gpus lists no MIG instance.
     }
   }
   for (const Uuid& gpu : gpus) {

@@ -7,6 +7,7 @@
 
 /// The abstract socket names by which the processes of one user find each other. The kernel lists
 /// them, and drops each when its process ends, however it ends. Every version uses these names.
+/// Any user can bind one, so a listed name proves nothing until a connection has shown its owner.
 namespace millpond::core::names {
 
 /// Tells one process's names from another's.

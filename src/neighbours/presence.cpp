@@ -9,7 +9,7 @@
 namespace millpond::core {
 namespace {
 
-// So that a description fits one message.
+// These bounds keep a description within one message.
 constexpr std::size_t kLongestLibraryName = 64;
 constexpr std::size_t kMostParts = 8;
 
@@ -18,7 +18,7 @@ std::string part_of(const char* group, const char* name) {
 }
 
 void keep_bound(std::optional<Socket>& socket, const std::string& name) {
-  if (socket && socket->descriptor()->is_intact()) return;
+  if (socket && socket->is_intact()) return;
   socket.reset();
   socket = Socket::try_to_listen(name);
 }

@@ -13,7 +13,7 @@ class Claims {
   /// Never 0.
   using Receiver = std::uint32_t;
   static constexpr std::size_t kSlots = std::size_t{1} << 15;
-  /// They follow the counters in their file.
+  /// The shared file holds the counters, and then the claims.
   static constexpr Bytes kFileBytes = Counters::kBytes + kSlots * sizeof(Counter);
 
   struct State {

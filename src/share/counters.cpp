@@ -51,7 +51,7 @@ Signal Counters::signal(Port& port, StreamHandle stream) {
     port.signal(stream, counter_of(port, signal), signal.value);
   } catch (const Error&) {
     guard.lock();
-    --expected_[signal.slot];  // Or the slot would be taken for good.
+    --expected_[signal.slot];  // A slot whose value never comes would stay taken.
     throw;
   }
   return signal;

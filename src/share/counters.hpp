@@ -27,7 +27,7 @@ class Counters {
   Counters(const Counters&) = delete;
   Counters& operator=(const Counters&) = delete;
 
-  /// Lets the device's streams use them. Slow the first time, and needed before the next two.
+  /// Lets the device's streams signal and await the counters. Slow the first time.
   void reach_from(Port& port);
   /// For the sender: a point after the stream's work so far.
   Signal signal(Port& port, StreamHandle stream);

@@ -1,6 +1,7 @@
 #include "share/exports.hpp"
 
 #include "base/blocking.hpp"
+#include "base/signals.hpp"
 #include "share/lifecycle.hpp"
 
 namespace millpond::core {
@@ -118,8 +119,11 @@ Sent Exports::send(const Export& memory, StreamHandle stream, Owner owner) {
 
   const std::lock_guard guard(mutex_);
   if (!counts_ || counts_->is_full()) counts_ = std::make_shared<ReferenceCounts>();
-  if (!has_sweeper_) std::thread([this] { sweep_forever(); }).detach();
-  has_sweeper_ = true;
+  if (!has_sweeper_) {
+    const SignalsBlocked blocked;
+    std::thread([this] { sweep_forever(); }).detach();
+    has_sweeper_ = true;
+  }
   if (is_sweeper_idle_) needs_sweeps_.notify_one();
 
   Entry& entry = entries_.at(memory.handle.number);

@@ -98,7 +98,7 @@ class Exports {
   Owners end_settled(Claims::Receiver dead);
   /// Whether the send is over. If so, its claim is gone.
   bool settle(const Sends::value_type& send, Claims::Receiver dead);
-  /// Empty if that is no unclaimed send of this export. Else its owner; the send has ended.
+  /// Ends `send` and returns its owner. Empty unless it is an unclaimed send of this export.
   std::optional<Owner> take_over(Entry& entry, std::uint64_t send);
   /// Returns the send's owner. Its reference to the export passes to the caller.
   Owner remove(Sends::iterator send);

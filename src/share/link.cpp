@@ -3,6 +3,7 @@
 #include <poll.h>
 
 #include "base/interruption.hpp"
+#include "base/signals.hpp"
 
 namespace millpond::core {
 namespace {
@@ -49,7 +50,7 @@ Message Link::exchange(const Message& request) {
     wait_interruptibly(socket_, POLLIN);
     std::optional<Message> reply = socket_.receive();
     if (!reply) fail_for_sender("has exited");
-    if (reply->take<std::uint64_t>() != sequence_) continue;  // It answers one that we gave up on.
+    if (reply->take<std::uint64_t>() != sequence_) continue;  // A reply to an interrupted request.
     const auto status = reply->take<millpond_status>();
     if (status != MILLPOND_OK) fail(status, reply->take<std::string>());
     return *std::move(reply);
@@ -80,6 +81,7 @@ void Link::watch(const Permit& permit) {
   const Descriptor& file = *reply.descriptors[0];
   watched_.reset(new Watched{reply.take<Claims::Receiver>(), Socket(reply.descriptors[1]),
                              Counters(file), Claims(file)});
+  const SignalsBlocked blocked;
   watcher_ = std::thread([this] {
     listen_until_end();
     if (is_closing_) return;

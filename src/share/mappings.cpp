@@ -68,7 +68,7 @@ Mappings::Window& Mappings::add_window(Pool& pool, const PageList& pages, const 
       window.begin = device.reserve(range.size, kSmallPage);  // Addresses may be rationed.
     }
   }
-  may_unmap_ = true;  // It stays empty if mapping fails.
+  may_unmap_ = true;  // If mapping fails, the new window stays empty and must go.
   return windows_.emplace_back(std::move(window));
 }
 

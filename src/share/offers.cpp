@@ -102,7 +102,7 @@ OfferRef Offers::open(const RangeHandle& handle) {
   }
   auto offer = std::make_unique<Offer>(Offer{.device = handle.device, .memory = handle.range});
   Offer& filled = *offer;
-  // It is listed first, so that a pause either sees it or has frozen the pages by now.
+  // List the offer first, so that a pause either sees it or has frozen the pages by now.
   std::unique_lock guard(mutex_);
   OfferRef listed = enter(std::move(offer));
   guard.unlock();

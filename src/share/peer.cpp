@@ -1,6 +1,7 @@
 #include "share/peer.hpp"
 
 #include "base/interruption.hpp"
+#include "base/signals.hpp"
 #include "share/lifecycle.hpp"
 
 namespace millpond::core {
@@ -50,6 +51,7 @@ class Peer::Visit {
   static void start(Peers& peers, std::unique_ptr<Peer> peer) {
     const Secret name = peer->name_;
     try {
+      const SignalsBlocked blocked;
       std::thread([owned = std::move(peer)]() mutable {
         owned->tidy_until_unused();
         const BeforeExit scope;
@@ -344,7 +346,7 @@ void Peer::tidy_until_unused() {
         check_at = Clock::now() + kBetweenChecks;
       }
     }
-    // It also lets a stream of arrays share events and messages.
+    // The pause also batches arrays that follow each other, so they share events and messages.
     std::this_thread::sleep_for(pause);
     pause = std::min(2 * pause, kLongestBusyPause);
   }

@@ -1,9 +1,10 @@
 #include "share/sender.hpp"
 
-#include <poll.h>
+#include <sys/resource.h>
 
 #include "base/blocking.hpp"
 #include "base/interruption.hpp"
+#include "base/signals.hpp"
 #include "share/lifecycle.hpp"
 
 namespace millpond::core {
@@ -29,9 +30,10 @@ Sender& Sender::get() {
   auto& started = of_this_process<Started>();
   const std::lock_guard guard(started.mutex);
   if (started.sender == nullptr) {
+    const SignalsBlocked scope;
     auto* sender = new Sender;
     if (started.has_abandoned_writes) sender->counters_.release_all();
-    std::thread([sender] { sender->serve(); }).detach();
+    sender->start("millpond share");
     started.sender = sender;
     Process::get().set_shared_bytes_source(shared_bytes);
   }
@@ -79,34 +81,26 @@ void Sender::end_page(Port& port, PageHandle page) noexcept {
   }
 }
 
-void Sender::serve() {
-  while (true) {
-    std::vector<pollfd> watched{{.fd = listener_.number(), .events = POLLIN}};
-    for (const Receiver& receiver : receivers_) {
-      watched.push_back({.fd = receiver.socket.number(), .events = POLLIN});
-    }
-    if (poll(watched.data(), watched.size(), -1) < 0) continue;
-    auto event = watched.begin();
-    receivers_.remove_if([&](Receiver& receiver) {
-      if ((++event)->revents == 0 || answer(receiver)) return false;
-      dismiss(receiver);
-      return true;
-    });
-    if (watched.front().revents != 0) admit();
-  }
+/// A receiver takes three descriptors, so this leaves the program a quarter of its own. Silence
+/// ends no connection, since a receiver would take that for the sender's death.
+Server::Door Sender::check_door() {
+  rlimit descriptors{};
+  getrlimit(RLIMIT_NOFILE, &descriptors);
+  return {listener_, descriptors.rlim_cur / 4};
 }
 
-void Sender::admit() {
-  if (std::optional<Socket> socket = listener_.accept()) {
-    Descriptor process = socket->watch_process();
-    receivers_.push_back({*std::move(socket), std::move(process), ++last_receiver_});
-  } else {
-    std::this_thread::sleep_for(std::chrono::milliseconds(1));  // There may be no descriptor left.
-  }
+void Sender::admit(const Socket& socket) {
+  const auto receiver = std::make_shared<Receiver>(
+      Receiver{std::make_shared<Descriptor>(socket.watch_process()), ++last_receiver_});
+  add({socket.descriptor(), [this, socket, receiver] {
+         if (answer(socket, *receiver)) return true;
+         dismiss(receiver);
+         return false;
+       }});
 }
 
-bool Sender::answer(Receiver& receiver) {
-  std::optional<Message> request = receiver.socket.receive();
+bool Sender::answer(const Socket& socket, Receiver& receiver) {
+  std::optional<Message> request = socket.receive();
   if (!request) return false;
   std::uint64_t sequence = 0;
   Message reply;
@@ -120,7 +114,7 @@ bool Sender::answer(Receiver& receiver) {
     if (!fill_reply(receiver, kind, sequence, *request, reply.put(sequence, MILLPOND_OK))) {
       return true;
     }
-    if (receiver.socket.send(reply)) return true;
+    if (socket.send(reply)) return true;
     fail_from_errno("the sender's reply");
   } catch (const Error& error) {
     refuse(error.status(), error.what());
@@ -128,7 +122,7 @@ bool Sender::answer(Receiver& receiver) {
     refuse(MILLPOND_INTERNAL_ERROR, error.what());
   }
   // Hanging up would tell a live receiver that we are dead, and free what it still uses.
-  std::ignore = receiver.socket.send(reply);
+  std::ignore = socket.send(reply);
   return true;
 }
 
@@ -200,16 +194,19 @@ void Sender::put_tickets(Receiver& receiver, Message& request, Message& reply) {
   reply.put(words);
 }
 
-void Sender::dismiss(Receiver& receiver) {
+void Sender::dismiss(const std::shared_ptr<Receiver>& receiver) {
+  receiver->holder.reset();
   const auto is_on_gpu = [](const auto& loan) { return loan.second.device != MILLPOND_HOST; };
-  if (std::ranges::none_of(receiver.loans, is_on_gpu) && !exports_.has_claims(receiver.number)) {
+  if (std::ranges::none_of(receiver->loans, is_on_gpu) && !exports_.has_claims(receiver->number)) {
     return;
   }
-  std::thread([this, number = receiver.number, process = std::move(receiver.process),
-               loans = std::move(receiver.loans)] {
-    wait_for_events(process.get(), POLLIN, process ? kLongestDeath : kUsualDeath);
-    exports_.sweep(number);
-  }).detach();
+  if (!receiver->process->is_intact()) receiver->process = std::make_shared<Descriptor>();
+  const auto after_exit = [this, receiver] {
+    exports_.sweep(receiver->number);
+    return false;
+  };
+  add({receiver->process, after_exit,
+       Clock::now() + (*receiver->process ? kLongestDeath : kUsualDeath)});
 }
 
 }  // namespace millpond::core

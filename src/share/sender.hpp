@@ -1,15 +1,14 @@
 #pragma once
 
-#include <list>
-
 #include "share/exports.hpp"
 #include "share/offers.hpp"
+#include "share/server.hpp"
 
 namespace millpond::core {
 
 /// This process as the source of shared memory: a socket, and a thread that answers on it. It
 /// starts with the first share and lasts as long as the process.
-class Sender {
+class Sender final : Server {
  public:
   static Sender& get();
   /// Null if nothing was ever shared.
@@ -37,11 +36,10 @@ class Sender {
     }
 
     int device;
-    std::shared_ptr<const SharedPages::Pin> pages;  ///< It points to null if there are none.
+    std::shared_ptr<const SharedPages::Pin> pages;  ///< Owns the whole; null for an empty array.
   };
   struct Receiver {
-    Socket socket;
-    Descriptor process;
+    std::shared_ptr<const Descriptor> process;
     Claims::Receiver number;
     std::shared_ptr<SharedPages::Holder> holder;
     std::unordered_map<std::uint64_t, Lent> loans;
@@ -50,16 +48,16 @@ class Sender {
   Sender() = default;
   static void end_page(Port& port, PageHandle page) noexcept;
 
-  [[noreturn]] void serve();
-  void admit();
+  Door check_door() override;
+  void admit(const Socket& socket) override;
   /// False if the receiver has gone.
-  bool answer(Receiver& receiver);
+  bool answer(const Socket& socket, Receiver& receiver);
   /// False if the request has no reply.
   bool fill_reply(Receiver& receiver, Request kind, std::uint64_t sequence, Message& request,
                   Message& reply);
   Lent lent_by(const Receiver& receiver, const Permit& permit);
   void put_tickets(Receiver& receiver, Message& request, Message& reply);
-  void dismiss(Receiver& receiver);
+  void dismiss(const std::shared_ptr<Receiver>& receiver);
 
   const Secret name_ = make_secret();
   const Socket listener_ = Socket::listen(name_);
@@ -71,8 +69,7 @@ class Sender {
   const std::shared_ptr<Worker> dropper_ = Worker::start();
   Offers offers_{counters_, pages_, *dropper_};
   Exports exports_{counters_, claims_, pages_, *dropper_};
-  std::list<Receiver> receivers_;  ///< Only the serving thread uses them, and the next.
-  Claims::Receiver last_receiver_ = 0;
+  Claims::Receiver last_receiver_ = 0;  ///< Only the serving thread uses it.
 };
 
 }  // namespace millpond::core

@@ -16,7 +16,7 @@ constexpr std::size_t kMostInOneRecall = 8192;
 
 }  // namespace
 
-bool SharedPages::Holder::has_answered(Clock::time_point deadline) {
+bool SharedPages::Holder::await_answers(Clock::time_point deadline) {
   while (answered_ < asked_) {
     const auto left = std::chrono::ceil<std::chrono::milliseconds>(deadline - Clock::now());
     if (!wait_for_events(socket_.number(), POLLIN, std::max(left, {}))) return false;
@@ -62,7 +62,7 @@ Ticket SharedPages::ticket_of(Page& page) {
     return page.ticket.emplace(page.port->export_segment(static_cast<Address>(page.handle)));
   }
   Ticket ticket = page.port->export_page(page.handle);
-  if (page.is_on_host) return ticket;  // It is only a copy of a descriptor that stays open.
+  if (page.is_on_host) return ticket;  // A host ticket is only a dup, too cheap to store.
   auto kept = copy_to_spare_number(*ticket.descriptor);
   if (!kept && close_unpinned_tickets()) kept = copy_to_spare_number(*ticket.descriptor);
   if (!kept) return ticket;
@@ -108,7 +108,7 @@ std::vector<Ticket> SharedPages::hand_out(std::span<const std::uint64_t> serials
       holder.serials_.insert(serial);
     }
   } catch (const Error&) {
-    if (tickets.empty()) throw;  // Else descriptors may have run out, and these will close.
+    if (tickets.empty()) throw;  // Sending a part frees descriptors for the rest.
   }
   return tickets;
 }
@@ -143,7 +143,7 @@ void SharedPages::end_page(Port& port, PageHandle handle) {
     if (!holder) continue;
     const std::vector<std::uint64_t> recalled = take_recalled(*holder, ended.mapped());
     if (recalled.empty()) continue;
-    const bool is_responsive = holder->has_answered(Clock::now());
+    const bool is_responsive = holder->await_answers(Clock::now());
     if (holder->socket_.send(Message().put(holder->asked_ + 1, recalled))) {
       ++holder->asked_;
       if (is_responsive) awaited.push_back(holder);
@@ -153,7 +153,7 @@ void SharedPages::end_page(Port& port, PageHandle handle) {
     }
   }
   const auto deadline = Clock::now() + kLongestRecall;
-  for (const std::shared_ptr<Holder>& holder : awaited) holder->has_answered(deadline);
+  for (const std::shared_ptr<Holder>& holder : awaited) holder->await_answers(deadline);
 }
 
 }  // namespace millpond::core

@@ -41,7 +41,7 @@ class SharedPages {
     friend class SharedPages;
 
     /// Whether every recall is answered in time.
-    bool has_answered(std::chrono::steady_clock::time_point deadline);
+    bool await_answers(std::chrono::steady_clock::time_point deadline);
 
     const Socket socket_;
     std::unordered_set<std::uint64_t> serials_;  ///< Under the pages' mutex.

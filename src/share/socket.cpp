@@ -11,8 +11,11 @@
 namespace millpond::core {
 namespace {
 
-Descriptor make_socket(int flags) {
-  Descriptor made([&] { return socket(AF_UNIX, SOCK_SEQPACKET | SOCK_CLOEXEC | flags, 0); });
+constexpr std::chrono::seconds kLongestFullQueue{1};
+
+Descriptor make_socket() {
+  Descriptor made(
+      [&] { return socket(AF_UNIX, SOCK_SEQPACKET | SOCK_CLOEXEC | SOCK_NONBLOCK, 0); });
   if (!made) fail_from_errno("socket");
   return made;
 }
@@ -71,7 +74,7 @@ Socket Socket::listen(const Secret& name) {
 }
 
 std::optional<Socket> Socket::try_to_listen(const std::string& name) {
-  Descriptor made = make_socket(SOCK_NONBLOCK);
+  Descriptor made = make_socket();
   if (at_name(bind, made.get(), name) != 0) {
     if (errno == EADDRINUSE) return {};
     fail_from_errno("bind");
@@ -81,11 +84,15 @@ std::optional<Socket> Socket::try_to_listen(const std::string& name) {
 }
 
 std::optional<Socket> Socket::connect(const Secret& name) {
-  Descriptor made = make_socket(SOCK_NONBLOCK);
+  Descriptor made = make_socket();
+  // A full queue does not tell whose it is: another user may have taken a dead sender's name.
+  const auto deadline = std::chrono::steady_clock::now() + kLongestFullQueue;
   int result = 0;
-  poll_until([&] {  // A stopped sender's queue may be full.
+  poll_until([&] {
     result = at_name(::connect, made.get(), text_of(name));
-    return result == 0 || errno != EAGAIN;
+    if (result == 0 || errno != EAGAIN) return true;
+    if (std::chrono::steady_clock::now() < deadline) return false;
+    fail(MILLPOND_DEVICE_ERROR, "the socket of the handle's sender takes no more connections");
   });
   if (result != 0) return {};
   if (peer_of(made.get()).uid != geteuid()) {
@@ -95,13 +102,14 @@ std::optional<Socket> Socket::connect(const Secret& name) {
 }
 
 std::optional<Socket> Socket::try_to_connect(const std::string& name) {
-  Descriptor made = make_socket(SOCK_NONBLOCK);
+  Descriptor made = make_socket();
   if (at_name(::connect, made.get(), name) != 0 || peer_of(made.get()).uid != geteuid()) return {};
   return Socket(std::move(made));
 }
 
 std::optional<Socket> Socket::accept() const {
   Descriptor made([&] { return accept4(number(), nullptr, nullptr, SOCK_CLOEXEC); });
+  if (!made && errno != EAGAIN && errno != ECONNABORTED) fail_from_errno("accept");
   if (!made || peer_of(made.get()).uid != geteuid()) return {};
   return Socket(std::move(made));
 }
@@ -118,6 +126,10 @@ std::pair<Socket, Socket> Socket::pair() {
 }
 
 bool Socket::send(const Message& message) const {
+  if (!is_intact() || !std::ranges::all_of(message.descriptors, &Descriptor::is_intact)) {
+    errno = EBADF;
+    return false;
+  }
   Envelope envelope(message.bytes.data(), message.bytes.size());
   std::vector<int> numbers(std::min(message.descriptors.size(), Message::kMostDescriptors));
   for (std::size_t index = 0; index < numbers.size(); ++index) {
@@ -134,6 +146,7 @@ bool Socket::send(const Message& message) const {
 }
 
 std::optional<Message> Socket::receive() const {
+  if (!is_intact()) return {};
   thread_local std::vector<char> buffer(Message::kMostBytes);
   Envelope envelope(buffer.data(), buffer.size());
   ssize_t size = 0;
@@ -155,9 +168,11 @@ std::optional<Message> Socket::receive() const {
   return message;
 }
 
-bool Socket::has_ended() const { return wait_for_events(number(), POLLRDHUP, {}); }
+bool Socket::has_ended() const { return !is_intact() || wait_for_events(number(), POLLRDHUP, {}); }
 
-void Socket::shut_down() const { shutdown(number(), SHUT_RDWR); }
+void Socket::shut_down() const {
+  if (is_intact()) shutdown(number(), SHUT_RDWR);
+}
 
 int Socket::peer_id() const { return peer_of(number()).pid; }
 

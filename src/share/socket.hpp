@@ -9,17 +9,18 @@
 namespace millpond::core {
 
 /// A Unix socket for whole messages between processes of one user. Its name is abstract, so it
-/// leaves no file.
+/// leaves no file. The program may close its descriptor and use the number again: the socket then
+/// counts as ended, and the number is left alone.
 class Socket {
  public:
   static Socket listen(const Secret& name);
-  /// Empty if no process of this user listens there.
+  /// Empty if nobody listens there. Throws if another user does, or if the queue stays full.
   static std::optional<Socket> connect(const Secret& name);
-  /// These two take the whole name, and never wait. Empty if the name is taken; and if no process
-  /// of this user takes connections there now.
+  /// Empty if the name is taken.
   static std::optional<Socket> try_to_listen(const std::string& name);
+  /// Empty unless a process of this user takes connections there now. Never waits.
   static std::optional<Socket> try_to_connect(const std::string& name);
-  /// Empty if nobody of this user could be let in. Never blocks.
+  /// Empty if nobody calls, or another user does. Throws if no descriptor is left. Never blocks.
   [[nodiscard]] std::optional<Socket> accept() const;
 
   /// Two that are connected to each other.
@@ -27,12 +28,14 @@ class Socket {
   explicit Socket(std::shared_ptr<const Descriptor> descriptor)
       : descriptor_(std::move(descriptor)) {}
 
-  /// False if the other end has gone, or takes nothing now.
+  /// False if the other end has gone or takes nothing now, or if the program has closed one of the
+  /// message's descriptors.
   [[nodiscard]] bool send(const Message& message) const;
   /// Empty if the other end has gone, or has sent nothing. Descriptors for which this process has
   /// no room are left out.
   [[nodiscard]] std::optional<Message> receive() const;
 
+  [[nodiscard]] bool is_intact() const { return descriptor_->is_intact(); }
   [[nodiscard]] bool has_ended() const;
   void shut_down() const;
   /// Becomes readable once the process at the other end has wholly exited. It may be empty.
