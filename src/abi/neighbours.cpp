@@ -3,17 +3,20 @@
 #include <charconv>
 
 #include "abi/boundary.hpp"
+#include "intercept/tap.hpp"
 #include "neighbours/appeal.hpp"
 #include "neighbours/listing.hpp"
 #include "neighbours/presence.hpp"
 #include "neighbours/questions.hpp"
 #include "neighbours/responder.hpp"
+#include "share/sender.hpp"
 
 namespace millpond::abi {
 namespace {
 
 [[gnu::constructor]] void connect_layers() {
-  Process::set_neighbourhood({join_neighbours, begin_appeal});
+  Process::connect({join_neighbours, begin_appeal, Sender::shared_bytes,
+                    intercept::describe_outside, intercept::transport_in_use});
 }
 
 template <class Change>

@@ -29,7 +29,8 @@ std::vector<int> devices_for(std::span<const Tag> tags) {
 /// A peer's kernels may use a GPU's memory too.
 void wait_for_every_device() {
   Process::get().any_pool([](int device, Pool& pool) {
-    if (device != MILLPOND_DRY) pool.synchronize();
+    if (device != MILLPOND_DRY && !pool.has_lost_context())
+      pool.gpus().wait_for_work(pool.device());
     return false;
   });
 }
@@ -38,10 +39,10 @@ void pause_all(const char* const* names, std::size_t count, const Backup& backup
   const std::vector<Tag> tags = known_tags(names, count);
   if (Sender* sender = Sender::existing()) sender->collect();
   for (const int device : devices_for(tags)) {
-    Pool::Pause order{.tags = tags,
-                      .backup = backup,
-                      .shared_blocks = [=] { return Sender::shared_blocks(device); },
-                      .wait_for_work = wait_for_every_device};
+    Residency::Pause order{.tags = tags,
+                           .backup = backup,
+                           .shared_blocks = [=] { return Sender::shared_blocks(device); },
+                           .wait_for_work = wait_for_every_device};
     if (!pool_of(device).pause(order)) continue;
     order.backup = &PinnedPool::get();
     pool_of(device).pause(order);
@@ -96,13 +97,13 @@ millpond_status millpond_read_paused(const void* pointer, size_t size, void* to,
   return guarded([&] {
     std::byte& first = required(static_cast<std::byte*>(to), "to");
     required(has_copy, "has_copy") = Process::get().any_pool([&](int /*device*/, Pool& pool) {
-      return pool.read_paused({address_of(pointer), size}, &first);
+      return pool.residency().read_paused({address_of(pointer), size}, &first);
     });
   });
 }
 
 millpond_status millpond_set_spill_limit(int device, uint64_t bytes) {
-  return guarded([&] { pool_of(device).set_spill_limit(bytes); });
+  return guarded([&] { pool_of(device).residency().set_spill_limit(bytes); });
 }
 
 int millpond_set_may_spill(int is_allowed) { return std::exchange(may_spill, is_allowed != 0); }

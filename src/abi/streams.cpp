@@ -30,7 +30,7 @@ millpond_status millpond_stream_let_go(int device, millpond_stream stream) {
 int millpond_stream_is_kept(int device, millpond_stream stream) {
   if (stream == nullptr || stream == MILLPOND_STREAM_LEGACY) return 1;
   Pool* pool = Process::get().existing(device);
-  return pool != nullptr && pool->is_registered(StreamHandle{address_of(stream)});
+  return pool != nullptr && pool->name_stream(StreamHandle{address_of(stream)});
 }
 
 millpond_status millpond_stream_create(int device, millpond_stream* stream) {
@@ -56,7 +56,7 @@ millpond_status millpond_stream_destroy(int device, millpond_stream stream) {
     }
     pool.unregister_stream(handle);
     // Whoever else keeps the handle was promised that it stays valid.
-    if (!pool.is_registered(handle)) pool.device().destroy_stream(handle);
+    if (!pool.name_stream(handle)) pool.device().destroy_stream(handle);
   });
 }
 
@@ -93,7 +93,7 @@ millpond_status millpond_stream_may_stall(int device, millpond_stream stream) {
   return guarded([&] { pool_of(device).note_may_stall(handle_of(stream)); });
 }
 
-void millpond_all_streams_may_stall() { Process::get().note_all_streams_may_stall(); }
+void millpond_all_streams_may_stall() { Gpus::all_streams_may_stall = true; }
 
 millpond_status millpond_begin_unkept_use(int device) {
   return guarded([&] { pool_of(device).count_unregistered_user(true); });

@@ -19,6 +19,11 @@ CaptureGate::Pass CaptureGate::try_to_pass() noexcept {
   }
 }
 
+CaptureGate::Pass CaptureGate::exclude_captures() {
+  if (Pass granted = pass()) return granted;
+  fail(MILLPOND_UNSUPPORTED, "a graph is being captured: pause or resume before that, or after");
+}
+
 bool CaptureGate::is_open() {
   const std::lock_guard guard(mutex_);
   return sees_no_capture();

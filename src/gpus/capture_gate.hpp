@@ -20,6 +20,8 @@ class CaptureGate {
   Pass pass();
   /// Null in that case too.
   Pass try_to_pass() noexcept;
+  /// Throws in both cases, for a move of live pages.
+  Pass exclude_captures();
   /// The answer may be out of date at once, so act only with a pass.
   bool is_open();
   [[nodiscard]] bool has_announced_capture() const {

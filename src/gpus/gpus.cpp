@@ -1,5 +1,7 @@
 #include "gpus/gpus.hpp"
 
+#include "base/blocking.hpp"
+
 namespace millpond::core {
 
 Gpus& Gpus::get() {
@@ -19,13 +21,20 @@ const cu::Driver& Gpus::start_driver(const std::string& path) {
   return driver_.compare_exchange_strong(started, made.get()) ? *made.release() : *started;
 }
 
-cu::Context Gpus::primary_context(int gpu) {
+cu::Context Gpus::primary_context(const cu::Driver& driver, int gpu) {
   cu::Context context = primary_contexts_.at(gpu);
   if (context != nullptr) return context;
-  const cu::Driver& driver = *driver_;
   if (!driver.is_active(gpu)) return nullptr;
   driver.check(driver.cuDevicePrimaryCtxRetain(&context, gpu), "cuDevicePrimaryCtxRetain");
   return primary_contexts_.at(gpu) = context;
+}
+
+Gpus::Context Gpus::current_context(const cu::Driver& driver) {
+  Context context;
+  driver.check(driver.cuCtxGetCurrent(&context.handle), "cuCtxGetCurrent");
+  if (context.handle == nullptr) fail(MILLPOND_DEVICE_ERROR, "no context is current");
+  driver.check(driver.cuCtxGetDevice(&context.gpu), "cuCtxGetDevice");
+  return context;
 }
 
 void Gpus::on_reset(void (*listener)(int)) {
@@ -39,6 +48,18 @@ void Gpus::announce_reset(int gpu) {
   guard.unlock();
   for (const auto listener : listeners) listener(gpu);
   primary_contexts_.at(gpu) = nullptr;
+}
+
+void Gpus::wait_for_work(Device& device) {
+  if (!device.has_context()) return;
+  const BlockingScope blocking;
+  const CaptureGate::Pass pass = gate_->exclude_captures();
+  if (!device.traits().has_context_event) return device.synchronize_context(pass);
+  const EventHandle event = device.create_event();
+  const auto destroy = [&](const EventHandle* done) { device.destroy_event(*done); };
+  const std::unique_ptr<const EventHandle, decltype(destroy)> until_done(&event, destroy);
+  device.record_context(event, pass);
+  device.synchronize(event);
 }
 
 void Gpus::set_sight(Sight sight) {

@@ -26,6 +26,14 @@ class Gpus {
     kPartial,  ///< Any may be unknown: the tap is off or has failed, or fence=context says so.
   };
 
+  struct Context {
+    cu::Context handle = nullptr;
+    int gpu = 0;
+  };
+
+  /// Whether any stream of the process may be waiting for another process.
+  static inline std::atomic<bool> all_streams_may_stall = false;
+
   /// The process's, which is never destroyed.
   static Gpus& get();
 
@@ -34,11 +42,16 @@ class Gpus {
   [[nodiscard]] bool has_driver() const { return driver_ != nullptr; }
 
   /// Null if it is not active. The pools' events work only in this context, so it is retained:
-  /// only a reset ends it. The driver must have been started.
-  cu::Context primary_context(int gpu);
+  /// only a reset ends it.
+  cu::Context primary_context(const cu::Driver& driver, int gpu);
+  /// Throws if the thread has none.
+  static Context current_context(const cu::Driver& driver);
   /// `listener` is called, with no lock held, before each reset of a primary context.
   void on_reset(void (*listener)(int gpu));
   void announce_reset(int gpu);
+
+  /// Blocks until all of the device's work so far is complete. Throws during a capture.
+  void wait_for_work(Device& device) WITHOUT_LOCK;
 
   CaptureGate& gate() { return *gate_; }
   Submissions& submissions() { return *submissions_; }

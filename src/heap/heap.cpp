@@ -2,16 +2,15 @@
 
 namespace millpond::core {
 
-Heap::Heap(HeapId id, Kind kind, std::shared_ptr<PageSource> source, HeapStorage& storage,
-           const Tuning& tuning)
+Heap::Heap(HeapId id, const HeapTraits& traits, std::shared_ptr<PageSource> source,
+           HeapStorage& storage, const Tuning& tuning)
     : storage_(storage),
-      splits_(kind != kOwnPages),
-      kind_(kind),
+      traits_(traits),
       id_(id),
       source_(std::move(source)),
       tuning_(tuning),
-      lanes_(*this, storage.extents_, storage.lanes_, storage.name_of_, id == kMainHeap,
-             kind == kTrading),
+      lanes_(*this, storage.extents_, storage.lanes_, storage.name_of_, traits.lists_lanes,
+             traits.trades_holes),
       regions_(storage.extents_) {}
 
 Heap::Pin Heap::pin(Lane& lane) {
@@ -27,7 +26,7 @@ void Heap::move_block(Block& block, Lane& to) {
 Extent* Heap::whole_region_for(const Lane& lane, SizeClass size_class, Bytes size) const {
   Extent* best = nullptr;
   (*lane.holes_)[size_class].for_each(size, kEveryHole, [&](Extent* hole) {
-    const bool fits = is_whole(hole) && (kind_ != kOwnPages || hole->size == size);
+    const bool fits = is_whole(hole) && (!traits_.has_lone_blocks || hole->size == size);
     if (fits && (best == nullptr || hole->size < best->size)) best = hole;
   });
   return best;
@@ -51,7 +50,7 @@ Block* Heap::take_at(Range range) {
 HoleSet& Heap::unusual_holes_for(Block& block) {
   block.freed = std::max(block.freed, retired_in_);
   Lane& lane = *block.lane;
-  if (kind_ != kPrivate && lies_on_frozen_pages(block)) return frozen_[block.size_class];
+  if (!traits_.keeps_holes && lies_on_frozen_pages(block)) return frozen_[block.size_class];
   if (lane.holes_ && block.reuse == Block::kAtOnce) return (*lane.holes_)[block.size_class];
   if (!lane.holes_ || block.reuse == Block::kAfterAllStreams) {
     return lanes_.orphans(block.size_class);
@@ -64,15 +63,15 @@ bool Heap::promote_safe_holes(SizeClass size_class, Epoch safe, Bytes least) {
   bool any = false;
   lanes_.for_each_set(size_class, [&](HoleSet& holes, const Lane* lane) {
     const bool stays =
-        lane != nullptr && (kind_ == kPrivate || (kind_ != kTrading && lane->pins_ > 0));
+        lane != nullptr && (traits_.keeps_holes || (traits_.has_lone_blocks && lane->pins_ > 0));
     if (!stays && storage_.extents_.move(holes, shared_[size_class], safe, least)) any = true;
   });
   return any;
 }
 
-void Heap::give_hole(Extent* hole, HoleSet& holes) {
+void Heap::move_part(Extent* hole, Range part, HoleSet& to) {
   const Epoch freed = hole->freed;
-  storage_.extents_.release(storage_.extents_.take(hole, *hole), holes, freed);
+  storage_.extents_.release(storage_.extents_.take(hole, part), to, freed);
 }
 
 void Heap::set_aside_idle_pages(Bytes wanted) {
@@ -80,7 +79,7 @@ void Heap::set_aside_idle_pages(Bytes wanted) {
   lanes_.for_each([&](Lane& lane) {
     Bytes spare = std::exchange(lane.least_idle_, kUnlimited);
     (*lane.holes_)[kLarge].for_each(kLargePage, kEveryHole, [&](Extent* hole) {
-      // The end may cut a page.
+      // A wide page more than is wanted, since the part may begin in the middle of a page.
       const Bytes size = std::min({hole->size, wanted + kWidePage, spare});
       if (wanted == 0 || size < kLargePage) return;
       ends.push_back({{hole->end() - size, size}, hole});
@@ -88,10 +87,7 @@ void Heap::set_aside_idle_pages(Bytes wanted) {
       spare -= size;
     });
   });
-  for (const Run& end : ends) {
-    const Epoch freed = end.from->freed;
-    storage_.extents_.release(storage_.extents_.take(end.from, end), lanes_.orphans(kLarge), freed);
-  }
+  for (const Run& end : ends) move_part(end.from, end, lanes_.orphans(kLarge));
 }
 
 void Heap::return_home_holes(Lane& lane) {
@@ -104,7 +100,7 @@ void Heap::return_home_holes(Lane& lane) {
   shared_[kLarge].for_each(kLargePage, tuning_.holes_searched, [&](Extent* hole) {
     if (lane.area_ != 0 && regions_.at(hole->begin)->zone->area == lane.area_) home.push_back(hole);
   });
-  for (Extent* hole : home) give_hole(hole, (*lane.holes_)[kLarge]);
+  for (Extent* hole : home) move_part(hole, *hole, (*lane.holes_)[kLarge]);
 }
 
 void Heap::withhold_holes(Lane& lane, SizeClass size_class, Bytes least) {
@@ -129,7 +125,7 @@ void Heap::return_lent_holes(Lane& lane, SizeClass size_class, Epoch safe) {
 
 std::vector<HoleSet*> Heap::other_sets_on_stream(const Lane& lane, SizeClass size_class) {
   std::vector<HoleSet*> sets;
-  if (kind_ != kTrading || !lane.stream_) return sets;
+  if (!traits_.trades_holes || !lane.stream_) return sets;
   lanes_.for_each_set(size_class, [&](HoleSet& holes, const Lane* owner) {
     const bool is_on_stream = owner != nullptr && owner->stream_ == lane.stream_;
     if (is_on_stream && &holes != &(*lane.holes_)[size_class]) sets.push_back(&holes);
@@ -157,11 +153,11 @@ void Heap::adopt_largest_hole(Lane& lane, SizeClass size_class, Bytes size, Epoc
     });
   };
   lanes_.for_each_set(size_class, consider);
-  if (largest != nullptr) give_hole(largest, (*lane.holes_)[size_class]);
+  if (largest != nullptr) move_part(largest, *largest, (*lane.holes_)[size_class]);
 }
 
 Bytes Heap::pending_bytes(const Lane& lane, SizeClass size_class, bool may_use_shared) {
-  if (kind_ != kTrading) return lent_bytes(lane, size_class);
+  if (!traits_.trades_holes) return lent_bytes(lane, size_class);
   Bytes bytes = may_use_shared ? 0 : shared_[size_class].bytes();
   lanes_.for_each_set(size_class, [&](const HoleSet& holes, const Lane* /*lane*/) {
     if (&holes != &(*lane.holes_)[size_class]) bytes += holes.bytes();
@@ -170,10 +166,8 @@ Bytes Heap::pending_bytes(const Lane& lane, SizeClass size_class, bool may_use_s
 }
 
 Bytes Heap::idle_bytes(SizeClass size_class) {
-  Bytes bytes = shared_[size_class].bytes();
-  lanes_.for_each_set(size_class,
-                      [&](const HoleSet& holes, const Lane* /*lane*/) { bytes += holes.bytes(); });
-  for (const auto& [key, zone] : zones_) bytes += size_class == kLarge ? zone.fresh.bytes() : 0;
+  Bytes bytes = 0;
+  for_each_set(size_class, [&](const HoleSet& holes, const Lane*) { bytes += holes.bytes(); });
   return bytes;
 }
 
@@ -205,16 +199,11 @@ void Heap::refuse_as_paused(const char* what) const {
 
 void Heap::freeze() {
   is_frozen_ = true;
-  if (kind_ == kPrivate) return;
+  if (traits_.keeps_holes) return;
   for (const SizeClass size_class : kSizeClasses) {
-    const auto set_aside = [&](HoleSet& holes, const Lane* /*lane*/) {
+    for_each_set(size_class, [&](HoleSet& holes, const Lane* /*lane*/) {
       storage_.extents_.move(holes, frozen_[size_class], ~Epoch{0});
-    };
-    set_aside(shared_[size_class], nullptr);
-    lanes_.for_each_set(size_class, set_aside);
-    for (auto& [key, zone] : zones_) {
-      if (size_class == kLarge) set_aside(zone.fresh, nullptr);
-    }
+    });
   }
 }
 
@@ -230,16 +219,12 @@ void Heap::thaw_holes() {
       });
     });
     std::ranges::reverse(thawed);  // Each hole from the top down.
-    for (const Run& part : thawed) {
-      const Epoch freed = part.from->freed;
-      storage_.extents_.release(storage_.extents_.take(part.from, part), lanes_.orphans(size_class),
-                                freed);
-    }
+    for (const Run& part : thawed) move_part(part.from, part, lanes_.orphans(size_class));
   }
 }
 
 bool Heap::keeps_bands(SizeClass size_class) const {
-  return kind_ == kTrading && size_class == kLarge && tuning_.separates_sizes &&
+  return traits_.trades_holes && size_class == kLarge && tuning_.separates_sizes &&
          source_->traits().is_paged;
 }
 
@@ -257,8 +242,8 @@ Zone& Heap::zone_for(Lane& lane, const Need& need) {
   if (keeps_bands(need.size_class) && need.size <= kLargePage && !need.is_contended) {
     band = need.size < tuning_.medium_block ? tuning_.medium_block : kLargePage;
   }
-  const bool is_lanes = kind_ == kPrivate;
-  const bool is_spread = id_ == kMainHeap && keeps_bands(need.size_class) && band == kUnlimited;
+  const bool is_lanes = traits_.keeps_holes;
+  const bool is_spread = traits_.has_areas && keeps_bands(need.size_class) && band == kUnlimited;
   if (is_spread && lane.area_ == 0) lane.area_ = area_for(lane.stream_);
   const std::uint64_t area = is_lanes ? lane.stream_->serial() : is_spread ? lane.area_ : 0;
   Zone& zone = zones_[{area, is_lanes ? lane.library_ : 0, band, need.page_size}];
@@ -279,8 +264,8 @@ Plan Heap::plan(Lane& lane, const Need& need) {
     if (may_use && zone.fresh.bytes() > 0) sets.push_back(&zone.fresh);
   }
   Plan plan;
-  if (splits_) {
-    const bool may_stitch = need.may_stitch && kind_ == kTrading && is_paged &&
+  if (traits_.splits) {
+    const bool may_stitch = need.may_stitch && traits_.trades_holes && is_paged &&
                             need.size > (need.has_no_room ? kMiB : tuning_.largest_unstitched);
     const std::size_t most_holes = need.has_no_room && may_stitch ? kEveryHole
                                    : may_stitch ? tuning_.holes_stitched + need.size / page_size
@@ -289,7 +274,7 @@ Plan Heap::plan(Lane& lane, const Need& need) {
   } else if (Extent* hole = whole_region_for(lane, need.size_class, need.size)) {
     plan.place = {hole->begin, {{{hole->begin, need.size}, hole}}};
   }
-  if (!splits_ || !regions_grow_ || !is_paged) {
+  if (!traits_.splits || !traits_.grows_regions || !is_paged) {
     plan.extension = {
         {0, is_paged ? round_up(need.size, page_size) : segment_for(need.size, need.size_class)}};
   }
@@ -307,9 +292,9 @@ Growth Heap::begin_growth(const Need& need, Extension& extension, Bytes capacity
   const bool is_modest = need.size_class == kSmall ||
                          (keeps_bands(kLarge) && need.size <= kLargePage && !need.is_contended);
   const Bytes area = areas_given_ <= tuning_.roomy_areas ? 2 * capacity : capacity / 2;
-  const Bytes region = is_modest ? tuning_.region : kind_ == kTrading ? area : capacity;
+  const Bytes region = is_modest ? tuning_.region : traits_.trades_holes ? area : capacity;
   return {extension.range.size, need.page_size, extension.range.begin,
-          splits_ && regions_grow_ ? region : 0, need.spills};
+          traits_.splits && traits_.grows_regions ? region : 0, need.spills};
 }
 
 void Heap::end_growth(Lane& lane, const Need& need, const Extension& extension,
@@ -388,20 +373,15 @@ void Heap::for_each_hole(const std::function<void(const Extent&, SizeClass, cons
     const auto visit_all = [&](const HoleSet& holes, const Lane* lane) {
       holes.for_each([&](const Extent* hole) { visit(*hole, size_class, lane); });
     };
-    visit_all(shared_[size_class], nullptr);
     visit_all(frozen_[size_class], nullptr);
-    lanes_.for_each_set(size_class, visit_all);
-    for (const auto& [key, zone] : zones_) {
-      if (size_class == kLarge) visit_all(zone.fresh, nullptr);
-    }
+    for_each_set(size_class, visit_all);
   }
 }
 
 Bytes Heap::check_invariants(const PageTable& pages) {
   for (const SizeClass size_class : kSizeClasses) {
-    shared_[size_class].check_invariants();
     frozen_[size_class].check_invariants();
-    lanes_.for_each_set(size_class, [](HoleSet& holes, const Lane*) { holes.check_invariants(); });
+    for_each_set(size_class, [](HoleSet& holes, const Lane*) { holes.check_invariants(); });
   }
   Bytes in_holes = 0;
   for_each_hole([&](const Extent& hole, SizeClass size_class, const Lane* /*lane*/) {
@@ -409,7 +389,7 @@ Bytes Heap::check_invariants(const PageTable& pages) {
     pages.for_each_under(hole, [&](PageId id) {
       const Page& page = pages[id];
       ensure(page.heap == id_ && page.size_class == size_class, "a hole lies on its heap's pages");
-      ensure(!page.is_frozen || kind_ == kPrivate || hole.set == &frozen_[size_class],
+      ensure(!page.is_frozen || traits_.keeps_holes || hole.set == &frozen_[size_class],
              "no request can have a hole on a frozen page");
       backed += overlap(hole, page.home);
     });

@@ -7,6 +7,7 @@
 #include "heap/planner.hpp"
 #include "heap/regions.hpp"
 #include "heap/tag_users.hpp"
+#include "heap/traits.hpp"
 #include "pages/page_source.hpp"
 #include "policy/tuning.hpp"
 
@@ -42,11 +43,6 @@ class HeapStorage {
 ///     its lane's, or lent, or an orphan -> shared -> back to the source
 class Heap {
  public:
-  enum Kind : std::uint8_t {
-    kTrading,   ///< Lanes trade holes, and blocks may be stitched.
-    kPrivate,   ///< Each lane keeps its holes until the heap is closed.
-    kOwnPages,  ///< Each block has a region to itself, which is never used again.
-  };
   struct Need {
     Bytes size;
     SizeClass size_class;
@@ -68,24 +64,18 @@ class Heap {
   /// Keeps a lane and its heap as they are while a request has the pool unlocked.
   using Pin = std::unique_ptr<Lane, void (*)(Lane*)>;
 
-  Heap(HeapId id, Kind kind, std::shared_ptr<PageSource> source, HeapStorage& storage,
-       const Tuning& tuning);
+  Heap(HeapId id, const HeapTraits& traits, std::shared_ptr<PageSource> source,
+       HeapStorage& storage, const Tuning& tuning);
 
   [[nodiscard]] HeapId id() const { return id_; }
-  [[nodiscard]] Kind kind() const { return kind_; }
+  [[nodiscard]] const HeapTraits& traits() const { return traits_; }
+  /// Of a private heap, from now on: MILLPOND_PRIVATE_NO_SPLIT and its like.
+  void set_flags(unsigned flags) { traits_ = private_heap_with(flags); }
   [[nodiscard]] const std::shared_ptr<PageSource>& source() const { return source_; }
   [[nodiscard]] Tag tag() const { return tag_; }
   void set_tag(Tag tag) { (users_ = {}).note_use(tag_ = tag); }
   [[nodiscard]] const TagUsers& users() const { return users_; }
   TagUsers& users() { return users_; }
-  /// From now on, a private heap gives each block a region of its own, or not.
-  void set_splits(bool splits) { splits_ = splits; }
-  /// From now on, it adds pages to the regions that it has, or only in new ones.
-  void set_regions_grow(bool grow) { regions_grow_ = grow; }
-  [[nodiscard]] bool regions_grow() const { return regions_grow_; }
-  /// From now on, a capture may use a block again once its recorded streams have joined, or not.
-  void set_reuses_joined(bool reuses) { reuses_joined_ = reuses; }
-  [[nodiscard]] bool reuses_joined() const { return reuses_joined_; }
 
   // ---- Lanes
 
@@ -105,7 +95,7 @@ class Heap {
   /// The tightest hole that `lane` may use at once, or null.
   [[nodiscard]] Extent* best_hole(const Lane& lane, SizeClass size_class, Bytes size,
                                   bool may_use_shared) const {
-    if (!splits_) [[unlikely]]
+    if (!traits_.splits) [[unlikely]]
       return whole_region_for(lane, size_class, size);
     Extent* own = (*lane.holes_)[size_class].best_fit(size);
     if (!may_use_shared || (own != nullptr && (size_class == kSmall || own->size == size))) {
@@ -167,13 +157,12 @@ class Heap {
   /// Gives a lane the holes that its library freed on earlier streams with the same handle, if
   /// `may_inherit` holds for their lanes. Stock allocators know a stream only by its handle.
   void inherit_holes(Lane& heir, const std::function<bool(Lane&)>& may_inherit) {
-    if (kind_ == kTrading && heir.stream_) lanes_.inherit(heir, may_inherit);
+    if (traits_.trades_holes && heir.stream_) lanes_.inherit(heir, may_inherit);
   }
   /// Makes orphans of up to `wanted` bytes of pages at the ends of the lanes' large holes. A lane
   /// keeps what it has needed since the last call, as far as Lane::note_idle tells.
   void set_aside_idle_pages(Bytes wanted);
-  /// Gives a lane the largest shared holes that lie in its area, unless another library has that
-  /// too.
+  /// Gives a lane the largest shared holes in its area, unless another library shares that area.
   void return_home_holes(Lane& lane);
   /// Makes a lane's holes of `least` bytes or more wait for the other streams, as if their blocks
   /// had left its library.
@@ -210,6 +199,10 @@ class Heap {
   [[nodiscard]] bool lies_on_frozen_pages(const Block& block) const;
   /// Throws an error that says how to resume `what`, which is of this heap.
   [[noreturn]] void refuse_as_paused(const char* what) const;
+  /// The same for a frozen heap that keeps its holes, which lie on the frozen pages.
+  void refuse_if_paused() const {
+    if (is_frozen_ && traits_.keeps_holes) refuse_as_paused("the private pool");
+  }
   /// Sets aside its holes, and those that come back on frozen pages. A private heap's stay with
   /// their lanes, since graphs use them, so it must serve no request meanwhile.
   void freeze();
@@ -255,17 +248,24 @@ class Heap {
   [[nodiscard]] Extent* whole_region_for(const Lane& lane, SizeClass size_class, Bytes size) const;
   std::vector<HoleSet*> other_sets_on_stream(const Lane& lane, SizeClass size_class);
   [[gnu::noinline]] HoleSet& unusual_holes_for(Block& block);
-  void give_hole(Extent* hole, HoleSet& holes);
+  /// Moves a part of a hole to another set.
+  void move_part(Extent* hole, Range part, HoleSet& to);
+  /// Calls `visit` with each set of holes that is not frozen, and its lane or null.
+  template <class Visit>
+  void for_each_set(SizeClass size_class, const Visit& visit) {
+    visit(shared_[size_class], nullptr);
+    lanes_.for_each_set(size_class, visit);
+    for (auto& [key, zone] : zones_) {
+      if (size_class == kLarge) visit(zone.fresh, nullptr);
+    }
+  }
   [[nodiscard]] bool keeps_bands(SizeClass size_class) const;
   std::size_t area_for(const StreamRef& stream);
   Zone& zone_for(Lane& lane, const Need& need);
 
   HeapStorage& storage_;
-  bool splits_;
+  HeapTraits traits_;
   bool is_frozen_ = false;
-  bool regions_grow_ = true;
-  bool reuses_joined_ = false;
-  const Kind kind_;
   const HeapId id_;
   const std::shared_ptr<PageSource> source_;
   const Tuning& tuning_;

@@ -13,8 +13,8 @@ class Heaps {
       : pages_(pages),
         tuning_(tuning),
         storage_(pages, std::move(name_of)),
-        main_(kMainHeap, Heap::kTrading, std::move(paged), storage_, tuning),
-        own_pages_(kOwnPagesHeap, Heap::kOwnPages, std::move(lone), storage_, tuning) {}
+        main_(kMainHeap, kMainTraits, std::move(paged), storage_, tuning),
+        own_pages_(kOwnPagesHeap, kOwnPagesTraits, std::move(lone), storage_, tuning) {}
 
   Heap& main() { return main_; }
   Heap& own_pages() { return own_pages_; }
@@ -38,7 +38,7 @@ class Heaps {
     Heap* heap = nullptr;
     pages_.for_each_under({address, 1}, [&](PageId page) { heap = find(pages_[page].heap); });
     const bool is_it =
-        heap != nullptr && heap->kind() == Heap::kPrivate && heap->source()->traits().is_paged;
+        heap != nullptr && heap->traits().keeps_holes && heap->source()->traits().is_paged;
     return is_it ? heap : nullptr;
   }
   template <class Visit>
@@ -57,8 +57,8 @@ class Heaps {
   Heap& open(const std::shared_ptr<PageSource>& source) {
     ++last_id_;
     return private_
-        .try_emplace(last_id_, last_id_, Heap::kPrivate, source ? source : main_.source(), storage_,
-                     tuning_)
+        .try_emplace(last_id_, last_id_, private_heap_with(0), source ? source : main_.source(),
+                     storage_, tuning_)
         .first->second;
   }
   Heap& private_heap(HeapId id) {
@@ -75,14 +75,17 @@ class Heaps {
   }
   /// The main heap, until a trading one with another source takes its place for new blocks.
   Heap& untagged() { return *untagged_; }
+  [[nodiscard]] bool supersedes_main(const Heap& heap) const {
+    return &heap == untagged_ && &heap != &main_;
+  }
   void serve_untagged_from(const std::shared_ptr<PageSource>& source) {
     untagged_ = &open_trading(source);
   }
-  /// Like the main one, but that the fast path does not serve it.
+  /// The fast path does not serve such a heap.
   Heap& open_trading(const std::shared_ptr<PageSource>& source) {
     --last_trading_id_;
     return trading_
-        .try_emplace(last_trading_id_, last_trading_id_, Heap::kTrading, source, storage_, tuning_)
+        .try_emplace(last_trading_id_, last_trading_id_, kTradingTraits, source, storage_, tuning_)
         .first->second;
   }
   /// The main heap first. `visit` may unlock the pool.
@@ -135,8 +138,7 @@ class Heaps {
   std::map<Tag, Heap*> by_tag_;
   std::vector<Heap*> closed_;
   HeapId last_id_ = 0;
-  HeapId last_trading_id_ =
-      kOwnPagesHeap;  ///< They count down, to leave private pools their numbers.
+  HeapId last_trading_id_ = kOwnPagesHeap;  ///< Counts down, while private pools' numbers count up.
 };
 
 }  // namespace millpond::core

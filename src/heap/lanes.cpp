@@ -86,7 +86,7 @@ void Lanes::retire_all(Epoch epoch) {
 Lanes::Map::iterator Lanes::retire(Map::iterator entry, Epoch epoch) {
   Lane& lane = *entry->second;
   unlist(lane);
-  if (lane.pins_ > 0) return std::next(entry);  // A later sweep gets it.
+  if (lane.pins_ > 0) return std::next(entry);  // A later sweep retires this lane.
   for (const Lane::Holes& sets : {std::move(lane.holes_), std::move(lane.lent_)}) {
     for (const SizeClass size_class : kSizeClasses) {
       if (!sets) break;

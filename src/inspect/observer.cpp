@@ -3,7 +3,7 @@
 namespace millpond::core {
 namespace {
 
-HeapId private_pool_of(const Heap& heap) { return heap.kind() == Heap::kPrivate ? heap.id() : 0; }
+HeapId private_pool_of(const Heap& heap) { return heap.traits().keeps_holes ? heap.id() : 0; }
 
 millpond_span describe(Range range, SizeClass size_class, const Heap& heap, const Lane* lane) {
   millpond_span span{.address = range.begin,
@@ -122,7 +122,7 @@ std::vector<millpond_span> Observer::survey(std::span<const Block* const> parked
   for (const Block* block : parked) add_block(*block, MILLPOND_SPAN_PARKED);
   heaps_.for_each([&](Heap& heap) {
     heap.for_each_hole([&](const Extent& hole, SizeClass size_class, const Lane* lane) {
-      const bool is_private = heap.kind() == Heap::kPrivate;
+      const bool is_private = heap.traits().keeps_holes;
       spans.push_back(describe(hole, size_class, heap, is_private ? lane : nullptr));
     });
   });

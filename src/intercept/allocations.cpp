@@ -2,6 +2,7 @@
 
 #include <map>
 
+#include "intercept/exclusive.hpp"
 #include "intercept/open_ranges.hpp"
 #include "intercept/serving.hpp"
 #include "intercept/state.hpp"
@@ -33,10 +34,10 @@ bool is_tensor(Pool& pool, Range range) {
 /// that takes a handle without asking for the range has been told the tensor's own address.
 class ToldBeginnings {
  public:
-  bool is_widened(Range tensor, Question question) {
+  /// Notes the first answer for a tensor, and says whether that was its host pages.
+  bool tell(Range tensor, Question question) {
     if (tensor.begin % kHostPage == 0) return true;
     const Told first{tensor.size, question == Question::kRange};
-    const std::lock_guard guard(mutex_);
     Told& told = told_.try_emplace(tensor.begin, first).first->second;
     if (told.size != tensor.size) told = first;
     return told.is_widened;
@@ -45,7 +46,6 @@ class ToldBeginnings {
   /// The tensors, live or not, that were said to begin at this host page. The last comes first.
   std::vector<Range> widened_to(Address page) {
     std::vector<Range> tensors;
-    const std::lock_guard guard(mutex_);
     for (auto one = told_.upper_bound(page); one != told_.end() && one->first < page + kHostPage;
          ++one) {
       if (one->second.is_widened) tensors.insert(tensors.begin(), {one->first, one->second.size});
@@ -59,14 +59,13 @@ class ToldBeginnings {
     bool is_widened;
   };
 
-  std::mutex mutex_;
   std::map<Address, Told> told_;
 };
 
 /// The tensor that a caller means by the beginning of its range, where another block or none lies.
 std::optional<Range> tensor_told_to_begin_at(Pool& pool, Address address) {
   if (address % kHostPage != 0) return {};
-  for (const Range told : core::of_this_process<ToldBeginnings>().widened_to(address)) {
+  for (const Range told : Exclusive<ToldBeginnings>()->widened_to(address)) {
     const std::optional<Range> live = pool.allocation_at(told.begin);
     if (live && live->begin == told.begin && live->size == told.size) return told;
   }
@@ -84,7 +83,7 @@ std::optional<Allocation> find_in(Pool& pool, int gpu, const Call& call, Address
   const Range pages = host_pages_under(*range);
   const bool is_widened = question != Question::kOther && pages.size != range->size &&
                           !is_ucx(call) && is_tensor(pool, *range) &&
-                          core::of_this_process<ToldBeginnings>().is_widened(*range, question);
+                          Exclusive<ToldBeginnings>()->tell(*range, question);
   return is_widened ? Allocation{gpu, pages, Allocation::kHostPages} : Allocation{gpu, *range};
 }
 

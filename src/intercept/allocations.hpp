@@ -19,8 +19,7 @@ struct Allocation {
   int gpu;
   core::Range range;
   Kind kind = kBlock;
-  std::uint64_t number =
-      0;  ///< Tells it from earlier ones at these addresses, where that is known.
+  std::uint64_t number = 0;  ///< Tells it from earlier ones at these addresses, if not 0.
 };
 
 /// What the caller is about to learn. The first answer on where a block begins holds for later

@@ -1,36 +1,35 @@
 #pragma once
 
-#include <optional>
-
 #include "pool/process.hpp"
 
 /// The GPUs, their contexts and their pools, as the tap needs them. Only for a started driver.
 namespace millpond::intercept {
 
 /// Its functions bypass the tap.
-const cu::Driver& driver();
+inline const cu::Driver& driver() {
+  static const cu::Driver& started = core::Process::get().driver();
+  return started;
+}
 
-struct Context {
-  cu::Context handle = nullptr;
-  int gpu = 0;
-};
-
-/// Throws if the thread has none.
-Context current_context();
-/// Null if it is not active.
-cu::Context primary_context(int gpu);
+using Context = core::Gpus::Context;
+inline Context current_context() { return core::Gpus::current_context(driver()); }
+inline cu::Context primary_context(int gpu) {
+  return core::Gpus::get().primary_context(driver(), gpu);
+}
 inline bool is_primary(const Context& context) {
   return context.handle == primary_context(context.gpu);
 }
 
 /// The GPU's pool, which is made if need be. Throws if a reset has made it unusable.
-core::Pool& pool_of(int gpu);
+inline core::Pool& pool_of(int gpu) {
+  core::Pool& pool = core::Process::get().pool(gpu);
+  if (!pool.has_lost_context()) return pool;
+  core::fail(MILLPOND_DEVICE_ERROR, "cuda:", gpu, " was reset under the pool's live blocks");
+}
 /// Null in that case too, and if nothing has used the GPU.
-core::Pool* existing_pool(int gpu);
-
-/// The GPU's primary context is about to be reset, which ends the pool's events. Puts a new pool
-/// in its place, unless that would take away blocks of libraries other than `except`. Then the tap
-/// leaves the GPU's pool alone for good.
-void renew_pool(int gpu, core::Library except);
+inline core::Pool* existing_pool(int gpu) {
+  core::Pool* pool = core::Process::get().existing(gpu);
+  return pool != nullptr && !pool->has_lost_context() ? pool : nullptr;
+}
 
 }  // namespace millpond::intercept

@@ -117,7 +117,7 @@ cu::Result create_context(const Call& call, int gpu) {
 }
 
 cu::Result retain_handle(const Call& call, cu::Allocation* handle, void* address) {
-  // As for memory from cuMemAlloc. A caller would take the page for the range that the tap gives.
+  // Refused as for cuMemAlloc's memory, or the caller would take one page for the whole block.
   if (allocation_at(call, reinterpret_cast<cu::Pointer>(address), Question::kOther))
     return cu::kInvalidValue;
   const cu::Result result = call.forward();

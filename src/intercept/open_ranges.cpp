@@ -13,7 +13,7 @@ cu::Pointer OpenRanges::add(core::Array::Ref array, int gpu) {
 }
 
 bool OpenRanges::close(cu::Pointer pointer) {
-  Opens ended;  // Letting go takes a pool's lock.
+  Opens ended;  // Outlives the guard, since dropping an array takes a pool's lock.
   const std::lock_guard guard(mutex_);
   const auto found = by_pointer_.find(pointer);
   if (found == by_pointer_.end()) return false;

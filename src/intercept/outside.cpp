@@ -42,7 +42,7 @@ class OutsideMemory::Holding {
 void OutsideMemory::add(Kind kind, std::uint64_t key, const Allocation& allocation) {
   std::unique_lock guard(mutex_);
   std::atomic<Bytes>& total = totals_[allocation.gpu][allocation.owner].bytes;
-  references_.at(kind).erase(key);  // Its memory has ended in some way that the tap does not see.
+  references_.at(kind).erase(key);  // The key's last memory may have been freed past the tap.
   references_.at(kind).emplace(
       key, std::make_shared<Holding>(total, allocation.size, allocation.context));
   guard.unlock();

@@ -5,6 +5,7 @@
 
 #include "device/cuda/scopes.hpp"
 #include "intercept/allocations.hpp"
+#include "intercept/exclusive.hpp"
 #include "intercept/transports.hpp"
 
 namespace millpond::intercept {
@@ -12,26 +13,16 @@ namespace {
 
 /// The allocations on which a caller has cleared SYNC_MEMOPS. One from cuMemAlloc begins with it
 /// set.
-class AsynchronousAllocations {
- public:
-  void set(const Allocation& allocation, bool is_asynchronous) {
-    const std::uint64_t id = buffer_id_of(allocation);
-    const std::lock_guard guard(mutex_);
-    ids_.erase(allocation.range.begin);
-    if (is_asynchronous) ids_[allocation.range.begin] = id;
-  }
-
-  bool has(const Allocation& allocation) {
-    const std::uint64_t id = buffer_id_of(allocation);
-    const std::lock_guard guard(mutex_);
-    const auto found = ids_.find(allocation.range.begin);
-    return found != ids_.end() && found->second == id;
-  }
-
- private:
-  std::mutex mutex_;
-  std::map<cu::Pointer, std::uint64_t> ids_;
+struct Asynchronous {
+  std::map<cu::Pointer, std::uint64_t> buffer_ids;
 };
+
+bool is_asynchronous(const Allocation& allocation) {
+  const std::uint64_t id = buffer_id_of(allocation);
+  const Exclusive<Asynchronous> all;
+  const auto found = all->buffer_ids.find(allocation.range.begin);
+  return found != all->buffer_ids.end() && found->second == id;
+}
 
 /// The driver has no such attribute for mapped pages, but a context's flag covers all its memory.
 cu::Result make_copies_synchronous(int gpu) {
@@ -46,9 +37,8 @@ cu::Result make_copies_synchronous(int gpu) {
 }
 
 /// A caller that finds the attribute set will not set it, so the answer is made true here.
-bool is_synchronous(const Allocation& allocation) {
-  return !core::of_this_process<AsynchronousAllocations>().has(allocation) &&
-         make_copies_synchronous(allocation.gpu) == cu::kSuccess;
+bool try_to_make_synchronous(const Allocation& allocation) {
+  return !is_asynchronous(allocation) && make_copies_synchronous(allocation.gpu) == cu::kSuccess;
 }
 
 /// Empty for an attribute that the driver gets right.
@@ -92,7 +82,7 @@ void correct(const Call& call, void* value, int attribute, const Allocation& all
     case cu::kPointerContext:
       return store_word(value, reinterpret_cast<std::uintptr_t>(primary_context(allocation.gpu)));
     case cu::kPointerSyncMemops:
-      return store_flags(value, is_synchronous(allocation) ? 1 : 0);
+      return store_flags(value, try_to_make_synchronous(allocation) ? 1 : 0);
     case cu::kPointerIsLegacyIpcCapable:
       return store_flags(value, has_ipc_handle(call, allocation) ? 1 : 0);
     default:
@@ -136,7 +126,10 @@ cu::Result set_attribute(const Call& call, const void* value, int attribute, cu:
   attempt([&] {
     result = is_wanted ? make_copies_synchronous(found->gpu) : cu::kSuccess;
     if (result != cu::kSuccess) return;
-    core::of_this_process<AsynchronousAllocations>().set(*found, !is_wanted);
+    const std::uint64_t id = buffer_id_of(*found);
+    const Exclusive<Asynchronous> all;
+    all->buffer_ids.erase(found->range.begin);
+    if (!is_wanted) all->buffer_ids[found->range.begin] = id;
   });
   return result;
 }

@@ -1,7 +1,8 @@
 #include "intercept/room.hpp"
 
-#include <unordered_set>
+#include <set>
 
+#include "intercept/exclusive.hpp"
 #include "intercept/gpus.hpp"
 
 namespace millpond::intercept {
@@ -38,7 +39,7 @@ class RoomSearch {
 
   /// Makes some room, and says whether the call is worth making again.
   bool advance() {
-    // Another thread may have made that room since the refusal.
+    // One more try, since another thread may have freed the card's room after the refusal.
     if (has_met_own_bound()) return !std::exchange(has_retried_, true);
     return give_back() || ask_neighbours();
   }
@@ -77,7 +78,7 @@ class RoomSearch {
   }
 
   bool ask_neighbours() {
-    // The pool asks them itself, once a segment source has failed.
+    // The pool asks the neighbours itself, once a segment source has failed.
     if (AllocatingForPool::is_active()) return false;
     if (!appeal_) appeal_ = core::Process::begin_appeal(gpu_);
     const Bytes size = demand_.size.value_or(kRoomForKernel);
@@ -95,19 +96,22 @@ class RoomSearch {
   core::Surroundings::Appeal appeal_;
 };
 
-/// Some libraries look a kernel up for each launch. On a nearly full card, making room each time
-/// would have the pool grow again each time.
-class SeenCode {
- public:
-  bool is_new(const void* handle) {
-    const std::lock_guard guard(mutex_);
-    return handles_.insert(handle).second;
-  }
+/// Each look-up so far, as the code that was searched and the handle that was found. Some libraries
+/// look a kernel up for each launch, and making room each time would have the pool grow each time.
+using SeenCode = Exclusive<std::set<std::pair<void*, void*>>>;
 
- private:
-  std::mutex mutex_;
-  std::unordered_set<const void*> handles_;
-};
+/// Says whether the handle is new, which that of a load, with no `owner`, always is. The driver
+/// reuses the handles of unloaded code, so this forgets what was found in a new one.
+bool note_code(void* owner, void* handle) {
+  constexpr std::size_t kMostLookUps = 1 << 16;
+  const SeenCode seen;
+  if (seen->contains({owner, handle})) return false;
+  seen->erase(seen->lower_bound({handle, nullptr}),
+              seen->lower_bound({static_cast<char*>(handle) + 1, nullptr}));
+  if (seen->size() == kMostLookUps) seen->clear();
+  if (owner != nullptr) seen->emplace(owner, handle);
+  return true;
+}
 
 void leave_room_for_kernel() {
   core::Pool* pool = existing_pool(current_gpu());
@@ -142,15 +146,21 @@ cu::Result retry_with_room(const Call& call, const Demand& demand, const FindGpu
 cu::Result set_up(const Call& call) { return forward_with_room(call, {}, current_gpu); }
 
 cu::Result load_code(const Call& call, void** handle) {
+  return look_up_code(call, handle, nullptr);
+}
+
+cu::Result look_up_code(const Call& call, void** handle, void* owner) {
   const cu::Result result = set_up(call);
   if (result != cu::kSuccess || AllocatingForPool::is_active() || MakingRoom::is_active()) {
     return result;
   }
   const MakingRoom scope;
   attempt([&] {
-    if (core::of_this_process<SeenCode>().is_new(*handle)) leave_room_for_kernel();
+    if (note_code(owner, *handle)) leave_room_for_kernel();
   });
   return result;
 }
+
+void forget_code() { SeenCode()->clear(); }
 
 }  // namespace millpond::intercept

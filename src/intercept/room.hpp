@@ -33,10 +33,13 @@ cu::Result retry_with_room(const Call& call, const Demand& demand, const FindGpu
 /// context.
 cu::Result set_up(const Call& call);
 
-/// For a call that loads code or looks up a kernel, and stores a handle. The driver may load the
-/// kernel only at its launch, so a new handle also leaves room for that, from memory on which no
-/// work is left.
+/// For a call that loads code, and stores a handle. The driver may load a kernel only at its
+/// launch, so this also leaves room for that, from memory on which no work is left.
 cu::Result load_code(const Call& call, void** handle);
+/// The same for a look-up in loaded code, unless that has given this handle before.
+cu::Result look_up_code(const Call& call, void** handle, void* owner);
+/// A context is ending, so the driver may use the handles of its code again.
+void forget_code();
 
 /// Marks a scope in which the pool asks the program's own allocator for memory. What this thread
 /// gets from the driver there becomes the pool's, so it is neither served from it nor outside it.

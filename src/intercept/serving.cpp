@@ -6,6 +6,7 @@
 #include "base/error.hpp"
 #include "device/cuda/scopes.hpp"
 #include "intercept/adopted.hpp"
+#include "intercept/exclusive.hpp"
 #include "intercept/state.hpp"
 #include "intercept/streams.hpp"
 
@@ -33,59 +34,19 @@ std::atomic<std::uint64_t> blocks_served = 0;
 std::atomic<void (*)(core::Range)> listener_for_frees = nullptr;
 
 /// The blocks that libraries take for the driver's.
-class ServedBlocks {
- public:
-  void add(cu::Pointer pointer, const ServedBlock& block) {
-    const std::lock_guard guard(mutex_);
-    blocks_.insert_or_assign(pointer, block);
-  }
+using Served = Exclusive<std::map<cu::Pointer, ServedBlock>>;
 
-  std::optional<ServedBlock> remove(cu::Pointer pointer) {
-    const std::lock_guard guard(mutex_);
-    const auto removed = blocks_.extract(pointer);
-    return removed ? std::optional(removed.mapped()) : std::nullopt;
-  }
-
-  std::optional<PooledAllocation> at(cu::Pointer pointer) {
-    const std::lock_guard guard(mutex_);
-    const auto above = blocks_.upper_bound(pointer);
-    if (above == blocks_.begin()) return {};
-    const auto& [begin, block] = *std::prev(above);
-    if (pointer - begin >= block.size) return {};
-    return PooledAllocation{block.context.gpu, {begin, block.size}, block.number};
-  }
-
-  /// Stream-ordered blocks belong to no context, and stay.
-  std::vector<cu::Pointer> remove_contexts_blocks(const Pool* pool) {
-    const std::lock_guard guard(mutex_);
-    std::vector<cu::Pointer> removed;
-    std::erase_if(blocks_, [&](const auto& entry) {
-      const bool ends = entry.second.pool == pool && !entry.second.is_stream_ordered;
-      if (ends) removed.push_back(entry.first);
-      return ends;
-    });
-    return removed;
-  }
-
-  /// Memory from cuMemAlloc may be used at once from anywhere, such as a peer's stream, which no
-  /// wait of the pool's reaches. So the pool must give only memory on which all work is over.
-  void demand_idle_memory(Pool& pool) {
-    const std::lock_guard guard(mutex_);
-    if (told_pools_.insert(&pool).second) pool.count_unregistered_user(true);
-  }
-
- private:
-  std::mutex mutex_;
-  std::map<cu::Pointer, ServedBlock> blocks_;
-  std::set<const Pool*> told_pools_;
-};
-
-ServedBlocks& served() { return core::of_this_process<ServedBlocks>(); }
+/// Memory from cuMemAlloc may be used at once from anywhere, such as a peer's stream, which no wait
+/// of the pool's reaches. So the pool must give only memory on which all work is over.
+void demand_idle_memory(Pool& pool) {
+  const Exclusive<std::set<const Pool*>> told;
+  if (told->insert(&pool).second) pool.count_unregistered_user(true);
+}
 
 /// Whether the stream is one of `context`, which is primary, so that the pool may name it.
 bool belongs_to(const Context& context, cu::Stream stream, Pool& pool) {
   return handle_of(stream) <= StreamHandle::kPerThread ? current_context().handle == context.handle
-                                                       : pool.is_registered(handle_of(stream));
+                                                       : pool.name_stream(handle_of(stream));
 }
 
 bool is_default_pool(int gpu, cu::MemoryPool pool) {
@@ -111,7 +72,7 @@ cu::Pointer take_on_stream(const Context& context, Bytes size, cu::Stream stream
 cu::Pointer take_for_any_stream(const Context& context, Bytes size) {
   Pool& pool = pool_of(context.gpu);
   if (!pool.gate().is_open()) return 0;
-  served().demand_idle_memory(pool);
+  demand_idle_memory(pool);
   return pool.allocate_for_any_stream(size, native_library());
 }
 
@@ -124,8 +85,8 @@ std::optional<cu::Result> serve_with(cu::Pointer* pointer, Bytes size,
     const Context context = stream ? context_of(*stream) : current_context();
     const cu::Pointer block = is_primary(context) ? take(context) : 0;
     if (block == 0) return {};
-    served().add(block,
-                 {&pool_of(context.gpu), context, size, stream.has_value(), ++blocks_served});
+    Pool& pool = pool_of(context.gpu);
+    (*Served())[block] = {&pool, context, size, stream.has_value(), ++blocks_served};
     *pointer = block;
     return cu::kSuccess;
   } catch (const core::Error& error) {
@@ -136,7 +97,8 @@ std::optional<cu::Result> serve_with(cu::Pointer* pointer, Bytes size,
   }
 }
 
-/// During a capture this would be fatal to it. The pool still reuses the block only after all work.
+/// As cuMemFree waits, but that would ruin a capture. The pool reuses the block only after all work
+/// in any case.
 cu::Result synchronize_unless_capturing(cu::Context context) {
   const core::CapturePass no_capture = core::Gpus::get().gate().try_to_pass();
   if (!no_capture) return cu::kSuccess;
@@ -147,7 +109,7 @@ cu::Result synchronize_unless_capturing(cu::Context context) {
 cu::Result free_block(cu::Pointer pointer, const ServedBlock& block,
                       std::optional<cu::Stream> stream) {
   Pool& pool = *block.pool;
-  if (&pool != existing_pool(block.context.gpu)) return cu::kSuccess;  // It has outlived a reset.
+  if (&pool != existing_pool(block.context.gpu)) return cu::kSuccess;  // A reset ended its pool.
   if (stream && belongs_to(block.context, *stream, pool)) {
     pool.free(pointer, handle_of(*stream));
     return cu::kSuccess;
@@ -191,20 +153,28 @@ std::optional<cu::Result> serve_adopted(const Call& call, cu::Pointer* pointer, 
 }
 
 std::optional<cu::Result> take_back(cu::Pointer pointer, std::optional<cu::Stream> stream) {
-  const std::optional<ServedBlock> block = served().remove(pointer);
-  if (!block) return {};
-  if (const auto listener = listener_for_frees.load()) listener({pointer, block->size});
+  auto entry = Served()->extract(pointer);
+  if (!entry) return {};
+  const ServedBlock& block = entry.mapped();
+  if (const auto listener = listener_for_frees.load()) listener({pointer, block.size});
   cu::Result result = cu::kInvalidValue;
   // A capture may free only what a graph has allocated.
   const bool is_freed = !(stream && is_capturing(*stream)) &&
-                        attempt([&] { result = free_block(pointer, *block, stream); });
-  if (!is_freed) attempt([&] { served().add(pointer, *block); });
+                        attempt([&] { result = free_block(pointer, block, stream); });
+  if (!is_freed) Served()->insert(std::move(entry));
   return result;
 }
 
 void set_listener_for_served_frees(void (*listener)(core::Range)) { listener_for_frees = listener; }
 
-std::optional<PooledAllocation> served_at(cu::Pointer pointer) { return served().at(pointer); }
+std::optional<PooledAllocation> served_at(cu::Pointer pointer) {
+  const Served served;
+  const auto above = served->upper_bound(pointer);
+  if (above == served->begin()) return {};
+  const auto& [begin, block] = *std::prev(above);
+  if (pointer - begin >= block.size) return {};
+  return PooledAllocation{block.context.gpu, {begin, block.size}, block.number};
+}
 
 cu::Result enable_peer_access(const Call& call, cu::Context owner) {
   const cu::Result result = call.forward();
@@ -236,13 +206,29 @@ cu::Result set_pool_access(const Call& call, cu::MemoryPool pool, const cu::Acce
 
 void prepare_for_reset(int gpu) {
   Pool* pool = existing_pool(gpu);
-  for (const cu::Pointer pointer : served().remove_contexts_blocks(pool)) {
-    // An adapter may have freed it past the tap, and the address be another library's by now.
+  std::vector<cu::Pointer> ending;
+  std::erase_if(*Served(), [&](const auto& entry) {
+    // Stream-ordered blocks belong to no context, and stay.
+    const bool ends = entry.second.pool == pool && !entry.second.is_stream_ordered;
+    if (ends) ending.push_back(entry.first);
+    return ends;
+  });
+  for (const cu::Pointer pointer : ending) {
+    // An adapter may have freed the block past the tap, and another library have its address now.
     const std::optional<millpond_block> block = pool->find(pointer);
     if (block && block->library == native_library()) pool->free(pointer);
   }
   if (pool != nullptr) attempt([&] { pool->trim(); });
-  renew_pool(gpu, native_library());
+  core::Gpus::get().announce_reset(gpu);
+  if (pool == nullptr) return;
+  pool->lose_context();
+  // A new pool would take away other libraries' blocks, so with any the GPU is left alone for good.
+  const millpond_stats stats = pool->stats();
+  const core::Library native = native_library();
+  const core::Bytes natives = pool->with_ledger(
+      [&](const core::Ledger& ledger) { return ledger.of(native).all.requested_bytes.current; });
+  if (stats.live_bytes == natives && stats.private_bytes == 0)
+    core::Process::get().replace_pool(gpu);
 }
 
 }  // namespace millpond::intercept

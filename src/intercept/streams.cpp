@@ -54,7 +54,7 @@ class Announced {
       core::Gpus::get().submissions().end(handle_of(stream));
   }
 
-  /// Its own default stream has no handle, so only context-wide events cover that.
+  /// A green context's default stream has no handle, so only context-wide events cover it.
   void add_green(cu::GreenContext green, int gpu) {
     core::Pool& pool = pool_of(gpu);
     pool.count_unregistered_user(true);
@@ -199,8 +199,8 @@ cu::Result destroy_green_context(const Call& call, cu::GreenContext green) {
 }
 
 void watch_per_thread_stream(int gpu) {
-  // C++ destroys this before the driver's own data for the thread. Other destructors of the thread
-  // may still launch kernels afterwards.
+  // `watch` ends before the driver's own data for the thread. `gpus` has no destructor, since other
+  // destructors of the thread may launch kernels later.
   thread_local constinit std::uint64_t gpus = 0;
   struct AtThreadExit {
     ~AtThreadExit() {
@@ -228,7 +228,7 @@ cu::Result destroy_stream(const Call& call, cu::Stream stream) {
 
 cu::Result begin_capture(const Call& call, cu::Stream named) {
   const cu::Stream stream = call.explicit_stream(named);
-  // Also out of force: whoever has this function from the tap has cuStreamEndCapture from it too.
+  // Safe even if the tap is not in force: whoever calls this wrapper ends the capture by one too.
   attempt([&] { announced().add_capture(Origin(stream), context_of(stream)); });
   const cu::Result result = call.forward();
   if (result != cu::kSuccess) remove_capture_if_over(stream);

@@ -133,7 +133,7 @@ void note_submission(Submissions& submissions, Submissions::Period period,
   Submissions& submissions = core::Gpus::get().submissions();
   if (const Submissions::Period period = submissions.period();
       period > 0 && submissions.are_all_seen()) {
-    // The context has failed or ended then, so the call queues nothing.
+    // This fails only if the context has failed or ended, and then the call queues nothing.
     attempt([&] { note_submission(submissions, period, stream_of(function, arguments)); });
   }
   const auto forward = [&] {

@@ -144,14 +144,14 @@ std::span<const Tapped> tapped_functions() {
       tap_if_possible<"cuModuleLoadData", load_code, void*>(),
       tap_if_possible<"cuModuleLoadDataEx", load_code, void*, unsigned, void*, void*>(),
       tap_if_possible<"cuModuleLoadFatBinary", load_code, void*>(),
-      tap_if_possible<"cuModuleGetFunction", load_code, void*, char*>(),
+      tap_if_possible<"cuModuleGetFunction", look_up_code, char*>(),
       tap_if_possible<"cuLibraryLoadData", load_code, void*, void*, void*, unsigned, void*, void*,
                       unsigned>(),
       tap_if_possible<"cuLibraryLoadFromFile", load_code, char*, void*, void*, unsigned, void*,
                       void*, unsigned>(),
-      tap_if_possible<"cuLibraryGetModule", load_code, void*>(),
-      tap_if_possible<"cuLibraryGetKernel", load_code, void*, char*>(),
-      tap_if_possible<"cuKernelGetFunction", load_code, void*>(),
+      tap_if_possible<"cuLibraryGetModule", look_up_code>(),
+      tap_if_possible<"cuLibraryGetKernel", look_up_code, char*>(),
+      tap_if_possible<"cuKernelGetFunction", look_up_code>(),
       tap_if_possible<"cuCtxSetLimit", set_up, int, size_t>(),
       tap_if_possible<"cuGraphInstantiateWithFlags", set_up, void*, cu::Graph, uint64_t>(),
       tap_if_possible<"cuGraphInstantiateWithParams", set_up, void*, cu::Graph, void*>(),
@@ -283,7 +283,7 @@ void or_note_failure(const Step& step) {
   }
 }
 
-/// Whoever did that has the driver's own functions, where the tap may not have found them.
+/// Fails the tap if CUDA was started without it, since the starter may hold untapped pointers.
 void check_for_unseen_start() {
   int count = 0;
   if (count_devices(&count) == cu::kSuccess && !has_seen_start) {
@@ -298,7 +298,7 @@ cu::Result start_driver(const Call& call) {
   has_seen_start = true;
   const cu::Result result = call.forward();
   if (result != cu::kSuccess) return result;
-  // A profiler or a debugger moves in while the driver starts.
+  // The proof is made again, since a profiler or a debugger hooks the driver while it starts.
   or_note_failure([] {
     prove_look_ups();
     note_proven();
@@ -307,10 +307,7 @@ cu::Result start_driver(const Call& call) {
   return result;
 }
 
-std::string describe_outside(int gpu) {
-  if (checked_state() != MILLPOND_TAP_FAILED) return describe(outside().holders(gpu));
-  return "The driver tap is not in force: " + reason_for_failure();
-}
+std::atomic<bool> is_asked_for = false;
 
 void put_in_place(const core::Settings& settings) {
   const bool was_loaded = dlopen(settings.driver.c_str(), RTLD_LAZY | RTLD_NOLOAD) != nullptr;
@@ -357,20 +354,25 @@ void put_in_place(const core::Settings& settings) {
 void install_tap() {
   const core::Settings settings = core::Process::get().settings();
   if (!settings.enabled) return;
-  core::Process::get().set_transport_source(transport_that_needs_one_piece);
+  is_asked_for = true;
   if (settings.native == core::NativeMode::kOff) {
     return core::Gpus::get().set_sight(core::Gpus::Sight::kPartial);
   }
   static std::once_flag once;
-  std::call_once(once, [&] {
-    core::Process::get().set_outside_source(describe_outside);
-    or_note_failure([&] { put_in_place(settings); });
-  });
+  std::call_once(once, [&] { or_note_failure([&] { put_in_place(settings); }); });
 }
 
 millpond_tap_state checked_state() {
   if (state() == MILLPOND_TAP_WAITING) check_for_unseen_start();
   return state();
 }
+
+std::string describe_outside(int gpu) {
+  if (checked_state() == MILLPOND_TAP_FAILED)
+    return "The driver tap is not in force: " + reason_for_failure();
+  return state() == MILLPOND_TAP_OFF ? "" : describe(outside().holders(gpu));
+}
+
+const char* transport_in_use() { return is_asked_for ? transport_that_needs_one_piece() : nullptr; }
 
 }  // namespace millpond::intercept

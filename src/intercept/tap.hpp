@@ -13,4 +13,10 @@ void install_tap();
 /// The state, after a look at whether someone has started the driver past the tap.
 millpond_tap_state checked_state();
 
+// These two give nothing unless the program has called `install_tap`.
+/// A line for a report, on the memory that this process holds outside the GPU's pool.
+std::string describe_outside(int gpu);
+/// The name of a loaded library that needs each block in one physical piece.
+const char* transport_in_use();
+
 }  // namespace millpond::intercept

@@ -30,7 +30,7 @@ void Fences::poll() {
   // The newest is polled in full, so that a barrier on it has only busy streams to wait for.
   drop_reached(fences_.back().points);
   if (fences_.back().points.empty()) fences_.erase(fences_.begin(), fences_.end() - 1);
-  const auto is_reached = [&](const Point& point) { return streams_.has_reached(point); };
+  const auto is_reached = [&](const Point& point) { return streams_.poll(point); };
   while (!fences_.empty() && std::ranges::all_of(fences_.front().points, is_reached)) {
     done_ = fences_.front().epoch;
     fences_.pop_front();
@@ -40,13 +40,14 @@ void Fences::poll() {
 }
 
 void Fences::drop_reached(std::vector<Point>& points) {
-  for (const Point& point : points) streams_.has_reached(point);  // It may throw, unlike the next.
+  // Poll first: a throw inside `erase_if` would leave the list half moved.
+  for (const Point& point : points) streams_.poll(point);
   std::erase_if(points, StreamRegistry::was_reached);
 }
 
 Epoch Fences::safe_for(const Stream& stream, bool asks_unnamed) {
   const auto is_passed = [&](const Point& point) {
-    return point.stream.get() == &stream || streams_.has_reached(point);
+    return point.stream.get() == &stream || streams_.poll(point);
   };
   const auto is_passed_or_contexts = [&](const Point& point) {
     return point.stream == streams_.context() || is_passed(point);
@@ -54,14 +55,14 @@ Epoch Fences::safe_for(const Stream& stream, bool asks_unnamed) {
   for (auto fence = fences_.rbegin(); fence != fences_.rend(); ++fence) {
     if (!std::ranges::all_of(fence->points, is_passed_or_contexts)) continue;
     if (std::ranges::all_of(fence->points, is_passed) ||
-        (std::exchange(asks_unnamed, false) && streams_.is_the_rest_idle())) {
+        (std::exchange(asks_unnamed, false) && streams_.poll_the_rest())) {
       return std::max(safe_, fence->epoch);
     }
   }
   return safe_;
 }
 
-bool Fences::is_quiet() {
+bool Fences::poll_barriers() {
   drop_reached(barrier_points_);
   return barrier_points_.empty();
 }
@@ -92,7 +93,7 @@ bool Fences::barrier(std::span<const Point> points) {
     barrier_points_.push_back(point);
   }
   ++barriers_;
-  if (!is_quiet()) {
+  if (!poll_barriers()) {
     for (const auto& [handle, stream] : streams_.registered()) meet_barriers(*stream);
     const bool has_others = streams_.unnamed_count() > 0 || streams_.has_unregistered_users();
     if (has_others && device_.traits().has_context_event) meet_barriers_in_context(pass);
@@ -117,7 +118,7 @@ void Fences::meet_barriers(Stream& stream) {
 }
 
 bool Fences::catch_up_context() {
-  if (is_caught_up(*streams_.context()) || is_quiet()) return true;
+  if (is_caught_up(*streams_.context()) || poll_barriers()) return true;
   const CaptureGate::Pass pass = gate_.pass();
   if (pass) meet_barriers_in_context(pass);
   return pass != nullptr;

@@ -47,9 +47,9 @@ class Fences {
   /// Whether a fence was incomplete at the last poll, and at any.
   [[nodiscard]] bool was_lagging() const { return !fences_.empty(); }
   [[nodiscard]] bool has_lagged() const { return has_lagged_; }
-  /// Whether the work that barriers wait for is complete, so that what is safe is also idle.
-  bool is_quiet();
-  /// The same as of the last such check, with no call to the device.
+  /// Says whether the work that barriers wait for is complete, so that what is safe is also idle.
+  bool poll_barriers();
+  /// The same as of the last poll, with no call to the device.
   [[nodiscard]] bool was_quiet() const { return barrier_points_.empty(); }
   /// Whether the newest fence waits for a stream that may itself wait for the host or a process.
   [[nodiscard]] bool may_stall() const;

@@ -32,7 +32,7 @@ void Graces::poll(const std::function<void(Grace)>& on_end) {
     streams_.record_by_context({&point, 1});
     const auto is_due = [&](const auto& waiting) {
       point.tick = waiting.point;
-      return streams_.has_reached(point);
+      return streams_.poll(point);
     };
     queue.retire_while(is_due, pass);
     entry = queue.entries().empty() ? by_stream_.erase(entry) : std::next(entry);

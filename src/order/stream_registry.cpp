@@ -46,12 +46,11 @@ void StreamRegistry::add_unnamed(StreamHandle handle) {
   has_only_one_ = false;
 }
 
-bool StreamRegistry::is_the_rest_idle() {
+bool StreamRegistry::poll_the_rest() {
   const auto is_idle = [&](StreamHandle stream) { return device_.is_idle(stream); };
   if (has_unregistered_users()) return false;
   const CaptureGate::Pass pass = gate_.pass();
-  return pass && has_reached({context_, unregistered_work_}) &&
-         std::ranges::all_of(unnamed_, is_idle);
+  return pass && poll({context_, unregistered_work_}) && std::ranges::all_of(unnamed_, is_idle);
 }
 
 StreamRef StreamRegistry::remove(StreamHandle handle) {

@@ -25,9 +25,8 @@ class StreamRegistry {
   void add_unnamed(StreamHandle handle);
   [[nodiscard]] std::size_t unnamed_count() const { return unnamed_.size(); }
   [[nodiscard]] std::size_t kept_count() const { return registered_.size() + unnamed_.size(); }
-  /// Whether the context's points need wait for no stream that lacks points of its own. It asks
-  /// each unnamed stream.
-  bool is_the_rest_idle();
+  /// Asks each unnamed stream, and says whether all streams without points of their own are idle.
+  bool poll_the_rest();
   /// Undoes one `add`. Returns the stream if it is no longer registered.
   StreamRef remove(StreamHandle handle);
   /// This thread is ending, and its per-thread stream with it. Returns that, unless it is
@@ -69,7 +68,8 @@ class StreamRegistry {
   bool try_to_record(const Point& point) noexcept;
   /// Records what they all owe, also beside an earlier capture.
   void record_before_capture();
-  bool has_reached(const Point& point) {
+  /// Records the point if it is owed, and says whether its stream has reached it.
+  bool poll(const Point& point) {
     return try_to_record(point) && point.stream->timeline_.has_reached(point.tick);
   }
   /// The same, without asking the device.

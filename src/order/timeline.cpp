@@ -32,7 +32,8 @@ bool Timeline::append(const Record& record) {
 }
 
 void Timeline::record(StreamHandle stream) {
-  if (has_events() && asked_ < marks_.back().tick) {  // Nobody asked for that tick.
+  // The last event is recorded anew if nobody waits for its tick.
+  if (has_events() && asked_ < marks_.back().tick) {
     device_.record(marks_.back().event, stream);
     marks_.back().tick = recorded_ = next_tick();
     return;

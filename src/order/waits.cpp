@@ -71,7 +71,7 @@ std::optional<EventHandle> Waits::event_after(Stream& target, Reach reach) {
 HostWait Waits::prepare(std::span<const Point> points) {
   streams_.record_by_context(points);
   // A poll gives events back, so all polls come before any event is picked.
-  for (const Point& point : points) streams_.has_reached(point);
+  for (const Point& point : points) streams_.poll(point);
   HostWait wait;
   for (const Point& point : points) {
     const Timeline& timeline = point.stream->timeline_;

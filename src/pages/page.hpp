@@ -43,7 +43,7 @@ struct Page {
   };
 
   [[nodiscard]] bool is_wide() const {
-    return home.size == kWidePage && heap == kMainHeap && residence == Residence::kMapped;
+    return home.size == kWidePage && !is_lone && residence == Residence::kMapped;
   }
 
   Range home;
@@ -52,6 +52,7 @@ struct Page {
   HeapId heap = 0;
   SizeClass size_class = kSmall;
   Residence residence = Residence::kMapped;
+  bool is_lone = false;  ///< It has the size of its one block.
   /// From the start of a pause to the end of its resume. No new block may lie on it.
   bool is_frozen = false;
   bool is_registered = false;  ///< A peer or a network card may reach it, so no pause moves it.
@@ -79,6 +80,7 @@ struct Supply {
   Residence residence = Residence::kMapped;
   std::vector<PageHandle> handles;  ///< Empty if there was no room.
   Bytes device_room = 0;            ///< In that case, the most that there is.
+  bool is_lone = false;
 };
 
 /// A page whose memory is being exchanged, as the driver's calls need it.

@@ -106,31 +106,18 @@ void PageTable::note_registered(Range range) {
   for (const PageId page : seen_at(range)) pages_[page].is_registered = true;
 }
 
-void PageTable::count_in(const Page& page) {
+void PageTable::count(const Page& page, Direction direction) {
   const Bytes size = page.home.size;
+  const auto change = [&](Bytes& sum) { return sum = direction == kIn ? sum + size : sum - size; };
   if (is_held(page.residence)) {
-    totals_[page.size_class].added += size;
-    by_heap_[page.heap] += size;
-    if (page.is_wide()) wide_ += size;
+    (direction == kIn ? totals_[page.size_class].added : totals_[page.size_class].removed) += size;
+    if (change(by_heap_[page.heap]) == 0) by_heap_.erase(page.heap);
+    if (page.is_wide()) change(wide_);
   } else if (page.residence == Residence::kPaused) {
-    paused_ += size;
-    paused_by_heap_[page.heap] += size;
+    change(paused_);
+    if (change(paused_by_heap_[page.heap]) == 0) paused_by_heap_.erase(page.heap);
   } else {
-    spilled_ += size;
-  }
-}
-
-void PageTable::count_out(const Page& page) {
-  const Bytes size = page.home.size;
-  if (is_held(page.residence)) {
-    totals_[page.size_class].removed += size;
-    if ((by_heap_[page.heap] -= size) == 0) by_heap_.erase(page.heap);
-    if (page.is_wide()) wide_ -= size;
-  } else if (page.residence == Residence::kPaused) {
-    paused_ -= size;
-    if ((paused_by_heap_[page.heap] -= size) == 0) paused_by_heap_.erase(page.heap);
-  } else {
-    spilled_ -= size;
+    change(spilled_);
   }
 }
 
@@ -144,8 +131,9 @@ void PageTable::end_growth(Bytes size, const Supply& supply, HeapId heap, SizeCl
     }
     const PageId id = homes_[home.end()] = unused_ids_.back();
     unused_ids_.pop_back();
-    pages_[id] = {home, handle, next_page_serial(), heap, size_class, supply.residence};
-    count_in(pages_[id]);
+    pages_[id] = {home,       handle,           next_page_serial(), heap,
+                  size_class, supply.residence, supply.is_lone};
+    count(pages_[id], kIn);
     ++mappings_made_;
     home.begin = home.end();
   }
@@ -226,7 +214,7 @@ void PageTable::end_removal(const Removal& removal) {
   for (View* view : removal.pinned) --view->pins;
   for (const Page& page : removal.pages) {
     leaving_ -= page.home.size;
-    count_out(page);
+    count(page, kOut);
   }
 }
 
@@ -235,12 +223,8 @@ std::vector<Transfer> PageTable::begin_transfer(const std::function<bool(const P
   for (const auto& [end, id] : homes_) {
     Page& page = pages_[id];
     if (!is_chosen(page)) continue;
-    transfers.push_back({id,
-                         page.home.size,
-                         {page.home.begin},
-                         page.handle,
-                         page.heap == kOwnPagesHeap,
-                         page.copy});
+    transfers.push_back(
+        {id, page.home.size, {page.home.begin}, page.handle, page.is_lone, page.copy});
     for (const auto& [view, slot] : page.aliases) {
       transfers.back().places.push_back(view->addresses.begin + slot * page.home.size);
       ++view->pins;
@@ -254,12 +238,12 @@ std::vector<Transfer> PageTable::begin_transfer(const std::function<bool(const P
 void PageTable::set_residence(std::span<const Transfer> transfers, Residence residence) {
   for (const Transfer& transfer : transfers) {
     Page& page = pages_[transfer.page];
-    count_out(page);
+    count(page, kOut);
     page.residence = residence;
     page.handle = transfer.handle;
     page.serial = next_page_serial();
     page.copy = residence == Residence::kPaused ? transfer.copy : nullptr;
-    count_in(page);
+    count(page, kIn);
     if (residence != Residence::kPaused) mappings_made_ += transfer.places.size();
   }
 }

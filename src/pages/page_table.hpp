@@ -104,8 +104,8 @@ class PageTable {
   [[nodiscard]] const View* view_at(Address address) const;
   /// The pages seen at the addresses, as far as the first gap.
   [[nodiscard]] std::vector<PageId> seen_at(Range range) const;
-  void count_in(const Page& page);
-  void count_out(const Page& page);
+  enum Direction : bool { kOut, kIn };
+  void count(const Page& page, Direction direction);
   void remove_alias(Page::Alias alias, Removal& removal);
 
   std::vector<Page> pages_;

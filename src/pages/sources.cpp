@@ -87,7 +87,8 @@ std::optional<PageHandle> DevicePages::create_page(Bytes size, bool is_spilled) 
 void DevicePages::map_pages(const Growth& growth, Supply& supply) {
   if (growth.at == 0 && (supply.region = reserve(growth)).size == 0) return;
   supply.begin = growth.at != 0 ? growth.at : supply.region.begin;
-  supply.page_size = kind_ == kLone ? growth.size : growth.page_size;
+  supply.is_lone = kind_ == kLone;
+  supply.page_size = supply.is_lone ? growth.size : growth.page_size;
   if (growth.is_spilled) supply.residence = Residence::kSpilled;
   const auto undo = [&] {
     for (const PageHandle page : std::exchange(supply.handles, {})) {

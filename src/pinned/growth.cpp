@@ -111,7 +111,7 @@ Address PinnedPool::allocate_at_limit(Device& device, Bytes size, int node, Libr
       return address;
     }
     guard.unlock();
-    // A capture puts the streams' events off until it ends.
+    // Waiting is useless during a capture, since no stream gets an event until that ends.
     const auto is_capturing = [] { return !Gpus::get().gate().is_open(); };
     if (retired >= awaited || is_capturing()) return 0;
     poll_until([&] {
@@ -122,7 +122,7 @@ Address PinnedPool::allocate_at_limit(Device& device, Bytes size, int node, Libr
 }
 
 void PinnedPool::allocate_copies(std::span<const Bytes> sizes, Device& device, const Use& use) {
-  // A segment goes back only whole.
+  // A segment goes back only whole, so the copies are spread over several of about this size.
   constexpr Bytes kSegment = kGiB;
   const std::lock_guard alone(pausing_);
   release_lost();

@@ -174,7 +174,7 @@ void PinnedPool::collect(MayBlock may_block) {
 void PinnedPool::collect_from(User& user, MayBlock may_block) {
   const auto has_passed = [&](Tick tick) {
     try {
-      return Handover::has_passed(user.stream, tick, may_block);
+      return Handover::poll_mark(user.stream, tick, may_block);
     } catch (const Error&) {
       return true;  // A failed device runs nothing more.
     }

@@ -75,7 +75,7 @@ class PinnedPool final : public CopyStore {
     std::vector<UserRef> users;
   };
 
-  // Under the lock. An address of 0 says that nothing fits.
+  // These need the lock. An address of 0 says that nothing fits.
   Address try_to_take(Bytes size, int node, Library library);
   Address make_live(Cut cut, Bytes size, Library library);
   PageCopy copy_in(Cut cut);
@@ -87,7 +87,7 @@ class PinnedPool final : public CopyStore {
   [[nodiscard]] Bytes room_under_limit() const;
   void add_live(Bytes size) { peak_live_ = std::max(peak_live_, live_ += size); }
 
-  // Without it.
+  // These take the lock themselves.
   void keep_for_graph(Address begin, Device& device, StreamHandle capturing);
   void queue_after(User& user, Buffer& buffer) WITHOUT_LOCK;
   /// Lets go of the freed buffers whose streams have passed.

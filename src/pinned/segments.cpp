@@ -98,7 +98,7 @@ PinnedSegments::Cut PinnedSegments::take(const Request& request) {
     return best_fit_in(std::span(shelves).subspan(first, count), request.size);
   };
   Extent* hole = best_fit(shelves_of(request.node));
-  // The stock caches would have a block for it, on whichever node.
+  // Another node's hole is better than growing past the stock caches, which ignore nodes.
   if (hole == nullptr && lead(request) < request.size) {
     for (const Shelves& shelves : nodes_) hole = hole != nullptr ? hole : best_fit(shelves);
   }

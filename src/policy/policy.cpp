@@ -12,8 +12,15 @@ struct Stages {
   [[nodiscard]] Choice once(Step step, bool helps, Bytes bytes = 0) const {
     return helps && !request.has_tried(step) ? Choice({step, bytes}) : std::nullopt;
   }
+  [[nodiscard]] static Decision first_of(std::initializer_list<Choice> choices, Decision last) {
+    const auto found = std::ranges::find_if(choices, &Choice::has_value);
+    return found != choices.end() ? **found : last;
+  }
+  [[nodiscard]] Decision spill_or_refuse() const {
+    return {pool.room_on_host ? Step::kSpill : Step::kRefuse};
+  }
   [[nodiscard]] Bytes room() const {
-    return std::min(room_in_pool(), room_under_cap(pool.cap, pool.account, request));
+    return std::min(room_in_pool(), room_under_limits(pool, request));
   }
   [[nodiscard]] Bytes room_in_pool() const {
     if (!pool.has_started) return 0;  // The card had no room for one page.
@@ -98,15 +105,12 @@ struct Stages {
   [[nodiscard]] Decision make_room_under_cap() const {
     const Bytes lacking = pool.account + least_growth().bytes - pool.cap;
     const bool can_save = is_useful(pool.account_idle);
-    for (const Choice& choice :
-         {once(Step::kBlockForParked, can_save && pool.parked >= request.size()),
-          once(Step::kShrink, can_save && pool.elsewhere > 0, lacking),
-          once(Step::kAskOthers, !pool.fits_cap),
-          once(Step::kWaitOnHost, can_save && is_useful(pool.pending + pool.elsewhere)),
-          once(Step::kExceedCap, pool.fits_cap)}) {
-      if (choice) return *choice;
-    }
-    return {Step::kRefuse};
+    return first_of({once(Step::kBlockForParked, can_save && pool.parked >= request.size()),
+                     once(Step::kShrink, can_save && pool.elsewhere > 0, lacking),
+                     once(Step::kAskOthers, !pool.fits_cap),
+                     once(Step::kWaitOnHost, can_save && is_useful(pool.pending + pool.elsewhere)),
+                     once(Step::kExceedCap, pool.fits_cap)},
+                    spill_or_refuse());
   }
 
   [[nodiscard]] Decision make_room() const {
@@ -120,14 +124,27 @@ struct Stages {
     const bool is_near = request.page_size() > kSmallPage && lacking < 2 * request.page_size();
     const bool lacks_device_only = (!pool.has_started || request.device_room() != kUnlimited) &&
                                    least_growth().bytes <= excess(pool.limit, pool.held);
-    for (const Choice& choice :
-         {wait, once(Step::kShrink, pool.elsewhere > 0, lacking), once(Step::kAskOthers, true),
-          once(Step::kWaitOnHost, true), once(Step::kStartOver, may_retry),
-          once(Step::kUseSmallPages, is_near),
-          once(Step::kAskNeighbours, lacks_device_only, least_growth().bytes)}) {
-      if (choice) return *choice;
-    }
-    return {Step::kRefuse};
+    return first_of({wait, once(Step::kShrink, pool.elsewhere > 0, lacking),
+                     once(Step::kAskOthers, true), once(Step::kWaitOnHost, true),
+                     once(Step::kStartOver, may_retry), once(Step::kUseSmallPages, is_near),
+                     once(Step::kAskNeighbours, lacks_device_only, least_growth().bytes)},
+                    spill_or_refuse());
+  }
+
+  [[nodiscard]] Decision make_room_on_host() const {
+    if (const Choice fill = once(Step::kFillDevice, true)) return *fill;
+    if (pool.has_place) return {Step::kTake};
+    const bool fits = pool.extension <= pool.room_on_host && request.device_room() == kUnlimited;
+    if (fits) return {Step::kGrowOnHost, pool.extension};
+    return first_of({once(Step::kWaitForSpilled, true)}, {Step::kRefuse});
+  }
+
+  [[nodiscard]] Decision make_room_to_resume() const {
+    const bool lacks_device_only = pool.extension <= excess(pool.limit, pool.held);
+    return first_of(
+        {once(Step::kResume, true), once(Step::kAskOthers, true), once(Step::kTrim, true),
+         once(Step::kAskNeighbours, lacks_device_only, pool.extension)},
+        {Step::kRefuse});
   }
 
   const Snapshot& pool;
@@ -154,20 +171,46 @@ void BlockRequest::note_step(Step step) {
     retry_device_and({Step::kReclaim, Step::kShrink, Step::kWaitOnHost, Step::kStartOver});
     ++rounds_;
   }
+  if (step == Step::kWaitForSpilled) retry_device_and({Step::kFillDevice});
+  if (step == Step::kTrim) retry_device_and({Step::kResume});
   if (step == Step::kUseSmallPages) *this = {size_, kSmallPage};
+  if (step == Step::kUseLargePages) *this = {size_, kLargePage};
+  if (step == Step::kUseWidePages) *this = {size_, kWidePage};
+  if (step == Step::kSpill) *this = {size_, size_ <= kMiB ? kSmallPage : kLargePage, kSpilledBlock};
 }
 
 void BlockRequest::note_neighbours_help() {
-  *this = {size_, page_size_};
-  for (const Step done : {Step::kAskOthers, Step::kWaitOnHost}) {
+  *this = {size_, page_size_, goal_};
+  for (const Step done : {Step::kAskOthers, Step::kWaitOnHost, Step::kTrim}) {
     tried_.set(static_cast<std::size_t>(done));
   }
 }
 
+Bytes room_under_limits(const Snapshot& pool, const BlockRequest& request) {
+  const bool is_capped = pool.cap != kUnlimited && !request.has_tried(Step::kExceedCap);
+  return std::min(excess(pool.limit, pool.held),
+                  is_capped ? excess(pool.cap, pool.account) : kUnlimited);
+}
+
+/// A request may begin on wide pages, and starts over on large ones once those will not do.
+std::optional<Step> change_of_page_size(const Snapshot& pool, const BlockRequest& request,
+                                        const Tuning& tuning) {
+  const Bytes room = room_under_limits(pool, request);
+  const bool is_wide =
+      pool.wants_wide_pages && request.size() > kLargePage &&
+      excess(room, request.size()) >= share_of(pool.capacity, tuning.wide_room_share);
+  if (is_wide && request.is_new()) return Step::kUseWidePages;
+  if (!is_wide && request.page_size() == kWidePage) return Step::kUseLargePages;
+  return {};
+}
+
 Decision next_step(const Snapshot& pool, const BlockRequest& request, const Tuning& tuning) {
-  if (pool.has_place) return {Step::kTake};
-  if (request.size() > pool.limit) return {Step::kRefuse};
   const Stages stages{pool, request, tuning};
+  if (const auto change = change_of_page_size(pool, request, tuning)) return {*change};
+  if (request.goal() == BlockRequest::kSpilledBlock) return stages.make_room_on_host();
+  if (pool.has_place) return {Step::kTake};
+  if (request.goal() == BlockRequest::kResumedPages) return stages.make_room_to_resume();
+  if (request.size() > pool.limit) return stages.spill_or_refuse();
   if (const Choice start = stages.once(Step::kStartDevice, !pool.has_started)) return *start;
   for (const auto stage : {&Stages::avoid_contention, &Stages::reuse_freed_memory, &Stages::grow}) {
     if (const Choice choice = (stages.*stage)()) return *choice;

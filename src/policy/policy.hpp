@@ -7,9 +7,9 @@
 
 namespace millpond::core {
 
-/// What the pool can do for a request that fits no hole at hand.
+/// What the pool can do for a request that fits no hole at hand, or for a resume.
 enum class Step : std::uint8_t {
-  kTake,            ///< Make the block. This and the next end the request.
+  kTake,            ///< Make the block, or end the resume. This and the next end the request.
   kRefuse,          ///< Out of memory.
   kStartDevice,     ///< Find out how this machine can make pages.
   kReclaim,         ///< Fence the streams, and gather the holes whose work is over.
@@ -31,6 +31,14 @@ enum class Step : std::uint8_t {
   kAskNeighbours,   ///< Ask other processes for room for `bytes` on the device.
   kExceedCap,       ///< Let pages that live blocks touch take the account above its cap.
   kUseSmallPages,   ///< Start over on 2 MiB pages.
+  kUseLargePages,   ///< Start over on 16 MiB pages.
+  kUseWidePages,    ///< Start over on 64 MiB pages.
+  kSpill,           ///< Start over in the heap of spilled blocks.
+  kFillDevice,      ///< Give the front of a spilled block what pages the device has room for.
+  kGrowOnHost,      ///< Add `bytes` of host pages.
+  kWaitForSpilled,  ///< Block until freed spilled blocks are idle, and give their pages back.
+  kResume,          ///< Map the paused pages again, if there is room for all.
+  kTrim,            ///< Give back all idle pages.
 };
 
 struct Decision {
@@ -44,8 +52,12 @@ struct Decision {
 /// A request, and what has been done for it so far.
 class BlockRequest {
  public:
-  BlockRequest(Bytes size, Bytes page_size) : size_(size), page_size_(page_size) {}
+  enum Goal : std::uint8_t { kBlockOnDevice, kSpilledBlock, kResumedPages };
 
+  BlockRequest(Bytes size, Bytes page_size, Goal goal = kBlockOnDevice)
+      : size_(size), page_size_(page_size), goal_(goal) {}
+
+  [[nodiscard]] Goal goal() const { return goal_; }
   [[nodiscard]] Bytes size() const { return size_; }
   [[nodiscard]] Bytes page_size() const { return page_size_; }
   [[nodiscard]] bool has_tried(Step step) const { return tried_[static_cast<std::size_t>(step)]; }
@@ -63,8 +75,9 @@ class BlockRequest {
  private:
   Bytes size_;
   Bytes page_size_;
+  Goal goal_;
   Bytes device_room_ = kUnlimited;
-  std::bitset<static_cast<std::size_t>(Step::kUseSmallPages) + 1> tried_;
+  std::bitset<static_cast<std::size_t>(Step::kTrim) + 1> tried_;
   int rounds_ = 0;
 };
 
@@ -72,7 +85,7 @@ class BlockRequest {
 struct Snapshot {
   bool has_started = true;
   bool has_place = false;  ///< Holes or a view can serve the request as they are.
-  Bytes extension = 0;     ///< The growth after which it would fit in one piece.
+  Bytes extension = 0;     ///< The growth after which it would fit in one piece, or be resumed.
   /// The growth after which it could be stitched. Empty if it cannot be.
   std::optional<Bytes> view_shortfall;
   bool has_too_many_views = false;
@@ -84,6 +97,9 @@ struct Snapshot {
   Bytes contended_budget = 0;
   bool can_afford = true;  ///< There is allowance left for saving memory.
   bool can_fence = true;   ///< The same for a fence.
+
+  bool wants_wide_pages = false;  ///< Its heap can have them, and the `Budget` finds that they pay.
+  std::optional<Bytes> room_on_host;  ///< Under the limit on spilling. Empty if it may not spill.
 
   Bytes cap = kUnlimited;  ///< The limit of the request's library.
   Bytes account = 0;       ///< What is held on that library's account.
@@ -108,11 +124,13 @@ struct Snapshot {
   bool others_are_active = false;
 };
 
-/// How much the request's library may add to its account.
-inline Bytes room_under_cap(Bytes cap, Bytes account, const BlockRequest& request) {
-  return cap == kUnlimited || request.has_tried(Step::kExceedCap) ? kUnlimited
-                                                                  : excess(cap, account);
-}
+/// How much the pool may grow for the request, within its own limit and the library's.
+Bytes room_under_limits(const Snapshot& pool, const BlockRequest& request);
+
+/// The step by which `next_step` changes the request's page size, if it will. That needs no plan,
+/// and would waste one.
+std::optional<Step> change_of_page_size(const Snapshot& pool, const BlockRequest& request,
+                                        const Tuning& tuning);
 
 /// With room, time comes first: no stream waits, and saving memory keeps within its allowance.
 /// With none, fitting comes first.

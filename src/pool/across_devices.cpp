@@ -42,7 +42,7 @@ void wait_across(int waiter_device, StreamHandle waiter, int target_device, Stre
       follower.device().wait(waiter, awaited->marker.event());
       return;
     }
-    if (follower.is_registered(waiter)) follower.note_may_stall(waiter);
+    if (follower.name_stream(waiter)) follower.note_may_stall(waiter);
     follower.device().enqueue(waiter, Awaited::wait_and_delete, awaited.get());
     std::ignore = awaited.release();
   }

@@ -1,4 +1,4 @@
-// What a program tells the pool about its streams, private pools and limits.
+// What a program tells the pool about its streams, private pools, limits and pauses.
 #include "pages/sources.hpp"
 #include "pool/pool.hpp"
 
@@ -35,7 +35,7 @@ void Pool::end_lanes(const StreamRef& ended) {
   });
 }
 
-bool Pool::is_registered(StreamHandle stream) {
+bool Pool::name_stream(StreamHandle stream) {
   const Locked locked(lock_);
   return order_.streams().name(stream) != nullptr;
 }
@@ -73,10 +73,7 @@ HeapId Pool::open_private(const millpond_segment_source* source) {
 
 void Pool::set_private_flags(HeapId pool, unsigned flags) {
   const Locked locked(lock_);
-  Heap& heap = heaps_.private_heap(pool);
-  heap.set_splits((flags & MILLPOND_PRIVATE_NO_SPLIT) == 0);
-  heap.set_regions_grow((flags & MILLPOND_PRIVATE_FIXED_SEGMENTS) == 0);
-  heap.set_reuses_joined((flags & MILLPOND_PRIVATE_REUSE_JOINED) != 0);
+  heaps_.private_heap(pool).set_flags(flags);
 }
 
 void Pool::close_private(HeapId pool) {
@@ -108,11 +105,6 @@ Bytes Pool::library_limit(Library library) {
   return accounts_.limit(library);
 }
 
-void Pool::set_spill_limit(Bytes limit) {
-  const Locked locked(lock_);
-  slow_path_.set_spill_limit(limit);
-}
-
 void Pool::trim(const Trim& order) {
   if (const Locked locked(lock_); order.kept > 0 && pages_.committed() <= order.kept) return;
   handover_.retry_peer_uses();
@@ -134,11 +126,49 @@ std::size_t Pool::collect() {
     const Locked locked(lock_);
     if (pages_.held_by(kOwnPagesHeap) > 0) slow_path_.release_own_pages();
   }
-  if (has_spilled_) {
+  if (residency_.spill_heap() != nullptr) {
     const Locked locked(lock_);
     if (pages_.spilled() > 0) slow_path_.release_spilled();
   }
   return handover_.collect();
+}
+
+bool Pool::pause(const Residency::Pause& order) {
+  const Residency::Turn turn(residency_);
+  handover_.retry_peer_uses();
+  const Locked locked(lock_);
+  const Residency::Move move = residency_.begin_pause(order);
+  if (!move.pass) return false;
+  slow_path_.trim_heaps(move.heaps);
+  slow_path_.evict_views(0);
+  slow_path_.wait_for_no_driver_call();
+  residency_.pause(move, order);
+  slow_path_.restart_budget();
+  return move.lacks_copy;
+}
+
+void Pool::resume(std::span<const Tag> tags) {
+  const Residency::Turn turn(residency_);
+  Refusal refusal{.library = "millpond", .is_resume = true};
+  {
+    const Locked locked(lock_);
+    const Residency::Move move = residency_.begin_resume(tags);
+    if (!move.pass || slow_path_.serve_resume(move)) return;
+    if ((refusal.size = residency_.paused_in(move)) == 0) return;  // All was freed meanwhile.
+  }
+  fail(MILLPOND_OUT_OF_MEMORY, "The paused memory does not fit. It stays paused, and is intact.\n",
+       report(refusal));
+}
+
+void Pool::bring_spilled_home(CopyStore& store, const std::function<void()>& wait_for_work) {
+  const Residency::Turn turn(residency_);
+  const Locked locked(lock_);
+  const Residency::Move move = residency_.begin_bringing_home();
+  if (!move.pass) return;
+  slow_path_.trim({});
+  const Bytes room = slow_path_.ask_for_room();
+  slow_path_.wait_for_no_driver_call();
+  residency_.bring_home(move, room, store, wait_for_work);
 }
 
 }  // namespace millpond::core

@@ -41,7 +41,7 @@ void Handover::synchronize(StreamHandle target) {
 void Handover::host_follows(std::span<const Point> points) {
   const Precedence passed = Waits::precedence_after(points);
   wait_on_host(lock_, order_, device_, points);
-  for (const Point& point : points) order_.streams().has_reached(point);
+  for (const Point& point : points) order_.streams().poll(point);
   order_.waits().note_host_follows(passed);
 }
 
@@ -69,7 +69,7 @@ Handover::Streams Handover::writers_of(const Block* block, std::span<const HeldS
 /// Within a capture the graph fixes the order, and no fence could end a grace period.
 bool Handover::is_in_capture(const Block& block) {
   const Stream& own = *block.lane->stream();
-  return block.lane->heap().kind() == Heap::kPrivate &&
+  return block.lane->heap().traits().keeps_holes &&
          (own.is_capture() || (own.is_registered() && !device_.may_touch(own.handle())));
 }
 
@@ -188,7 +188,7 @@ void Handover::after_writers(Address address, std::span<const HeldStream> writer
       fail(MILLPOND_UNSUPPORTED, "an array cannot be shared while its stream may be capturing");
     }
     if (stream->is_host()) continue;
-    // On the writer itself where that can be, so that it waits for no other's work.
+    // A registered writer is marked itself, since the proxy also waits for other streams' work.
     if (stream->is_registered()) {
       mark(stream->handle());
     } else if (const auto event = order_.waits().event_after(*stream)) {
@@ -204,7 +204,7 @@ Tick Handover::mark(const HeldStream& stream) {
   return self.order_.streams().mark(stream->stream_).tick;
 }
 
-bool Handover::has_passed(const HeldStream& stream, Tick tick, MayBlock may_block) {
+bool Handover::poll_mark(const HeldStream& stream, Tick tick, MayBlock may_block) {
   Handover& self = stream->handover_;
   const Locked locked(self.lock_);
   const Point point{stream->stream_, tick};
@@ -212,7 +212,7 @@ bool Handover::has_passed(const HeldStream& stream, Tick tick, MayBlock may_bloc
   if (may_block == MayBlock::kYes && self.order_.waits().needs_host(*point.stream)) {
     wait_on_host(self.lock_, self.order_, self.device_, {&point, 1});
   }
-  return self.order_.streams().has_reached(point);
+  return self.order_.streams().poll(point);
 }
 
 Grace Handover::begin_grace(Submissions::Period first, std::span<const HeldStream> users) {

@@ -88,8 +88,8 @@ class Handover {
 
   /// A place after the stream's work so far.
   static Tick mark(const HeldStream& stream) WITHOUT_LOCK;
-  /// Where neither the stream nor its context can take an event, only a host wait can tell.
-  static bool has_passed(const HeldStream& stream, Tick tick, MayBlock may_block) WITHOUT_LOCK;
+  /// Says whether the stream has passed a mark. It blocks, if it may, where no event can tell.
+  static bool poll_mark(const HeldStream& stream, Tick tick, MayBlock may_block) WITHOUT_LOCK;
 
   /// For memory that is not the pool's, and was taken on in period `first`: a grace period that
   /// ends with the work so far on `users`, and on all streams that can have used it since.

@@ -8,7 +8,7 @@ Bytes Pool::available() {
   const Locked locked(lock_);
   Bytes idle = parking_.bytes(kLarge);
   heaps_.for_each_trading([&](Heap& heap) NOT_ANALYSED {
-    if (&heap != slow_path_.spill_heap()) idle += heap.idle_bytes(kLarge);
+    if (&heap != residency_.spill_heap()) idle += heap.idle_bytes(kLarge);
   });
   return std::min(on_device, excess(slow_path_.limit(), pages_.committed())) + idle;
 }
@@ -45,14 +45,12 @@ std::string Pool::report(const std::optional<Refusal>& refusal) {
     const millpond_stats stats = locked_stats();
     inventory = observer_.inventory();
     inventory.stats = stats;
-    inventory.spill_limit = slow_path_.spill_limit();
+    inventory.spill_limit = residency_.spill_limit();
   }
-  inventory.stats.shared_bytes = surroundings_.shared_bytes();
-  inventory.outside = surroundings_.describe_outside();
+  surroundings_.add_to_report(inventory);
   inventory.device_name = device_->traits().name;
   inventory.capacity = device_->traits().capacity;
   inventory.free = device_->free_memory();
-  inventory.processes = surroundings_.processes();
   inventory.has_few_addresses = source_->traits().has_few_addresses;
   return core::report(inventory, refusal);
 }
@@ -74,7 +72,7 @@ Address Pool::allocate_checked(Allocation allocation) {
       if (allocation.stream) checker_->poison(stream, allocation.library);
       const auto may_stall = [](const auto& entry) { return entry.second->may_stall(); };
       due = checker_->due(observer_.ledger().live(),
-                          !surroundings_.all_streams_may_stall() &&
+                          !Gpus::all_streams_may_stall &&
                               std::ranges::none_of(order_.streams().registered(), may_stall));
     }
   }

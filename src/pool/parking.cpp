@@ -24,7 +24,7 @@ void Parking::park(Block* block) {
   ++blocks_;
   block->consumers.clear();
   std::optional<CaptureJoins::Frontier> uses;
-  if (block->lane->heap().reuses_joined() && block->reuse == Block::kAtOnce) {
+  if (block->lane->heap().traits().reuses_joined && block->reuse == Block::kAtOnce) {
     uses = order_.joins().frontier_of(*block->lane->stream(), block->uses);
   }
   uses ? captured_.push_back({block, *std::move(uses)}) : enqueue(block);
@@ -39,7 +39,7 @@ void Parking::unpark(Block* block) {
 
 void Parking::enqueue(Block* block) {
   has_news_ = true;
-  // That event orders the blocking streams, so it must come when PyTorch's would: now.
+  // An event on the legacy stream orders the blocking streams, so it cannot wait for a batch.
   const bool joins_streams = std::exchange(block->is_recorded_on_legacy, false);
   if (joins_streams) order_.streams().join_blocking_streams();
   const bool joins_batch =
@@ -77,7 +77,7 @@ void Parking::collect() {
     Point point{entry->first};
     const auto is_due = [&](const auto& parked) {
       point.tick = parked.point;
-      return has_passed(point, *parked.item);
+      return try_to_pass(point, *parked.item);
     };
     entry->second.retire_while(is_due, [&](Block* block) {
       if (--block->streams_left == 0) unpark(block);
@@ -87,15 +87,15 @@ void Parking::collect() {
   }
 }
 
-bool Parking::has_passed(const Point& point, Block& block) {
+bool Parking::try_to_pass(const Point& point, Block& block) {
   if (StreamRegistry::was_reached(point)) return true;
   if (!order_.streams().try_to_record(point)) return false;
   if (point.stream == block.lane->stream()) {
-    // Its own borrowed stream may have it at once. For others, fences cover it from now on.
+    // The block's own stream may reuse it at once. Fences cover it for the others from now on.
     block.freed = order_.fences().stamp();
     return true;
   }
-  if (order_.streams().has_reached(point)) return true;
+  if (order_.streams().poll(point)) return true;
   if (!Fences::is_behind_barrier(point)) return false;
   block.may_be_busy = true;
   return true;

@@ -28,13 +28,14 @@ class Parking {
   /// Gives back those of the lane whose streams have joined its own in the capture that it is in.
   void collect_joined(const Lane& lane);
 
-  /// Whether an allocation should collect. It should, unless a batch is filling, or so many streams
-  /// have parked blocks that polling them each time would make a run of allocations quadratic.
-  bool is_due() {
+  /// For each allocation. It collects unless a batch is filling, or so many streams have parked
+  /// blocks that polling them each time would make a run of allocations quadratic.
+  void collect_if_due() {
     if (!std::exchange(has_news_, false)) run_ = batch_ = 0;
-    return blocks_ > 0 && batch_ == 0 && ++skipped_ * tuning_.streams_per_poll >= queues_.size();
+    if (blocks_ > 0 && batch_ == 0 && ++skipped_ * tuning_.streams_per_poll >= queues_.size())
+      collect();
   }
-  /// Whether `is_due` would be false, and change nothing.
+  /// Whether `collect_if_due` would change nothing.
   [[nodiscard]] bool is_at_rest() const { return blocks_ == 0 && run_ == 0; }
   [[nodiscard]] Bytes bytes(SizeClass size_class) const { return bytes_[size_class]; }
   [[nodiscard]] Bytes bytes() const { return bytes_[kSmall] + bytes_[kLarge]; }
@@ -61,11 +62,12 @@ class Parking {
   void park(Block* block);
   void enqueue(Block* block);
   void unpark(Block* block);
-  bool has_passed(const Point& point, Block& block);
+  bool try_to_pass(const Point& point, Block& block);
 
   std::size_t blocks_ = 0;
-  std::size_t run_ = 0;    ///< Blocks parked since the last two allocations with none between.
-  std::size_t batch_ = 0;  ///< Those of them whose event is still owed.
+  /// The length of the current run of parked frees. Two allocations in a row reset it.
+  std::size_t run_ = 0;
+  std::size_t batch_ = 0;  ///< The frees at the end of that run whose event is still owed.
   std::size_t skipped_ = 0;
   bool has_news_ = false;  ///< A block was parked since the last allocation.
   Order& order_;

@@ -28,16 +28,15 @@ Pool::Pool(std::unique_ptr<Device> device, const Settings& settings, Surrounding
       private_pools_(*device_, order_, heaps_, observer_),
       accounts_(pages_, heaps_, parking_, observer_.ledger()),
       possible_users_(surroundings_.device, order_, surroundings_.gpus->submissions()),
-      slow_path_({lock_, *device_, order_, pages_, heaps_, parking_, private_pools_, observer_,
-                  accounts_, possible_users_, surroundings_, tuning_},
-                 settings.waits),
-      handover_(lock_, *device_, order_, heaps_, parking_, possible_users_) {
-  slow_path_.set_spill_limit(settings.spill);
+      handover_(lock_, *device_, order_, heaps_, parking_, possible_users_),
+      residency_(parts(), settings),
+      slow_path_(parts(), residency_, settings.waits) {
   if (settings.context_fences) surroundings_.gpus->set_sight(Gpus::Sight::kPartial);
-  surroundings_.ask_for_memory = [this, ask_libraries = surroundings_.ask_for_memory] {
-    handover_.retry_peer_uses();
-    ask_libraries();
-  };
+}
+
+Parts Pool::parts() {
+  return {lock_,     *device_,  order_,          pages_,    heaps_,        parking_, private_pools_,
+          observer_, accounts_, possible_users_, handover_, surroundings_, tuning_};
 }
 
 Pool::~Pool() {
@@ -87,26 +86,21 @@ Address Pool::try_to_allocate(const Allocation& allocation) {
 
   const Locked locked(lock_);
   // A decay fences, and the gate may hear of this capture only from `lane_for`.
-  if (slow_path_.is_decaying() && !is_capturing) slow_path_.decay();
+  if (is_decaying() && !is_capturing) slow_path_.decay();
   if (!accounts_.has_room_for(allocation.library, counted)) return 0;
   Lane& lane = lane_for(allocation);
   Block* block = slow_path_.take_at_hand(lane, padded, is_capturing);
   if (block == nullptr && allocation.may_grow) block = slow_path_.serve(lane, padded, is_capturing);
-  if (block == nullptr && lane.heap().kind() == Heap::kTrading) {
-    block = slow_path_.spill(lane, padded);
-    if (block != nullptr) has_spilled_ = true;
-  }
   if (block == nullptr) return 0;
-  if (slow_path_.is_decaying()) block->lane->note_idle();
+  if (is_decaying()) block->lane->note_idle();
   if (!allocation.stream) {
-    // No lane's holes are safe on every stream, so its own must never get this memory.
+    // The lane for any stream must never get holes, since no freed block is safe on all at once.
     Heap& heap = block->lane->heap();
     heap.move_block(*block, heap.lane(order_.identify(StreamHandle::kLegacy), allocation.library));
     block->reuse = Block::kAfterAllStreams;
   }
-  if (!accounts_.has_room_for(allocation.library,
-                              counted)) {  // Another thread has used up the rest.
-    parking_.retire(block);
+  if (!accounts_.has_room_for(allocation.library, counted)) {
+    parking_.retire(block);  // Another thread has reached the library's limit meanwhile.
     return 0;
   }
   if (allocation.is_guarded) guard(block, allocation.size);
@@ -119,8 +113,8 @@ inline Lane& Pool::lane_for(const Allocation& allocation) {
   if (allocation.heap == kMainHeap && state == Capture::kNone) {
     Heap& heap = heaps_.of_tag(current_tag);
     if (!allocation.stream) return heap.lane(nullptr, allocation.library);
-    Lane* lane =
-        heap.id() == kMainHeap ? heap.find_lane(*allocation.stream, allocation.library) : nullptr;
+    Lane* lane = heap.traits().lists_lanes ? heap.find_lane(*allocation.stream, allocation.library)
+                                           : nullptr;
     if (lane != nullptr) return *lane;
     return heap.lane(order_.visit(*allocation.stream, allocation.capture), allocation.library);
   }
@@ -131,7 +125,7 @@ inline Lane& Pool::lane_for(const Allocation& allocation) {
   Heap& heap = allocation.heap != kMainHeap
                    ? heaps_.private_heap(allocation.heap)
                    : private_pools_.for_capture(*allocation.stream, capture_id);
-  if (heap.is_frozen()) heap.refuse_as_paused("the private pool");
+  heap.refuse_if_paused();
   heap.is_unused() ? heap.set_tag(current_tag) : heap.users().note_use(current_tag);
   return heap.lane(stream, allocation.library);
 }
@@ -166,9 +160,7 @@ void Pool::revive(HeapId pool, Address address, Bytes size) {
   const Range range{address, block_size(size)};
   const Site site = notes_sites_ ? surroundings_.current_site() : nullptr;
   const Locked locked(lock_);
-  if (const Heap& heap = heaps_.private_heap(pool); heap.is_frozen()) {
-    heap.refuse_as_paused("the private pool");
-  }
+  heaps_.private_heap(pool).refuse_if_paused();
   Block* block = heaps_.private_heap(pool).take_at(range);
   if (block == nullptr && parking_.bytes() > 0) {
     slow_path_.wait_for_freed_memory();
@@ -187,7 +179,7 @@ bool Pool::free_slowly(Address address, std::optional<StreamHandle> stream) {
   if (block == nullptr) return false;
   const Lane& lane = *block->lane;
   const StreamRef& own = lane.stream();
-  const bool is_trading = lane.heap().kind() == Heap::kTrading;
+  const bool is_trading = lane.heap().traits().trades_holes;
   const bool is_own_threads = is_trading && StreamRegistry::is_this_threads(*own) &&
                               stream.value_or(own->handle()) == own->handle();
   if (is_own_threads && order_.streams().sees_threads_end()) {
@@ -201,7 +193,7 @@ bool Pool::free_slowly(Address address, std::optional<StreamHandle> stream) {
   }
   possible_users_.record_streams(*block);
   observer_.on_free(*block);
-  slow_path_.note_free(*block);
+  residency_.note_free(*block);
   block->peer_uses.empty() ? parking_.retire(block) : handover_.retire_after_peers(block);
   return true;
 }
@@ -211,9 +203,9 @@ void Pool::order_free_on(Block& block, StreamHandle handle) {
     const Capture capture = capture_of(handle);
     const StreamRef stream = order_.streams().resolve(handle, capture);
     Heap& heap = block.lane->heap();
-    if (heap.kind() != Heap::kTrading && !block.lane->is_retired()) {
+    if (!heap.traits().trades_holes && !block.lane->is_retired()) {
       block.record(stream);
-    } else if (capture.state != Capture::kNone || heap.kind() != Heap::kTrading) {
+    } else if (capture.state != Capture::kNone || !heap.traits().trades_holes) {
       add_once(block.uses, stream);
     } else {
       order_.fences().catch_up(*stream);
@@ -281,7 +273,7 @@ std::optional<Backing> Pool::backing_of_allocation(Range range) {
   {
     const Locked locked(lock_);
     if (const Heap* heap = heaps_.paged_private_heap_at(range.begin)) {
-      if (heap->is_frozen()) heap->refuse_as_paused("the private pool");
+      heap->refuse_if_paused();
       const Range run = pages_.run_at(range.begin, *heap->regions().at(range.begin));
       return range.end() <= run.end() ? pages_.backing_of(range, nullptr) : std::nullopt;
     }

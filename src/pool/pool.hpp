@@ -1,15 +1,12 @@
 #pragma once
 
-#include "base/settings.hpp"
 #include "millpond/private.h"
-#include "pages/transfer.hpp"
-#include "pool/handover.hpp"
 #include "pool/slow_path.hpp"
 
 namespace millpond::core {
 
-/// The memory pool of one device: a lock around the three owners, `order_`, `pages_` and `heaps_`.
-/// Thread-safe. include/millpond/millpond.h states the contracts.
+/// The memory pool of one device: a lock around the four owners, `order_`, `pages_`, `heaps_` and
+/// `residency_`. Thread-safe. include/millpond/millpond.h states the contracts.
 class Pool {
  public:
   Pool(std::unique_ptr<Device> device, const Settings& settings, Surroundings surroundings = {},
@@ -20,6 +17,9 @@ class Pool {
   Pool& operator=(const Pool&) = delete;
 
   Device& device() { return *device_; }
+  Gpus& gpus() { return *surroundings_.gpus; }
+  CaptureGate& gate() { return gpus().gate(); }
+  Residency& residency() { return residency_; }
   Handover& handover() { return handover_; }
 
   // ---- Blocks (below, and pool.cpp)
@@ -63,12 +63,12 @@ class Pool {
   void unregister_stream(StreamHandle stream) WITHOUT_LOCK;
   /// For the calling thread, which is about to end.
   void end_per_thread_stream() WITHOUT_LOCK;
-  bool is_registered(StreamHandle stream) WITHOUT_LOCK;
+  /// Says whether the stream is registered. An unnamed one is from now on.
+  bool name_stream(StreamHandle stream) WITHOUT_LOCK;
   void note_may_stall(StreamHandle stream) WITHOUT_LOCK;
   void count_unregistered_user(bool arriving) WITHOUT_LOCK;
   /// Marks the work so far, since no event is recorded during a capture.
   void prepare_for_capture() WITHOUT_LOCK;
-  CaptureGate& gate() NOT_ANALYSED { return order_.gate(); }
   /// The device's context is about to be reset, which ends the pool's streams and events.
   void lose_context() WITHOUT_LOCK;
   [[nodiscard]] bool has_lost_context() const { return has_lost_context_; }
@@ -83,7 +83,6 @@ class Pool {
   /// Caps what the pool holds on that library's account.
   void set_library_limit(Library library, Bytes limit) WITHOUT_LOCK;
   Bytes library_limit(Library library) WITHOUT_LOCK;
-  void set_spill_limit(Bytes limit) WITHOUT_LOCK;
   /// Gives back idle memory until no more than `kept` bytes are held.
   void trim(Bytes kept = 0) WITHOUT_LOCK { trim(Trim{kept}); }
   void trim(const Trim& order) WITHOUT_LOCK;
@@ -93,28 +92,14 @@ class Pool {
   /// last wait.
   std::size_t collect() WITHOUT_LOCK;
 
-  // ---- Pausing (pausing.cpp). include/millpond/pause.h states the contracts.
+  // ---- Making room, and then a move of `Residency` (controls.cpp)
 
-  struct Pause {
-    std::span<const Tag> tags;  ///< Empty for all memory.
-    Backup backup;
-    /// An address in each block that other processes have.
-    std::function<std::vector<Address>()> shared_blocks;
-    /// Returns once no work is left, on any device that may use this one's memory.
-    std::function<void()> wait_for_work;
-  };
   /// Returns whether it has left memory in place only because an earlier pause of another tag wants
   /// a copy of that, and this one makes none.
-  bool pause(const Pause& order) WITHOUT_LOCK;
+  bool pause(const Residency::Pause& order) WITHOUT_LOCK;
   void resume(std::span<const Tag> tags) WITHOUT_LOCK;
   void bring_spilled_home(CopyStore& store,
                           const std::function<void()>& wait_for_work) WITHOUT_LOCK;
-  /// False unless all of the range is in one paused block that has a copy.
-  bool read_paused(Range range, std::byte* to) WITHOUT_LOCK;
-  /// Waits for all of the device's work so far. Throws during a capture.
-  void synchronize() WITHOUT_LOCK;
-  /// What `backing_of` has given is valid while this stays the same.
-  [[nodiscard]] std::uint64_t pauses() const { return pauses_; }
 
   // ---- Looking (inspection.cpp)
 
@@ -153,6 +138,7 @@ class Pool {
   Capture capture_of(StreamHandle stream) {
     return stream == StreamHandle::kLegacy ? Capture{} : device_->capture_of(stream);
   }
+  Parts parts() NOT_ANALYSED;
   Address allocate_quickly(Bytes requested, StreamHandle stream, Library library) WITHOUT_LOCK;
   Freed free_quickly(Address address, std::optional<StreamHandle> stream) WITHOUT_LOCK;
 
@@ -170,32 +156,21 @@ class Pool {
   void inspect(Checker::Scope scope) WITHOUT_LOCK;
   millpond_stats locked_stats() NEEDS_LOCK;
 
-  CaptureGate::Pass exclude_captures() NEEDS_LOCK;
-  std::set<HeapId> heaps_with(std::span<const Tag> tags) NEEDS_LOCK;
-  /// Begins the transfer of at most `most` bytes of the heaps' pages with this residence.
-  std::vector<Transfer> freeze(const std::set<HeapId>& heaps, Residence residence,
-                               Bytes most) NEEDS_LOCK;
-  void thaw(const std::set<HeapId>& heaps, std::span<const Transfer> transfers) NEEDS_LOCK;
-  void refuse_if_frozen(Address shared) WITHOUT_LOCK;
-  Bytes paused_in(const std::set<HeapId>& heaps) NEEDS_LOCK;
-  bool try_to_resume(const std::set<HeapId>& heaps) NEEDS_LOCK;
-  /// The bytes that do not fit, or 0.
-  Bytes resume_or_lack(std::span<const Tag> tags) WITHOUT_LOCK;
+  [[nodiscard]] bool is_decaying() const NEEDS_SHARD {
+    return slow_path_.is_decaying() || residency_.has_spilled_frees();
+  }
 
   PoolLock lock_;
   const std::unique_ptr<Device> device_;
   const Tuning tuning_;
-  Surroundings surroundings_;
+  const Surroundings surroundings_;
   const std::shared_ptr<PageSource> source_;
   std::atomic<bool> notes_sites_;  ///< For the checker, or a recorder that wants stacks.
   const bool may_serve_segments_;
   std::atomic<bool> serves_segments_ = false;
   std::atomic<bool> has_own_pages_ = false;
-  std::atomic<bool> has_spilled_ = false;
   std::atomic<bool> has_lost_context_ = false;
   std::mutex inspector_;
-  std::mutex transferring_;  ///< One pause or resume at a time.
-  std::atomic<std::uint64_t> pauses_ = 0;
 
   Order order_ GUARDED;
   PageTable pages_ GUARDED;
@@ -207,8 +182,9 @@ class Pool {
   PrivatePools private_pools_ GUARDED;
   Accounts accounts_ GUARDED;
   PossibleUsers possible_users_ GUARDED;
-  SlowPath slow_path_ GUARDED;
   Handover handover_;
+  Residency residency_;
+  SlowPath slow_path_ GUARDED;
 };
 
 // ---- The fast path: within one lane, under the lock of its shard alone. It makes the choices
@@ -238,9 +214,8 @@ inline Address Pool::allocate_quickly(Bytes requested, StreamHandle stream, Libr
       !order_.fences().is_caught_up(own) || ledger.peak_live(library) > accounts_.limit(library)) {
     return 0;
   }
-  if (slow_path_.is_decaying() &&
-      (size > kLargePage ||
-       ledger.allocations(lane->shard()) % tuning_.calls_between_decays == 0)) {
+  if (is_decaying() && (size > kLargePage ||
+                        ledger.allocations(lane->shard()) % tuning_.calls_between_decays == 0)) {
     return 0;
   }
   const SizeClass size_class = size_class_of(size);

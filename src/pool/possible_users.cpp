@@ -32,12 +32,12 @@ void PossibleUsers::record_streams(Block& block) noexcept {
     for (const StreamRef& user : *users) block.record(user);
     block.reuse = Block::kAtOnce;
   } catch (const Error&) {
-    // The driver is failing, and freeing must not.
+    // A free must not fail with the driver, so the block waits for all streams instead.
   }
 }
 
-bool PossibleUsers::can_have_used_holes(Lane& lane) {
-  const std::optional<Submissions::Period> first = lane.take_oldest_freed();
+bool PossibleUsers::can_have_used_holes(const Lane& lane,
+                                        std::optional<Submissions::Period> first) {
   if (!first || !lane.stream() || order_.streams().has_only_one()) return false;
   const auto users = since(*first, *lane.stream(), [](Library) { return false; });
   return !users || std::ranges::any_of(*users, [&](auto& user) { return user != lane.stream(); });
@@ -47,7 +47,7 @@ void PossibleUsers::note_end(Lane& lane) noexcept {
   try {
     if (lane.idle_bytes() > 0) find_witnesses(lane);
   } catch (const Error&) {
-    // An heir looks again.
+    // `may_inherit` looks for the witnesses again.
   }
 }
 
@@ -67,7 +67,7 @@ bool PossibleUsers::may_inherit(const Lane& heir, Lane& predecessor) {
   if (!StreamRegistry::has_finished(*predecessor.stream())) return false;
   if (!predecessor.has_witnesses() && !find_witnesses(predecessor)) return false;
   return std::ranges::all_of(predecessor.witnesses(), [&](const Point& point) {
-    return point.stream == heir.stream() || streams.has_reached(point);
+    return point.stream == heir.stream() || streams.poll(point);
   });
 }
 
@@ -82,7 +82,7 @@ std::optional<PossibleUsers::Streams> PossibleUsers::since(
     if (entry.sole_user != 0 && is_bystander(entry.sole_user)) continue;
     if (const StreamRef user = stream_of(entry, own)) add_once(users, user);
   }
-  // Without that event, only a wait on the host could cover the context.
+  // Without a context-wide event, only a wait on the host could cover the context.
   if (!streams.has_context_event() && std::ranges::count(users, streams.context()) > 0) return {};
   return users;
 }

@@ -31,8 +31,9 @@ class PossibleUsers {
   /// cannot be told, it stays as it is and waits for all.
   void record_streams(Block& block) noexcept;
 
-  /// Whether other streams can have used a block that the lane has freed since the last call.
-  bool can_have_used_holes(Lane& lane);
+  /// Whether other streams can have used a block that the lane has freed, the oldest of
+  /// which it allocated in `first`.
+  bool can_have_used_holes(const Lane& lane, std::optional<Submissions::Period> first);
   /// Work that is queued from now on can be told from earlier work.
   void begin_period() { submissions_.begin_period(); }
 

@@ -36,7 +36,8 @@ Process& Process::make() {
   return *process;
 }
 
-/// Their locks may be held by threads that the child lacks, and their pages are the parent's.
+/// A forked child cannot use the pools: threads that it lacks may hold their locks, and their pages
+/// are the parent's.
 void Process::forget_parents_pools() {
   for (auto& slot : pools_) {
     if (Pool* pool = slot.exchange(nullptr)) {
@@ -82,28 +83,28 @@ Surroundings Process::surroundings_of(int device) {
   return {.device = device,
           .gpus = device >= 0 ? std::shared_ptr<Gpus>(std::shared_ptr<void>(), &Gpus::get())
                               : std::make_shared<Gpus>(),
-          .all_streams_may_stall = [this] { return all_streams_may_stall_.load(); },
           .name_of = [this](Library library) { return name_of(library); },
           .begin_appeal = [device] { return begin_appeal(device); },
           .ask_for_memory = [this, device] { ask_for_memory(device); },
-          .shared_bytes = [this, device] { return shared_bytes_ ? (*shared_bytes_)(device) : 0; },
-          .describe_outside =
-              [this, device] { return outside_ && device >= 0 ? (*outside_)(device) : ""; },
-          .processes = [this, device] { return processes_on(device); },
-          .transport = [this, device] { return device >= 0 ? (*transport_)() : nullptr; },
+          .add_to_report =
+              [this, device](Inventory& inventory) {
+                inventory.stats.shared_bytes = later_.shared_bytes(device);
+                if (device >= 0) inventory.outside = later_.describe_outside(device);
+                inventory.processes = processes_on(device);
+              },
+          .transport = [device] { return device >= 0 ? later_.transport() : nullptr; },
           .current_site = [this] { return ForeignCall::is_active() ? nullptr : sites_->current(); },
           .on_overrun = std::bind_front(&Process::note_overrun, this),
-          .on_start = [this, device] { on_start(device); },
+          .on_start =
+              [this, device] {
+                connect_peers(device);
+                if (device != MILLPOND_DRY) later_.join_neighbours(device);
+              },
           .on_fallback =
               [device](const std::string& text) {
                 std::fprintf(stderr, "millpond: on %s, %s.\n", device_label(device).c_str(),
                              text.c_str());
               }};
-}
-
-void Process::on_start(int device) {
-  connect_peers(device);
-  if (device != MILLPOND_DRY) neighbourhood_.join(device);
 }
 
 std::vector<nvml::Use> Process::processes_on(int device) {

@@ -18,20 +18,23 @@ namespace millpond::core {
 /// Nothing here is ever destroyed, since frees arrive until the very end of the process.
 class Process {
  public:
-  /// What the layer that deals with other processes does for the pools.
-  struct Neighbourhood {
+  /// All that the pools need of the layers after them.
+  struct LaterLayers {
     /// Before a pool's first memory.
-    void (*join)(int device) noexcept;
-    Surroundings::Appeal (*begin_appeal)(int device);
+    void (*join_neighbours)(int device) noexcept;
+    Surroundings::Appeal (*begin_appeal)(int gpu);
+    /// The bytes that are held for other processes.
+    Bytes (*shared_bytes)(int device);
+    /// A line on the memory that this process holds outside a GPU's pool, or nothing.
+    std::string (*describe_outside)(int gpu);
+    const char* (*transport)();
   };
   /// Call it while the library loads. It starts nothing.
-  static void set_neighbourhood(const Neighbourhood& neighbourhood) {
-    neighbourhood_ = neighbourhood;
-  }
+  static void connect(const LaterLayers& layers) { later_ = layers; }
 
   /// For one request that the GPU has refused.
   static Surroundings::Appeal begin_appeal(int device) {
-    return device >= 0 ? neighbourhood_.begin_appeal(device) : nullptr;
+    return device >= 0 ? later_.begin_appeal(device) : nullptr;
   }
 
   static Process& get() {
@@ -74,7 +77,6 @@ class Process {
   void set_every_limit(std::optional<Limit> limit);
   /// Announces a capture to the GPUs' gate. A stream of any GPU may join it.
   void begin_gpu_capture() const;
-  void note_all_streams_may_stall() { all_streams_may_stall_ = true; }
 
   Library library_named(const std::string& name);
   [[nodiscard]] bool has_library(Library library) const { return library < library_count_; }
@@ -83,12 +85,6 @@ class Process {
     return has_library(library) ? library_names_[library].c_str() : nullptr;
   }
   void add_release_hook(millpond_release_hook hook, void* argument);
-  /// Tells the pools' reports how many of a device's bytes are kept for other processes.
-  void set_shared_bytes_source(Bytes (*source)(int device)) { shared_bytes_ = source; }
-  /// Gives the reports a line on the memory that this process holds outside a GPU's pool.
-  void set_outside_source(std::string (*source)(int device)) { outside_ = source; }
-  /// Tells the GPUs' pools of a library that needs each block in one physical piece.
-  void set_transport_source(const char* (*source)()) { transport_ = source; }
 
   Sites& sites() { return *sites_; }
   void start_recording(const std::string& path, unsigned flags);
@@ -109,7 +105,6 @@ class Process {
   std::unique_ptr<Device> make_device(int device);
   void ask_for_memory(int device);
   Surroundings surroundings_of(int device);
-  void on_start(int device);
   void connect_peers(int device);
   std::vector<nvml::Use> processes_on(int device);
   void flush_recording();
@@ -118,15 +113,11 @@ class Process {
   void forget_parents_pools();
 
   static inline std::atomic<Process*> made_ = nullptr;
-  static inline constinit Neighbourhood neighbourhood_{};
+  static inline constinit LaterLayers later_{};
 
   std::array<std::atomic<Pool*>, kSlots> pools_{};
   std::atomic<std::uint64_t> in_use_ = 0;
   std::atomic<Library> library_count_ = 1;
-  std::atomic<bool> all_streams_may_stall_ = false;
-  std::atomic<Bytes (*)(int)> shared_bytes_ = nullptr;
-  std::atomic<std::string (*)(int)> outside_ = nullptr;
-  std::atomic<const char* (*)()> transport_ = +[]() -> const char* { return nullptr; };
   std::atomic<std::uint64_t> overruns_ = 0;
   std::atomic<bool> is_recording_ = false;
   Sites* sites_ = new Sites;

@@ -35,12 +35,4 @@ std::optional<Backing> Pool::pages_under(Range range) {
   return pages_.backing_of_addresses(range);
 }
 
-void SlowPath::release_superseded_pages() {
-  if (parts_.pages.held_by(kMainHeap) == 0) return;
-  parts_.order.fences().advance();
-  for (const SizeClass size_class : kSizeClasses) {
-    shrink(parts_.heaps.main(), size_class, kUnlimited);
-  }
-}
-
 }  // namespace millpond::core

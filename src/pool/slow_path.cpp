@@ -1,55 +1,75 @@
-// The loop that serves one request. steps.cpp has what it can do.
+// The one loop that makes room. steps.cpp has what it can do.
 #include "pool/slow_path.hpp"
 
 namespace millpond::core {
 
 Block* SlowPath::take_at_hand(Lane& lane, Bytes size, bool is_capturing) {
-  if (parts_.parking.is_due()) parts_.parking.collect();
-  if (is_capturing) parts_.parking.collect_joined(lane);
+  parking_.collect_if_due();
+  if (is_capturing) parking_.collect_joined(lane);
   Heap& heap = lane.heap();
   const SizeClass size_class = size_class_of(size);
   Extent* hole = heap.best_hole(lane, size_class, size, may_use_shared(lane));
-  if (hole != nullptr && is_loose_fit(hole->size, size, parts_.tuning) &&
-      look_for_tighter_hole(lane)) {
+  if (hole != nullptr && is_loose_fit(hole->size, size, tuning_) && look_for_tighter_hole(lane)) {
     hole = heap.best_hole(lane, size_class, size, may_use_shared(lane));
   }
   // Where streams lag, a piece of another lane's area keeps that lane's holes from merging.
-  const Fences& fences = parts_.order.fences();
+  const Fences& fences = order_.fences();
   if (hole != nullptr && heap.is_shared(*hole, kLarge) && fences.has_lagged() &&
-      (fences.was_lagging() || hole->size - size > parts_.tuning.loose_fit)) {
+      (fences.was_lagging() || hole->size - size > tuning_.loose_fit)) {
     heap.return_home_holes(lane);
     Extent* own = heap.best_hole(lane, kLarge, size, false);
     hole = own != nullptr ? own : hole;
   }
   if (hole == nullptr) return nullptr;
-  if (lane.stream() && !is_capturing) parts_.order.fences().catch_up(*lane.stream());
+  if (lane.stream() && !is_capturing) order_.fences().catch_up(*lane.stream());
   return heap.take_front(lane, size_class, hole, size);
 }
 
 Block* SlowPath::serve(Lane& lane, Bytes size, bool is_capturing) {
   Heap& heap = lane.heap();
-  if (size > parts_.device.traits().capacity && !heap.source()->traits().is_foreign) return nullptr;
-  const Heap::Pin pin = Heap::pin(lane);
-  if (&heap == &parts_.heaps.untagged() && heap.id() != kMainHeap) release_superseded_pages();
-  parts_.private_pools.collect();
-  parts_.parking.collect();
-  heap.inherit_holes(lane, [&](Lane& predecessor) {
-    return parts_.possible_users.may_inherit(lane, predecessor);
-  });
-  contention_.note_stalls(static_cast<std::int64_t>(parts_.lock.stalls()),
-                          static_cast<std::int64_t>(parts_.observer.ledger().allocations()));
-  const SizeClass size_class = heap.kind() == Heap::kOwnPages ? kSmall : size_class_of(size);
-  for (Attempt attempt{lane, {size, page_size_of(size_class)}};;) {
-    choose_page_size(attempt);
-    const Heap::Need need = need_of(attempt);
-    const Plan plan = heap.plan(lane, need);
-    const Snapshot pool = plan.place ? Snapshot{.has_place = true} : snapshot(attempt, need, plan);
-    const Decision decision = next_step(pool, attempt.request, parts_.tuning);
-    if (decision.step == Step::kRefuse) return nullptr;
-    if (decision.step == Step::kTake) return take(lane, need, *plan.place, is_capturing);
+  const SizeClass size_class = heap.traits().has_lone_blocks ? kSmall : size_class_of(size);
+  Attempt attempt{{size, page_size_of(size_class)}, Heap::pin(lane)};
+  if (heaps_.supersedes_main(heap) && pages_.held_by(kMainHeap) > 0) {
+    order_.fences().advance();
+    shrink_all(kMainHeap);
+  }
+  private_pools_.collect();
+  parking_.collect();
+  heap.inherit_holes(
+      lane, [&](Lane& predecessor) { return possible_users_.may_inherit(lane, predecessor); });
+  contention_.note_stalls(static_cast<std::int64_t>(lock_.stalls()),
+                          static_cast<std::int64_t>(observer_.ledger().allocations()));
+  if (!make_room(attempt)) {
+    if (attempt.request.goal() == BlockRequest::kSpilledBlock) release_spilled();
+    return nullptr;
+  }
+  Lane& taker = *attempt.lane;
+  taker.heap().refuse_if_paused();  // A pause may have begun while the pool was unlocked.
+  if (taker.stream() && !is_capturing) order_.fences().catch_up(*taker.stream());
+  const Place& place = *attempt.plan.place;
+  Block* block =
+      taker.heap().take(taker, attempt.need.size_class, {place.address, size}, place.pieces);
+  if ((block->view = place.view) != nullptr) pages_.add_block(*block->view);
+  return block;
+}
+
+bool SlowPath::serve_resume(const Residency::Move& move) {
+  trim_heaps(move.heaps);  // What was freed during the pause need not come back.
+  Attempt attempt{.request = {residency_.paused_in(move), kLargePage, BlockRequest::kResumedPages},
+                  .resume = &move,
+                  .device_has_refused = true};
+  return make_room(attempt);
+}
+
+/// False if the policy refuses.
+bool SlowPath::make_room(Attempt& attempt) {
+  while (true) {
+    const Snapshot pool = begin_round(attempt);
+    const Decision decision = next_step(pool, attempt.request, tuning_);
+    if (decision.step == Step::kTake || decision.step == Step::kRefuse) return pool.has_place;
     attempt.request.note_step(decision.step);
     note_cause_of_growth(decision, pool);
-    carry_out(decision, attempt, need, plan);
+    carry_out(decision, attempt);
   }
 }
 
@@ -61,99 +81,80 @@ void SlowPath::note_cause_of_growth(const Decision& decision, const Snapshot& po
   if (decision.widens_budget) {
     budget_.widen(decision.bytes);
   } else if (over > 0 && pool.pending >= over) {
-    lag_.note_growth(parts_.device.now(), over);
+    lag_.note_growth(device_.now(), over);
   }
 }
 
-Block* SlowPath::take(Lane& lane, const Heap::Need& need, const Place& place, bool is_capturing) {
-  Heap& heap = lane.heap();
-  // A pause may have begun while the request had the pool unlocked.
-  if (heap.kind() == Heap::kPrivate && heap.is_frozen()) heap.refuse_as_paused("the private pool");
-  if (lane.stream() && !is_capturing) parts_.order.fences().catch_up(*lane.stream());
-  Block* block = heap.take(lane, need.size_class, {place.address, need.size}, place.pieces);
-  if ((block->view = place.view) != nullptr) parts_.pages.add_block(*block->view);
-  return block;
-}
-
-/// A request may begin on wide pages, and starts over on large ones once those will not do.
-void SlowPath::choose_page_size(Attempt& attempt) {
-  const Bytes size = attempt.request.size();
-  const Heap& heap = attempt.lane.heap();
-  if (size <= kLargePage || heap.id() != kMainHeap) return;
-  const DeviceTraits& device = parts_.device.traits();
-  const bool is_wide = has_room_for_wide_pages_ && heap.source()->traits().is_paged &&
-                       may_save_memory() && device.knows_free_memory &&
-                       excess(room_under_limits(attempt), size) >=
-                           share_of(device.capacity, parts_.tuning.wide_room_share) &&
-                       budget_.wants_wide_pages(parts_.device.now(),
-                                                parts_.pages.held_by(kMainHeap), resident() + size);
-  if (is_wide ? attempt.request.is_new() : attempt.request.page_size() == kWidePage) {
-    attempt.request = {size, is_wide ? kWidePage : kLargePage};
-  }
-}
-
-Bytes SlowPath::room_under_limits(const Attempt& attempt) {
-  const Library library = attempt.lane.library();
-  const Bytes cap = parts_.accounts.limit(library);
-  const Bytes account = cap == kUnlimited ? 0 : parts_.accounts.update(library);
-  return std::min(excess(limit_, parts_.pages.committed()),
-                  room_under_cap(cap, account, attempt.request));
-}
-
-Heap::Need SlowPath::need_of(const Attempt& attempt) {
+/// Plans the request anew, and turns as much of the pool into numbers as the policy needs now.
+Snapshot SlowPath::begin_round(Attempt& attempt) {
   const BlockRequest& request = attempt.request;
-  if (needs_idle_memory(attempt.lane)) parts_.order.fences().is_quiet();  // Polls.
-  const Bytes held = parts_.pages.committed();
-  const Bytes growth = round_up(request.size(), request.page_size());
-  const bool has_no_room = growth > std::min(room_under_limits(attempt), request.device_room());
-  const Bytes budget = budget_.ceiling(resident() + request.size());
-  return {.size = request.size(),
-          .size_class = request.page_size() == kSmallPage ? kSmall : kLarge,
-          .page_size = request.page_size(),
-          .may_use_shared = may_use_shared(attempt.lane),
-          .may_stitch = attempt.may_stitch,
-          .is_over_budget = has_no_room || held + request.page_size() > budget,
-          .has_no_room = has_no_room,
-          .is_contended = !has_no_room && attempt.lane.is_listed() && contention_.was_seen()};
+  Snapshot pool{.held = pages_.committed(), .capacity = device_.traits().capacity, .limit = limit_};
+  if (attempt.resume != nullptr) {
+    pool.has_place = attempt.is_resumed;
+    pool.extension = residency_.paused_in(*attempt.resume);
+    return pool;
+  }
+  Lane& lane = *attempt.lane;
+  const bool spills = request.goal() == BlockRequest::kSpilledBlock;
+  if (residency_.may_spill_from(lane.heap())) pool.room_on_host = residency_.room_on_host();
+  if (request.size() > pool.capacity && !spills && !lane.heap().source()->traits().is_foreign) {
+    return {.limit = pool.capacity, .room_on_host = pool.room_on_host};
+  }
+  pool.cap = accounts_.limit(lane.library());
+  if (pool.cap != kUnlimited) pool.account = accounts_.update(lane.library());
+  pool.wants_wide_pages = wants_wide_pages(lane.heap(), request.size());
+  if (change_of_page_size(pool, request, tuning_)) return pool;
+
+  if (needs_idle_memory(lane)) order_.fences().poll_barriers();
+  pool.budget = budget_.ceiling(resident() + request.size());
+  const bool has_no_room = round_up(request.size(), request.page_size()) >
+                           std::min(room_under_limits(pool, request), request.device_room());
+  attempt.need = {.size = request.size(),
+                  .size_class = request.page_size() == kSmallPage ? kSmall : kLarge,
+                  .page_size = request.page_size(),
+                  .may_use_shared = may_use_shared(lane),
+                  .may_stitch = attempt.may_stitch && !spills,
+                  .is_over_budget = has_no_room || pool.held + request.page_size() > pool.budget,
+                  .has_no_room = has_no_room,
+                  .is_contended = !has_no_room && lane.is_listed() && contention_.was_seen(),
+                  .spills = spills};
+  attempt.plan = lane.heap().plan(lane, attempt.need);
+  pool.has_place = attempt.plan.place.has_value();
+  pool.extension = attempt.plan.extension.range.size;
+  if (!pool.has_place && !spills) add_ways_to_make_room(attempt, pool);
+  return pool;
 }
 
-Snapshot SlowPath::snapshot(const Attempt& attempt, const Heap::Need& need, const Plan& plan) {
-  const auto& [lock, device, order, pages, heaps, parking, private_pools, observer, accounts,
-               possible_users, surroundings, tuning] = parts_;
-  const Lane& lane = attempt.lane;
-  Snapshot pool{.has_started = has_started_ || lane.heap().source()->traits().is_foreign,
-                .extension = plan.extension.range.size,
-                .view_shortfall = plan.view_shortfall,
-                .has_too_many_views = pages.view_slots() > most_view_slots(),
-                .held = pages.committed(),
-                .capacity = device.traits().capacity,
-                .limit = limit_,
-                .budget = budget_.ceiling(resident() + need.size),
-                .contended_budget = budget_.contended_ceiling(),
-                .can_afford = may_save_memory() && allowance_.can_afford(device.now()),
-                .can_fence = can_fence(lane, need),
-                .cap = accounts.limit(lane.library()),
-                .parked = parking.bytes(need.size_class),
-                .is_for_any_stream = !lane.stream() && lane.heap().kind() == Heap::kTrading,
-                .can_wait_on_device = !needs_idle_memory(lane)};
+void SlowPath::add_ways_to_make_room(const Attempt& attempt, Snapshot& pool) {
+  const Lane& lane = *attempt.lane;
+  const Heap::Need& need = attempt.need;
+  pool.has_started = has_started_ || lane.heap().source()->traits().is_foreign;
+  pool.view_shortfall = attempt.plan.view_shortfall;
+  pool.has_too_many_views = pages_.view_slots() > most_view_slots();
+  pool.contended_budget = budget_.contended_ceiling();
+  pool.can_afford = may_save_memory() && allowance_.can_afford(device_.now());
+  pool.can_fence = can_fence(lane, need);
+  pool.is_for_any_stream = !lane.stream() && lane.heap().traits().trades_holes;
+  pool.can_wait_on_device = !needs_idle_memory(lane);
+  pool.parked = parking_.bytes(need.size_class);
   pool.pending =
       pool.parked + lane.heap().pending_bytes(lane, need.size_class, need.may_use_shared);
 
   if (pool.cap != kUnlimited) {
-    pool.account = accounts.update(lane.library());
-    pool.account_idle = excess(pool.account, observer.ledger().live(lane.library()));
-    pool.fits_cap = !need.has_no_room ||
-                    accounts.has_room_for(
-                        lane.library(), accounts.idle_in_private_pools(lane.library()) + need.size);
+    pool.account_idle = excess(pool.account, observer_.ledger().live(lane.library()));
+    pool.fits_cap =
+        !need.has_no_room ||
+        accounts_.has_room_for(lane.library(),
+                               accounts_.idle_in_private_pools(lane.library()) + need.size);
   }
   pool.on_stream = lane.heap().bytes_on_stream(lane, need.size_class);
-  pool.streams = order.streams().kept_count();
+  pool.streams = order_.streams().kept_count();
 
   for (const SizeClass size_class : kSizeClasses) {
-    if (is_out_of_reach(heaps.main(), size_class, lane, need)) {
-      pool.elsewhere += parking.bytes(size_class);
+    if (is_out_of_reach(heaps_.main(), size_class, lane, need)) {
+      pool.elsewhere += parking_.bytes(size_class);
     }
-    heaps.for_each_trading([&](Heap& heap) {
+    heaps_.for_each_trading([&](Heap& heap) {
       if (!is_out_of_reach(heap, size_class, lane, need)) return;
       pool.elsewhere +=
           need.has_no_room ? heap.idle_bytes(size_class) : heap.idle_pages_bytes(size_class);
@@ -164,93 +165,116 @@ Snapshot SlowPath::snapshot(const Attempt& attempt, const Heap::Need& need, cons
     if (!heap.source()->traits().synchronizes) pool.expired += heap.orphan_bytes();
     if (need.has_no_room) pool.elsewhere += heap.idle_bytes(kSmall) + heap.idle_bytes(kLarge);
   };
-  count_expired(heaps.own_pages());
-  for (Heap* heap : heaps.closed()) count_expired(*heap);
+  count_expired(heaps_.own_pages());
+  for (Heap* heap : heaps_.closed()) count_expired(*heap);
 
-  pool.waits_before_growing = wants_waits(lane) && !order.fences().may_stall();
-  if (!device.traits().has_context_event) {
+  pool.waits_before_growing = wants_waits(lane) && !order_.fences().may_stall();
+  if (!device_.traits().has_context_event) {
     const auto needs_host = [](const Point& point) {
       return point.stream->is_borrowed() && StreamRegistry::owes_event(*point.stream);
     };
-    pool.only_host_can_fence = std::ranges::any_of(parking.last_points(), needs_host) ||
-                               std::ranges::any_of(order.fences().unreached(), needs_host);
+    pool.only_host_can_fence = std::ranges::any_of(parking_.last_points(), needs_host) ||
+                               std::ranges::any_of(order_.fences().unreached(), needs_host);
   }
   pool.was_contended = lane.is_listed() && contention_.was_seen();
   pool.others_are_active = !driver_calls_.is_empty() || changes() != attempt.changes_seen;
-  return pool;
 }
 
-void SlowPath::carry_out(const Decision& decision, Attempt& attempt, const Heap::Need& need,
-                         const Plan& plan) {
-  Lane& lane = attempt.lane;
+void SlowPath::carry_out(const Decision& decision, Attempt& attempt) {
+  const Heap::Need& need = attempt.need;
+  Lane* const lane = attempt.lane.get();  // The steps of a resume need none.
   switch (decision.step) {
     case Step::kStartDevice:
       return start_device();
     case Step::kReclaim:
-      if (wants_waits(lane)) parts_.order.fences().stamp();  // To learn which streams are busy now.
-      if (parts_.order.fences().advance()) {
-        allowance_.spend_on_fence(parts_.device.now(), parts_.order.streams().registered().size());
+      if (wants_waits(*lane)) order_.fences().stamp();  // To learn which streams are busy now.
+      if (order_.fences().advance()) {
+        allowance_.spend_on_fence(device_.now(), order_.streams().registered().size());
       }
-      reclaim(lane, need.size_class);
+      reclaim(*lane, need.size_class);
       return;
     case Step::kAdoptHole:
-      parts_.order.fences().advance();
-      if (!may_use_shared(lane)) return;
-      return lane.heap().adopt_largest_hole(lane, need.size_class, need.size,
-                                            parts_.order.fences().safe());
+      order_.fences().advance();
+      if (!may_use_shared(*lane)) return;
+      return lane->heap().adopt_largest_hole(*lane, need.size_class, need.size,
+                                             order_.fences().safe());
     case Step::kTakeFromStream:
-      return take_from_stream(lane, need.size_class);
+      return take_from_stream(*lane, need.size_class);
     case Step::kFenceContext:
-      parts_.order.streams().record_by_context(parts_.parking.last_points());
-      parts_.parking.collect();
-      reclaim(lane, need.size_class);
+      order_.streams().record_by_context(parking_.last_points());
+      parking_.collect();
+      reclaim(*lane, need.size_class);
       return;
     case Step::kReleaseExpired:
       return release_expired(false);
     case Step::kExtend:
-      return grow(attempt, need, plan.extension);
+      return grow(attempt, attempt.plan.extension);
     case Step::kGrowForView:
-      return grow(attempt, need, lane.heap().any_extension(lane, need, decision.bytes));
+      return grow(attempt, lane->heap().any_extension(*lane, need, decision.bytes));
     case Step::kStitch:
-      return stitch(attempt, plan.view_pages);
+      return stitch(attempt);
     case Step::kEvictViews:
       return evict_views(most_view_slots() - most_view_slots() / 4);
     case Step::kShrink:
-      return shrink_for(lane, need, decision.bytes);
+      return shrink_for(*lane, need, decision.bytes);
     case Step::kWaitForParked:
     case Step::kWaitOnDevice:
-      return wait_on_device(decision, lane, need);
+      return wait_on_device(decision, *lane, need);
     case Step::kBlockForParked:
-      return wait_for_parked_on_host(lane, need.size);
+      return wait_for_parked_on_host(*lane, need.size);
     case Step::kAskOthers:
       return ask_others(attempt.device_has_refused || !has_started_);
     case Step::kWaitOnHost:
       attempt.changes_seen = changes();
       wait_for_freed_memory();
-      reclaim(lane, need.size_class);
+      reclaim(*lane, need.size_class);
       return;
     case Step::kStartOver:
       return wait_for_other_threads();
     case Step::kAskNeighbours:
       return ask_neighbours(attempt, decision.bytes);
+    case Step::kSpill:
+      attempt.lane = Heap::pin(residency_.open_spill_heap().lane(lane->stream(), lane->library()));
+      return;
+    case Step::kFillDevice:
+      fill_device(attempt);
+      reclaim(*lane, need.size_class);
+      return;
+    case Step::kGrowOnHost:
+      grow(attempt, attempt.plan.extension);
+      reclaim(*lane, need.size_class);
+      return;
+    case Step::kWaitForSpilled:
+      wait_for_freed_memory();
+      return release_spilled();
+    case Step::kResume: {
+      const Bytes room = ask_for_room();
+      attempt.is_resumed =
+          residency_.paused_in(*attempt.resume) <= room && residency_.resume(*attempt.resume);
+      return;
+    }
+    case Step::kTrim:
+      return trim({});
     case Step::kExceedCap:
     case Step::kUseSmallPages:
+    case Step::kUseLargePages:
+    case Step::kUseWidePages:
     case Step::kTake:
     case Step::kRefuse:
       return;
   }
 }
 
-/// Its memory is used outside the order of the streams that barriers reach.
+/// Whether the lane's blocks may be used outside the order of the streams that barriers reach.
 bool SlowPath::needs_idle_memory(const Lane& lane) const {
   if (lane.stream()) return lane.stream()->is_host();
-  return parts_.device.traits().legacy_is_host || parts_.order.streams().has_unregistered_users();
+  return device_.traits().legacy_is_host || order_.streams().has_unregistered_users();
 }
 
 /// A shared hole may still be in use behind a barrier.
 bool SlowPath::may_use_shared(const Lane& lane) const {
-  return lane.heap().kind() == Heap::kTrading &&
-         (parts_.order.fences().was_quiet() || !needs_idle_memory(lane));
+  return lane.heap().traits().trades_holes &&
+         (order_.fences().was_quiet() || !needs_idle_memory(lane));
 }
 
 /// Whether a trading heap's idle pages of this class help a request only by being given back.
@@ -262,39 +286,47 @@ bool SlowPath::is_out_of_reach(const Heap& heap, SizeClass size_class, const Lan
 
 /// The most that the request's own heap and class may have on pages that it cannot stitch.
 Bytes SlowPath::idle_on_wide_pages(const Lane& lane, const Heap::Need& need) const {
-  Heap& main = parts_.heaps.main();
-  const Bytes wide = need.page_size == kWidePage ? 0 : parts_.pages.wide();
+  Heap& main = heaps_.main();
+  const Bytes wide = need.page_size == kWidePage ? 0 : pages_.wide();
   if (wide == 0 || is_out_of_reach(main, kLarge, lane, need)) return 0;
-  return std::min(wide, main.idle_bytes(kLarge) + parts_.parking.bytes(kLarge));
+  return std::min(wide, main.idle_bytes(kLarge) + parking_.bytes(kLarge));
+}
+
+bool SlowPath::wants_wide_pages(const Heap& heap, Bytes size) const {
+  return size > kLargePage && heap.traits().may_have_wide_pages && has_room_for_wide_pages_ &&
+         heap.source()->traits().is_paged && may_save_memory() &&
+         device_.traits().knows_free_memory &&
+         budget_.wants_wide_pages(device_.now(), pages_.held_by(heap.id()), resident() + size);
 }
 
 /// Memory for any stream takes the place of cuMemAlloc's, whose free waits for the whole device.
 /// While there is one stream, a barrier does that job and makes only a later stream wait.
 bool SlowPath::wants_waits(const Lane& lane) const {
   const bool stands_for_free =
-      !lane.stream() && parts_.order.streams().has_only_one() && lane.heap().orphan_bytes() > 0;
-  return (waits_ || stands_for_free) && !parts_.surroundings.all_streams_may_stall();
+      !lane.stream() && order_.streams().has_only_one() && lane.heap().orphan_bytes() > 0;
+  return (waits_ || stands_for_free) && !Gpus::all_streams_may_stall;
 }
 
-/// Without a fence, a lane has its own holes as it would on stock. Lent holes and those for any
-/// stream come back in no other way.
+/// Fences are rationed, since a lane without one still has its own holes, as on stock. Lent holes
+/// and those for any stream come back only by a fence, so theirs is not rationed.
 bool SlowPath::can_fence(const Lane& lane, const Heap::Need& need) const {
   return !lane.stream() || Heap::lent_bytes(lane, need.size_class) > 0 ||
-         allowance_.can_afford_fence(parts_.device.now(),
-                                     parts_.order.streams().registered().size(), need.size);
+         allowance_.can_afford_fence(device_.now(), order_.streams().registered().size(),
+                                     need.size);
 }
 
-/// With room, it is not worth synchronising the device, or using addresses that are scarce.
+/// False where shrinking would synchronise the device, or stitching use up scarce addresses. The
+/// pool then saves memory only when it has no room.
 bool SlowPath::may_save_memory() const {
-  const PageSource::Traits traits = parts_.heaps.untagged().source()->traits();
+  const PageSource::Traits traits = heaps_.untagged().source()->traits();
   return !traits.synchronizes && !traits.has_few_addresses;
 }
 
 std::size_t SlowPath::most_view_slots() const {
   if (!may_save_memory()) return 0;
-  return parts_.tuning.views_per_page * parts_.pages.page_count() + parts_.tuning.spare_view_pages;
+  return tuning_.views_per_page * pages_.page_count() + tuning_.spare_view_pages;
 }
 
-std::uint64_t SlowPath::changes() const { return parts_.observer.ledger().frees() + shrinks_; }
+std::uint64_t SlowPath::changes() const { return observer_.ledger().frees() + shrinks_; }
 
 }  // namespace millpond::core

@@ -1,21 +1,12 @@
 #pragma once
 
-#include <set>
-
 #include "policy/budget.hpp"
 #include "policy/contention.hpp"
 #include "policy/lag.hpp"
 #include "policy/policy.hpp"
-#include "pool/accounts.hpp"
-#include "pool/parking.hpp"
-#include "pool/possible_users.hpp"
-#include "pool/private_pools.hpp"
-#include "pool/surroundings.hpp"
+#include "pool/residency.hpp"
 
 namespace millpond::core {
-
-/// Whether this thread's requests may spill, where the settings allow that.
-inline thread_local constinit bool may_spill = true;
 
 /// An order to give idle memory back.
 struct Trim {
@@ -27,45 +18,26 @@ struct Trim {
   StreamHandle stream = StreamHandle::kLegacy;
 };
 
-/// Finds memory for the requests that the fast path declines, and gives idle memory back. The
-/// policy decides, and this carries out each step: it reserves what the step needs, calls the
-/// driver with the pool unlocked, and commits the result.
-class SlowPath {
+/// Makes room for resumes and for the requests that the fast path declines, and gives idle memory
+/// back. The policy decides, and this carries out each step: it reserves what the step needs, calls
+/// the driver with the pool unlocked, and commits the result.
+class SlowPath : Parts {
  public:
-  /// The parts of the pool that it works on.
-  struct Parts {
-    PoolLock& lock;
-    Device& device;
-    Order& order;
-    PageTable& pages;
-    Heaps& heaps;
-    Parking& parking;
-    PrivatePools& private_pools;
-    Observer& observer;
-    Accounts& accounts;
-    PossibleUsers& possible_users;
-    const Surroundings& surroundings;
-    const Tuning& tuning;
-  };
-
   /// With `waits`, streams wait for each other before the pool grows.
-  SlowPath(const Parts& parts, bool waits) : parts_(parts), waits_(waits) {}
+  SlowPath(const Parts& parts, Residency& residency, bool waits)
+      : Parts(parts), residency_(residency), waits_(waits) {}
 
   /// A block over a hole that `lane` has at hand, or null. It never unlocks.
   Block* take_at_hand(Lane& lane, Bytes size, bool is_capturing) NEEDS_LOCK;
   /// A block by any means, or null.
   Block* serve(Lane& lane, Bytes size, bool is_capturing) NEEDS_LOCK;
-  /// A block at least partly on host pages, for a request of `refused`, which is of a trading heap.
-  /// Or null.
-  Block* spill(const Lane& refused, Bytes size) NEEDS_LOCK;
+  /// Makes room for the move's paused pages, and resumes them. False if they do not fit.
+  bool serve_resume(const Residency::Move& move) NEEDS_LOCK;
   void note_allocation() NEEDS_LOCK { budget_.note_live(resident()); }
-  void note_free(const Block& block) NEEDS_LOCK {
-    if (&block.lane->heap() == spilling_.heap) spilling_.has_frees = true;
-  }
 
   /// Whether `decay` should be called now and then.
   [[nodiscard]] bool is_decaying() const NEEDS_SHARD {
-    return budget_.is_widened() || lag_.surplus() > 0 || spilling_.has_frees;
+    return budget_.is_widened() || lag_.surplus() > 0;
   }
   /// Gives back some of what the pool grew by for want of time or behind busy streams, if it is
   /// time to. Also the host pages that have become idle.
@@ -82,7 +54,8 @@ class SlowPath {
   void trim(const Trim& order) NEEDS_LOCK;
   /// Waits for the work on freed memory, and gives back all that is idle in these heaps.
   void trim_heaps(const std::set<HeapId>& heaps) NEEDS_LOCK;
-  void drop_unused_views() NEEDS_LOCK { evict_views(0); }
+  /// Unmaps the views that were used longest ago, until `slots` are left.
+  void evict_views(std::size_t slots) NEEDS_LOCK;
   /// Forgets how large the job has been, beyond `kept` bytes, and how its threads got along.
   void restart_budget(Bytes kept = 0) NEEDS_LOCK {
     budget_.restart(resident(), kept);
@@ -91,38 +64,36 @@ class SlowPath {
   }
   /// How much the pool could grow now, within its limit and the device's free memory.
   Bytes ask_for_room() NEEDS_LOCK;
-  /// Asks the libraries for memory and, if the device is full, the driver's own pool.
-  void ask_others(bool is_device_full) NEEDS_LOCK;
   /// Returns at a moment when no thread is growing, stitching or shrinking.
   void wait_for_no_driver_call() NEEDS_LOCK {
     while (!driver_calls_.is_empty()) wait_for_other_threads();
   }
   /// Gives back the host pages whose work is over by now.
   void release_spilled() NEEDS_LOCK;
-  /// Gives back the main heap's idle pages, for when it serves no more requests.
-  void release_superseded_pages() NEEDS_LOCK;
-  /// Gives back the own pages whose work is over by now.
+  /// The same for own pages.
   void release_own_pages() NEEDS_LOCK;
   /// The same for all closed private pools. If a source of the program's has any, it waits first.
   void release_closed() NEEDS_LOCK;
 
   void set_limit(Bytes limit) NEEDS_LOCK { limit_ = limit; }
   [[nodiscard]] Bytes limit() const NEEDS_LOCK { return limit_; }
-  void set_spill_limit(Bytes limit) NEEDS_LOCK { spilling_.limit = limit; }
-  [[nodiscard]] Bytes spill_limit() const NEEDS_LOCK { return spilling_.limit; }
-  /// Null until a request has spilled.
-  [[nodiscard]] const Heap* spill_heap() const NEEDS_LOCK { return spilling_.heap; }
   /// How this machine keeps the pool from getting memory in the usual way. Empty if it does not.
   [[nodiscard]] std::string fallback() const;
 
  private:
+  /// One request, or one resume, for as long as room is being made for it.
   struct Attempt {
-    Lane& lane;
     BlockRequest request;
+    Heap::Pin lane{nullptr, nullptr};
+    const Residency::Move* resume = nullptr;  ///< In place of a lane.
+    bool is_resumed = false;
     bool may_stitch = true;
     bool device_has_refused = false;
     std::uint64_t changes_seen = 0;
     Surroundings::Appeal appeal;
+    // These two are of the current round.
+    Heap::Need need{};
+    Plan plan;
   };
 
   /// Which idle pages a shrink gives back.
@@ -137,33 +108,22 @@ class SlowPath {
     Bytes bytes = 0;
   };
 
-  struct Spilling {
-    Bytes limit = 0;
-    Bytes growing = 0;
-    Heap* heap = nullptr;
-    bool has_frees = false;  ///< Whose pages may not have gone back yet.
-    bool has_warned = false;
-  };
-
-  Block* take(Lane& lane, const Heap::Need& need, const Place& place, bool is_capturing) NEEDS_LOCK;
-  void choose_page_size(Attempt& attempt) NEEDS_LOCK;
-  Heap::Need need_of(const Attempt& attempt) NEEDS_LOCK;
-  Snapshot snapshot(const Attempt& attempt, const Heap::Need& need, const Plan& plan) NEEDS_LOCK;
-  void carry_out(const Decision& decision, Attempt& attempt, const Heap::Need& need,
-                 const Plan& plan) NEEDS_LOCK;
+  bool make_room(Attempt& attempt) NEEDS_LOCK;
+  Snapshot begin_round(Attempt& attempt) NEEDS_LOCK;
+  void add_ways_to_make_room(const Attempt& attempt, Snapshot& pool) NEEDS_LOCK;
+  void carry_out(const Decision& decision, Attempt& attempt) NEEDS_LOCK;
 
   void start_device() NEEDS_LOCK;
   bool reclaim(Lane& lane, SizeClass size_class) NEEDS_LOCK;
   bool look_for_tighter_hole(Lane& lane) NEEDS_LOCK;
   void take_from_stream(Lane& lane, SizeClass size_class) NEEDS_LOCK;
-  void grow(Attempt& attempt, const Heap::Need& need, Extension extension) NEEDS_LOCK;
-  void fill_device(Lane& lane, const BlockRequest& request) NEEDS_LOCK;
-  void grow_on_host(Attempt& attempt, const Heap::Need& need, Extension extension) NEEDS_LOCK;
-  void stitch(Attempt& attempt, std::span<const PageId> pages) NEEDS_LOCK;
-  void evict_views(std::size_t slots) NEEDS_LOCK;
+  void grow(Attempt& attempt, Extension extension) NEEDS_LOCK;
+  void fill_device(const Attempt& spilled) NEEDS_LOCK;
+  void stitch(Attempt& attempt) NEEDS_LOCK;
   Released shrink(Heap& heap, SizeClass size_class, Bytes wanted, Search search = kAll) NEEDS_LOCK;
   Bytes shrink_on_allowance(Heap& heap, SizeClass size_class, Bytes wanted,
                             Search search) NEEDS_LOCK;
+  void shrink_all(HeapId id) NEEDS_LOCK;
   void shrink_for(const Lane& lane, const Heap::Need& need, Bytes wanted) NEEDS_LOCK;
   void release_expired(bool may_synchronize) NEEDS_LOCK;
   void drop_ended_sources() NEEDS_LOCK;
@@ -174,6 +134,7 @@ class SlowPath {
   void note_cause_of_growth(const Decision& decision, const Snapshot& pool) NEEDS_LOCK;
   void wait_on_device(const Decision& decision, Lane& lane, const Heap::Need& need) NEEDS_LOCK;
   void wait_for_parked_on_host(const Lane& lane, Bytes size) NEEDS_LOCK;
+  void ask_others(bool is_device_full) NEEDS_LOCK;
   void ask_neighbours(Attempt& attempt, Bytes growth) NEEDS_LOCK;
   void wait_for_other_threads() NEEDS_LOCK;
 
@@ -181,28 +142,25 @@ class SlowPath {
   [[nodiscard]] bool may_use_shared(const Lane& lane) const NEEDS_LOCK;
   /// The live bytes that are on the device.
   [[nodiscard]] Bytes resident() const NEEDS_LOCK {
-    return excess(parts_.observer.ledger().live(), parts_.pages.paused() + parts_.pages.spilled());
+    return excess(observer_.ledger().live(), pages_.paused() + pages_.spilled());
   }
   static bool is_out_of_reach(const Heap& heap, SizeClass size_class, const Lane& lane,
                               const Heap::Need& need);
   [[nodiscard]] Bytes idle_on_wide_pages(const Lane& lane, const Heap::Need& need) const NEEDS_LOCK;
-  [[nodiscard]] bool may_spill_more(Bytes bytes) const NEEDS_LOCK;
+  [[nodiscard]] bool wants_wide_pages(const Heap& heap, Bytes size) const NEEDS_LOCK;
   [[nodiscard]] bool wants_waits(const Lane& lane) const NEEDS_LOCK;
   [[nodiscard]] bool can_fence(const Lane& lane, const Heap::Need& need) const NEEDS_LOCK;
-  /// How much the pool may grow for the request, within the limits of the pool and the library.
-  Bytes room_under_limits(const Attempt& attempt) NEEDS_LOCK;
   [[nodiscard]] bool may_save_memory() const NEEDS_LOCK;
   [[nodiscard]] std::size_t most_view_slots() const NEEDS_LOCK;
   /// Goes up whenever memory may have become free.
   [[nodiscard]] std::uint64_t changes() const NEEDS_LOCK;
 
-  const Parts parts_;
+  Residency& residency_;
   const bool waits_;
-  Allowance allowance_{parts_.tuning};
-  Budget budget_{parts_.tuning, allowance_};
-  Contention contention_{parts_.tuning};
-  Lag lag_{parts_.tuning};
-  Spilling spilling_;
+  Allowance allowance_{tuning_};
+  Budget budget_{tuning_, allowance_};
+  Contention contention_{tuning_};
+  Lag lag_{tuning_};
   Bytes limit_ = kUnlimited;
   bool has_started_ = false;
   bool has_room_for_wide_pages_ = true;  ///< Until the device says no, and again after a trim.

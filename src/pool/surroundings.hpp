@@ -3,9 +3,9 @@
 #include <functional>
 #include <string>
 
-#include "device/cuda/nvml.hpp"
 #include "gpus/gpus.hpp"
 #include "heap/lanes.hpp"
+#include "inspect/report.hpp"
 
 namespace millpond::core {
 
@@ -18,8 +18,6 @@ struct Surroundings {
 
   int device = 0;
   std::shared_ptr<Gpus> gpus = std::make_shared<Gpus>();
-  /// Whether any stream may be waiting for another process.
-  std::function<bool()> all_streams_may_stall = [] { return false; };
   NameOf name_of = [](Library) { return "a library"; };
   /// Empty if there is nobody to ask.
   std::function<Appeal()> begin_appeal = [] { return nullptr; };
@@ -28,12 +26,8 @@ struct Surroundings {
 
   /// Asks libraries to free what they can.
   std::function<void()> ask_for_memory = [] {};
-  /// The bytes held for other processes.
-  std::function<Bytes()> shared_bytes = [] { return 0; };
-  /// A line for the report, or nothing.
-  std::function<std::string()> describe_outside = [] { return ""; };
-  /// Every process on the device, if that is known.
-  std::function<std::vector<nvml::Use>()> processes = [] { return std::vector<nvml::Use>(); };
+  /// Adds what only the process knows: shared bytes, memory outside the pool, and other processes.
+  std::function<void(Inventory&)> add_to_report = [](Inventory&) {};
   /// The name of a library that needs each block in one physical piece, or null.
   std::function<const char*()> transport = [] { return nullptr; };
   std::function<Site()> current_site = [] { return nullptr; };

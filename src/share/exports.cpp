@@ -24,8 +24,7 @@ std::optional<StreamHandle> own_stream_of(Pool& pool, Address address) {
   const StreamHandle stream = block->stream != nullptr
                                   ? StreamHandle{reinterpret_cast<std::uintptr_t>(block->stream)}
                                   : StreamHandle::kLegacy;
-  if (!pool.is_registered(stream) || pool.device().capture_state(stream) != Capture::kNone)
-    return {};
+  if (!pool.name_stream(stream) || pool.device().capture_state(stream) != Capture::kNone) return {};
   return stream;
 }
 
@@ -34,7 +33,7 @@ std::optional<StreamHandle> own_stream_of(Pool& pool, Address address) {
 void Exports::describe_pages(Export& memory, const Backing& backing) {
   Pool& pool = Process::get().pool(memory.device);
   const Range range = memory.range;
-  memory.pauses = pool.pauses();
+  memory.pauses = pool.residency().pauses();
   memory.first_page = backing.begin;
   memory.pages = pages_.pin(memory.device, backing);
   const std::optional<millpond_block> block = pool.find(range.begin);
@@ -48,7 +47,7 @@ void Exports::describe_pages(Export& memory, const Backing& backing) {
 void Exports::renew_pages(const Export& memory) {
   Pool& pool = Process::get().pool(memory.device);
   const std::lock_guard alone(renewing_);
-  if (memory.pauses == pool.pauses()) return;
+  if (memory.pauses == pool.residency().pauses()) return;
   const std::optional<Backing> backing = pool.backing_of(memory.range);
   // If they are the same, receivers may be using them. Others were paused, so that none is.
   if (!backing || backing->pages.front().serial == memory.pages->serials().front()) return;

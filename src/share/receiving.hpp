@@ -28,7 +28,7 @@ inline void order_after_writes(Pool& pool, Counters& counters, std::span<const S
     if (pool.device().capture_state(consumer) != Capture::kNone) {
       fail(MILLPOND_UNSUPPORTED, "a capture cannot wait for the writes of another process");
     }
-    if (pool.is_registered(consumer)) pool.note_may_stall(consumer);
+    if (pool.name_stream(consumer)) pool.note_may_stall(consumer);
     const BlockingScope blocking;
     Port& port = pool.device().port();
     counters.reach_from(port);

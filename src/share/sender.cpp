@@ -35,7 +35,6 @@ Sender& Sender::get() {
     if (started.has_abandoned_writes) sender->counters_.release_all();
     sender->start("millpond share");
     started.sender = sender;
-    Process::get().set_shared_bytes_source(shared_bytes);
   }
   return *started.sender;
 }

@@ -178,17 +178,36 @@ TEST_F(Tap, ANewKernelFindsRoomForItsLaunchOnAFullCard) {
   };
   leave_idle(3 * kGiB);
   const cu::Module module = load();
+  cu::Function function = nullptr;
+  call("cuModuleGetFunction", &function, module, "");
   EXPECT_EQ(stats(0).held_bytes, 3 * kGiB) << "the card has room";
 
   sim::set_foreign_bytes(kGiB - 128 * kMiB);
-  cu::Function function = nullptr;
-  call("cuModuleGetFunction", &function, module, "");  // The simulator gives the module's handle.
+  call("cuModuleGetFunction", &function, module, "");
   EXPECT_EQ(stats(0).held_bytes, 3 * kGiB) << "that code is not new";
   load();
   EXPECT_EQ(stats(0).held_bytes, 3 * kGiB) << "a kernel may still be using that";
   EXPECT_THAT(sim::take_delays().host_waits, testing::IsEmpty());
   call("cuCtxSynchronize");
   load();
+  EXPECT_EQ(stats(0).held_bytes, 3 * kGiB - 384 * kMiB);
+}
+
+TEST_F(Tap, AKernelIsNewIfItsHandleWasThatOfUnloadedCode) {
+  start("watch");
+  cu::Module module = nullptr;
+  call("cuModuleLoadData", &module, "");
+  // The simulator numbers modules in order, and gives a function its module's handle.
+  const auto next = reinterpret_cast<cu::Module>(reinterpret_cast<std::uintptr_t>(module) + 1);
+  cu::Function function = nullptr;
+  call("cuModuleGetFunction", &function, next, "");
+  call("cuModuleLoadData", &module, "");
+  ASSERT_EQ(module, next);
+
+  leave_idle(3 * kGiB);
+  call("cuCtxSynchronize");
+  sim::set_foreign_bytes(kGiB - 128 * kMiB);
+  call("cuModuleGetFunction", &function, module, "");
   EXPECT_EQ(stats(0).held_bytes, 3 * kGiB - 384 * kMiB);
 }
 

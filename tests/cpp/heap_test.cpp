@@ -59,7 +59,7 @@ class HeapTest : public testing::Test {
   const Tuning tuning{};
   PageTable pages;
   HeapStorage storage{pages, [](Library) { return ""; }};
-  Heap heap{0, Heap::kTrading, std::make_shared<MadeUpPages>(), storage, tuning};
+  Heap heap{0, kMainTraits, std::make_shared<MadeUpPages>(), storage, tuning};
 };
 
 TEST_F(HeapTest, AHoleIsItsLanesUntilItsEpochIsSafe) {

@@ -65,7 +65,7 @@ TEST_F(OrderTest, ABarrierMakesAnEpochSafeBeforeItIsDoneAndReachesLaterStreams) 
   ASSERT_TRUE(fences.barrier_on_fence());
   EXPECT_EQ(fences.safe(), epoch);
   EXPECT_LT(fences.done(), epoch);
-  EXPECT_FALSE(fences.is_quiet());
+  EXPECT_FALSE(fences.poll_barriers());
   EXPECT_TRUE(sim::is_ordered_after(raw(busy_stream()->handle()), raw(first->handle())));
 }
 
@@ -78,9 +78,9 @@ TEST_F(OrderTest, ATickOnACapturingStreamStaysOwedUntilTheCaptureEnds) {
   EXPECT_EQ(sim::calls("cuStreamGetCaptureInfo_v2"), 0) << "the capture may be another thread's";
   EXPECT_NE(cuda.end_capture(stream->handle()), nullptr);
   EXPECT_TRUE(order.streams().try_to_record(point));
-  EXPECT_FALSE(order.streams().has_reached(point));
+  EXPECT_FALSE(order.streams().poll(point));
   cuda.synchronize(stream->handle());
-  EXPECT_TRUE(order.streams().has_reached(point));
+  EXPECT_TRUE(order.streams().poll(point));
 }
 
 TEST_F(OrderTest, AnAnnouncedCaptureClosesTheGateAndWaitsForThePassesThatAreOut) {
@@ -125,9 +125,9 @@ TEST(OldDriver, AWaitForTheContextDoesNotVouchForWorkThatWasQueuedAfterIt) {
   device->sleep(borrowed->handle(), 1);
   const Point later = order.streams().mark_now(borrowed);
   Waits::finish(wait);
-  EXPECT_FALSE(order.streams().has_reached(later));
+  EXPECT_FALSE(order.streams().poll(later));
   cuda.synchronize(borrowed->handle());
-  EXPECT_TRUE(order.streams().has_reached(later));
+  EXPECT_TRUE(order.streams().poll(later));
 }
 
 TEST(RetireQueue, ItemsComeDueInOrder) {

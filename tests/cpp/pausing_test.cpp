@@ -29,9 +29,9 @@ class Pausing : public OnSimulatedGpu {
     pool->free(block.begin);
   }
 
-  Pool::Pause order_for(std::span<const Tag> tags, bool discards) {
+  Residency::Pause order_for(std::span<const Tag> tags, bool discards) {
     return {tags, discards ? Backup() : Backup(&pinned), [this] { return shared; },
-            [this] { pool->synchronize(); }};
+            [this] { pool->gpus().wait_for_work(pool->device()); }};
   }
   void pause(Tag tag, bool discards = true) { pool->pause(order_for({&tag, 1}, discards)); }
   void resume(Tag tag) { pool->resume({&tag, 1}); }
@@ -251,7 +251,7 @@ TEST_F(Spilling, LongLivedBlocksComeHomeAsFarAsThereIsRoom) {
   for (const Owned& part : parts) {
     drop(part);
     const Bytes before = spilled();
-    pool->bring_spilled_home(pinned, [&] { pool->synchronize(); });
+    pool->bring_spilled_home(pinned, [&] { pool->gpus().wait_for_work(pool->device()); });
     EXPECT_EQ(before - spilled(), 32 * kMiB);
     extra.use_on(kLegacy);
   }

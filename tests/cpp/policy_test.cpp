@@ -22,12 +22,13 @@ constexpr Snapshot kAtBudget{
     .extension = 256 * kMiB, .held = kGiB, .capacity = 80 * kGiB, .budget = kGiB};
 
 /// The steps up to the first that grows, stitches or ends the request, if none of them helps.
-std::vector<Step> steps(const Snapshot& pool, Bytes size = 256 * kMiB) {
+std::vector<Step> steps(const Snapshot& pool, Bytes size = 256 * kMiB,
+                        BlockRequest::Goal goal = BlockRequest::kBlockOnDevice) {
   std::vector<Step> taken;
-  for (BlockRequest request(size, kLargePage); taken.size() < 1000;
+  for (BlockRequest request(size, kLargePage, goal); taken.size() < 1000;
        request.note_step(taken.back())) {
     taken.push_back(next_step(pool, request, kTuning).step);
-    if (std::ranges::count(std::array{kTake, kRefuse, kExtend, kGrowForView, kStitch},
+    if (std::ranges::count(std::array{kTake, kRefuse, kExtend, kGrowForView, kStitch, kGrowOnHost},
                            taken.back()) > 0) {
       break;
     }
@@ -181,6 +182,35 @@ TEST(Policy, TheLastFewMegabytesAreHadOnSmallPages) {
   Snapshot pool = kAtBudget;
   pool.limit = kGiB + 250 * kMiB;
   EXPECT_EQ(std::ranges::count(steps(pool), kUseSmallPages), 1);
+}
+
+TEST(Policy, ALargeRequestBeginsOnWidePagesAndLeavesThemWhenRoomRunsShort) {
+  Snapshot pool = kAtBudget;
+  pool.wants_wide_pages = true;
+  EXPECT_THAT(steps(pool), ElementsAre(kUseWidePages, kExtend));
+  EXPECT_THAT(steps(pool, kLargePage), ElementsAre(kExtend));
+  pool.limit = 2 * kGiB;
+  EXPECT_THAT(steps(pool), ElementsAre(kExtend));
+  EXPECT_EQ(next_step(pool, {256 * kMiB, kWidePage}, kTuning), Decision{kUseLargePages});
+}
+
+TEST(Policy, ABlockSpillsOnlyInPlaceOfARefusalAndWithinTheHostsRoom) {
+  Snapshot pool = kAtBudget;
+  pool.room_on_host = 256 * kMiB;
+  EXPECT_THAT(steps(pool), ElementsAre(kExtend));
+  pool.limit = kGiB;
+  EXPECT_THAT(steps(pool), ElementsAre(kAskOthers, kWaitOnHost, kSpill, kFillDevice, kGrowOnHost));
+  pool.room_on_host = 0;
+  EXPECT_THAT(steps(pool, 2 * kGiB),
+              ElementsAre(kSpill, kFillDevice, kWaitForSpilled, kFillDevice, kRefuse));
+}
+
+TEST(Policy, AResumeTrimsOnlyIfItMustAndAsksNeighboursOnlyWithinTheLimit) {
+  Snapshot pool = kAtBudget;
+  const auto resume = [&] { return steps(pool, 256 * kMiB, BlockRequest::kResumedPages); };
+  EXPECT_THAT(resume(), ElementsAre(kResume, kAskOthers, kTrim, kResume, kAskNeighbours, kRefuse));
+  pool.limit = kGiB;
+  EXPECT_THAT(resume(), ElementsAre(kResume, kAskOthers, kTrim, kResume, kRefuse));
 }
 
 TEST(Policy, ADeviceThatRefusedIsAskedAgainOnlyAfterSomethingChanged) {

@@ -73,14 +73,15 @@ TEST_F(Report, AProcessWithNothingLiveIsSentToItsNeighboursFirst) {
   sim::set_foreign_bytes(3 * kGiB);
   EXPECT_THAT(error_for(2 * kGiB), AllOf(HasSubstr("Try: end other processes"), HasSubstr("--lend"),
                                          testing::Not(HasSubstr("drop arrays"))));
-  pool->set_spill_limit(kMiB);
+  pool->residency().set_spill_limit(kMiB);
   EXPECT_THAT(error_for(2 * kGiB), HasSubstr("spill more than 1.00 MiB"));
 }
 
 TEST_F(Report, ItFitsOneScreenWhateverThePoolHolds) {
   const std::string name(500, 'n');
   restart({}, {},
-          {.name_of = [&](Library) { return name.c_str(); }, .shared_bytes = [] { return 1; }});
+          {.name_of = [&](Library) { return name.c_str(); },
+           .add_to_report = [](Inventory& inventory) { inventory.stats.shared_bytes = 1; }});
   const StreamHandle side = registered_stream();
   for (Library library = 0; library < MILLPOND_MAX_LIBRARIES; ++library) {
     written(kMiB, kLegacy, library);

@@ -201,15 +201,16 @@ INSTANTIATE_TEST_SUITE_P(Streams, StreamLifetime, testing::Bool(),
 /// stream launches a second collective, ranks that allocate differently could wait for each other.
 TEST_F(Reuse, NoWaitIsAddedWhileACollectiveMayBeBlocked) {
   const auto waits_for_collective = [&](bool is_marked) {
-    restart({}, {.waits = true}, {.all_streams_may_stall = [=] { return is_marked; }});
+    restart({}, {.waits = true});
+    Gpus::all_streams_may_stall = is_marked;
     const StreamHandle first = registered_stream();
     const StreamHandle second = registered_stream();
     pool->free(written(256 * kMiB, first).begin);
     written(256 * kMiB, second);
     return sim::is_ordered_after(raw(second), raw(first));
   };
-  EXPECT_TRUE(waits_for_collective(false));
   EXPECT_FALSE(waits_for_collective(true));
+  EXPECT_TRUE(waits_for_collective(false));
 }
 
 TEST_F(Reuse, OneBusyStreamThatMayStallRulesOutWaits) {

@@ -338,7 +338,7 @@ class Program {
   void change_residence() {
     const std::span<const Tag> some =
         std::span(tags_).first(below(2) + (is_alone() ? below(2) : 1));
-    const auto wait_for_work = [&] { pool_.synchronize(); };
+    const auto wait_for_work = [&] { pool_.gpus().wait_for_work(pool_.device()); };
     try {
       switch (below(6)) {
         case 0:

@@ -1,0 +1,26 @@
+#pragma once
+
+#include <mutex>
+
+#include "base/of_this_process.hpp"
+
+namespace millpond::intercept {
+
+/// Sole use of this process's one T, for as long as this object lives. A fork gets a new T.
+template <class T>
+class Exclusive {
+ public:
+  T* operator->() const { return &shared_.value; }
+  T& operator*() const { return shared_.value; }
+
+ private:
+  struct Shared {
+    std::mutex mutex;
+    T value;
+  };
+
+  Shared& shared_ = core::of_this_process<Shared>();
+  std::lock_guard<std::mutex> guard_{shared_.mutex};
+};
+
+}  // namespace millpond::intercept

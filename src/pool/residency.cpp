@@ -1,0 +1,192 @@
+#include "pool/residency.hpp"
+
+namespace millpond::core {
+
+/// The one way for a live page to change its residence. It pins up to `most` bytes of the heaps'
+/// pages that lie at `from`, and has `carry` move them with the pool unlocked. What has arrived is
+/// committed, also if `carry` throws. Says whether all have.
+bool Residency::move_pages(const Move& move, Residence from, Bytes most, const Carry& carry) {
+  const bool are_usable = from != Residence::kPaused;
+  for (const HeapId id : move.heaps) {
+    if (Heap* heap = heaps_.find(id); heap != nullptr && are_usable) heap->freeze();
+  }
+  std::vector<Transfer> pages = pages_.begin_transfer([&](const Page& page) {
+    const bool goes = page.residence == from && move.heaps.contains(page.heap) &&
+                      !(are_usable && page.is_registered) && page.home.size <= most;
+    if (goes) most -= page.home.size;
+    return goes;
+  });
+  const Bytes growth = is_held(from) ? 0 : bytes_of(pages);
+  pages_.begin_growth(growth);
+  Arrival arrival;
+  const auto call = [&] {
+    if (!pages.empty()) carry(pages, arrival);
+  };
+  lock_.call_unlocked(MayBlock::kYes, call, [&] {
+    pages_.cancel_growth(growth);
+    pages_.set_residence(std::span(pages).first(arrival.count), arrival.residence);
+    pages_.end_transfer(pages);
+    for (const HeapId id : move.heaps) {
+      if (Heap* heap = heaps_.find(id)) heap->thaw();
+    }
+    observer_.ledger().on_growth();
+  });
+  const bool have_all_arrived = arrival.count == pages.size();
+  // Dropping the last copy in a file deletes that file, which takes long.
+  lock_.call_unlocked(MayBlock::kYes, [&] { pages.clear(); });
+  return have_all_arrived;
+}
+
+std::vector<Heap*> Residency::heaps_with(std::span<const Tag> tags) const {
+  std::vector<Heap*> heaps;
+  heaps_.for_each([&](Heap& heap) {
+    if (heap.source()->traits().is_foreign || heap.is_unused()) return;
+    if (tags.empty() || heap.users().has_any_of(tags)) heaps.push_back(&heap);
+  });
+  return heaps;
+}
+
+Residency::Move Residency::begin_pause(const Pause& order) {
+  const std::vector<Heap*> concerned = heaps_with(order.tags);
+  if (concerned.empty()) return {};
+  if (is_checked_ || !heaps_.main().source()->traits().is_paged) {
+    fail(MILLPOND_UNSUPPORTED, "memory cannot be paused ",
+         is_checked_ ? "while it is being checked" : "where the pool is backed by cuMemAlloc");
+  }
+  Move move{.pass = order_.gate().exclude_captures()};
+  for (const Heap* heap : concerned) {
+    if (heap->traits().keeps_holes) move.sleepers.insert(heap->id());
+    // Regions that do not grow, and segments, are there so that a transport can register them.
+    if (!heap->traits().grows_regions || heap->source()->traits().synchronizes) continue;
+    const TagUsers::Need need = heap->users().need_after(order.tags, order.leaves());
+    if (need <= order.leaves()) {
+      move.heaps.insert(heap->id());
+    } else if (need == TagUsers::kCopy && !heap->is_frozen()) {
+      move.lacks_copy = true;
+    }
+  }
+  return move;
+}
+
+void Residency::pause(const Move& move, const Pause& order) {
+  ++pauses_;
+  move_pages(move, Residence::kMapped, kUnlimited,
+             [&](std::span<Transfer> pages, Arrival& arrival) {
+               for (const Address shared : order.shared_blocks()) refuse_if_frozen(shared);
+               order.wait_for_work();
+               save_pages(device_, pages, order.backup, [&](std::span<const Transfer> saved) {
+                 drop_pages(device_, saved);
+                 arrival = {arrival.count + saved.size(), Residence::kPaused};
+               });
+             });
+  for (const HeapId id : move.sleepers) {
+    if (Heap* heap = heaps_.find(id)) heap->users().pause(order.tags, order.leaves());
+  }
+}
+
+void Residency::refuse_if_frozen(Address shared) const {
+  const Locked locked(lock_);
+  const Block* block = heaps_.block_at(shared);
+  const Heap* heap = heaps_.paged_private_heap_at(shared);
+  const bool is_frozen = block != nullptr  ? block->lane->heap().lies_on_frozen_pages(*block)
+                         : heap != nullptr ? heap->is_frozen()
+                                           : pages_.is_frozen_at(shared);
+  if (!is_frozen) return;
+  fail(MILLPOND_UNSUPPORTED,
+       block != nullptr  ? "a block of " + format_size(block->requested)
+       : heap != nullptr ? "a private pool"
+                         : "a small tensor",
+       " cannot be paused, because another process has it open, or has been sent it. Drop it there "
+       "first, or call millpond.cancel_shares()");
+}
+
+Residency::Move Residency::begin_resume(std::span<const Tag> tags) {
+  Move move;
+  for (Heap* heap : heaps_with(tags)) {
+    heap->users().resume(tags);
+    if (heap->is_frozen()) move.heaps.insert(heap->id());
+  }
+  if (!move.heaps.empty()) move.pass = order_.gate().exclude_captures();
+  return move;
+}
+
+bool Residency::resume(const Move& move) {
+  return move_pages(move, Residence::kPaused, kUnlimited,
+                    [&](std::span<Transfer> pages, Arrival& arrival) {
+                      if (restore_pages(device_, pages))
+                        arrival = {pages.size(), Residence::kMapped};
+                    });
+}
+
+Residency::Move Residency::begin_bringing_home() {
+  if (pages_.spilled() == 0) return {};
+  return {{spill_heap()->id()}, order_.gate().exclude_captures()};
+}
+
+void Residency::bring_home(const Move& move, Bytes room, CopyStore& store,
+                           const std::function<void()>& wait_for_work) {
+  move_pages(move, Residence::kSpilled, room, [&](std::span<Transfer> pages, Arrival& arrival) {
+    wait_for_work();
+    save_pages(device_, pages, &store, [](std::span<const Transfer> /*saved*/) {});
+    const std::vector<Transfer> on_host(pages.begin(), pages.end());
+    if (!create_pages(device_, pages)) return;
+    drop_pages(device_, on_host);
+    arrival = {pages.size(), Residence::kPaused};  // If the driver fails now, the copies remain.
+    restore_pages(device_, pages, pages.size());
+    arrival.residence = Residence::kMapped;
+  });
+}
+
+Bytes Residency::paused_in(const Move& move) const {
+  Bytes bytes = 0;
+  for (const HeapId id : move.heaps) bytes += pages_.paused_by(id);
+  return bytes;
+}
+
+bool Residency::read_paused(Range range, std::byte* to) const {
+  std::vector<std::pair<Range, PageCopy>> parts;
+  {
+    const Locked locked(lock_);
+    const Block* block = heaps_.block_at(range.begin);
+    if (block == nullptr || range.size > block->end() - range.begin) return false;
+    pages_.for_each_seen(range, block->view, [&](const Page& page, Range seen) {
+      parts.emplace_back(seen, page.copy);
+    });
+  }
+  if (std::ranges::any_of(parts, [](const auto& part) { return !part.second; })) return false;
+  for (const auto& [seen, copy] : parts) {
+    const Address from = std::max(seen.begin, range.begin);
+    std::copy_n(copy.get() + (from - seen.begin), overlap(seen, range), to + (from - range.begin));
+  }
+  return true;
+}
+
+void Residency::set_spill_limit(Bytes limit) {
+  const Locked locked(lock_);
+  spill_limit_ = limit;
+}
+
+bool Residency::may_spill_from(const Heap& heap) const {
+  return spill_limit_ > 0 && may_spill && heap.traits().trades_holes &&
+         heaps_.main().source()->traits().is_paged;
+}
+
+Heap& Residency::open_spill_heap() {
+  if (spill_heap_ == nullptr) spill_heap_ = &heaps_.open_trading(heaps_.main().source());
+  return *spill_heap_;
+}
+
+void Residency::warn_of_first_spill() {
+  if (std::exchange(has_warned_, true)) return;
+  const std::string text = concat("memory is full, so up to ", format_size(spill_limit_),
+                                  " goes to the host, where kernels are far slower");
+  lock_.call_unlocked(MayBlock::kNo, [&] { surroundings_.on_fallback(text); });
+}
+
+void Residency::note_release() {
+  Heap& heap = *spill_heap_;
+  has_spilled_frees_ = !heap.is_unused() && (parking_.bytes() > 0 || !order_.fences().was_quiet() ||
+                                             heap.has_holes_in_grace());
+}
+
+}  // namespace millpond::core
