@@ -7,6 +7,7 @@
 namespace millpond::intercept {
 
 /// Sole use of this process's one T, for as long as this object lives. A fork gets a new T.
+/// The type names the table, so no two tables may have the same one.
 template <class T>
 class Exclusive {
  public:

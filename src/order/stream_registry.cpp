@@ -54,7 +54,7 @@ bool StreamRegistry::poll_the_rest() {
 }
 
 StreamRef StreamRegistry::remove(StreamHandle handle) {
-  name(handle);  // A last event of its own spares its memory a wait for unrelated streams.
+  name(handle);  // An unnamed stream gets a last event too, so its holes wait for no other stream.
   const auto found = registered_.find(handle);
   if (found == registered_.end() || found->second->registrations_ == 0) {
     fail(MILLPOND_INVALID_ARGUMENT, "stream ", format_address(static_cast<Address>(handle)),
@@ -162,8 +162,8 @@ void StreamRegistry::cover(const StreamRef& stream) {
 
 bool StreamRegistry::try_to_record(const Point& point) noexcept {
   if (point.stream->timeline_.is_recorded(point.tick)) return true;
-  // Another thread may be about to draw any stream into that capture, but for one that this thread
-  // is using beside it. PyTorch too puts its events off.
+  // During a capture, another thread may draw any stream into it, so events are put off, as in
+  // PyTorch. A stream to which this thread has given work since the capture began is exempt.
   const bool may_join = gate_.has_announced_capture() &&
                         !gpus_.submissions().is_fed_by_this_thread(point.stream->handle_);
   return !may_join && record_unless_capturing(point);

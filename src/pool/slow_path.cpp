@@ -234,6 +234,7 @@ void SlowPath::carry_out(const Decision& decision, Attempt& attempt) {
     case Step::kAskNeighbours:
       return ask_neighbours(attempt, decision.bytes);
     case Step::kSpill:
+      attempt.appeal = nullptr;  // Other processes need not hold back while host pages are made.
       attempt.lane = Heap::pin(residency_.open_spill_heap().lane(lane->stream(), lane->library()));
       return;
     case Step::kFillDevice:

@@ -77,7 +77,7 @@ void SlowPath::grow(Attempt& attempt, Extension extension) {
     const std::string text = fallback();
     if (!text.empty() && !has_reported_fallback_.exchange(true)) surroundings_.on_fallback(text);
   };
-  lock_.call_unlocked(MayBlock::kNo, call, [&] {
+  lock_.call_unlocked(MayBlock::kNo, call, [&]() NEEDS_LOCK {
     pages_.end_growth(growth.size, supply, heap.id(), need.size_class);
     if (need.spills) residency_.end_spill(growth.size);
     heap.end_growth(*attempt.lane, need, extension, supply);

@@ -221,6 +221,21 @@ TEST_F(Spilling, ABlockLiesOnTheDeviceAsFarAsThereIsRoom) {
   EXPECT_EQ(std::pair(held(), spilled()), std::pair(64 * kMiB, Bytes{0}));
 }
 
+TEST_F(Spilling, TheAppealToOtherProcessesEndsBeforeHostPagesAreMade) {
+  const auto turn = std::make_shared<int>();
+  int appeals = 0;
+  const auto begin_appeal = [&] {
+    ++appeals;
+    return [turn](Bytes) { return false; };
+  };
+  const auto on_spill = [&](const std::string&) { EXPECT_EQ(turn.use_count(), 1); };
+  restart({.capacity = 256 * kMiB}, {.spill = 128 * kMiB},
+          {.begin_appeal = begin_appeal, .on_fallback = on_spill});
+  tagged(nullptr, 256 * kMiB);
+  tagged(nullptr, 64 * kMiB);
+  EXPECT_EQ(std::pair(appeals, spilled()), std::pair(1, 64 * kMiB));
+}
+
 TEST_F(Spilling, HostPagesGoOnceTheirWorkIsOverWithNoCallFromTheProgram) {
   const Owned most = tagged(nullptr, 224 * kMiB);
   const Owned extra = tagged(nullptr, 64 * kMiB);
