@@ -1,0 +1,140 @@
+// Choosing the steps of a whole program, and judging each.
+#include <cstdlib>
+
+#include "base/text.hpp"
+#include "millpond/native.h"
+#include "millpond/pinned.h"
+#include "player.hpp"
+
+namespace millpond::test {
+
+void Player::play() {
+  constexpr int kSteps = 240;
+  static constexpr Step kChoices[] = {{60, "allocate", &Player::allocate},
+                                      {60, "free", &Player::free},
+                                      {12, "read recorded", &Player::read_recorded},
+                                      {8, "read unrecorded", &Player::read_unrecorded},
+                                      {10, "hand over", &Player::hand_over},
+                                      {8, "use as recipient", &Player::use_as_recipient},
+                                      {5, "frames", &Player::pass_frames},
+                                      {4, "requests", &Player::serve_requests},
+                                      {6, "start stream", &Player::start_stream},
+                                      {4, "end stream", &Player::end_any_stream},
+                                      {5, "stall", &Player::stall},
+                                      {14, "time passes", &Player::let_time_pass},
+                                      {3, "capture", &Player::capture},
+                                      {3, "replay", &Player::replay},
+                                      {3, "trim", &Player::trim},
+                                      {6, "pinned", &Player::use_pinned},
+                                      {3, "native", &Player::call_natively},
+                                      {1, "pause", &Player::pause},
+                                      {1, "reset", &Player::reset}};
+  start();
+  std::vector<int> weights;
+  // Each program leans on steps of its own.
+  for (const Step& step : kChoices)
+    weights.push_back(step.weight * (step.weight > 50 ? 2 : static_cast<int>(below(5))));
+  std::discrete_distribution<> choose(weights.begin(), weights.end());
+  for (int count = 0; count < kSteps; ++count) {
+    const Step& step = kChoices[choose(random_)];
+    enter(gpus_.at(chance(4) ? 1 : 0));
+    may_wait_ = false;
+    (this->*step.action)();
+    if (program_.control == WholeProgram::kTrimsUnasked) check(millpond_trim(gpu_->ordinal));
+    judge(core::concat("step ", count, ", ", step.name, ": "));
+  }
+  finish();
+}
+
+void Player::start() {
+  sim::reset({.capacity = 1024 * core::kGiB,
+              .pace = static_cast<sim::Pace>(below(3)),
+              .seed = program_.seed,
+              .events_lie = program_.control == WholeProgram::kEventsLie});
+  const std::string settings =
+      core::concat("visible=off,driver=", MILLPOND_SIM_PATH,
+                   program_.control == WholeProgram::kWaitsOn ? ",waits=on" : "",
+                   program_.control == WholeProgram::kUnseenLaunches ? ",native=off" : "");
+  setenv("MILLPOND", settings.c_str(), 1);  // NOLINT(concurrency-mt-unsafe)
+  check(millpond_install_tap());
+  libraries_ = {library_named("first"), library_named("second")};
+  check(millpond_claim_streams(program_invocation_short_name, libraries_[kFirst]));
+  driver("cuInit", 0U);
+  for (int ordinal = 0; ordinal < 2; ++ordinal) {
+    SimulatedGpu& gpu = gpus_.at(ordinal);
+    gpu.ordinal = ordinal;
+    open_context(gpu);
+    if (program_.has_room()) continue;
+    chance(2) ? gpu.limit = 256 * core::kMiB << below(3)
+              : gpu.first_librarys_limit = 128 * core::kMiB << below(3);
+    if (program_.control == WholeProgram::kLimitsUnset) continue;
+    check(millpond_set_limit(ordinal, gpu.limit));
+    check(millpond_set_library_limit(ordinal, libraries_[kFirst], gpu.first_librarys_limit));
+  }
+  has_one_library_ = chance(4);
+}
+
+void Player::open_context(SimulatedGpu& gpu) {
+  driver("cuDevicePrimaryCtxRetain", &gpu.context, gpu.ordinal);
+  enter(gpu);
+  add_actor(Actor::kLegacy, reinterpret_cast<cu::Stream>(cu::kLegacyStream));
+  if (chance(3)) add_per_thread_actor();
+}
+
+void Player::enter(SimulatedGpu& gpu) { driver("cuCtxSetCurrent", (gpu_ = &gpu)->context); }
+
+void Player::judge(const std::string& where) {
+  for (const std::string& rule : sim::take_violations())
+    note_fault(verdict_, Verdict::kSafety, where + rule);
+  const sim::Delays delays = sim::take_delays();
+  if (!program_.has_room()) return check_limits(where);
+  if (delays.added_orders > 0) {
+    note_fault(verdict_, Verdict::kNoAddedOrder,
+               where + "a kernel waits for work that the program did not order before it");
+  }
+  if (!may_wait_ && !delays.host_waits.empty()) {
+    note_fault(verdict_, Verdict::kNoAddedWait, where + delays.host_waits.front());
+  }
+}
+
+void Player::check_limits(const std::string& where) {
+  if (stats(gpu_->ordinal).peak_held_bytes > gpu_->limit) {
+    note_fault(verdict_, Verdict::kLimits, where + "the pool held more than its limit");
+  }
+}
+
+/// The pool has grown for the first library's block. With no other library, all that it holds is
+/// on that one's account, and only pages that no trim can free may be above the limit.
+void Player::check_library_limit() {
+  const Bytes held = stats(gpu_->ordinal).held_bytes;
+  if (!has_one_library_ || held <= gpu_->first_librarys_limit || is_capturing_) return;
+  check(millpond_trim(gpu_->ordinal));
+  if (stats(gpu_->ordinal).held_bytes + 2 * core::kLargePage < held) {
+    note_fault(verdict_, Verdict::kLimits,
+               "the pool grew past a library's limit beside idle pages");
+  }
+}
+
+void Player::finish() {
+  for (SimulatedGpu& gpu : gpus_) {
+    enter(gpu);
+    verdict_.held.at(gpu.ordinal) =
+        std::max(gpu.peak_before_resets, stats(gpu.ordinal).peak_held_bytes);
+    verdict_.model.at(gpu.ordinal) = gpu.model.peak();
+    drop_everything();
+    check(millpond_trim(gpu.ordinal));
+    if (sim::census(gpu.ordinal).bytes != 0)
+      note_fault(verdict_, Verdict::kSafety, "memory was left after the last trim");
+  }
+  may_wait_ = true;
+  judge("at the end: ");
+}
+
+void Player::drop_everything() {
+  while (!gpu_->blocks.empty()) free_block(take(gpu_->blocks));
+  while (!gpu_->graphs.empty()) drop_graph();
+  while (!gpu_->native_blocks.empty()) driver("cuMemFree_v2", take(gpu_->native_blocks));
+  while (!pinned_.empty()) check(millpond_pinned_free(take(pinned_)));
+}
+
+}  // namespace millpond::test
