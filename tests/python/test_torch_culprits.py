@@ -116,7 +116,7 @@ def test_blocks_of_a_backward_pass_have_the_site_of_their_forward_operation(mach
                 negate(empty(7, requires_grad=True)).backward(empty(7))
             empty(8)
     """
-    run(machine, source)
+    run(machine, source, may_fork=False)
     sites = {}
     for event in events_of(path):
         if "(<backward>:0)" in event.stack and "AccumulateGrad" not in event.stack:
@@ -233,7 +233,7 @@ def test_the_recording_and_the_report_at_exit_split_the_peak(machine, tmp_path):
         os.environ.update(run_options.Launch(os.getpid(), True, {str(path)!r}).as_environment())
         run_options.start()
     """
-    report = run(machine, "train()", before=launch).stderr
+    report = run(machine, "train()", before=launch, may_fork=False).stderr
     assert report[report.index("PyTorch at") :].splitlines() == [
         "PyTorch at its peak:",
         "     9.00 MiB  parameters",

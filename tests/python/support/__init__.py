@@ -21,14 +21,34 @@ def python(*arguments, status=0, cwd=None, **environment):
         text=True,
         timeout=280,
     )
+    return _checked(result, status)
+
+
+def _checked(result, status):
     assert result.returncode == status, result.stdout + result.stderr
     return result
 
 
-def program(source, **options):
-    """Run source that may import this package."""
+def _with_this_package(source):
     prelude = f"import sys; sys.path.append({str(PROJECT / 'tests/python')!r})\n"
-    return python("-c", prelude + textwrap.dedent(source), **options)
+    return prelude + textwrap.dedent(source)
+
+
+def program(source, **options):
+    """Run source that may import this package, in a fresh interpreter."""
+    return python("-c", _with_this_package(source), **options)
+
+
+def forked_program(source, status=0, cwd=None, **environment):
+    """As `program`, but sooner. Stacks have one more frame, and imports are not undone at exit.
+
+    So it is not for tests of how a process starts or ends. It is not for a real GPU either.
+    """
+    from . import forks  # Programs import this package too, and need none of that.
+
+    if result := forks.run(_with_this_package(source), cwd, {**os.environ, **environment}):
+        return _checked(result, status)
+    return program(source, status=status, cwd=cwd, **environment)
 
 
 def shared_library(source, folder, *libraries):

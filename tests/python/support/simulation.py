@@ -5,7 +5,7 @@ import functools
 import hashlib
 import subprocess
 
-from . import PROJECT, program
+from . import PROJECT, forked_program, program
 
 
 @functools.cache
@@ -29,6 +29,6 @@ def simulator():
     return str(library)
 
 
-def simulated(source, **options):
+def simulated(source, may_fork=True, **options):
     """Run source on two simulated GPUs of 4 GiB. Tensors can be made and dropped, but not used."""
-    return program(source, LD_PRELOAD=simulator(), **options)
+    return (forked_program if may_fork else program)(source, LD_PRELOAD=simulator(), **options)
