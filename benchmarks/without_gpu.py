@@ -1,8 +1,10 @@
-"""The benchmarks that need no GPU. A whole run rewrites their tables in docs/benchmarks.md."""
+"""The benchmarks that need no GPU. A whole run rewrites their tables in docs/benchmarks.md.
+
+The part `rules` has a section of its own there, which any run of it rewrites.
+"""
 
 import argparse
 import functools
-import lzma
 import os
 import re
 import statistics
@@ -14,6 +16,7 @@ import timeit
 from collections.abc import Callable
 from pathlib import Path
 
+import ablation
 import churn
 from report import Report, spread
 from scaling import add_table, step_times
@@ -55,26 +58,8 @@ def built(target: str) -> Path:
 
 
 def rules(report: Report, options: argparse.Namespace) -> None:
-    report.table("Rules turned off", rule_rows(built("ablation") / "ablation"))
-
-
-def rule_rows(program: Path) -> list[dict[str, str]]:
-    """For each rule and lag: the trace whose held bytes rise most without it, and all pages."""
-    rows: dict[str, dict[str, str]] = {}
-    for lag in (0, 20):
-        results: dict[str, dict[str, tuple[float, int]]] = {}
-        for path in sorted((HERE / "traces").iterdir()):
-            trace = lzma.decompress(path.read_bytes()).decode()
-            output = subprocess.check_output([program, str(1000 * lag)], input=trace, text=True)
-            for rule, held, pages, _ in (line.split(",") for line in output.splitlines()):
-                results.setdefault(rule, {})[path.name.split(".")[0]] = float(held), int(pages)
-        usual = results["All rules"]
-        for rule, by_trace in results.items():
-            rise, name = max((held / usual[key][0] - 1, key) for key, (held, _) in by_trace.items())
-            row = rows.setdefault(rule, {"Variant": rule})
-            row[f"Most held, lag {lag} ms"] = f"{rise:+.1%} {name}" if rise >= 0.001 else "same"
-            row[f"Pages, lag {lag} ms"] = f"{sum(pages for _, pages in by_trace.values()):,}"
-    return list(rows.values())
+    program = built("ablation") / "ablation"
+    ablation.add_tables(report, program, sorted((HERE / "traces").iterdir()))
 
 
 def scaling(report: Report, options: argparse.Namespace) -> None:
@@ -187,11 +172,18 @@ def main() -> int:
         parser.error(f"unknown parts: {', '.join(sorted(unknown))}")
     processor = re.search(r"model name\s*: (.*)|$", Path("/proc/cpuinfo").read_text())[1]
     report = Report(f"{os.cpu_count()} cores of {processor or os.uname().machine}, with no GPU")
+    names, status = options.parts or list(PARTS), 0
     with tempfile.TemporaryDirectory() as scratch:
         options.scratch = Path(scratch)
-        for name in options.parts or PARTS:
-            PARTS[name](report, options)
-    return report.finish(None if options.parts else "without a GPU")
+        for name in names:
+            if name == "rules":
+                rules(own := Report("the dry device, with a simulated clock"), options)
+                status = own.finish("rules")
+            else:
+                PARTS[name](report, options)
+    if names == ["rules"]:
+        return status
+    return report.finish(None if options.parts else "without a GPU") or status
 
 
 if __name__ == "__main__":

@@ -12,6 +12,10 @@ function(add_test_program name library)
   target_include_directories(${name} PRIVATE cpp)
   target_compile_definitions(${name} PRIVATE MILLPOND_SIM_PATH="$<TARGET_FILE:millpond_sim>")
   target_link_libraries(${name} PRIVATE ${library} millpond_sim GTest::gmock_main)
+  if(MILLPOND_SANITIZE)
+    # The tests' own code takes long to optimise, and their time goes to the core and the simulator.
+    target_compile_options(${name} PRIVATE -Og)
+  endif()
   gtest_discover_tests(${name} DISCOVERY_TIMEOUT 60 NO_PRETTY_VALUES PROPERTIES TIMEOUT 300)
 endfunction()
 
@@ -26,7 +30,7 @@ if(CUDA_HEADERS)
 endif()
 
 # benchmarks/without_gpu.py builds and runs these.
-add_executable(ablation EXCLUDE_FROM_ALL policy/ablation.cpp)
+add_executable(ablation EXCLUDE_FROM_ALL policy/ablation.cpp policy/scenarios.cpp)
 target_link_libraries(ablation PRIVATE millpond_core)
 add_executable(against_stock EXCLUDE_FROM_ALL policy/against_stock.cpp ${program_sources})
 target_compile_definitions(against_stock PRIVATE MILLPOND_SIM_PATH="$<TARGET_FILE:millpond_sim>")

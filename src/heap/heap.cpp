@@ -240,7 +240,7 @@ std::size_t Heap::area_for(const StreamRef& stream) {
 Zone& Heap::zone_for(Lane& lane, const Need& need) {
   Bytes band = need.size_class == kSmall ? kMiB : kUnlimited;
   if (keeps_bands(need.size_class) && need.size <= kLargePage && !need.is_contended) {
-    band = need.size < tuning_.medium_block ? tuning_.medium_block : kLargePage;
+    band = need.size < kMediumBlock ? kMediumBlock : kLargePage;
   }
   const bool is_lanes = traits_.keeps_holes;
   const bool is_spread = traits_.has_areas && keeps_bands(need.size_class) && band == kUnlimited;

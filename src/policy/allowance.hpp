@@ -18,7 +18,7 @@ class Allowance {
   void note_pages(std::size_t held) { page_peak_ = std::max(page_peak_, held); }
   /// The fastest growth tells this driver's speed, since the others were held up by something else.
   void note_growth(std::size_t pages, Time taken) {
-    const Time each = std::max(taken / static_cast<Time::rep>(pages), tuning_.page_time);
+    const Time each = std::max(taken / static_cast<Time::rep>(pages), kPageTime);
     page_time_ = std::min(page_time_.value_or(tuning_.slowest_page_time), each);
   }
 
@@ -68,7 +68,7 @@ class Allowance {
   }
   /// To map this many pages, or to give them back.
   [[nodiscard]] Time time_for(std::size_t pages) const {
-    return page_time_.value_or(tuning_.page_time) * static_cast<Time::rep>(pages);
+    return page_time_.value_or(kPageTime) * static_cast<Time::rep>(pages);
   }
   /// When the job will have earned the work done so far.
   [[nodiscard]] Time paid_at() const { return paid_at_; }
@@ -80,8 +80,7 @@ class Allowance {
     return std::chrono::duration_cast<Time>(work / tuning_.time_share);
   }
   [[nodiscard]] Time after_fence(Time paid_at, Time now, std::size_t streams) const {
-    return std::max(paid_at, now) +
-           time_to_earn(tuning_.fence_time * static_cast<Time::rep>(streams));
+    return std::max(paid_at, now) + time_to_earn(kFenceTime * static_cast<Time::rep>(streams));
   }
 
   const Tuning& tuning_;

@@ -6,8 +6,17 @@
 
 namespace millpond::core {
 
-/// Every constant that trades time for memory, with its reason. Times are an H100's, and
-/// docs/benchmarks.md shows what the traces hold and map with each rule turned off.
+// Facts of the driver and of PyTorch, which no tuning can change. Times are an H100's.
+
+/// Making and mapping a page takes 33 us at best, and giving it back 31 us, with 2 or 16 MiB.
+constexpr Time kPageTime = std::chrono::microseconds(32);
+/// A fence takes this for each stream.
+constexpr Time kFenceTime = std::chrono::microseconds(3);
+/// On PyTorch's allocator, smaller blocks share segments, and larger ones get one each.
+constexpr Bytes kMediumBlock = 10 * kMiB;
+
+/// Every constant that trades time for memory, with its reason. tests/policy/ablation.cpp varies
+/// each one, and docs/benchmarks.md shows what that changes.
 struct Tuning {
   // ---- The budget: up to it, the pool grows rather than work to save memory.
 
@@ -19,9 +28,8 @@ struct Tuning {
   // ---- The allowance: the time that stitching and shrinking may take while there is room.
 
   bool saves = true;  ///< False leaves no allowance at all, for comparisons.
-  /// Making and mapping a page takes 33 us at best, and giving it back 31 us, with 2 or 16 MiB.
-  Time page_time = std::chrono::microseconds(32);
-  /// A slower driver is charged its own time, up to this. kvcached reports 230 us on an A100.
+  /// A driver that is slower than `kPageTime` is charged its own time, up to this. kvcached reports
+  /// 230 us on an A100.
   Time slowest_page_time = std::chrono::microseconds(320);
   /// A warm job may take 1.01 times its time on the stock allocator.
   double time_share = 0.01;
@@ -48,9 +56,8 @@ struct Tuning {
 
   // ---- Placement
 
-  /// New pages serve one band of sizes: up to this, up to a large page, and more. A small block
-  /// that survives then pins no page of a large temporary. PyTorch separates sizes here too.
-  Bytes medium_block = 10 * kMiB;
+  /// New pages serve one band of sizes: under `kMediumBlock`, up to a large page, and more. A small
+  /// block that survives then pins no page of a large temporary.
   bool separates_sizes = true;
   /// For blocks of over a page, up to this many streams grow at addresses of their own, so that
   /// each one's holes merge while the streams lag. In one area, four such streams hold 45% more.
@@ -60,10 +67,9 @@ struct Tuning {
   std::size_t roomy_areas = 8;
   /// A block of over a page looks in other lanes first if it would leave this much of its hole.
   Bytes loose_fit = 8 * kMiB;
-  /// A fence takes this for each stream. Those for such looks have an allowance of their own, with
-  /// this burst, and so have those that spare the pool growth. Without a limit, the first slowed
-  /// drifting_sizes by 18%, and the second doubled the time of 32 streams that take turns.
-  Time fence_time = std::chrono::microseconds(3);
+  /// The fences for such looks have an allowance of their own, with this burst, and so have those
+  /// that spare the pool growth. Without a limit, the first slowed drifting_sizes by 18%, and the
+  /// second doubled the time of 32 streams that take turns.
   Time fence_burst = std::chrono::milliseconds(3);
   /// A block that has this much for each stream needs no allowance for a fence: that takes under 4%
   /// of the time to write and read it.

@@ -50,21 +50,20 @@ void SlowPath::trim(const Trim& order) {
 
 /// A stock trim frees idle segments, which waits for all streams, and a program may count on that
 /// wait for reads that it has not recorded. So such holes wait for the other streams here too.
-/// Stock cannot free a segment that has a live block, and only blocks under `medium_block` share
+/// Stock cannot free a segment that has a live block, and only blocks under `kMediumBlock` share
 /// one.
 void SlowPath::withhold_holes_in_use() {
-  const Bytes medium = tuning_.medium_block;
   heaps_.for_each_trading([&](Heap& heap) NOT_ANALYSED {
     heap.lanes().for_each([&](Lane& lane) NOT_ANALYSED {
       if (!possible_users_.can_have_used_holes(lane, lane.take_oldest_freed())) return;
       const auto shares_segment = [&](Address address) NOT_ANALYSED {
         const Block* block = heaps_.block_at(address);
-        return block != nullptr && block->lane == &lane && block->size < medium;
+        return block != nullptr && block->lane == &lane && block->size < kMediumBlock;
       };
       for (const SizeClass size_class : kSizeClasses) {
         const bool is_split = Heap::any_beside_holes(lane, size_class, shares_segment);
         if (!is_split || size_class == kLarge)
-          heap.withhold_holes(lane, size_class, is_split ? medium : 0);
+          heap.withhold_holes(lane, size_class, is_split ? kMediumBlock : 0);
       }
     });
   });

@@ -237,7 +237,7 @@ TEST(Allowance, SavingMemoryTakesItsShareOfTheTimeAndNoMore) {
   for (Time now{}; now < kJob; now += milliseconds(10)) {
     if (!allowance.can_afford(now)) continue;
     allowance.spend(now, allowance.time_for(100));
-    worked += 100 * kTuning.page_time;
+    worked += 100 * kPageTime;
   }
   EXPECT_GE(worked, kJob / 100);
   EXPECT_LE(worked, kJob / 100 + 2 * kTuning.burst);
@@ -257,7 +257,7 @@ TEST(Allowance, WorkBehindABacklogGoesFourTimesAsFar) {
 TEST(Allowance, ASlowDriverDoesLessInTheSameTimeButAHiccupCountsForNothing) {
   const auto pages_afforded = [](std::initializer_list<int> slowdowns) {
     Allowance allowance(kTuning);
-    for (const int slowdown : slowdowns) allowance.note_growth(8, 8 * slowdown * kTuning.page_time);
+    for (const int slowdown : slowdowns) allowance.note_growth(8, 8 * slowdown * kPageTime);
     int pages = 0;
     for (; allowance.can_afford({}); ++pages) allowance.spend({}, allowance.time_for(1));
     return pages;
@@ -291,7 +291,7 @@ TEST(Allowance, FrequentViewsCountByWhetherTheirSizesRepeat) {
     }
     return static_cast<double>(views);
   };
-  const double in_full = kTuning.burst / std::chrono::duration<double>(kTuning.page_time);
+  const double in_full = kTuning.burst / std::chrono::duration<double>(kPageTime);
   EXPECT_NEAR(views_afforded(2 * kGiB, 0, false), in_full * 2, 12);
   EXPECT_NEAR(views_afforded(2 * kGiB, 0, true), in_full * 4, 12);
   EXPECT_NEAR(views_afforded(2 * kGiB, kAlignment, true), in_full / 3, 3);
@@ -303,7 +303,7 @@ TEST(Allowance, LooksTakeTheirShareOfTheTimeAndLeaveTheAllowanceAlone) {
   Allowance allowance(kTuning);
   Time worked{};
   for (Time now{}; now < seconds(10); now += std::chrono::microseconds(20)) {
-    if (allowance.try_to_look(now, 4)) worked += 4 * kTuning.fence_time;
+    if (allowance.try_to_look(now, 4)) worked += 4 * kFenceTime;
   }
   EXPECT_GE(worked, milliseconds(100));
   EXPECT_LE(worked, milliseconds(100) + 2 * kTuning.fence_burst);

@@ -1,13 +1,88 @@
-// Replays a plain trace from standard input once for each rule of the policy, with that rule off.
-// Each line of output is the rule, peak held / peak live, the pages mapped and the simulated time.
+// Varies each constant of `Tuning`, and prints the figures as lines of tab-separated fields.
+// usage: ablation LAG_IN_MICROSECONDS <TRACE   gives the variant, peak held and pages mapped
+//        ablation                              gives the variant, scenario, figure and both values
 #include <iostream>
+#include <map>
 #include <unordered_map>
 
 #include "device/dry/dry_device.hpp"
 #include "pool/pool.hpp"
+#include "scenarios.hpp"
 
 namespace millpond::core {
 namespace {
+
+using namespace std::chrono_literals;
+
+struct Variant {
+  const char* text;
+  Tuning tuning;
+};
+struct Trial {
+  const char* name;
+  scenarios::Figures (*scenario)(const Tuning&);
+  Variant variant;
+};
+
+// The tables show the code itself, so that no label can differ from what ran.
+#define WITH(...) (Variant{#__VA_ARGS__, {__VA_ARGS__}})
+#define ON(scenario, ...) (Trial{#scenario, scenarios::scenario, WITH(__VA_ARGS__)})
+
+constexpr std::array kOnTraces{
+    WITH(),
+    WITH(.slack_share = 0),
+    WITH(.slack = 0),
+    WITH(.saves = false),
+    WITH(.time_share = 1),
+    WITH(.burst = 0ms),
+    WITH(.hidden_discount = 1),
+    WITH(.new_view_share = 0),
+    WITH(.new_size_weight = 1),
+    WITH(.assumes_backlog = true),
+    WITH(.separates_sizes = false),
+    WITH(.areas = 1),
+    WITH(.loose_fit = kUnlimited),
+    WITH(.largest_unstitched = kMiB),
+    WITH(.holes_searched = 1 << 30, .holes_stitched = 1 << 30),
+    WITH(.views_per_page = 0, .spare_view_pages = 0),
+    WITH(.wide_surplus = kUnlimited),
+};
+
+constexpr std::array kOnScenarios{
+    ON(drifting_sizes_on_a_slow_driver, .slowest_page_time = kPageTime),
+    ON(a_large_job_changes_sizes, .burst_share = 0),
+    ON(drifting_sizes, .new_view_share = 1),
+    ON(drifting_sizes, .new_size_weight = 1),
+    ON(calm_after_drifting_sizes, .decay_period = 1h),
+    ON(calm_after_drifting_sizes, .calls_between_decays = 1),
+    ON(streams_take_turns, .roomy_areas = 32),
+    ON(streams_take_turns, .fence_burst = 1h),
+    ON(streams_take_turns_with_a_gib, .fence_cost = kUnlimited),
+    ON(libraries_share_a_busy_stream, .query_cost = 0),
+    ON(many_live_blocks, .largest_unstitched = kMiB),
+    ON(requests_beside_many_holes, .holes_searched = 1 << 30),
+    ON(requests_beside_many_holes, .holes_stitched = 1 << 30),
+    ON(few_holes_have_a_whole_page, .holes_stitched = 16),
+    ON(a_large_job_repeats, .views_per_page = 0),
+    ON(a_small_job_repeats, .spare_view_pages = 0),
+    ON(requests_that_cannot_fit, .ask_device_from = kUnlimited),
+    ON(large_trims_on_a_small_card, .wide_room_share = 0),
+    ON(small_trims, .wide_regrowth = 0),
+    ON(large_trims, .regrowth_share = 1),
+    ON(large_trims_with_survivors, .pinned_share = 1),
+    ON(small_blocks_pile_up, .region = 0),
+    ON(small_blocks_with_scarce_addresses, .scarce_region = 0),
+    ON(graphs_on_a_small_card, .most_addresses = 0),
+    ON(graphs_on_a_large_card, .most_cards_of_addresses = 0),
+    ON(blocks_for_any_stream, .any_stream_share = 1),
+    ON(a_rival_takes_what_waits_free, .most_rounds = 0),
+    ON(threads_stall, .allocations_per_stall = 1),
+    ON(threads_stall, .stall_burst = 0),
+    ON(contended_threads, .contention_share = 0),
+    ON(tiny_recorded_blocks, .parking_batch = 1),
+    ON(large_recorded_blocks, .tiny_block = kUnlimited),
+    ON(blocks_parked_on_many_streams, .streams_per_poll = 1 << 30),
+};
 
 struct Row {
   std::string block;
@@ -27,8 +102,8 @@ std::vector<Row> read_trace() {
   return rows;
 }
 
-void replay(const std::vector<Row>& rows, const char* rule, const Tuning& tuning, Time lag) {
-  Pool pool(make_dry_device(lag), {}, {}, tuning);
+void replay(const std::vector<Row>& rows, const Variant& variant, Time lag) {
+  Pool pool(make_dry_device(lag), {}, {}, variant.tuning);
   std::unordered_map<std::string, StreamHandle> streams{{"0", StreamHandle::kLegacy}};
   std::unordered_map<std::string, Address> blocks;
   for (const auto& [block, size, name] : rows) {
@@ -42,38 +117,31 @@ void replay(const std::vector<Row>& rows, const char* rule, const Tuning& tuning
     pool.device().sleep(streams[name], 8000 + size / 1000);  // As `millpond replay` reckons.
   }
   const millpond_stats stats = pool.stats();
-  std::cout << rule << ','
-            << static_cast<double>(stats.peak_held_bytes) /
-                   static_cast<double>(stats.peak_live_bytes)
-            << ',' << stats.pages_mapped << ','
-            << std::chrono::duration<double>(pool.device().now()).count() << '\n';
+  std::cout << variant.text << '\t' << stats.peak_held_bytes << '\t' << stats.pages_mapped << '\n';
+}
+
+void run_scenarios() {
+  std::map<std::string, scenarios::Figures> usual;
+  for (const auto& [name, scenario, variant] : kOnScenarios) {
+    if (!usual.contains(name)) usual[name] = scenario({});
+    const scenarios::Figures varied = scenario(variant.tuning);
+    for (std::size_t index = 0; index < varied.size(); ++index) {
+      std::cout << variant.text << '\t' << name << '\t' << varied[index].name << '\t'
+                << usual[name][index].value << '\t' << varied[index].value << '\n';
+    }
+  }
 }
 
 }  // namespace
 }  // namespace millpond::core
 
-/// The argument is how many microseconds the host may run ahead of a stream.
-int main(int /*count*/, char** arguments) {  // NOLINT(bugprone-exception-escape)
-  using millpond::core::kUnlimited;
-  using millpond::core::Tuning;
-  using std::chrono::hours;
-  const std::vector<std::pair<const char*, Tuning>> variants{
-      {"All rules", {}},
-      {"No slack", {.slack_share = 0, .slack = 0}},
-      {"Never stitch or shrink", {.saves = false}},
-      {"No limit on their time", {.burst = hours(1)}},
-      {"No discount behind a backlog", {.hidden_discount = 1}},
-      {"New sizes count as others do", {.new_size_weight = 1}},
-      {"No wide pages", {.wide_room_share = 2}},
-      {"One area for all streams", {.areas = 1}},
-      {"No bands of sizes", {.separates_sizes = false}},
-      {"No look for a tighter hole", {.loose_fit = kUnlimited}},
-      {"Blocks of up to a page stitched too", {.largest_unstitched = millpond::core::kMiB}},
-      {"No bound on the holes searched", {.holes_searched = 1 << 30, .holes_stitched = 1 << 30}},
-      {"No views kept", {.views_per_page = 0, .spare_view_pages = 0}},
-  };
-  const auto rows = millpond::core::read_trace();
-  for (const auto& [rule, tuning] : variants) {
-    millpond::core::replay(rows, rule, tuning, std::chrono::microseconds(std::stoi(arguments[1])));
+int main(int count, char** arguments) {  // NOLINT(bugprone-exception-escape)
+  namespace core = millpond::core;
+  if (count == 1) {
+    core::run_scenarios();
+    return 0;
   }
+  const auto rows = core::read_trace();
+  const std::chrono::microseconds lag(std::stoi(arguments[1]));
+  for (const auto& variant : core::kOnTraces) core::replay(rows, variant, lag);
 }
