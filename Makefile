@@ -5,13 +5,14 @@ VENV := $(if $(filter .venv/%,$(PYTHON)),.venv/pyvenv.cfg)
 needs = $(if $(VENV),$(PYTHON) -m pip install -q --no-compile $(1))
 sources = $(shell find $(1) -name '*.[ch]pp' -o -name '*.[ch]' -o -name '*.cu')
 BUILD_TOOLS := scikit-build-core nanobind cmake ninja
+SANITIZED := build/address build/thread
 ifdef VENV
 export PATH := $(CURDIR)/.venv/bin:$(PATH)
 # The tests import few of the installed modules, but each of those many times.
 unexport PYTHONDONTWRITEBYTECODE
 endif
 
-.PHONY: demo wheel site test test-cpp test-python test-installs benchmark benchmark-without-gpu lint package dependencies
+.PHONY: demo wheel site test test-quick test-cpp test-python test-installs benchmark benchmark-without-gpu lint package dependencies $(SANITIZED)
 
 demo: $(VENV)
 	$(call needs,$(BUILD_TOOLS) numpy)
@@ -27,7 +28,10 @@ wheel: $(VENV)
 site: dependencies
 	$(PYTHON) -m mkdocs build -q
 
-test: test-cpp test-python $(if $(VENV),test-installs)
+# The builds run side by side, since each alone leaves cores idle. The tests do not, since some are timed.
+test: dependencies
+	$(MAKE) -o dependencies -j3 package $(SANITIZED)
+	$(MAKE) $(addprefix -o ,dependencies package $(SANITIZED)) test-cpp test-python
 
 .venv/pyvenv.cfg:
 	python3 -m venv .venv
@@ -38,14 +42,16 @@ dependencies: $(VENV)
 package:
 	$(PYTHON) -m pip install -q --no-build-isolation --no-deps -C build-dir=build/package .
 
+build/address: SANITIZERS := address,undefined
+build/thread: SANITIZERS := thread
+$(SANITIZED): dependencies
+	cmake -S . -B $@ -G Ninja -DMILLPOND_TESTS=ON -DMILLPOND_SANITIZE=$(SANITIZERS) \
+	  -DCMAKE_BUILD_TYPE=None -DCMAKE_CXX_FLAGS="-O1 -g1"
+	cmake --build $@ -j $(JOBS)
+
 # The CUDA driver maps addresses in ASan's shadow gap.
-SANITIZERS := address,undefined thread
-test-cpp: dependencies
-	set -e; for sanitizers in $(SANITIZERS); do \
-	  build=build/$${sanitizers%,*}; \
-	  cmake -S . -B $$build -G Ninja -DMILLPOND_TESTS=ON -DMILLPOND_SANITIZE=$$sanitizers \
-	    -DCMAKE_BUILD_TYPE=None -DCMAKE_CXX_FLAGS="-O1 -g1"; \
-	  cmake --build $$build -j $(JOBS); \
+test-cpp: $(SANITIZED)
+	set -e; for build in $^; do \
 	  ASAN_OPTIONS=protect_shadow_gap=0 ctest --test-dir $$build -j $(JOBS) --output-on-failure; \
 	done
 
@@ -54,6 +60,18 @@ test-python: dependencies
 	$(PYTHON) -m pytest -q -n $(JOBS) --dist worksteal -m 'not (gpu and exclusive or starts_jax)'
 	$(PYTHON) -m pytest -q -m 'gpu and exclusive or starts_jax'
 
+# One unoptimised build serves C++ and Python, and the installed package stays as it is. It runs
+# every C++ test on fewer seeds, and the Python tests that start few interpreters.
+QUICK_TESTS := convert deleters dlpack interfaces pool project python_layers streams surface
+test-quick: dependencies
+	$(PYTHON) -m pip install -q --no-build-isolation --no-deps --upgrade --target build/quick/site \
+	  -C build-dir=build/quick -C cmake.build-type=None -C cmake.define.MILLPOND_TESTS=ON .
+	MILLPOND_TEST_SEEDS=$${MILLPOND_TEST_SEEDS:-1-10} \
+	  ctest --test-dir build/quick -j $(JOBS) --output-on-failure --progress
+	PYTHONPATH=$(CURDIR)/build/quick/site $(PYTHON) -m pytest -q -n $(JOBS) --dist worksteal \
+	  -m 'not gpu' $(QUICK_TESTS:%=tests/python/test_%.py)
+
+# These need a package index and build the project twice more, so `.ci/run` has them, not `test`.
 test-installs: dependencies
 	$(MAKE) package
 	$(PYTHON) -m pytest -q tests/installs
