@@ -19,7 +19,9 @@ LIVE = {
     "many_streams": 1_828_831_232,
     "fft_then_train": 13_246_687_564,
 }
-# With no waits added, streams that overlap need more than is live. Each has a peer to match.
+# With no waits added, streams that overlap need more than is live, and the more the further the
+# host runs ahead. Each job must keep within this ratio, and match its peer too.
+OVERLAPPING_RATIO = 1.05
 OVERLAPPING = {"prefetch_streams": "PyTorch", "pipeline_streams": "expandable"}
 ATOMICS_TOLERANCE = 1e-3
 SPEEDUPS = {
@@ -77,7 +79,9 @@ class Tables(Report):
         for name, runs in jobs.items():
             live, ours = LIVE[name], runs["millpond"]
             held = {key: max(run["first peaks"]["held"] for run in runs[key]) for key in runs}
-            most = held.get(OVERLAPPING.get(name), 1.02 * live + 32 * MIB)
+            most = OVERLAPPING_RATIO * live if name in OVERLAPPING else 1.02 * live + 32 * MIB
+            if peer := OVERLAPPING.get(name):
+                self.expect(held["millpond"] <= held[peer], f"{name}: held, against {peer}")
             self.expect(held["millpond"] <= most, f"{name}: held")
             miscount = max(abs(run["miscount"]) for run in ours)
             self.expect(miscount <= 32 * MIB, f"{name}: held agrees with the driver")

@@ -109,7 +109,11 @@ def test_a_recording_has_streams_times_stacks_and_what_was_live_before(device, t
 @pytest.mark.parametrize("registered_first", ["torch", QUOTED])
 @pytest.mark.parametrize(("size_bits", "error"), [(25, 0), (26, 0.1)])
 def test_a_replay_predicts_what_two_libraries_held(tmp_path, registered_first, size_bits, error):
-    """The larger blocks use up the time for stitching, and a replay has another clock."""
+    """A replay is exact unless the job runs out of time for stitching, as with the larger blocks.
+
+    The job's own peak then depends on the machine's load: eight runs held 2,438 to 2,758 MiB, up
+    to 9% from their replay, whose clock is simulated. So no tighter bound can hold.
+    """
     path = tmp_path / "r.csv"
     source = f"""
         import millpond, random

@@ -20,6 +20,9 @@ from support.peers import Peer, eventually
 
 needs_torch = pytest.mark.skipif(not shim_build.has_cuda(), reason="needs PyTorch for CUDA")
 needs_cupy = pytest.mark.skipif(not importlib.util.find_spec("cupy"), reason="needs CuPy")
+SAVER_SWITCHES = dict.fromkeys(
+    ["TMS_INIT_ENABLE", "TMS_INIT_ENABLE_DISK_BACKUP", "TMS_RETAIN_CPU_BACKUP"], "1"
+)
 
 
 @pytest.fixture(autouse=True)
@@ -357,12 +360,24 @@ def test_memory_saver_follows_its_variables_and_backs_up_to_a_disk(machine, tmp_
         assert millpond.stats(0).held_bytes == 0
         saver.resume()
         assert millpond.stats(0).held_bytes == 16 * MIB
-        if "simulated_gpus" not in dir():  # A capture needs kernels.
-            with saver.cuda_graph(torch.cuda.CUDAGraph()), saver.disable():
-                torch.ones(MIB, device="cuda")
     """
-    switches = ["TMS_INIT_ENABLE", "TMS_INIT_ENABLE_DISK_BACKUP", "TMS_RETAIN_CPU_BACKUP"]
-    machine.run(source, TMS_DISK_BACKUP_DIR=str(tmp_path / "new"), **dict.fromkeys(switches, "1"))
+    machine.run(source, TMS_DISK_BACKUP_DIR=str(tmp_path / "new"), **SAVER_SWITCHES)
+
+
+@needs_torch
+@pytest.mark.gpu
+def test_memory_saver_can_be_disabled_during_a_capture(tmp_path):
+    """PyTorch launches kernels to begin a capture, which the simulator cannot run."""
+    source = """
+        import torch
+        from millpond.memory_saver import torch_memory_saver as saver
+        weights = torch.empty(4 * MIB, device="cuda")
+        saver.pause()
+        saver.resume()
+        with saver.cuda_graph(torch.cuda.CUDAGraph()), saver.disable():
+            torch.ones(MIB, device="cuda")
+    """
+    Machine().run(source, TMS_DISK_BACKUP_DIR=str(tmp_path), **SAVER_SWITCHES)
 
 
 @needs_torch

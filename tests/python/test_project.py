@@ -86,9 +86,19 @@ def test_the_c_headers_are_c():
         assert subprocess.run(["cc", *flags, "-xc", header]).returncode == 0
 
 
-def test_the_demo_prints_held_beside_live():
-    ratios = re.findall(
-        r"live .* held .*\(([0-9.]+) x\)", python(PROJECT / "examples/demo.py").stdout
-    )
-    assert ratios
-    assert all(float(ratio) >= 1 for ratio in ratios)
+def test_the_demo_holds_little_more_than_is_live():
+    """The bound is the pool's aim: 2% and 32 MiB above the live peak."""
+    output = python(PROJECT / "examples/demo.py").stdout.replace(",", "")
+    figures = re.findall(r"live (\d+) MiB held (\d+) MiB \(([0-9.]+) x\)", output)
+    assert figures
+    for live, held, ratio in (map(float, one) for one in figures):
+        assert live <= held <= 1.02 * live + 32
+        assert ratio == pytest.approx(held / live, abs=0.005)
+
+
+def test_the_manual_shows_what_each_tuned_constant_earns():
+    fields = (PROJECT / "src/policy/tuning.hpp").read_text().partition("struct Tuning {")[2]
+    constants = set(re.findall(r"(?m)^  [\w:]+ (\w+) = ", fields))
+    tables = (PROJECT / "docs/benchmarks.md").read_text().partition("<!-- rules -->")[2]
+    assert constants
+    assert constants == set(re.findall(r"`(\w+) = ", tables.partition("<!-- end -->")[0]))

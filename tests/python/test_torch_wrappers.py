@@ -25,16 +25,17 @@ def test_a_program_sees_what_it_sees_on_stock(place):
 
 @pytest.mark.parametrize("first", ["", "import torch._dynamo"])
 def test_dynamo_does_not_trace_into_the_package(first):
+    """`x` is used last, since Dynamo would not compile a rest of the function with no tensor."""
     program(f"""
         {first}
         import millpond, torch, warnings
         millpond.install()
         @torch.compile(backend="eager")
         def through_the_pool(x):
-            return millpond.convert(millpond.asarray(x + 1), "torch") * 2
+            return millpond.convert(millpond.asarray(x + 1), "torch") * 2 + x
         warnings.simplefilter("error", UserWarning)
-        assert through_the_pool(torch.ones(2)).tolist() == [4, 4]
-        assert sum(torch._dynamo.utils.counters["graph_break"].values()) <= 2  # One for each call.
+        assert through_the_pool(torch.ones(2)).tolist() == [5, 5]
+        assert sum(torch._dynamo.utils.counters["graph_break"].values()) == 2  # One for each call.
     """)
 
 
