@@ -172,7 +172,7 @@ def test_the_bundled_hooks_report_the_programs_lines(machine):
         profile.print_report()
         print([json.loads(line)["hook"] for line in log.getvalue().splitlines()])
     """
-    output = machine.assert_as_on_stock(source, before=before)
+    output = machine.assert_as_on_stock(source, before=before, may_fork=False)
     assert output.startswith("_root (2.00MB, 1.00MB)")
 
 

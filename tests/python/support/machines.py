@@ -26,7 +26,7 @@ class Machine:
     def assert_as_on_stock(self, source, **options):
         """The program passes both ways and prints the same, with no word from millpond."""
         stock = self.run(source, pooled=False, **options)
-        ours = self.run(source, may_fork=False, **options)  # Its exit is checked too.
+        ours = self.run(source, **options | {"may_fork": False})  # Its exit is checked too.
         assert ours.stdout == stock.stdout
         assert "millpond" not in ours.stderr
         assert "Exception ignored" not in ours.stderr
