@@ -43,16 +43,16 @@ MILLPOND_API millpond_status millpond_nvml_visit_processes(
 /* ---- Hand-overs between libraries */
 
 /* If the producer is the legacy stream, the blocking streams are not waited for with it. */
-#define MILLPOND_LEND_PRODUCER_ALONE 1U
+#define MILLPOND_HAND_OVER_PRODUCER_ALONE 1U
 /* The consumer is not ordered after streams that only such calls gave to the same recipient. A
  * library orders its own streams, as it does for its own arrays. */
-#define MILLPOND_LEND_BESIDE_SIBLINGS 2U
+#define MILLPOND_HAND_OVER_BESIDE_SIBLINGS 2U
 /* Other libraries than the recipient may take the memory too. */
-#define MILLPOND_LEND_TO_OTHERS_TOO 4U
+#define MILLPOND_HAND_OVER_TO_OTHERS_TOO 4U
 /* millpond_lend, from one library to another. Either may be 0, for unknown. Where they show that
  * the block's own library is not the recipient, the streams that only it knows are not waited for.
  */
-MILLPOND_API millpond_status millpond_lend_between(
+MILLPOND_API millpond_status millpond_hand_over_between(
     int device, const void* pointer, millpond_stream producer, millpond_stream consumer,
     millpond_library sender, millpond_library recipient, unsigned flags, int* is_pooled);
 

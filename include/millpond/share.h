@@ -28,7 +28,7 @@ MILLPOND_API millpond_status millpond_share(millpond_array* array, uint32_t open
 /* This process's number for the device of a handle. Makes no context. */
 MILLPOND_API millpond_status millpond_handle_device(const void* handle, size_t size, int* device);
 
-/* The shared array, on `stream`. Whichever stream it is lent to waits for the sender's writes. If
+/* The shared array, on `stream`. Whichever stream it is handed to waits for the sender's writes. If
  * the sender dies before those finish, such waits end, and later uses give MILLPOND_PEER_GONE.
  * Every open that reaches the sender counts, also one that fails. A stopped sender is waited for.
  */

@@ -103,7 +103,7 @@ void bind_arrays(nb::module_& module) {
       .def("__dlpack_device__", [](Self self) { return tuple_of(self.tensor().device); })
       .def("_copy", copy)
       .def("_safe_handles", safe_streams)
-      .def("_lend",
+      .def("_hand_over",
            [](Self self, Handle stream) {
              const Interruptible interruptible;
              check(millpond_array_lend(self.get(), pointer_at(stream)));

@@ -89,13 +89,13 @@ class Contents {
   }
 
   /// Orders the hand-over, and returns a capsule whose release is ordered too.
-  [[nodiscard]] nb::object lend(millpond_stream producer, millpond_stream consumer,
-                                millpond_library sender, millpond_library recipient,
-                                unsigned terms) const {
+  [[nodiscard]] nb::object hand_over(millpond_stream producer, millpond_stream consumer,
+                                     millpond_library sender, millpond_library recipient,
+                                     unsigned terms) const {
     int is_pooled = 0;
-    check(millpond_lend_between(tensor->device.id,
-                                static_cast<char*>(tensor->data) + tensor->byte_offset, producer,
-                                consumer, sender, recipient, terms, &is_pooled));
+    check(millpond_hand_over_between(tensor->device.id,
+                                     static_cast<char*>(tensor->data) + tensor->byte_offset,
+                                     producer, consumer, sender, recipient, terms, &is_pooled));
     if (is_pooled != 0) return nb::borrow(capsule_);
     // A second guard would keep the owner for one more grace period.
     if (millpond_array* guard = array_of_ours();
@@ -127,16 +127,17 @@ nb::object pass_on(nb::handle capsule, nb::handle producer, nb::handle consumer,
   if (!Contents::can_read(capsule)) return nb::borrow(capsule);
   const Contents contents(capsule);
   if (!contents.is_on_gpu()) return nb::borrow(capsule);
-  return contents.lend(contents.ask(producer), contents.ask(consumer), sender, recipient,
-                       is_librarys_call ? MILLPOND_LEND_BESIDE_SIBLINGS : 0U);
+  return contents.hand_over(contents.ask(producer), contents.ask(consumer), sender, recipient,
+                            is_librarys_call ? MILLPOND_HAND_OVER_BESIDE_SIBLINGS : 0U);
 }
 
 nb::object pass_to_stream(nb::handle capsule, nb::handle producer, nb::handle number,
                           millpond_library sender, millpond_library recipient) {
   const Contents contents(capsule);
   if (!contents.is_on_gpu()) return nb::borrow(capsule);
-  return contents.lend(contents.ask(producer), stream_of_number(contents.tensor->device, number),
-                       sender, recipient, MILLPOND_LEND_BESIDE_SIBLINGS);
+  return contents.hand_over(contents.ask(producer),
+                            stream_of_number(contents.tensor->device, number), sender, recipient,
+                            MILLPOND_HAND_OVER_BESIDE_SIBLINGS);
 }
 
 bool has_negative_stride(nb::handle capsule) {

@@ -132,15 +132,15 @@ void bind_pool(nb::module_& module) {
     return true;
   });
   module.def("library_number", [](const char* library) { return library_named(library); });
-  module.def("lend_by_interface",
-             [](int device, std::intptr_t address, Handle producer, Handle consumer,
-                millpond_library sender, millpond_library reader, bool names_stream) {
-               result_of<int>(millpond_lend_between, device, pointer_at(address),
-                              pointer_at(producer), pointer_at(consumer), sender, reader,
-                              MILLPOND_LEND_BESIDE_SIBLINGS | MILLPOND_LEND_TO_OTHERS_TOO |
-                                  (names_stream ? 0U : MILLPOND_LEND_PRODUCER_ALONE));
-             });
-  module.def("lend", [](int device, std::intptr_t address, Handle producer, Handle consumer) {
+  module.def("hand_over_by_interface", [](int device, std::intptr_t address, Handle producer,
+                                          Handle consumer, millpond_library sender,
+                                          millpond_library reader, bool names_stream) {
+    result_of<int>(millpond_hand_over_between, device, pointer_at(address), pointer_at(producer),
+                   pointer_at(consumer), sender, reader,
+                   MILLPOND_HAND_OVER_BESIDE_SIBLINGS | MILLPOND_HAND_OVER_TO_OTHERS_TOO |
+                       (names_stream ? 0U : MILLPOND_HAND_OVER_PRODUCER_ALONE));
+  });
+  module.def("hand_over", [](int device, std::intptr_t address, Handle producer, Handle consumer) {
     result_of<int>(millpond_lend, device, pointer_at(address), pointer_at(producer),
                    pointer_at(consumer));
   });
@@ -156,7 +156,7 @@ void bind_pool(nb::module_& module) {
   });
   module.def("held", [](int device) { return stats(device).held_bytes; });
   module.def("trim", trim, nb::call_guard<Interruptible>());
-  module.def("trim_to", [](int device, uint64_t kept) { check(millpond_trim_to(device, kept)); });
+  module.def("trim_to", [](int device, uint64_t floor) { check(millpond_trim_to(device, floor)); });
   module.def("set_limit", set_limit);
   module.def("set_library_limit", [](int device, const char* library, uint64_t bytes) {
     check(millpond_set_library_limit(device, library_named(library), bytes));

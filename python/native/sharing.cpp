@@ -18,11 +18,11 @@ millpond_current_stream function_at(Handle address) {
 /// All but the first of the eight fields of PyTorch's `_share_cuda_`.
 nb::tuple send_export(Handle memory, std::uint64_t size, Handle stream, nb::handle owner) {
   const Interruptible interruptible;
-  nb::object kept = owner.is_none() ? nb::object() : nb::borrow(owner);
+  nb::object held = owner.is_none() ? nb::object() : nb::borrow(owner);
   millpond_send send{};
   check(millpond_export_send(export_at(memory), pointer_at(stream),
-                             kept.is_valid() ? release_object : nullptr, kept.ptr(), &send));
-  kept.release();
+                             held.is_valid() ? release_object : nullptr, held.ptr(), &send));
+  held.release();
   std::size_t handle_size = 0;
   std::uint64_t offset = 0;
   const char* handle = millpond_export_handle(export_at(memory), &handle_size, &offset);

@@ -225,9 +225,9 @@ class Allocator final : public cca::CUDAAllocator {
   std::string getUserMetadata() override { return History::user_metadata(); }
 #endif
 #if MILLPOND_TORCH_MINOR >= 11
-  void setUseOnOOM(DeviceIndex device, MempoolId_t pool, bool lends) override {
-    if (is_old(device, pool)) return stock_.setUseOnOOM(device, pool, lends);
-    blocks_.pools.set_lends(device, pool, lends);
+  void setUseOnOOM(DeviceIndex device, MempoolId_t pool, bool serves_on_oom) override {
+    if (is_old(device, pool)) return stock_.setUseOnOOM(device, pool, serves_on_oom);
+    blocks_.pools.set_serves_on_oom(device, pool, serves_on_oom);
   }
   [[gnu::noinline]] cca::SnapshotInfo snapshot(MempoolId_t pool, bool include_traces) override {
     return snapshot_for(__builtin_return_address(0), pool, include_traces);
@@ -244,7 +244,7 @@ class Allocator final : public cca::CUDAAllocator {
 #else
   void setUseOnOOM(DeviceIndex device, MempoolId_t pool) override {
     if (is_old(device, pool)) return stock_.setUseOnOOM(device, pool);
-    blocks_.pools.set_lends(device, pool, true);
+    blocks_.pools.set_serves_on_oom(device, pool, true);
   }
   [[gnu::noinline]] cca::SnapshotInfo snapshot(MempoolId_t pool) override {
     return snapshot_for(__builtin_return_address(0), pool, true);

@@ -41,7 +41,7 @@ class ForwardStacks {
   /// Of the nodes from `first` up to, and not with, the sequence number `end`.
   void add(NodeId first, uint64_t end, const char* stack) {
     const std::lock_guard guard(mutex_);
-    if (recent_.size() == kLeastKept) older_ = std::exchange(recent_, {});
+    if (recent_.size() == kLeastRemembered) older_ = std::exchange(recent_, {});
     recent_[{first.first, end - 1}] = {first.second, &*texts_.insert(stack).first};
   }
 
@@ -63,7 +63,7 @@ class ForwardStacks {
   }
 
  private:
-  static constexpr size_t kLeastKept = size_t{1} << 18;
+  static constexpr size_t kLeastRemembered = size_t{1} << 18;
   struct Run {
     uint64_t first;
     const std::string* stack;

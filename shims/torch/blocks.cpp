@@ -48,14 +48,14 @@ cudaStream_t Blocks::announce_side_stream(c10::cuda::CUDAStream stream) {
 }
 
 void* Blocks::recover(millpond_status status, DeviceIndex device, size_t size, cudaStream_t stream,
-                      bool may_borrow) {
+                      bool may_use_reserves) {
   if (status != MILLPOND_OUT_OF_MEMORY) require(status);
   const std::string reason = millpond_last_error();
-  for (const Pools::Target& lender : pools.lenders(device)) {
+  for (const Pools::Target& reserve : pools.serving_on_oom(device)) {
     void* block = nullptr;
-    if (may_borrow && millpond_private_allocate(device, lender.pool, size, stream, library_, 0,
-                                                &block) == MILLPOND_OK) {
-      report_allocation(block, lender.name);
+    if (may_use_reserves && millpond_private_allocate(device, reserve.pool, size, stream, library_,
+                                                      0, &block) == MILLPOND_OK) {
+      report_allocation(block, reserve.name);
       return block;
     }
   }

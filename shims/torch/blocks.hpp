@@ -61,9 +61,10 @@ class Blocks {
     return history.is_listening() || c10::impl::GPUTrace::haveState ||
            c10::memoryProfilingEnabled();
   }
-  /// After a failed request: a block from a pool that lends, if `may_borrow`, or else an error.
+  /// After a failed request: a block from a pool made with `use_on_oom`, if `may_use_reserves`, or
+  /// else an error.
   void* recover(millpond_status status, DeviceIndex device, size_t size, cudaStream_t stream,
-                bool may_borrow);
+                bool may_use_reserves);
   void report_allocation(void* pointer, MempoolId_t pool);
   void report_free(void* pointer);
   void tell_profiler(const millpond_block& block, bool is_freed);

@@ -75,14 +75,14 @@ void Pools::acquire(DeviceIndex device, MempoolId_t name,
 }
 
 void Pools::forget_empty_pools(DeviceIndex device) {
-  decltype(names_) kept;
+  decltype(names_) remaining;
   for (const auto& [key, name] : names_) {
-    if (key.first != device || pools_.count({device, name}) != 0) kept.emplace(key, name);
+    if (key.first != device || pools_.count({device, name}) != 0) remaining.emplace(key, name);
   }
   for (const millpond_span& span : spans_of(device)) {
-    kept.insert(names_.extract({device, span.private_pool}));
+    remaining.insert(names_.extract({device, span.private_pool}));
   }
-  names_ = std::move(kept);
+  names_ = std::move(remaining);
   forget_at_ = 2 * names_.size() + 1024;
 }
 
@@ -113,10 +113,10 @@ int Pools::use_count(DeviceIndex device, MempoolId_t name) {
   return entry({device, name}).users;
 }
 
-void Pools::set_lends(DeviceIndex device, MempoolId_t name, bool lends) {
+void Pools::set_serves_on_oom(DeviceIndex device, MempoolId_t name, bool serves_on_oom) {
   const std::lock_guard guard(mutex_);
   const auto found = pools_.find({device, name});
-  if (found != pools_.end()) found->second.lends = lends;
+  if (found != pools_.end()) found->second.serves_on_oom = serves_on_oom;
 }
 
 void Pools::add_flags(DeviceIndex device, MempoolId_t name, unsigned flags) {
@@ -125,11 +125,11 @@ void Pools::add_flags(DeviceIndex device, MempoolId_t name, unsigned flags) {
   require(millpond_private_set_flags(device, pool.pool, pool.flags |= flags));
 }
 
-std::vector<Pools::Target> Pools::lenders(DeviceIndex device) {
+std::vector<Pools::Target> Pools::serving_on_oom(DeviceIndex device) {
   const std::lock_guard guard(mutex_);
   std::vector<Target> targets;
   for (const auto& [key, pool] : pools_) {
-    if (key.first == device && pool.lends) targets.push_back({key.second, pool.pool});
+    if (key.first == device && pool.serves_on_oom) targets.push_back({key.second, pool.pool});
   }
   return targets;
 }

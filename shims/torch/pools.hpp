@@ -25,10 +25,10 @@ class Pools {
   bool has(DeviceIndex device, MempoolId_t name);
   bool has_one_user(DeviceIndex device, MempoolId_t name);
   int use_count(DeviceIndex device, MempoolId_t name);
-  void set_lends(DeviceIndex device, MempoolId_t name, bool lends);
+  void set_serves_on_oom(DeviceIndex device, MempoolId_t name, bool serves_on_oom);
   void add_flags(DeviceIndex device, MempoolId_t name, unsigned flags);
   /// The pools whose idle memory may serve a request that would fail.
-  std::vector<Target> lenders(DeviceIndex device);
+  std::vector<Target> serving_on_oom(DeviceIndex device);
   /// Has trace trackers told of the pool's segments from now on, on every device.
   void follow(MempoolId_t name);
 
@@ -52,7 +52,7 @@ class Pools {
   struct Entry {
     millpond_private_pool pool = 0;
     int users = 0;
-    bool lends = false;
+    bool serves_on_oom = false;
     bool has_source = false;
     unsigned flags = 0;
     millpond_private_pool for_shared_state = 0;

@@ -40,23 +40,25 @@ int millpond_number_of_stream(int device_type, millpond_stream stream, int64_t* 
 
 millpond_status millpond_lend(int device, const void* pointer, millpond_stream producer,
                               millpond_stream consumer, int* is_pooled) {
-  return millpond_lend_between(device, pointer, producer, consumer, 0, 0, 0, is_pooled);
+  return millpond_hand_over_between(device, pointer, producer, consumer, 0, 0, 0, is_pooled);
 }
 
-millpond_status millpond_lend_between(int device, const void* pointer, millpond_stream producer,
-                                      millpond_stream consumer, millpond_library sender,
-                                      millpond_library recipient, unsigned flags, int* is_pooled) {
+millpond_status millpond_hand_over_between(int device, const void* pointer,
+                                           millpond_stream producer, millpond_stream consumer,
+                                           millpond_library sender, millpond_library recipient,
+                                           unsigned flags, int* is_pooled) {
   return guarded([&] {
-    constexpr unsigned kKnown =
-        MILLPOND_LEND_PRODUCER_ALONE | MILLPOND_LEND_BESIDE_SIBLINGS | MILLPOND_LEND_TO_OTHERS_TOO;
+    constexpr unsigned kKnown = MILLPOND_HAND_OVER_PRODUCER_ALONE |
+                                MILLPOND_HAND_OVER_BESIDE_SIBLINGS |
+                                MILLPOND_HAND_OVER_TO_OTHERS_TOO;
     if ((flags & ~kKnown) != 0) fail(MILLPOND_INVALID_ARGUMENT, "unknown flags in ", flags);
     const auto has = [&](unsigned flag) { return (flags & flag) != 0; };
     int& result = required(is_pooled, "is_pooled");
-    result = pool_of(device).handover().lend_from(
+    result = pool_of(device).handover().hand_over_from(
         address_of(pointer), handle_or_none(producer), handle_or_none(consumer),
-        {{checked(sender), checked(recipient), has(MILLPOND_LEND_TO_OTHERS_TOO)},
-         has(MILLPOND_LEND_PRODUCER_ALONE) ? Waits::kStreamAlone : Waits::kWithBlockingStreams,
-         has(MILLPOND_LEND_BESIDE_SIBLINGS)});
+        {{checked(sender), checked(recipient), has(MILLPOND_HAND_OVER_TO_OTHERS_TOO)},
+         has(MILLPOND_HAND_OVER_PRODUCER_ALONE) ? Waits::kStreamAlone : Waits::kWithBlockingStreams,
+         has(MILLPOND_HAND_OVER_BESIDE_SIBLINGS)});
   });
 }
 
@@ -137,7 +139,7 @@ int millpond_array_device(const millpond_array* array, int* device) {
 }
 
 millpond_status millpond_array_lend(millpond_array* array, millpond_stream consumer) {
-  return guarded([&] { array_of(array).lend(handle_or_none(consumer)); });
+  return guarded([&] { array_of(array).hand_over(handle_or_none(consumer)); });
 }
 
 millpond_status millpond_array_record_stream(millpond_array* array, int device,

@@ -41,19 +41,19 @@ Sender* own_sender(const SendNote& note) {
 
 Array::Ref open_own(Sender& sender, const SendNote& note, Range part,
                     const CurrentStream& current) {
-  using Borrowed = std::shared_ptr<const Export>;
-  auto borrowed = std::make_unique<Borrowed>(sender.exports().borrow(note.handle, note.number));
-  const Export& memory = **borrowed;
+  using Leased = std::shared_ptr<const Export>;
+  auto leased = std::make_unique<Leased>(sender.exports().lease(note.handle, note.number));
+  const Export& memory = **leased;
   const StreamHandle stream = current(memory.device);
   order_after_writes(pool_of(memory.device), sender.counters(), note.writes, stream);
   const auto give_back = [](void* argument) {
-    auto* last = static_cast<Borrowed*>(argument);
+    auto* last = static_cast<Leased*>(argument);
     if (!is_inherited(**last)) delete last;
   };
   Array::Ref array =
       Array::wrap(layout_of_bytes(memory.device, {memory.first_page + part.begin, part.size}),
-                  {give_back, borrowed.get()}, stream);
-  std::ignore = borrowed.release();
+                  {give_back, leased.get()}, stream);
+  std::ignore = leased.release();
   return array;
 }
 

@@ -54,7 +54,7 @@ millpond_status millpond_handle_open(const void* handle, size_t size, millpond_s
     if (own == nullptr) return Peer::open(wanted, handle_of(stream));
     const OfferRef offer = own->open(wanted);
     if (offer->device != MILLPOND_HOST || handle_of(stream) != StreamHandle::kLegacy) {
-      offer->array->lend(handle_of(stream));
+      offer->array->hand_over(handle_of(stream));
     }
     offer->array->retain();
     return Array::Ref(offer->array.get());

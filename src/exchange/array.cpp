@@ -8,11 +8,11 @@ namespace millpond::core {
 
 Array::Array(Layout layout, StreamHandle stream) : layout_(std::move(layout)) {
   if (stream == StreamHandle::kLegacy || !layout_.device()) return;
-  origin_ = Process::get().pool(*layout_.device()).handover().hold(stream);
+  origin_ = Process::get().pool(layout_.device().value()).handover().hold(stream);
 }
 
 Array::Ref Array::empty(Layout layout, StreamHandle stream) {
-  Pool& pool = Process::get().pool(*layout.device());
+  Pool& pool = Process::get().pool(layout.device().value());
   Ref array(new Array(std::move(layout), stream));
   array->own_block(pool.allocate(array->layout_.bytes(), stream, 0));
   return array;
@@ -20,12 +20,12 @@ Array::Ref Array::empty(Layout layout, StreamHandle stream) {
 
 Array::Ref Array::empty_on_own_pages(Layout layout, StreamHandle stream) {
   if (layout.bytes() == 0) return empty(std::move(layout), stream);
-  Pool& pool = Process::get().pool(*layout.device());
+  Pool& pool = Process::get().pool(layout.device().value());
   Ref array(new Array(std::move(layout), stream));
   array->own_block(pool.allocate_on_own_pages(array->layout_.bytes()));
   array->owner_.release = [](void* self) {
     const Layout& layout = static_cast<Array*>(self)->layout_;
-    Pool* pool = Process::get().existing(*layout.device());
+    Pool* pool = Process::get().existing(layout.device().value());
     try {
       if (pool != nullptr && pool->free(layout.data())) pool->collect();
     } catch (const Error&) {
@@ -42,7 +42,7 @@ void Array::own_block(Address block) {
   ready_at_ = next_moment();
   const auto free = [](void* self) {
     const Layout& layout = static_cast<Array*>(self)->layout_;
-    if (Pool* pool = Process::get().existing(*layout.device())) pool->free(layout.data());
+    if (Pool* pool = Process::get().existing(layout.device().value())) pool->free(layout.data());
   };
   owner_ = {free, this};
 }
@@ -51,12 +51,12 @@ void Array::note_taken_on() {
   if (layout_.device() >= 0) taken_on_in_ = Gpus::get().submissions().begin_period();
 }
 
-Array::Ref Array::borrow(Layout layout, std::unique_ptr<Loan> loan, StreamHandle stream) {
+Array::Ref Array::receive(Layout layout, std::unique_ptr<Lease> lease, StreamHandle stream) {
   Ref array(new Array(std::move(layout), stream));
   array->note_taken_on();
-  array->loan_ = std::move(loan);
-  array->was_lent_ = true;
-  if (array->origin_ || array->layout_.device() != MILLPOND_HOST) array->loan_->order(stream);
+  array->lease_ = std::move(lease);
+  array->was_handed_over_ = true;
+  if (array->origin_ || array->layout_.device() != MILLPOND_HOST) array->lease_->order(stream);
   array->ready_at_ = next_moment();
   return array;
 }
@@ -67,7 +67,7 @@ Array::Ref Array::wrap(Layout layout, Owner owner, StreamHandle stream) {
   }
   Ref array(new Array(std::move(layout), stream));
   if (Pool* pool = array->pool_for(stream)) {
-    array->is_pooled_ = pool->handover().lend_from(array->layout_.data(), {}, stream);
+    array->is_pooled_ = pool->handover().hand_over_from(array->layout_.data(), {}, stream);
   }
   if (!array->is_pooled_) array->note_taken_on();
   array->ready_at_ = next_moment();
@@ -94,17 +94,17 @@ void Array::check_not_inherited() const {
   }
 }
 
-void Array::lend(std::optional<StreamHandle> consumer) {
+void Array::hand_over(std::optional<StreamHandle> consumer) {
   check_not_inherited();
-  was_lent_ = true;
-  if (loan_ && !loan_->has_arrived() && consumer) loan_->order(*consumer);
+  was_handed_over_ = true;
+  if (lease_ && !lease_->has_arrived() && consumer) lease_->order(*consumer);
   Pool* pool = pool_for(consumer);
   if (pool == nullptr) return;
   std::unique_lock guard(mutex_);
   std::vector<HeldStream> writers = users_;
   guard.unlock();
   if (origin_ || consumer != StreamHandle::kLegacy) writers.push_back(origin_in(*pool));
-  if (!pool->handover().lend(layout_.data(), consumer, writers) && consumer) {
+  if (!pool->handover().hand_over(layout_.data(), consumer, writers) && consumer) {
     note_user(*pool, *consumer);
   }
 }
@@ -118,7 +118,7 @@ void Array::record_stream(int device, StreamHandle stream) {
          "memory that is not the pool's can be recorded only on streams of "
          "its own device");
   }
-  was_lent_ = true;
+  was_handed_over_ = true;
   note_user(Process::get().pool(device), stream);
 }
 
@@ -133,16 +133,16 @@ void Array::note_user(Pool& pool, StreamHandle stream) {
 std::vector<StreamHandle> Array::safe_streams() {
   check_not_inherited();
   const bool host_has_to_wait = !origin_ && layout_.device() == MILLPOND_HOST;
-  if (!layout_.device() || (loan_ && !loan_->has_arrived() && host_has_to_wait)) return {};
-  Pool* pool = Process::get().existing(*layout_.device());
+  if (!layout_.device() || (lease_ && !lease_->has_arrived() && host_has_to_wait)) return {};
+  Pool* pool = Process::get().existing(layout_.device().value());
   if (pool == nullptr) return {StreamHandle::kLegacy};
   return pool->handover().followers(*origin_in(*pool), ready_at_);
 }
 
 void Array::after_writers(const std::function<void(StreamHandle)>& mark) {
   check_not_inherited();
-  was_lent_ = true;
-  Pool& pool = Process::get().pool(*layout_.device());
+  was_handed_over_ = true;
+  Pool& pool = Process::get().pool(layout_.device().value());
   std::unique_lock guard(mutex_);
   std::vector<HeldStream> writers = users_;
   guard.unlock();
@@ -151,22 +151,22 @@ void Array::after_writers(const std::function<void(StreamHandle)>& mark) {
 }
 
 bool Array::needs_guarding() const {
-  if (is_pooled_ || (owner_.release == nullptr && !loan_) || !layout_.device() ||
+  if (is_pooled_ || (owner_.release == nullptr && !lease_) || !layout_.device() ||
       layout_.bytes() == 0) {
     return false;
   }
-  return origin_ || !users_.empty() || (was_lent_ && layout_.device() != MILLPOND_HOST);
+  return origin_ || !users_.empty() || (was_handed_over_ && layout_.device() != MILLPOND_HOST);
 }
 
 void Array::release() noexcept {
   if (references_.fetch_sub(1, std::memory_order_acq_rel) > 1) return;
   try {
     if (needs_guarding()) {
-      Handover& handover = Process::get().pool(*layout_.device()).handover();
+      Handover& handover = Process::get().pool(layout_.device().value()).handover();
       if (origin_) users_.push_back(origin_);
       const Grace grace = handover.begin_grace(taken_on_in_, users_);
-      if (loan_) {
-        loan_->hold_until(grace);
+      if (lease_) {
+        lease_->hold_until(grace);
       } else {
         handover.defer(std::exchange(owner_, {}), grace);
         handover.collect();

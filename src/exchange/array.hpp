@@ -9,11 +9,11 @@
 namespace millpond::core {
 
 /// Another process's memory, which is given back when this is destroyed.
-class Loan {
+class Lease {
  public:
-  virtual ~Loan() = default;
+  virtual ~Lease() = default;
 
-  /// Whether the lender's writes are complete. Throws if they never will be.
+  /// Whether the sender's writes are complete. Throws if they never will be.
   virtual bool has_arrived() = 0;
   /// Makes `consumer` wait for those writes.
   virtual void order(StreamHandle consumer) = 0;
@@ -32,7 +32,7 @@ class Array {
   static Ref empty(Layout layout, StreamHandle stream);
   static Ref empty_on_own_pages(Layout layout, StreamHandle stream);
   /// Never blocks: if `stream` is the calling thread, that waits at its first use instead.
-  static Ref borrow(Layout layout, std::unique_ptr<Loan> loan, StreamHandle stream);
+  static Ref receive(Layout layout, std::unique_ptr<Lease> lease, StreamHandle stream);
   /// `owner` is taken only on success.
   static Ref wrap(Layout layout, Owner owner, StreamHandle stream);
 
@@ -41,10 +41,10 @@ class Array {
 
   [[nodiscard]] const Layout& layout() const { return layout_; }
 
-  void lend(std::optional<StreamHandle> consumer);
+  void hand_over(std::optional<StreamHandle> consumer);
   /// Throws if this is another process's array, and waits for it ended only because that died.
   void check_sender() {
-    if (loan_) loan_->has_arrived();
+    if (lease_) lease_->has_arrived();
   }
   void record_stream(int device, StreamHandle stream);
   std::vector<StreamHandle> safe_streams();
@@ -69,10 +69,10 @@ class Array {
 
   Layout layout_;
   Owner owner_;
-  std::unique_ptr<Loan> loan_;
+  std::unique_ptr<Lease> lease_;
   std::atomic<std::size_t> references_ = 1;
   std::atomic<bool> is_pooled_ = false;
-  std::atomic<bool> was_lent_ = false;
+  std::atomic<bool> was_handed_over_ = false;
   HeldStream origin_;                    ///< Null for the legacy stream.
   Submissions::Period taken_on_in_ = 0;  ///< For memory that is not the pool's.
   Moment ready_at_ = 0;

@@ -35,7 +35,7 @@ Array::Ref unchecked_copy_of(Array& source, int device, StreamHandle stream) {
   if (layout.bytes() == 0) return copy;
 
   Process& process = Process::get();
-  source.lend(from == device ? stream : kLegacy);
+  source.hand_over(from == device ? stream : kLegacy);
   if (from == device) {
     transfer(device, stream, *copy, source);
   } else if (device == MILLPOND_HOST) {

@@ -5,7 +5,7 @@ namespace {
 
 template <class Managed>
 Managed* give_out(Array& array, std::optional<StreamHandle> consumer) {
-  array.lend(consumer);
+  array.hand_over(consumer);
   auto* managed = new Managed{};
   managed->tensor = array.layout().tensor();
   managed->context = &array;

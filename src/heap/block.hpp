@@ -44,7 +44,7 @@ class alignas(kCacheLine) Lane {
     const auto bytes_in = [](const Holes& sets) {
       return sets ? (*sets)[kSmall].bytes() + (*sets)[kLarge].bytes() : 0;
     };
-    return bytes_in(holes_) + bytes_in(lent_);
+    return bytes_in(holes_) + bytes_in(withheld_);
   }
   /// Whether Heap::find_lane finds it. Only the main heap lists its lanes.
   [[nodiscard]] bool is_listed() const { return is_listed_; }
@@ -84,7 +84,7 @@ class alignas(kCacheLine) Lane {
   Holes holes_;             ///< Null once the lane is retired; its blocks are then freed to nobody.
   std::size_t blocks_ = 0;  ///< Live and parked.
   Heap* heap_ = nullptr;
-  Holes lent_;  ///< Freed by blocks that had left their library. Null until there is one.
+  Holes withheld_;  ///< Freed by blocks that had left their library. Null until there is one.
   int pins_ = 0;
   Bytes least_idle_ = kUnlimited;
   std::size_t area_ = 0;  ///< Where its largest blocks get new pages. From 1, once it has asked.

@@ -55,8 +55,8 @@ HoleSet& Heap::unusual_holes_for(Block& block) {
   if (!lane.holes_ || block.reuse == Block::kAfterAllStreams) {
     return lanes_.orphans(block.size_class);
   }
-  if (!lane.lent_) lane.lent_ = std::make_unique<PerClass<HoleSet>>();
-  return (*lane.lent_)[block.size_class];
+  if (!lane.withheld_) lane.withheld_ = std::make_unique<PerClass<HoleSet>>();
+  return (*lane.withheld_)[block.size_class];
 }
 
 bool Heap::promote_safe_holes(SizeClass size_class, Epoch safe, Bytes least) {
@@ -104,8 +104,9 @@ void Heap::return_home_holes(Lane& lane) {
 }
 
 void Heap::withhold_holes(Lane& lane, SizeClass size_class, Bytes least) {
-  if (!lane.lent_) lane.lent_ = std::make_unique<PerClass<HoleSet>>();
-  storage_.extents_.move((*lane.holes_)[size_class], (*lane.lent_)[size_class], ~Epoch{0}, least);
+  if (!lane.withheld_) lane.withheld_ = std::make_unique<PerClass<HoleSet>>();
+  storage_.extents_.move((*lane.holes_)[size_class], (*lane.withheld_)[size_class], ~Epoch{0},
+                         least);
 }
 
 bool Heap::any_beside_holes(const Lane& lane, SizeClass size_class,
@@ -119,8 +120,8 @@ bool Heap::any_beside_holes(const Lane& lane, SizeClass size_class,
   return any;
 }
 
-void Heap::return_lent_holes(Lane& lane, SizeClass size_class, Epoch safe) {
-  storage_.extents_.move((*lane.lent_)[size_class], (*lane.holes_)[size_class], safe);
+void Heap::return_withheld_holes(Lane& lane, SizeClass size_class, Epoch safe) {
+  storage_.extents_.move((*lane.withheld_)[size_class], (*lane.holes_)[size_class], safe);
 }
 
 std::vector<HoleSet*> Heap::other_sets_on_stream(const Lane& lane, SizeClass size_class) {
@@ -157,7 +158,7 @@ void Heap::adopt_largest_hole(Lane& lane, SizeClass size_class, Bytes size, Epoc
 }
 
 Bytes Heap::pending_bytes(const Lane& lane, SizeClass size_class, bool may_use_shared) {
-  if (!traits_.trades_holes) return lent_bytes(lane, size_class);
+  if (!traits_.trades_holes) return withheld_bytes(lane, size_class);
   Bytes bytes = may_use_shared ? 0 : shared_[size_class].bytes();
   lanes_.for_each_set(size_class, [&](const HoleSet& holes, const Lane* /*lane*/) {
     if (&holes != &(*lane.holes_)[size_class]) bytes += holes.bytes();

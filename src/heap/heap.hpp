@@ -40,7 +40,7 @@ class HeapStorage {
 /// The owner of addresses: the blocks and holes on the pages of one source. It knows time only as
 /// epochs, and calls no driver. Until a block takes it, a hole usually goes:
 ///
-///     its lane's, or lent, or an orphan -> shared -> back to the source
+///     its lane's, or withheld, or an orphan -> shared -> back to the source
 class Heap {
  public:
   struct Need {
@@ -170,8 +170,8 @@ class Heap {
   /// Calls `visit` with the addresses of what lies beside each of a lane's holes, until it is true.
   static bool any_beside_holes(const Lane& lane, SizeClass size_class,
                                const std::function<bool(Address)>& visit);
-  /// Gives a lane its lent holes that were freed up to `safe`.
-  void return_lent_holes(Lane& lane, SizeClass size_class, Epoch safe);
+  /// Gives a lane its withheld holes that were freed up to `safe`.
+  void return_withheld_holes(Lane& lane, SizeClass size_class, Epoch safe);
   /// The same for the holes of all libraries on its stream.
   void take_holes_on_stream(Lane& lane, SizeClass size_class, Epoch safe);
   Bytes bytes_on_stream(const Lane& lane, SizeClass size_class);
@@ -180,8 +180,8 @@ class Heap {
 
   /// What `lane` could have once the streams have passed a fence.
   Bytes pending_bytes(const Lane& lane, SizeClass size_class, bool may_use_shared);
-  [[nodiscard]] static Bytes lent_bytes(const Lane& lane, SizeClass size_class) {
-    return lane.lent_ ? (*lane.lent_)[size_class].bytes() : 0;
+  [[nodiscard]] static Bytes withheld_bytes(const Lane& lane, SizeClass size_class) {
+    return lane.withheld_ ? (*lane.withheld_)[size_class].bytes() : 0;
   }
   Bytes orphan_bytes() { return lanes_.orphans(kSmall).bytes() + lanes_.orphans(kLarge).bytes(); }
   Bytes idle_bytes(SizeClass size_class);

@@ -87,7 +87,7 @@ Lanes::Map::iterator Lanes::retire(Map::iterator entry, Epoch epoch) {
   Lane& lane = *entry->second;
   unlist(lane);
   if (lane.pins_ > 0) return std::next(entry);  // A later sweep retires this lane.
-  for (const Lane::Holes& sets : {std::move(lane.holes_), std::move(lane.lent_)}) {
+  for (const Lane::Holes& sets : {std::move(lane.holes_), std::move(lane.withheld_)}) {
     for (const SizeClass size_class : kSizeClasses) {
       if (!sets) break;
       (*sets)[size_class].for_each(

@@ -54,7 +54,7 @@ class Lanes {
   void for_each_set(SizeClass size_class, const Visit& visit) {
     if (orphans_[size_class].bytes() > 0) visit(orphans_[size_class], nullptr);
     for (const auto& [key, lane] : lanes_) {
-      for (PerClass<HoleSet>* sets : {lane->holes_.get(), lane->lent_.get()}) {
+      for (PerClass<HoleSet>* sets : {lane->holes_.get(), lane->withheld_.get()}) {
         if (sets != nullptr && (*sets)[size_class].bytes() > 0) visit((*sets)[size_class], lane);
       }
     }

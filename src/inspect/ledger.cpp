@@ -43,7 +43,7 @@ void Ledger::make_room(Tally& asking, Amount needed, std::uint64_t& peak, const 
   room_of(asking) += spare % count;
 }
 
-bool Ledger::borrow_and_count(PoolLock& lock, const Lane& lane, Bytes size, Bytes requested) {
+bool Ledger::rebalance_and_count(PoolLock& lock, const Lane& lane, Bytes size, Bytes requested) {
   Tally& own = tallies_[lane.shard()];
   for (Tally* other : counting_) {
     // A single unit stays: it is often that of a thread between a free and its next allocation.

@@ -9,8 +9,8 @@
 namespace millpond::core {
 
 /// One device's statistics. Peaks are exact, though shards count side by side: the room under each
-/// peak is dealt out among them, and a shard that runs out of its part borrows, or takes the whole
-/// lock.
+/// peak is dealt out among them, and a shard that runs out of its part takes another's, or takes
+/// the whole lock.
 class Ledger {
  public:
   explicit Ledger(const PageTable& pages) : pages_(pages) {}
@@ -50,8 +50,8 @@ class Ledger {
   }
 
   /// The same, after it has taken room from the other shards that are not locked.
-  [[gnu::noinline]] bool borrow_and_count(PoolLock& lock, const Lane& lane, Bytes size,
-                                          Bytes requested) NEEDS_SHARD;
+  [[gnu::noinline]] bool rebalance_and_count(PoolLock& lock, const Lane& lane, Bytes size,
+                                             Bytes requested) NEEDS_SHARD;
 
   void on_allocate(const Block& block) {
     if (!try_to_count(*block.lane, block.size, block.requested)) make_room_and_count(block);

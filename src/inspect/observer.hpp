@@ -37,7 +37,7 @@ class Observer {
     ledger_.on_failure(library);
     record({.op = "oom", .bytes = size, .library = name_of_(library)});
   }
-  void on_trim(Bytes kept) const { record({.op = "trim", .bytes = kept}); }
+  void on_trim(Bytes floor) const { record({.op = "trim", .bytes = floor}); }
   void on_close(const Heap& heap) const { record({.op = "close", .private_pool = heap.id()}); }
   void on_device_wait() { ++device_waits_; }
   void on_host_wait() { ++host_waits_; }

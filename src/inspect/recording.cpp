@@ -49,14 +49,14 @@ std::uint64_t Recording::number_of(Site site) {
   if (site == nullptr || !wants_stacks_) return 0;
   const auto [entry, is_new] = stacks_.try_emplace(site, stacks_.size() + 1);
   if (is_new)
-    journal_->append(
+    journal_.value().append(
         concat("stack,", entry->second, ",,,,,,,,", quoted(std::string_view(*site)), "\n"));
   return entry->second;
 }
 
 /// A file stays of version 1, which every release reads, until it has a row that this lacks.
 void Recording::use_version_2() {
-  if (!std::exchange(is_version_2_, true)) journal_->amend(kVersionOffset, '2');
+  if (!std::exchange(is_version_2_, true)) journal_.value().amend(kVersionOffset, '2');
 }
 
 void Recording::write_role(const Entry& entry) {
@@ -65,8 +65,8 @@ void Recording::write_role(const Entry& entry) {
   const std::pair role{row.op, row.module};
   if (std::exchange(roles_[block], role) == role) return;
   use_version_2();
-  journal_->append(concat(row.op, ',', block, ",,,,", entry.device, ',', entry.time.count(), ",,,",
-                          quoted(std::string_view(*row.module)), '\n'));
+  journal_.value().append(concat(row.op, ',', block, ",,,,", entry.device, ',', entry.time.count(),
+                                 ",,,", quoted(std::string_view(*row.module)), '\n'));
 }
 
 void Recording::write(const Entry& entry) noexcept {
@@ -100,7 +100,7 @@ void Recording::write(const Entry& entry) noexcept {
     fields.number(row.private_pool != 0, row.private_pool);
     fields.number(stack != 0, stack);
     fields.end[-1] = '\n';
-    journal_->append({line_.data(), fields.end});
+    journal_.value().append({line_.data(), fields.end});
   } catch (const std::exception& error) {
     has_failed_ = true;
     std::fprintf(stderr, "millpond: the recording %s ends early: %s\n", path_.c_str(),

@@ -79,7 +79,7 @@ Holders graphs(const Inventory& pool) {
 std::optional<Bytes> own_outside(const Inventory& pool) {
   const auto own = std::ranges::find_if(pool.processes, &nvml::Use::is_own);
   if (own == pool.processes.end() || !own->bytes) return {};
-  return excess(*own->bytes, pool.stats.held_bytes);
+  return excess(own->bytes.value(), pool.stats.held_bytes);
 }
 
 /// At most `lines` of them, which is 2 or more.

@@ -50,7 +50,7 @@ class RoomSearch {
   /// One of the driver's pools may have a largest size, which no room on the card lifts.
   bool has_met_own_bound() {
     return demand_.pool && pool_.device().traits().knows_free_memory &&
-           core::excess(pool_.device().free_memory(), *demand_.size) >= kRoomForKernel;
+           core::excess(pool_.device().free_memory(), demand_.size.value()) >= kRoomForKernel;
   }
 
   /// The least that the call lacks. 0 if that cannot be told.

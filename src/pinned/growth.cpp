@@ -188,20 +188,20 @@ PageCopy PinnedPool::copy_in(Cut cut) {
           }};
 }
 
-void PinnedPool::trim(Bytes kept) {
+void PinnedPool::trim(Bytes floor) {
   collect();
   const BlockingScope blocking;
   was_refused_ = false;
-  release_idle(kept);
+  release_idle(floor);
 }
 
-bool PinnedPool::release_idle(Bytes kept) {
+bool PinnedPool::release_idle(Bytes floor) {
   const CaptureGate::Pass pass = Gpus::get().gate().try_to_pass();
   if (!pass) return false;
   const InFlight::Ticket change = changes_.begin();
   std::unique_lock guard(lock_);
-  const std::vector<PinnedSegment> idle = segments_.remove_idle(kept);
-  if (segments_.held() > kept || !idle.empty()) stock_.empty_cache();
+  const std::vector<PinnedSegment> idle = segments_.remove_idle(floor);
+  if (segments_.held() > floor || !idle.empty()) stock_.empty_cache();
   for (const PinnedSegment& segment : idle) leaving_ += segment.bytes;
   guard.unlock();
   for (const PinnedSegment& segment : idle) {

@@ -69,7 +69,7 @@ PinnedPool::Buffer* PinnedPool::buffer_around(Address address) {
 
 bool PinnedPool::record_stream(Address address, Pool& pool, StreamHandle stream) {
   // PyTorch hands out 32 streams for each priority.
-  constexpr std::size_t kUnusedUsersKept = 64;
+  constexpr std::size_t kMostUnusedUsers = 64;
   std::unique_lock guard(lock_);
   const Buffer* found = buffer_around(address);
   if (found == nullptr) return false;
@@ -92,7 +92,7 @@ bool PinnedPool::record_stream(Address address, Pool& pool, StreamHandle stream)
     buffer->users.push_back(*known);
     return true;
   }
-  if (users_.size() >= kUnusedUsersKept) {
+  if (users_.size() >= kMostUnusedUsers) {
     unused = remove_users(
         [](const UserRef& user) { return user.use_count() == 1 && user->freed.entries().empty(); });
   }

@@ -35,9 +35,9 @@ class PinnedPool final : public CopyStore {
   void allocate_copies(std::span<const Bytes> sizes, Device& device,
                        const Use& use) WITHOUT_LOCK override;
 
-  /// Gives back idle memory until no more than `kept` bytes are held. That waits for the GPUs. It
+  /// Gives back idle memory until no more than `floor` bytes are held. That waits for the GPUs. It
   /// does nothing during a capture.
-  void trim(Bytes kept) WITHOUT_LOCK;
+  void trim(Bytes floor) WITHOUT_LOCK;
   /// The device's context is about to be reset, with its registrations and its events.
   void forget(const Device& device) WITHOUT_LOCK;
 
@@ -100,7 +100,7 @@ class PinnedPool final : public CopyStore {
                      int node) WITHOUT_LOCK;
   Growth begin_growth_for_copies(Bytes size) WITHOUT_LOCK;
   /// Says whether anything has gone.
-  bool release_idle(Bytes kept) WITHOUT_LOCK;
+  bool release_idle(Bytes floor) WITHOUT_LOCK;
   void release_lost();
 
   std::mutex pausing_;  ///< Held while copies are allocated, and taken before the lock.

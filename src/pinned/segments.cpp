@@ -289,10 +289,10 @@ void PinnedSegments::remove(const Family& family, std::vector<PinnedSegment>& re
   }
 }
 
-std::vector<PinnedSegment> PinnedSegments::remove_idle(Bytes kept) {
+std::vector<PinnedSegment> PinnedSegments::remove_idle(Bytes floor) {
   std::vector<PinnedSegment> removed;
   for (const Family& family : idle_families()) {
-    if (held_ > kept) remove(family, removed);
+    if (held_ > floor) remove(family, removed);
   }
   if (vacated() == 0) rebuilt_ = 0;
   return removed;

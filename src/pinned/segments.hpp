@@ -81,8 +81,8 @@ class PinnedSegments {
   /// Returns the new segment's one hole.
   Extent* end_growth(const Growth& growth, Address begin, Device* registrar);
 
-  /// Takes idle families out of the books, until no more than `kept` bytes are held.
-  std::vector<PinnedSegment> remove_idle(Bytes kept);
+  /// Takes idle families out of the books, until no more than `floor` bytes are held.
+  std::vector<PinnedSegment> remove_idle(Bytes floor);
   /// Its segments serve no more requests.
   void lose_registrar(const Device& registrar);
   /// Takes the idle ones of those out of the books.

@@ -44,9 +44,9 @@ class Budget {
     return taken;
   }
 
-  /// Forgets the job's size, after a trim to `kept` bytes.
-  void restart(Bytes live, Bytes kept) {
-    live_peak_ = std::max(live, std::min(live_peak_, kept));
+  /// Forgets the job's size, after a trim to `floor` bytes.
+  void restart(Bytes live, Bytes floor) {
+    live_peak_ = std::max(live, std::min(live_peak_, floor));
     widened_ = 0;
   }
 

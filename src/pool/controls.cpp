@@ -106,12 +106,12 @@ Bytes Pool::library_limit(Library library) {
 }
 
 void Pool::trim(const Trim& order) {
-  if (const Locked locked(lock_); order.kept > 0 && pages_.committed() <= order.kept) return;
+  if (const Locked locked(lock_); order.floor > 0 && pages_.committed() <= order.floor) return;
   handover_.retry_peer_uses();
   inspect(order.waiting == Trim::kForAll ? Checker::kFreed : Checker::kFreedAndIdle);
   const Locked locked(lock_);
   slow_path_.trim(order);
-  observer_.on_trim(order.kept);
+  observer_.on_trim(order.floor);
 }
 
 Bytes Pool::releasable() {

@@ -118,8 +118,8 @@ void Handover::order_after(const StreamRef& consumer, Block* block, Streams writ
   for (const StreamRef& writer : writers) order_.waits().order(*consumer, *writer, reach);
 }
 
-bool Handover::lend(Address address, std::optional<StreamHandle> consumer,
-                    std::span<const HeldStream> writers) {
+bool Handover::hand_over(Address address, std::optional<StreamHandle> consumer,
+                         std::span<const HeldStream> writers) {
   const Locked locked(lock_);
   Block* block = heaps_.usable_block_at(address);
   note_left_library(block);
@@ -130,8 +130,8 @@ bool Handover::lend(Address address, std::optional<StreamHandle> consumer,
   return block != nullptr;
 }
 
-bool Handover::lend_from(Address address, std::optional<StreamHandle> producer,
-                         std::optional<StreamHandle> consumer, const Terms& terms) {
+bool Handover::hand_over_from(Address address, std::optional<StreamHandle> producer,
+                              std::optional<StreamHandle> consumer, const Terms& terms) {
   const auto& [parties, reach, is_beside_siblings] = terms;
   const Locked locked(lock_);
   Block* block = heaps_.usable_block_at(address);

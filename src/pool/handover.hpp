@@ -64,8 +64,8 @@ class Handover {
   /// Orders `consumer` after `writers`. If `address` is in a block, also after its own stream and
   /// its recorded ones; the block then counts as having left its library, and the result is true.
   /// Throws if a capture stands in the way.
-  bool lend(Address address, std::optional<StreamHandle> consumer,
-            std::span<const HeldStream> writers) WITHOUT_LOCK;
+  bool hand_over(Address address, std::optional<StreamHandle> consumer,
+                 std::span<const HeldStream> writers) WITHOUT_LOCK;
   struct Terms {
     PossibleUsers::Parties parties;
     Waits::Reach reach = Waits::kWithBlockingStreams;
@@ -74,12 +74,12 @@ class Handover {
   };
   /// The same after a stream that this call names, which is recorded too if there is no consumer.
   /// With neither stream, the block may have left its library at any earlier time.
-  bool lend_from(Address address, std::optional<StreamHandle> producer,
-                 std::optional<StreamHandle> consumer) WITHOUT_LOCK {
-    return lend_from(address, producer, consumer, Terms{});
+  bool hand_over_from(Address address, std::optional<StreamHandle> producer,
+                      std::optional<StreamHandle> consumer) WITHOUT_LOCK {
+    return hand_over_from(address, producer, consumer, Terms{});
   }
-  bool lend_from(Address address, std::optional<StreamHandle> producer,
-                 std::optional<StreamHandle> consumer, const Terms& terms) WITHOUT_LOCK;
+  bool hand_over_from(Address address, std::optional<StreamHandle> producer,
+                      std::optional<StreamHandle> consumer, const Terms& terms) WITHOUT_LOCK;
 
   /// Calls `mark`, under the lock, with streams whose work so far covers `writers` and those of the
   /// block at `address`, which then counts as having left its library.

@@ -67,7 +67,7 @@ void Parking::collect_joined(const Lane& lane) {
 }
 
 void Parking::collect() {
-  constexpr std::size_t kEmptyQueuesKept = 4;  // Saves a busy stream a malloc for each block.
+  constexpr std::size_t kMostEmptyQueues = 4;  // Saves a busy stream a malloc for each block.
   if (blocks_ == 0) return;
   if (!captured_.empty() && order_.gate().is_open()) {
     for (const Captured& one : std::exchange(captured_, {})) enqueue(one.block);
@@ -82,7 +82,7 @@ void Parking::collect() {
     entry->second.retire_while(is_due, [&](Block* block) {
       if (--block->streams_left == 0) unpark(block);
     });
-    const bool drops = entry->second.entries().empty() && queues_.size() > kEmptyQueuesKept;
+    const bool drops = entry->second.entries().empty() && queues_.size() > kMostEmptyQueues;
     entry = drops ? queues_.erase(entry) : std::next(entry);
   }
 }

@@ -121,10 +121,10 @@ inline Lane& Pool::lane_for(const Allocation& allocation) {
   if (allocation.heap == kMainHeap && state == Capture::kForbidden) {
     fail(MILLPOND_DEVICE_ERROR, "cannot allocate on a stream whose capture has failed");
   }
-  const StreamRef stream = order_.visit(*allocation.stream, allocation.capture);
+  const StreamRef stream = order_.visit(allocation.stream.value(), allocation.capture);
   Heap& heap = allocation.heap != kMainHeap
                    ? heaps_.private_heap(allocation.heap)
-                   : private_pools_.for_capture(*allocation.stream, capture_id);
+                   : private_pools_.for_capture(allocation.stream.value(), capture_id);
   heap.refuse_if_paused();
   heap.is_unused() ? heap.set_tag(current_tag) : heap.users().note_use(current_tag);
   return heap.lane(stream, allocation.library);

@@ -83,8 +83,8 @@ class Pool {
   /// Caps what the pool holds on that library's account.
   void set_library_limit(Library library, Bytes limit) WITHOUT_LOCK;
   Bytes library_limit(Library library) WITHOUT_LOCK;
-  /// Gives back idle memory until no more than `kept` bytes are held.
-  void trim(Bytes kept = 0) WITHOUT_LOCK { trim(Trim{kept}); }
+  /// Gives back idle memory until no more than `floor` bytes are held.
+  void trim(Bytes floor = 0) WITHOUT_LOCK { trim(Trim{floor}); }
   void trim(const Trim& order) WITHOUT_LOCK;
   /// How much a trim would give back to the device.
   Bytes releasable() WITHOUT_LOCK;
@@ -227,7 +227,7 @@ inline Address Pool::allocate_quickly(Bytes requested, StreamHandle stream, Libr
   }
   Published<Block>* slot = heaps_.live().ready_slot({hole->begin, size});
   if (slot == nullptr || !(ledger.try_to_count(*lane, size, requested) ||
-                           ledger.borrow_and_count(lock_, *lane, size, requested))) {
+                           ledger.rebalance_and_count(lock_, *lane, size, requested))) {
     return 0;
   }
   Block* block = heap.take_front(*lane, size_class, hole, size);

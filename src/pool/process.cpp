@@ -64,7 +64,7 @@ Settings Process::settings() {
 void Process::change_settings(const std::function<void(Settings&)>& change) {
   settings();
   const std::lock_guard guard(mutex_);
-  Settings changed = *settings_;
+  Settings changed = settings_.value();
   change(changed);
   changed.check_visibility();
   settings_ = changed;
@@ -160,7 +160,7 @@ Pool& Process::make_pool(int device) {
   const std::lock_guard guard(mutex_);
   if (Pool* rival = existing(device)) return *rival;
   if (device != MILLPOND_DRY) {
-    apply_limit(*made, settings_->limit);
+    apply_limit(*made, settings_.value().limit);
     made->set_recorder(recorder_);
   }
   pools_[slot_of(device)] = made.get();
@@ -177,7 +177,7 @@ void Process::set_every_limit(std::optional<Limit> limit) {
   settings();
   {
     const std::lock_guard guard(mutex_);
-    settings_->limit = limit;
+    settings_.value().limit = limit;
   }
   any_pool([&](int device, Pool& pool) {
     if (device != MILLPOND_DRY) apply_limit(pool, limit);

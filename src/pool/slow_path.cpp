@@ -46,7 +46,7 @@ Block* SlowPath::serve(Lane& lane, Bytes size, bool is_capturing) {
   Lane& taker = *attempt.lane;
   taker.heap().refuse_if_paused();  // A pause may have begun while the pool was unlocked.
   if (taker.stream() && !is_capturing) order_.fences().catch_up(*taker.stream());
-  const Place& place = *attempt.plan.place;
+  const Place& place = attempt.plan.place.value();
   Block* block =
       taker.heap().take(taker, attempt.need.size_class, {place.address, size}, place.pieces);
   if ((block->view = place.view) != nullptr) pages_.add_block(*block->view);
@@ -308,10 +308,10 @@ bool SlowPath::wants_waits(const Lane& lane) const {
   return (waits_ || stands_for_free) && !Gpus::all_streams_may_stall;
 }
 
-/// Fences are rationed, since a lane without one still has its own holes, as on stock. Lent holes
-/// and those for any stream come back only by a fence, so theirs is not rationed.
+/// Fences are rationed, since a lane without one still has its own holes, as on stock. Withheld
+/// holes and those for any stream come back only by a fence, so theirs is not rationed.
 bool SlowPath::can_fence(const Lane& lane, const Heap::Need& need) const {
-  return !lane.stream() || Heap::lent_bytes(lane, need.size_class) > 0 ||
+  return !lane.stream() || Heap::withheld_bytes(lane, need.size_class) > 0 ||
          allowance_.can_afford_fence(device_.now(), order_.streams().registered().size(),
                                      need.size);
 }

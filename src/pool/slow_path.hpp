@@ -13,7 +13,7 @@ struct Trim {
   /// For the work on idle pages. What may still be in use after that stays held.
   enum Waiting : std::uint8_t { kForAll, kForStream, kNever };
 
-  Bytes kept = 0;  ///< It stops once no more than this is held.
+  Bytes floor = 0;  ///< It stops once no more than this is held.
   Waiting waiting = kForAll;
   StreamHandle stream = StreamHandle::kLegacy;
 };
@@ -56,9 +56,9 @@ class SlowPath : Parts {
   void trim_heaps(const std::set<HeapId>& heaps) NEEDS_LOCK;
   /// Unmaps the views that were used longest ago, until `slots` are left.
   void evict_views(std::size_t slots) NEEDS_LOCK;
-  /// Forgets how large the job has been, beyond `kept` bytes, and how its threads got along.
-  void restart_budget(Bytes kept = 0) NEEDS_LOCK {
-    budget_.restart(resident(), kept);
+  /// Forgets how large the job has been, beyond `floor` bytes, and how its threads got along.
+  void restart_budget(Bytes floor = 0) NEEDS_LOCK {
+    budget_.restart(resident(), floor);
     contention_.forget();
     lag_.forget();
   }

@@ -28,15 +28,15 @@ bool SlowPath::reclaim(Lane& lane, SizeClass size_class) {
   Fences& fences = order_.fences();
   fences.advance();
   Heap& heap = lane.heap();
-  const bool has_lent_holes = Heap::lent_bytes(lane, size_class) > 0 &&
-                              (!needs_idle_memory(lane) || fences.poll_barriers());
-  if (has_lent_holes) {
+  const bool has_withheld_holes = Heap::withheld_bytes(lane, size_class) > 0 &&
+                                  (!needs_idle_memory(lane) || fences.poll_barriers());
+  if (has_withheld_holes) {
     const Bytes cost = order_.streams().unnamed_count() * tuning_.query_cost;
-    const bool asks_unnamed = cost <= Heap::lent_bytes(lane, size_class);
-    heap.return_lent_holes(lane, size_class, fences.safe_for(*lane.stream(), asks_unnamed));
+    const bool asks_unnamed = cost <= Heap::withheld_bytes(lane, size_class);
+    heap.return_withheld_holes(lane, size_class, fences.safe_for(*lane.stream(), asks_unnamed));
     if (heap.pending_bytes(lane, size_class, true) == 0) return true;
   }
-  return heap.promote_safe_holes(size_class, fences.safe()) || has_lent_holes;
+  return heap.promote_safe_holes(size_class, fences.safe()) || has_withheld_holes;
 }
 
 /// Says whether holes changed hands, so that the lane may have a tighter one now.

@@ -30,7 +30,7 @@ void SlowPath::trim(const Trim& order) {
   const Bytes before = pages_.held();
   if (order.waiting == Trim::kForAll) withhold_holes_in_use();
   const auto wants_more = [&]() NEEDS_LOCK {
-    return (order.kept == 0 || pages_.committed() > order.kept) && find_idle_pages().count > 0;
+    return (order.floor == 0 || pages_.committed() > order.floor) && find_idle_pages().count > 0;
   };
   if (wants_more()) {
     release_idle(order);
@@ -41,9 +41,9 @@ void SlowPath::trim(const Trim& order) {
   } else if (order.waiting != Trim::kNever) {
     drop_ended_sources();
   }
-  if (order.kept == 0) evict_views(0);
+  if (order.floor == 0) evict_views(0);
   wait_for_other_threads();
-  restart_budget(order.kept);
+  restart_budget(order.floor);
   budget_.note_trim(device_.now(), excess(before, pages_.held()), heaps_.main().idle_bytes(kLarge));
   has_room_for_wide_pages_ = true;
 }
@@ -80,7 +80,7 @@ void SlowPath::release_idle(const Trim& order) {
     heaps_.for_each_trading([&](Heap& heap) NOT_ANALYSED {
       // With nothing held, there may still be the copies of paused pages.
       shrink(heap, size_class,
-             order.kept == 0 ? kUnlimited : excess(pages_.committed(), order.kept));
+             order.floor == 0 ? kUnlimited : excess(pages_.committed(), order.floor));
     });
   }
 }

@@ -7,7 +7,7 @@ namespace millpond::core {
 
 /// Which receiver has each send of an export, in memory that the sender and its receivers map, so
 /// that taking a send and giving it back need no message. A send whose place is occupied by an
-/// older one is not posted here, and is borrowed by a request instead. Thread-safe.
+/// older one is not posted here, and is leased by a request instead. Thread-safe.
 class Claims {
  public:
   /// Never 0.

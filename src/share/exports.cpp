@@ -15,7 +15,7 @@ constexpr std::size_t kMostEvents = 1000;
 constexpr milliseconds kShortestPause{1};
 constexpr milliseconds kLongestPause{32};
 /// A process that ends by `_exit` leaves its file of counts behind, so an unused one goes soon.
-constexpr milliseconds kCountsKeptUnused{500};
+constexpr milliseconds kUnusedCountsStay{500};
 
 /// The stream of the block at `address`, if work can be queued there now.
 std::optional<StreamHandle> own_stream_of(Pool& pool, Address address) {
@@ -155,7 +155,7 @@ void Exports::drop(const Export& memory, Owner owner) {
   for (const Owner& each : due) each.let_go();
 }
 
-std::shared_ptr<const Export> Exports::borrow(const Handle& handle, std::uint64_t send) {
+std::shared_ptr<const Export> Exports::lease(const Handle& handle, std::uint64_t send) {
   std::unique_lock guard(mutex_);
   Entry* entry = find(handle);
   if (entry == nullptr) {
@@ -245,7 +245,7 @@ void Exports::sweep_forever() {
   for (milliseconds pause = kShortestPause;;) {
     const auto has_sends = [&] { return !sends_.empty(); };
     is_sweeper_idle_ = true;
-    if (!needs_sweeps_.wait_for(guard, kCountsKeptUnused, has_sends)) {
+    if (!needs_sweeps_.wait_for(guard, kUnusedCountsStay, has_sends)) {
       counts_.reset();
       needs_sweeps_.wait(guard, has_sends);
     }

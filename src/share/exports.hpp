@@ -33,7 +33,7 @@ struct Sent {
 };
 
 /// This process's exports. Each lives while its sender keeps it, while a send of it is not given
-/// back, and while a receiver borrows it. Thread-safe.
+/// back, and while a receiver has a lease on it. Thread-safe.
 class Exports {
  public:
   /// `dropper` lets go of owners, which may block or take an interpreter's lock.
@@ -49,7 +49,7 @@ class Exports {
 
   /// Keeps the export alive for the result's lifetime, in place of `send` if nobody has claimed
   /// that. Throws if the export has ended.
-  std::shared_ptr<const Export> borrow(const Handle& handle, std::uint64_t send = 0);
+  std::shared_ptr<const Export> lease(const Handle& handle, std::uint64_t send = 0);
   /// Ends `send` if nobody has claimed it.
   void decline(const Handle& handle, std::uint64_t send);
   void decline_all();
@@ -59,7 +59,7 @@ class Exports {
   /// The same, but their owners let go on this thread.
   void collect();
   [[nodiscard]] bool has_claims(Claims::Receiver receiver);
-  /// What is held for sends and for borrowers.
+  /// What is held for sends and for receivers.
   Bytes bytes(int device);
   void list_blocks(int device, std::vector<Address>& blocks);
 

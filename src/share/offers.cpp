@@ -33,7 +33,7 @@ std::optional<Backing> backing_of(const Array& array) {
   const Layout& layout = array.layout();
   if (!layout.device()) return {};
   if (layout.bytes() == 0) return Backing{};
-  Pool* pool = Process::get().existing(*layout.device());
+  Pool* pool = Process::get().existing(layout.device().value());
   return pool != nullptr ? pool->backing_of(layout.span()) : std::nullopt;
 }
 
@@ -43,8 +43,8 @@ Offer Offers::describe(Array& array, const Secret& sender) {
   check_page_count(*backing);
   const Layout& layout = array.layout();
   const millpond_dl_tensor& tensor = layout.tensor();
-  Offer offer{.handle = Handle::make(sender, *layout.device()),
-              .device = *layout.device(),
+  Offer offer{.handle = Handle::make(sender, layout.device().value()),
+              .device = layout.device().value(),
               .memory = {layout.data(), layout.bytes()}};
   offer.parcel = {.header = {tensor.dtype, 0, layout.flags(), layout.data() - backing->begin},
                   .shape = {tensor.shape, tensor.shape + tensor.ndim},

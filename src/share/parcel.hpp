@@ -30,9 +30,9 @@ struct PageList {
   std::vector<std::uint64_t> serials;
 };
 
-/// Shows that a receiver may ask for some pages: a loan, or else the handle of an export.
+/// Shows that a receiver may ask for some pages: a lease, or else the handle of an export.
 struct Permit {
-  std::uint64_t loan = 0;
+  std::uint64_t lease = 0;
   Handle handle;
 };
 

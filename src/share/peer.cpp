@@ -67,7 +67,7 @@ class Peer::Visit {
 };
 
 /// One open, from before it is asked for until it is given back.
-class Peer::Received final : public Loan {
+class Peer::Received final : public Lease {
  public:
   explicit Received(Peer& peer) : peer_(peer) { ++peer.users_; }
   ~Received() override {
@@ -240,9 +240,9 @@ template <class AnyHandle>
 Array::Ref Peer::receive(Request kind, const AnyHandle& handle,
                          const std::function<int()>& find_device, StreamHandle stream) {
   auto turn = take_turn();
-  const Permit permit{.loan = link_.next_sequence()};
+  const Permit permit{.lease = link_.next_sequence()};
   auto received = std::make_unique<Received>(*this);
-  received->held().loan = permit.loan;
+  received->held().lease = permit.lease;
   Message reply = link_.ask(kind, handle);
   const Parcel parcel = Parcel::take_from(reply);
   const int device = find_device();
@@ -261,7 +261,7 @@ Array::Ref Peer::receive(Request kind, const AnyHandle& handle,
   }
   turn.unlock();
   BeforeExit::arm(device != MILLPOND_HOST);
-  return Array::borrow(std::move(layout), std::move(received), stream);
+  return Array::receive(std::move(layout), std::move(received), stream);
 }
 
 Array::Ref Peer::receive(const SendNote& note, const PageList& pages, Range part,
@@ -278,17 +278,17 @@ Array::Ref Peer::receive(const SendNote& note, const PageList& pages, Range part
   if (link_.claim(note.number)) {
     held.claim = note.number;
   } else {
-    held.loan = link_.next_sequence();
-    link_.ask(Request::kBorrow, note.handle, note.number);
+    held.lease = link_.next_sequence();
+    link_.ask(Request::kLease, note.handle, note.number);
   }
   turn.unlock();
   BeforeExit::arm(device != MILLPOND_HOST);
 
   Layout layout = layout_of_bytes(device, {held.pages.begin + part.begin, part.size});
   received->expect_writes(pool, note.writes);
-  Received& loan = *received;
-  Array::Ref array = Array::borrow(std::move(layout), std::move(received), current(device));
-  loan.wait_at_drop(device, current);
+  Received& lease = *received;
+  Array::Ref array = Array::receive(std::move(layout), std::move(received), current(device));
+  lease.wait_at_drop(device, current);
   return array;
 }
 
@@ -367,14 +367,14 @@ void Peer::release_finished(std::vector<Held>& pending) {
   const auto last = first + std::min<std::ptrdiff_t>(pending.end() - first, kMostInOneRelease);
   const std::span finished(first, last);
   if (finished.empty()) return;
-  std::vector<std::uint64_t> loans;
+  std::vector<std::uint64_t> leases;
   bool must_wake_sender = false;
   for (Held& held : finished) {
     return_claim(held);
     must_wake_sender = must_wake_sender || held.must_wake_sender;
-    if (held.loan != 0) loans.push_back(held.loan);
+    if (held.lease != 0) leases.push_back(held.lease);
   }
-  if ((must_wake_sender || !loans.empty()) && !link_.tell(Request::kRelease, loans)) return;
+  if ((must_wake_sender || !leases.empty()) && !link_.tell(Request::kRelease, leases)) return;
   {
     const std::lock_guard turn(turn_mutex_);
     for (const Held& held : finished) mappings_.release(held.pages);

@@ -35,7 +35,7 @@ class Peer {
 
   /// What one open holds. Each part may be missing.
   struct Held {
-    std::uint64_t loan = 0;
+    std::uint64_t lease = 0;
     std::uint64_t claim = 0;
     Mappings::Use pages;
     Pool* pool = nullptr;

@@ -132,7 +132,7 @@ bool Sender::fill_reply(Receiver& receiver, Request kind, std::uint64_t sequence
     case Request::kOpenRange: {
       const OfferRef offer = kind == Request::kOpen ? offers_.open(request.take<Handle>())
                                                     : offers_.open(request.take<RangeHandle>());
-      receiver.loans.emplace(sequence, Lent::of(offer));
+      receiver.leases.emplace(sequence, Leased::of(offer));
       offer->parcel.put_into(reply);
       return true;
     }
@@ -140,7 +140,7 @@ bool Sender::fill_reply(Receiver& receiver, Request kind, std::uint64_t sequence
       offers_.cancel(request.take<Handle>());
       return true;
     case Request::kWatch: {
-      lent_by(receiver, request.take<Permit>());
+      leased_by(receiver, request.take<Permit>());
       const auto [ours, theirs] = Socket::pair();
       receiver.holder = pages_.add_holder(ours);
       reply.put(receiver.number).descriptors = {file_, theirs.descriptor()};
@@ -150,13 +150,14 @@ bool Sender::fill_reply(Receiver& receiver, Request kind, std::uint64_t sequence
       put_tickets(receiver, request, reply);
       return true;
     case Request::kRelease:
-      for (const auto loan : request.take<std::vector<std::uint64_t>>()) receiver.loans.erase(loan);
+      for (const auto lease : request.take<std::vector<std::uint64_t>>())
+        receiver.leases.erase(lease);
       exports_.sweep();
       return false;
-    case Request::kBorrow: {
+    case Request::kLease: {
       const auto handle = request.take<Handle>();
-      receiver.loans.emplace(sequence,
-                             Lent::of(exports_.borrow(handle, request.take<std::uint64_t>())));
+      receiver.leases.emplace(sequence,
+                              Leased::of(exports_.lease(handle, request.take<std::uint64_t>())));
       return true;
     }
     case Request::kDecline: {
@@ -168,18 +169,19 @@ bool Sender::fill_reply(Receiver& receiver, Request kind, std::uint64_t sequence
   fail(MILLPOND_INVALID_ARGUMENT, "an unknown request");
 }
 
-Sender::Lent Sender::lent_by(const Receiver& receiver, const Permit& permit) {
-  if (permit.loan == 0) return Lent::of(exports_.borrow(permit.handle));
-  const auto loan = receiver.loans.find(permit.loan);
-  if (loan == receiver.loans.end()) fail(MILLPOND_INVALID_ARGUMENT, "no such array was opened");
-  return loan->second;
+Sender::Leased Sender::leased_by(const Receiver& receiver, const Permit& permit) {
+  if (permit.lease == 0) return Leased::of(exports_.lease(permit.handle));
+  const auto lease = receiver.leases.find(permit.lease);
+  if (lease == receiver.leases.end()) fail(MILLPOND_INVALID_ARGUMENT, "no such array was opened");
+  return lease->second;
 }
 
 void Sender::put_tickets(Receiver& receiver, Message& request, Message& reply) {
-  const Lent lent = lent_by(receiver, request.take<Permit>());
+  const Leased leased = leased_by(receiver, request.take<Permit>());
   const auto first = request.take<std::uint64_t>();
   const auto serials = request.take<std::vector<std::uint64_t>>();
-  const auto all = lent.pages ? std::span(lent.pages->serials()) : std::span<const std::uint64_t>();
+  const auto all =
+      leased.pages ? std::span(leased.pages->serials()) : std::span<const std::uint64_t>();
   if (!receiver.holder || first > all.size() || serials.size() > all.size() - first ||
       !std::ranges::equal(serials, all.subspan(first, serials.size()))) {
     fail(MILLPOND_INVALID_ARGUMENT, "those are not the pages of the array");
@@ -195,8 +197,8 @@ void Sender::put_tickets(Receiver& receiver, Message& request, Message& reply) {
 
 void Sender::dismiss(const std::shared_ptr<Receiver>& receiver) {
   receiver->holder.reset();
-  const auto is_on_gpu = [](const auto& loan) { return loan.second.device != MILLPOND_HOST; };
-  if (std::ranges::none_of(receiver->loans, is_on_gpu) && !exports_.has_claims(receiver->number)) {
+  const auto is_on_gpu = [](const auto& lease) { return lease.second.device != MILLPOND_HOST; };
+  if (std::ranges::none_of(receiver->leases, is_on_gpu) && !exports_.has_claims(receiver->number)) {
     return;
   }
   if (!receiver->process->is_intact()) receiver->process = std::make_shared<Descriptor>();

@@ -29,9 +29,9 @@ class Sender final : Server {
 
  private:
   /// Keeps an offer or an export alive.
-  struct Lent {
+  struct Leased {
     template <class Shared>
-    static Lent of(const std::shared_ptr<const Shared>& shared) {
+    static Leased of(const std::shared_ptr<const Shared>& shared) {
       return {shared->device, {shared, shared->pages.get()}};
     }
 
@@ -42,7 +42,7 @@ class Sender final : Server {
     std::shared_ptr<const Descriptor> process;
     Claims::Receiver number;
     std::shared_ptr<SharedPages::Holder> holder;
-    std::unordered_map<std::uint64_t, Lent> loans;
+    std::unordered_map<std::uint64_t, Leased> leases;
   };
 
   Sender() = default;
@@ -55,7 +55,7 @@ class Sender final : Server {
   /// False if the request has no reply.
   bool fill_reply(Receiver& receiver, Request kind, std::uint64_t sequence, Message& request,
                   Message& reply);
-  Lent lent_by(const Receiver& receiver, const Permit& permit);
+  Leased leased_by(const Receiver& receiver, const Permit& permit);
   void put_tickets(Receiver& receiver, Message& request, Message& reply);
   void dismiss(const std::shared_ptr<Receiver>& receiver);
 

@@ -60,7 +60,7 @@ void Server::serve_once() {
     }
     watch = stays ? std::next(watch) : watches_.erase(watch);
   }
-  if (polled.front().revents == 0) return;
+  if (!door_.listener || polled.front().revents == 0) return;
   if (!door_.listener->is_intact()) return door_.listener.reset();
   if (const std::optional<Socket> caller = door_.listener->accept()) admit(*caller);
 }

@@ -63,10 +63,10 @@ Ticket SharedPages::ticket_of(Page& page) {
   }
   Ticket ticket = page.port->export_page(page.handle);
   if (page.is_on_host) return ticket;  // A host ticket is only a dup, too cheap to store.
-  auto kept = copy_to_spare_number(*ticket.descriptor);
-  if (!kept && close_unpinned_tickets()) kept = copy_to_spare_number(*ticket.descriptor);
-  if (!kept) return ticket;
-  ticket.descriptor = std::move(kept);
+  auto copy = copy_to_spare_number(*ticket.descriptor);
+  if (!copy && close_unpinned_tickets()) copy = copy_to_spare_number(*ticket.descriptor);
+  if (!copy) return ticket;
+  ticket.descriptor = std::move(copy);
   return page.ticket.emplace(std::move(ticket));
 }
 

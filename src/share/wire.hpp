@@ -12,14 +12,14 @@ namespace millpond::core {
 
 /// A request is its kind, a sequence number, and the fields named here. A reply is that number, a
 /// status, and either the fields after the arrow or the text of an error. The sequence number of an
-/// open names the loan that it makes. A Permit is a loan, or else 0 and the handle of an export.
+/// open names the lease that it makes. A Permit is a lease, or else 0 and the handle of an export.
 enum class Request : std::uint64_t {
   kOpen,       ///< Handle -> Parcel
   kCancel,     ///< Handle ->
   kWatch,      ///< Permit -> the receiver's number, (the shared file, a socket for recalls)
   kPages,      ///< Permit, first index, serials -> the words (and descriptors) of the first tickets
-  kRelease,    ///< loans; it has no reply
-  kBorrow,     ///< an export's Handle, a send's number ->
+  kRelease,    ///< leases; it has no reply
+  kLease,      ///< an export's Handle, a send's number ->
   kDecline,    ///< The same; it has no reply
   kOpenRange,  ///< RangeHandle -> Parcel
 };

@@ -41,8 +41,8 @@ class Independence : public Tapped {
   }
   void hand_over(void* block, bool may_come_back = false) const {
     int is_pooled = 0;
-    check(millpond_lend_between(0, block, nullptr, nullptr, may_come_back ? 0 : owner, 0, 0,
-                                &is_pooled));
+    check(millpond_hand_over_between(0, block, nullptr, nullptr, may_come_back ? 0 : owner, 0, 0,
+                                     &is_pooled));
   }
   /// Whether a block that is handed over, then used so, and freed, is used again at once.
   bool is_reused_after(const std::function<void(void*)>& use) const {
@@ -119,11 +119,11 @@ TEST_F(Independence, ItIgnoresItsOwnersStreamUnlessThatIsExposedOrTheBlockMayCom
 TEST_F(Independence, OneOfSeveralRecipientsDoesNotRuleOutTheOwnersStreams) {
   check(millpond_claim_streams("abi_tests", owner));
   const cu::Stream background = stalled_stream();
-  for (const unsigned flags : {0U, MILLPOND_LEND_TO_OTHERS_TOO}) {
+  for (const unsigned flags : {0U, MILLPOND_HAND_OVER_TO_OTHERS_TOO}) {
     void* block = written();
     int is_pooled = 0;
-    check(millpond_lend_between(0, block, nullptr, nullptr, 0, library_named("reader"), flags,
-                                &is_pooled));
+    check(millpond_hand_over_between(0, block, nullptr, nullptr, 0, library_named("reader"), flags,
+                                     &is_pooled));
     sim::touch(background, {}, 0);
     check(millpond_free(block));
     EXPECT_EQ(written() == block, flags == 0);
@@ -136,17 +136,17 @@ TEST_F(Independence, AConsumerWaitsForEarlierOnesUnlessTheyAreOnlyItsSiblings) {
     void* block = written();
     const cu::Stream second = new_stream();
     int is_pooled = 0;
-    check(millpond_lend_between(0, block, nullptr, first, owner, library_named("reader"),
-                                MILLPOND_LEND_BESIDE_SIBLINGS, &is_pooled));
+    check(millpond_hand_over_between(0, block, nullptr, first, owner, library_named("reader"),
+                                     MILLPOND_HAND_OVER_BESIDE_SIBLINGS, &is_pooled));
     if (is_recorded) check(millpond_record_stream(block, first));
-    check(millpond_lend_between(0, block, nullptr, second, owner, library_named(library), flags,
-                                &is_pooled));
+    check(millpond_hand_over_between(0, block, nullptr, second, owner, library_named(library),
+                                     flags, &is_pooled));
     return attempt("cuStreamQuery", second) != cu::kSuccess;
   };
-  EXPECT_FALSE(second_waits("reader", MILLPOND_LEND_BESIDE_SIBLINGS, false));
-  EXPECT_TRUE(second_waits("reader", MILLPOND_LEND_BESIDE_SIBLINGS, true));
+  EXPECT_FALSE(second_waits("reader", MILLPOND_HAND_OVER_BESIDE_SIBLINGS, false));
+  EXPECT_TRUE(second_waits("reader", MILLPOND_HAND_OVER_BESIDE_SIBLINGS, true));
   EXPECT_TRUE(second_waits("reader", 0, false));
-  EXPECT_TRUE(second_waits("another reader", MILLPOND_LEND_BESIDE_SIBLINGS, false));
+  EXPECT_TRUE(second_waits("another reader", MILLPOND_HAND_OVER_BESIDE_SIBLINGS, false));
 }
 
 TEST_F(Independence, AHandOverThatIsToldLateCountsFromTheAllocation) {

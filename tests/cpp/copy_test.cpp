@@ -9,7 +9,7 @@ namespace millpond::test {
 namespace {
 
 /// Its sender is still writing at the first look, and dies during the wait that follows.
-class DoomedLoan final : public Loan {
+class DoomedLease final : public Lease {
  public:
   bool has_arrived() override {
     if (std::exchange(is_dead_, true)) fail(MILLPOND_PEER_GONE, "its sender died");
@@ -43,7 +43,7 @@ TEST(Copy, FailsIfTheSenderDiesWhileItWaits) {
       Layout view = bytes_on(from, 4, step);
       view.place(memory->layout().data());
       const Array::Ref lent =
-          Array::borrow(std::move(view), std::make_unique<DoomedLoan>(), kLegacy);
+          Array::receive(std::move(view), std::make_unique<DoomedLease>(), kLegacy);
       expect_failure(MILLPOND_PEER_GONE, "its sender died", [&] { copy_of(*lent, to, kLegacy); });
     }
   }

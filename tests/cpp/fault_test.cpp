@@ -88,7 +88,7 @@ TEST_P(Faults, InRecordingLendingAndFreeingOnOtherStreams) {
       recorded.use_on(other);
       drop(recorded);
       const Owned lent = take(96 * kMiB, kLegacy, 1);
-      retrying([&] { pool->handover().lend_from(lent.begin, kLegacy, other); });
+      retrying([&] { pool->handover().hand_over_from(lent.begin, kLegacy, other); });
       lent.use_on(other);
       drop(lent);
       drop(take(64 * kMiB, other), other);

@@ -76,9 +76,9 @@ TEST_F(HeapTest, ALentBlocksHoleIsNotEvenItsOwnLanesAtOnce) {
   Block* block = allocate(32 * kMiB);
   block->reuse = Block::kAfterOtherStreams;
   free(block, 5);
-  heap.return_lent_holes(lane(0), kLarge, 4);
+  heap.return_withheld_holes(lane(0), kLarge, 4);
   EXPECT_FALSE(plan(32 * kMiB).place);
-  heap.return_lent_holes(lane(0), kLarge, 5);
+  heap.return_withheld_holes(lane(0), kLarge, 5);
   EXPECT_TRUE(plan(32 * kMiB).place);
 }
 

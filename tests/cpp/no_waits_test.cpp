@@ -60,7 +60,7 @@ TEST_F(NoWaits, ALentBlockReturnsToItsBusyStreamOnceTheOthersHavePassed) {
   const StreamHandle own = registered_stream();
   for (int round = 0; round < 6; ++round) {
     const Owned block = written(256 * kMiB, own);
-    pool->handover().lend_from(block.begin, own, own);
+    pool->handover().hand_over_from(block.begin, own, own);
     pool->free(block.begin);
   }
   EXPECT_EQ(held(), 256 * kMiB);

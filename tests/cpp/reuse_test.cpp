@@ -282,7 +282,7 @@ TEST_F(Reuse, AHandOverDuringTheSecondOfTwoCapturesFollowsTheWorkBeforeIt) {
   const Owned block{{pool->allocate(kMiB, streams[0], 0), kMiB}, sim::new_owner()};
   announce_capture(*pool);
   cuda.begin_capture(streams[0]);
-  pool->handover().lend_from(block.begin, {}, streams[1]);
+  pool->handover().hand_over_from(block.begin, {}, streams[1]);
   block.use_on(streams[1]);
   EXPECT_NE(cuda.end_capture(streams[0]), nullptr);
   for (int capture = 0; capture < 2; ++capture) pool->gate().announce_end();
@@ -309,7 +309,7 @@ TEST_F(Reuse, ALentBlockWaitsForAnUnnamedStreamOnlyIfThatIsOrWasBusy) {
     const StreamHandle other = cuda.stream();
     pool->register_unnamed_stream(other);
     const Owned block = written(64 * kMiB);
-    pool->handover().lend_from(block.begin, {}, kLegacy);
+    pool->handover().hand_over_from(block.begin, {}, kLegacy);
     if (reader != kNone) {
       order(other, kLegacy);
       block.use_on(other);

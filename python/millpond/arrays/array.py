@@ -80,7 +80,7 @@ class Array(_native.RawArray):
         if device is None or target not in (own, devices.to_dl(device)):
             raise BufferError(f"{self!r} cannot be copied to {devices.name_of_dl(target)}")
         if device == self._pool_device == HOST and not copy:  # Pinned memory is host memory.
-            self._lend(consumer)
+            self._hand_over(consumer)
             return self._alias(target, self.readonly)._capsule(is_versioned, False, consumer)
         if copy is False:
             raise BufferError(f"{self!r} cannot reach {devices.name_of(device)} without a copy")
@@ -104,9 +104,9 @@ class Array(_native.RawArray):
 
         # The protocol wants the named stream to live as long as the array.
         self._exported_on = self._exported_on or self._own_stream(device)
-        self._lend(self._exported_on.handle)
+        self._hand_over(self._exported_on.handle)
         for adapter in registry.readers():  # The reader is unknown, and may ignore the stream.
-            self._lend(adapter.current_handle(device))
+            self._hand_over(adapter.current_handle(device))
         item_size = self._type[1] // 8
         is_empty = 0 in self.shape
         is_dense = is_empty or self.strides == _row_major(self.shape)

@@ -24,7 +24,7 @@ def asarray(array: Any, stream: object = None) -> Array:
     """
     if isinstance(array, Array):
         if (device := array._pool_device) is not None:
-            array._lend(stream_on(device, stream).handle)
+            array._hand_over(stream_on(device, stream).handle)
         return array
     if isinstance(array, _CAPSULE):
         return _from_capsule(array, stream, None)
@@ -58,7 +58,7 @@ def _from_capsule(capsule: object, stream: object, source: Adapter | None) -> Ar
 
 def _follow(user: Stream, writer: int) -> None:
     if (writer or LEGACY) != user.handle:
-        _native.lend(user._device, 0, writer, user.handle)
+        _native.hand_over(user._device, 0, writer, user.handle)
 
 
 def _from_producer(producer: Any, stream: object, readonly: bool) -> Array:

@@ -94,11 +94,11 @@ def _unpooled_environment(expands: bool) -> dict[str, str]:
     environment = {**os.environ, "MILLPOND": "off"}
     name = next(filter(environment.__contains__, _TORCH_VARIABLES), _TORCH_VARIABLES[0])
     parts = environment.pop(name, "").split(",")
-    kept = [part for part in parts if part and not re.match(r"\s*expandable_segments\s*:", part)]
+    others = [part for part in parts if part and not re.match(r"\s*expandable_segments\s*:", part)]
     if expands:
-        kept.append("expandable_segments:True")
-    if kept:
-        environment[name] = ",".join(kept)
+        others.append("expandable_segments:True")
+    if others:
+        environment[name] = ",".join(others)
     return environment
 
 

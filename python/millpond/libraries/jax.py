@@ -40,7 +40,7 @@ class _Jax(Adapter):
         if jax.dtypes.canonicalize_dtype(array.dtype).name != array.dtype:
             raise BufferError("it would be narrowed, unless jax_enable_x64 is set")
         if array.readonly:  # JAX takes only the old capsule, which has no place for the mark.
-            array._lend(_native.LEGACY)
+            array._hand_over(_native.LEGACY)
             array = type(array)(array._alias(array.__dlpack_device__(), False))
         taken = jax.dlpack.from_dlpack(array, copy=False)
         is_on_host = array._pool_device == _native.HOST and taken.size > 0

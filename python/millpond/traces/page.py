@@ -82,11 +82,11 @@ def _split(blocks: list[Event]) -> str:
     return f"<br>PyTorch at the peak: {', '.join(parts)}."
 
 
-def _what_is_left_out(kept: int, events: int) -> str:
-    if kept == events:
+def _what_is_left_out(shown: int, events: int) -> str:
+    if shown == events:
         return ""
     return (
-        f"Of {events:,} moments the page has {kept:,}: all of those around the peak, and elsewhere "
+        f"Of {events:,} moments the page has {shown:,}: all of those around the peak, and elsewhere "
         "the highest and lowest of each stretch."
     )
 

@@ -101,8 +101,8 @@ void Player::hand_to(LiveBlock& block, const ActorRef& consumer) {
       sim::allow_order(consumer->handle, writer->handle);
   }
   int is_pooled = 0;
-  check(millpond_lend_between(gpu_->ordinal, block.pointer(), producer->handle, consumer->handle,
-                              libraries_.at(block.party), 0, 0, &is_pooled));
+  check(millpond_hand_over_between(gpu_->ordinal, block.pointer(), producer->handle,
+                                   consumer->handle, libraries_.at(block.party), 0, 0, &is_pooled));
   if (block.handed_over == 0) block.handed_over = ++clock_;
   block.recorded.push_back(consumer);
   launch(block.recipient(), *consumer, block);

@@ -66,7 +66,7 @@ class Program {
         {5, &Program::free_elsewhere},
         {8, &Program::read_recorded},
         {12, &Program::read_unrecorded},
-        {4, &Program::lend},
+        {4, &Program::hand_over},
         {4, &Program::start_stream},
         {3, &Program::end_stream},
         {2, &Program::synchronize},
@@ -252,12 +252,12 @@ class Program {
   }
 
   /// Another library takes the block, and never tells anyone what it does with it.
-  void lend() {
+  void hand_over() {
     if (live_.empty()) return;
     Live& live = pick(live_);
     const StreamHandle consumer = pick(actors_)->handle;
     try {
-      pool_.handover().lend_from(live.block.begin, {}, consumer);
+      pool_.handover().hand_over_from(live.block.begin, {}, consumer);
     } catch (const Error& error) {
       if (is_alone() || error.status() != MILLPOND_UNSUPPORTED) throw;
       return;  // Another thread is capturing.

@@ -13,7 +13,7 @@ from ...arrays import byte_layout
 from ...base import dtypes, import_hook
 from ...errors import DeviceError
 from ...interop.adapter import Adapter
-from ...interop.cuda_array_interface import lend_to_others
+from ...interop.cuda_array_interface import hand_over_to_others
 from ...interop.importing import importer, importing_for
 from ...interop.monkeypatch import Function, replace, wraps
 from ...interop.stream_tracking import announced_capture, note_stream
@@ -214,7 +214,7 @@ def order_exchanges(adapter: Adapter) -> None:
         interface = describe(self)
         if address := interface["data"][0]:
             device = self.data.device_id
-            lend_to_others(adapter, device, address, current_handle(device))
+            hand_over_to_others(adapter, device, address, current_handle(device))
         return interface
 
     ordered = property(cuda_array_interface, doc=stock.__doc__)

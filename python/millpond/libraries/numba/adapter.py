@@ -31,7 +31,7 @@ def _meet_waits_on_first_use() -> None:
     def meet(stream: Any) -> None:
         gpu = vars(stream).pop("_millpond_unmet", None) if type(stream) is driver.Stream else None
         if gpu is not None:
-            _native.lend(gpu, 0, _native.NO_STREAM, _handle_of(stream))
+            _native.hand_over(gpu, 0, _native.NO_STREAM, _handle_of(stream))
 
     def before_use(original: Function) -> Function:
         def use(stream: Any) -> Any:
@@ -65,7 +65,7 @@ class _Numba(Adapter):
         if array._pool_device is None:
             raise BufferError("it is not in CUDA memory")
         interface = array.__cuda_array_interface__
-        array._lend(_native.LEGACY)  # Numba's own streams all follow that one.
+        array._hand_over(_native.LEGACY)  # Numba's own streams all follow that one.
         return cuda.from_cuda_array_interface({**interface, "stream": None}, owner=array)
 
     def alignment(self, array: Any) -> int:

@@ -8,7 +8,7 @@ import torch
 
 from ... import _native
 from ...interop.adapter import Adapter
-from ...interop.cuda_array_interface import lend_to_others
+from ...interop.cuda_array_interface import hand_over_to_others
 from ...interop.importing import importer, importing_for
 from ...interop.monkeypatch import Function, replace, to_undo
 from ...interop.stream_tracking import note_stream
@@ -219,7 +219,7 @@ def _order_interface(adapter: Adapter) -> None:
                 typestrs[self.dtype] = found["typestr"]
         if address:
             device = self.get_device()
-            lend_to_others(adapter, device, address, current_handle(device))
+            hand_over_to_others(adapter, device, address, current_handle(device))
         return found
 
     replace(torch.Tensor, "__cuda_array_interface__", property(cuda_array_interface))
