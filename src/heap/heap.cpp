@@ -91,11 +91,13 @@ void Heap::set_aside_idle_pages(Bytes wanted) {
 }
 
 void Heap::return_home_holes(Lane& lane) {
-  if (!lane.stream_) return;
   bool is_shared = false;
-  lanes_.for_each_on(*lane.stream_,
-                     [&](const Lane& other) { is_shared |= &other != &lane && other.area_ != 0; });
-  if (is_shared) return;  // The other library could not get its part back while streams lag.
+  lanes_.for_each([&](const Lane& other) {
+    const bool may_ask =
+        !other.stream_ || other.stream_->is_registered() || other.stream_->is_borrowed();
+    is_shared = is_shared || (&other != &lane && other.area_ == lane.area_ && may_ask);
+  });
+  if (is_shared) return;  // The other lane could not get its part back while streams lag.
   std::vector<Extent*> home;
   shared_[kLarge].for_each(kLargePage, tuning_.holes_searched, [&](Extent* hole) {
     if (lane.area_ != 0 && regions_.at(hole->begin)->zone->area == lane.area_) home.push_back(hole);

@@ -63,12 +63,6 @@ class Lanes {
   void for_each(const Visit& visit) const {
     for (const auto& [key, lane] : lanes_) visit(*lane);
   }
-  template <class Visit>
-  void for_each_on(const Stream& stream, const Visit& visit) const {
-    auto entry = lanes_.lower_bound(stream.serial());
-    for (; entry != lanes_.end() && entry->first.first == stream.serial(); ++entry)
-      visit(*entry->second);
-  }
 
  private:
   using Key = std::pair<std::uint64_t, Library>;
