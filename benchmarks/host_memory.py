@@ -118,15 +118,15 @@ def changing_sizes(report: Report) -> None:
     rows = []
     for case, outcome in ours.items():
         live, both = outcome.peak_live, (stock[case], outcome)
-        report.expect(outcome.peak_resident <= 1.05 * live + 64 * MIB, f"resident: {case}")
-        is_no_larger = outcome.peak_resident <= stock[case].peak_resident + 32 * MIB
-        report.expect(is_no_larger, f"resident beside PyTorch: {case}")
+        report.expect(outcome.peak_held <= 1.05 * live + 64 * MIB, f"held: {case}")
+        is_no_larger = outcome.peak_held <= stock[case].peak_held + 32 * MIB
+        report.expect(is_no_larger, f"held beside PyTorch: {case}")
         report.expect(outcome.seconds <= stock[case].seconds, f"time: {case}")
         rows.append(
             {
                 "Buffers": case,
                 "Peak live, MiB": f"{live / MIB:,.0f}",
-                "Peak resident / live": " / ".join(f"{o.peak_resident / live:.2f}" for o in both),
+                "Peak held / live": " / ".join(f"{o.peak_held / live:.2f}" for o in both),
                 "Seconds": " / ".join(f"{one.seconds:.2f}" for one in both),
             }
         )

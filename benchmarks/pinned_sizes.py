@@ -1,11 +1,9 @@
 """Sequences of pinned buffers, most of them meant to leave gaps in the pinned pool."""
 
 import collections
-import mmap
 import random
 import time
 from collections.abc import Callable
-from pathlib import Path
 from typing import NamedTuple
 
 import torch
@@ -29,21 +27,19 @@ CASES: dict[str, tuple[int, Callable[[random.Random], list[float]]]] = {
 
 class Outcome(NamedTuple):
     peak_live: int
-    peak_resident: int
+    peak_held: int
     seconds: float
-
-
-def resident() -> int:
-    return int(Path("/proc/self/statm").read_text().split()[1]) * mmap.PAGESIZE
 
 
 def play(case: str) -> Outcome:
     millpond.install()
+    torch.cuda.init()
     torch.empty(1, pin_memory=True)
     torch._C._host_emptyCache()
+    torch.cuda.reset_peak_host_memory_stats()
     most, sizes = CASES[case]
     buffers: collections.deque[torch.Tensor] = collections.deque()
-    before, live, peak_live, peak_resident, seconds = resident(), 0, 0, 0, 0.0
+    live, peak_live, seconds = 0, 0, 0.0
     for size in sizes(random.Random(0)):
         start = time.perf_counter()
         if len(buffers) == most:
@@ -51,5 +47,6 @@ def play(case: str) -> Outcome:
         buffers.append(torch.empty(int(size * MIB), dtype=torch.uint8, pin_memory=True))
         seconds += time.perf_counter() - start
         live += buffers[-1].nbytes
-        peak_live, peak_resident = max(peak_live, live), max(peak_resident, resident() - before)
-    return Outcome(peak_live, peak_resident, seconds)
+        peak_live = max(peak_live, live)
+    # Resident bytes would leave out the shared pages that this process has not touched.
+    return Outcome(peak_live, torch.cuda.host_memory_stats()["allocated_bytes.peak"], seconds)
