@@ -37,5 +37,5 @@ class Report:
         print(self.text, *(f"MISSED: {miss}" for miss in self.misses), sep="\n")
         if section is not None:
             between = re.compile(rf"(?s)(?<=<!-- {section} -->\n).*?(?=<!-- end -->)")
-            PAGE.write_text(between.sub(lambda _: self.text, PAGE.read_text()))
+            PAGE.write_text(between.sub(lambda _: self.text, PAGE.read_text(), count=1))
         return int(bool(self.misses))

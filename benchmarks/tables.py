@@ -80,7 +80,7 @@ class Tables(Report):
             live, ours = LIVE[name], runs["millpond"]
             held = {key: max(run["first peaks"]["held"] for run in runs[key]) for key in runs}
             most = OVERLAPPING_RATIO * live if name in OVERLAPPING else 1.02 * live + 32 * MIB
-            if peer := OVERLAPPING.get(name):
+            if (peer := OVERLAPPING.get(name)) in held:
                 self.expect(held["millpond"] <= held[peer], f"{name}: held, against {peer}")
             self.expect(held["millpond"] <= most, f"{name}: held")
             miscount = max(abs(run["miscount"]) for run in ours)

@@ -1,6 +1,7 @@
 // A stream that is stalled is nobody else's business, and one that can use memory still keeps it.
 #include <thread>
 
+#include "millpond/internal.h"
 #include "millpond/exchange.h"
 #include "millpond/private.h"
 #include "tapped.hpp"

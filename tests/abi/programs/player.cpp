@@ -2,6 +2,7 @@
 #include <cstdlib>
 
 #include "base/text.hpp"
+#include "millpond/internal.h"
 #include "millpond/native.h"
 #include "millpond/pinned.h"
 #include "player.hpp"

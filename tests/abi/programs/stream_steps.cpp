@@ -1,4 +1,5 @@
 // The steps that make, stall and end streams.
+#include "millpond/internal.h"
 #include "millpond/native.h"
 #include "player.hpp"
 
