@@ -53,6 +53,12 @@ bool StreamRegistry::poll_the_rest() {
   return pass && poll({context_, unregistered_work_}) && std::ranges::all_of(unnamed_, is_idle);
 }
 
+bool StreamRegistry::is_unnamed_and_idle(StreamHandle handle) {
+  if (handle != StreamHandle::kPerThread && !unnamed_.contains(handle)) return false;
+  const CaptureGate::Pass pass = gate_.pass();
+  return pass && device_.is_idle(handle);
+}
+
 StreamRef StreamRegistry::remove(StreamHandle handle) {
   name(handle);  // An unnamed stream gets a last event too, so its holes wait for no other stream.
   const auto found = registered_.find(handle);

@@ -27,6 +27,8 @@ class StreamRegistry {
   [[nodiscard]] std::size_t kept_count() const { return registered_.size() + unnamed_.size(); }
   /// Asks each unnamed stream, and says whether all streams without points of their own are idle.
   bool poll_the_rest();
+  /// Whether the stream is unnamed, or this thread's per-thread one, and has no work left.
+  bool is_unnamed_and_idle(StreamHandle handle);
   /// Undoes one `add`. Returns the stream if it is no longer registered.
   StreamRef remove(StreamHandle handle);
   /// This thread is ending, and its per-thread stream with it. Returns that, unless it is

@@ -90,14 +90,19 @@ std::optional<PossibleUsers::Streams> PossibleUsers::since(
 StreamRef PossibleUsers::stream_of(const Submissions::Entry& entry, const Stream& own) {
   StreamRegistry& streams = order_.streams();
   const auto& [handle, context, thread] = entry.target;
+  // Libraries use a stream of their own once, as they start. Naming it would put it in each later
+  // fence, and make the next one wait for the backlog of the whole context.
   if (handle > StreamHandle::kPerThread) {
+    if (streams.is_unnamed_and_idle(handle)) return nullptr;
     if (const StreamRef* kept = streams.name(handle)) return *kept;
   }
   if (entry.gpu != device_) return nullptr;
   if (entry.is_primary && handle == StreamHandle::kLegacy) return order_.identify(handle);
   if (entry.is_primary && handle == StreamHandle::kPerThread) {
     if (thread == own.thread()) return nullptr;
-    if (thread == this_thread_number()) return order_.identify(handle);
+    if (thread == this_thread_number()) {
+      return streams.is_unnamed_and_idle(handle) ? nullptr : order_.identify(handle);
+    }
   }
   return streams.context();
 }

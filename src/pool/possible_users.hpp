@@ -55,7 +55,7 @@ class PossibleUsers {
   /// Leaves out the streams for whose sole user `is_bystander` holds. Empty if they cannot be told.
   std::optional<Streams> since(Submissions::Period first, const Stream& own,
                                const std::function<bool(Library)>& is_bystander);
-  /// Null if the entry's work is the stream `own`'s, or another GPU's.
+  /// Null if the entry's work is the stream `own`'s or another GPU's, or is seen to be over.
   StreamRef stream_of(const Submissions::Entry& entry, const Stream& own);
 
   const int device_;

@@ -1,8 +1,8 @@
 // A stream that is stalled is nobody else's business, and one that can use memory still keeps it.
 #include <thread>
 
-#include "millpond/internal.h"
 #include "millpond/exchange.h"
+#include "millpond/internal.h"
 #include "millpond/private.h"
 #include "tapped.hpp"
 
@@ -247,6 +247,22 @@ TEST_F(Independence, LibrariesThatTakeTurnsBesideALaggingStreamKeepTheirOwnMemor
     if (step % 20 == 0) std::this_thread::sleep_for(std::chrono::milliseconds(1100));
   }
   EXPECT_LE(stats(0).peak_held_bytes, 8 * kFrame);
+}
+
+TEST_F(Independence, AStreamThatALibraryUsedOnceKeepsNoLibraryFromAnothersMemory) {
+  sim::reset();
+  enter(0);
+  const cu::Stream internal = new_stream();
+  void* frame = written(kMiB);
+  hand_over(frame);
+  sim::touch(internal, {}, 0);
+  call("cuStreamSynchronize", internal);
+  check(millpond_free(frame));
+  for (const char* library : {"first", "second", "first"}) {
+    owner = library_named(library);
+    check(millpond_free(written(16 * kFrame)));
+  }
+  EXPECT_EQ(stats(0).peak_held_bytes, 16 * kFrame + 2 * kMiB);
 }
 
 TEST_F(Independence, ATrimWithNothingToGiveBackWaitsForNothing) {
