@@ -236,6 +236,18 @@ Figures requests_beside_many_holes(const Tuning& tuning) {
   return {job.peak_held(), {"CPU time, ms", taken * 1000 / CLOCKS_PER_SEC}};
 }
 
+Figures drifting_sizes_on_lagging_streams(const Tuning& tuning) {
+  Job job(tuning);
+  const std::vector<StreamHandle> streams = job.new_streams(4);
+  std::vector<std::vector<Address>> blocks(streams.size(), std::vector<Address>(10));
+  for (Bytes step = 0; step < 6000; ++step) {
+    const Bytes least = (8 + step / 100) * kMiB;
+    const std::size_t turn = step % streams.size();
+    job.replace_one(blocks[turn], job.size_between(least, 8 * least), streams[turn]);
+  }
+  return {job.peak_held(), job.pages_mapped()};
+}
+
 Figures streams_take_turns(const Tuning& tuning) { return take_turns(32, 32 * kMiB, tuning); }
 
 Figures streams_take_turns_with_a_gib(const Tuning& tuning) { return take_turns(7, kGiB, tuning); }
