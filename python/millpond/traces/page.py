@@ -86,8 +86,8 @@ def _what_is_left_out(shown: int, events: int) -> str:
     if shown == events:
         return ""
     return (
-        f"Of {events:,} moments the page has {shown:,}: all of those around the peak, and elsewhere "
-        "the highest and lowest of each stretch."
+        f"Of {events:,} moments the page has {shown:,}: all of those around the peak, and "
+        "elsewhere the highest and lowest of each stretch."
     )
 
 
