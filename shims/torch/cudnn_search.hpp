@@ -22,8 +22,9 @@ struct CudnnSearch {
     running() = {device, stats(device).held_bytes, millpond_set_may_spill(0)};
   }
   static std::optional<CudnnSearch> end() {
-    if (running()) millpond_set_may_spill(running()->might_spill);
-    return std::exchange(running(), {});
+    const std::optional<CudnnSearch> ended = std::exchange(running(), {});
+    if (ended) millpond_set_may_spill(ended->might_spill);
+    return ended;
   }
 
  private:

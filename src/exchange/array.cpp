@@ -161,8 +161,8 @@ bool Array::needs_guarding() const {
 void Array::release() noexcept {
   if (references_.fetch_sub(1, std::memory_order_acq_rel) > 1) return;
   try {
-    if (needs_guarding()) {
-      Handover& handover = Process::get().pool(layout_.device().value()).handover();
+    if (const std::optional<int> device = layout_.device(); device && needs_guarding()) {
+      Handover& handover = Process::get().pool(*device).handover();
       if (origin_) users_.push_back(origin_);
       const Grace grace = handover.begin_grace(taken_on_in_, users_);
       if (lease_) {

@@ -14,7 +14,7 @@ struct Stages {
   }
   [[nodiscard]] static Decision first_of(std::initializer_list<Choice> choices, Decision last) {
     const auto found = std::ranges::find_if(choices, &Choice::has_value);
-    return found != choices.end() ? **found : last;
+    return found != choices.end() ? found->value() : last;
   }
   [[nodiscard]] Decision spill_or_refuse() const {
     return {pool.room_on_host ? Step::kSpill : Step::kRefuse};
