@@ -84,7 +84,9 @@ struct Stages {
     if (growth.bytes == 0) {
       return once(Step::kEvictViews, pool.has_too_many_views).value_or(Decision{Step::kStitch});
     }
-    const Bytes over = excess(pool.held + growth.bytes, pool.budget);
+    // A request shrinks only once, so that must make room under its library's cap too.
+    const Bytes over = std::max(excess(pool.held + growth.bytes, pool.budget),
+                                excess(pool.account + growth.bytes, pool.cap));
     // A little idle memory of each page size is normal, and would only be mapped again.
     const bool is_worth_it = std::min(over, pool.elsewhere) > tuning.slack;
     if (const Choice shrink = once(Step::kShrink, is_worth_it, over)) return shrink;
@@ -108,7 +110,7 @@ struct Stages {
     return first_of({once(Step::kBlockForParked, can_save && pool.parked >= request.size()),
                      once(Step::kShrink, can_save && pool.elsewhere > 0, lacking),
                      once(Step::kAskOthers, !pool.fits_cap),
-                     once(Step::kWaitOnHost, can_save && is_useful(pool.pending + pool.elsewhere)),
+                     once(Step::kWaitOnHost, can_save && pool.pending + pool.elsewhere > 0),
                      once(Step::kExceedCap, pool.fits_cap)},
                     spill_or_refuse());
   }

@@ -36,6 +36,12 @@ TEST(WholePrograms, AreSafeAndAddNoOrderWaitOrGrowth) {
   EXPECT_LE(ratios.at(ratios.size() / 2), 1.0);
 }
 
+TEST(WholePrograms, KeepALibrarysLimitWhereLittleIsPendingOrAShrinkFallsShort) {
+  for (const std::uint64_t seed : {77420, 82472}) {
+    EXPECT_FALSE(run({seed}).breaks(Verdict::kLimits)) << "seed " << seed;
+  }
+}
+
 TEST(WholePrograms, FailWhenMemoryIsReusedEarly) {
   EXPECT_GE(programs_that_break(Verdict::kSafety, WholeProgram::kEventsLie), 9);
 }
