@@ -1,3 +1,4 @@
+import contextlib
 import gc
 import json
 import signal
@@ -8,6 +9,7 @@ import pytest
 import millpond
 from millpond.base import devices
 from millpond.cli import main
+from support.cards import Card
 from support.machines import Machine
 
 millpond.install()
@@ -80,3 +82,9 @@ def replay(tmp_path, capsys):
         return errors
 
     return run
+
+
+@pytest.fixture
+def card(tmp_path):
+    with contextlib.closing(Card(tmp_path)) as card:
+        yield card

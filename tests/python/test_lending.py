@@ -1,6 +1,5 @@
 """Processes that share one simulated card of 4 GiB. Sizes are in MiB."""
 
-import contextlib
 import os
 import pickle
 import random
@@ -11,16 +10,10 @@ import pytest
 
 import millpond
 from support import command, program
-from support.cards import Card, answer, figures_of, socket_names, wait_until_waiting
+from support.cards import answer, figures_of, socket_names, wait_until_waiting
 from support.peers import eventually
 
 FOREVER = "patience=1000"  # A test that waited for it would time out.
-
-
-@pytest.fixture
-def card(tmp_path):
-    with contextlib.closing(Card(tmp_path)) as card:
-        yield card
 
 
 def test_only_a_process_that_was_told_to_lend_does(card):

@@ -9,7 +9,7 @@ import time
 import pytest
 
 import millpond
-from support.cards import Card, answer, figures_of, socket_names
+from support.cards import answer, figures_of, socket_names
 from support.peers import eventually
 
 needs_root = pytest.mark.skipif(os.geteuid() != 0, reason="needs root, to be two users")
@@ -29,12 +29,6 @@ SOCKETS = """
         return [int(link.name) for link in links if part in os.readlink(link)]
     None
 """
-
-
-@pytest.fixture
-def card(tmp_path):
-    with contextlib.closing(Card(tmp_path)) as card:
-        yield card
 
 
 @pytest.fixture

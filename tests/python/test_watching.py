@@ -17,17 +17,11 @@ import pytest
 
 from millpond.cli import main
 from support import MIB, command, program
-from support.cards import SIMULATED_CONTEXT, Card, answer, figures_of, socket_names
+from support.cards import SIMULATED_CONTEXT, answer, figures_of, socket_names
 from support.peers import eventually
 
 PROTOCOL = b"mpnear01"
 DESCRIBE = PROTOCOL + bytes(32)
-
-
-@pytest.fixture
-def card(tmp_path):
-    with contextlib.closing(Card(tmp_path)) as card:
-        yield card
 
 
 @pytest.fixture

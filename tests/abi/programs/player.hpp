@@ -5,6 +5,7 @@
 #include <random>
 
 #include "cast.hpp"
+#include "cpp/support/chooser.hpp"
 #include "whole_program.hpp"
 
 namespace millpond::test {
@@ -15,10 +16,10 @@ inline void note_fault(Verdict& verdict, Verdict::Property property, const std::
 }
 
 /// Plays one whole program. Any change to the order of its draws changes what every seed does.
-class Player {
+class Player : Chooser {
  public:
   Player(const WholeProgram& program, Verdict& verdict)
-      : program_(program), verdict_(verdict), random_(program.seed) {}
+      : Chooser(program.seed), program_(program), verdict_(verdict) {}
 
   void play();
 
@@ -32,19 +33,6 @@ class Player {
     void (Player::*action)();
   };
 
-  std::size_t below(std::size_t bound) { return random_() % bound; }
-  bool chance(std::size_t one_in) { return below(one_in) == 0; }
-  template <class T>
-  T& pick(std::vector<T>& items) {
-    return items[below(items.size())];
-  }
-  template <class T>
-  T take(std::vector<T>& items) {
-    std::swap(pick(items), items.back());
-    T item = std::move(items.back());
-    items.pop_back();
-    return item;
-  }
   Party any_party() { return static_cast<Party>(below(kParties)); }
   ActorRef actor_for(Party party) {
     ActorRef actor = pick(gpu_->actors);
@@ -110,7 +98,6 @@ class Player {
 
   const WholeProgram& program_;
   Verdict& verdict_;
-  std::mt19937_64 random_;
   std::array<millpond_library, kParties> libraries_{};
   std::array<SimulatedGpu, 2> gpus_;
   SimulatedGpu* gpu_ = nullptr;

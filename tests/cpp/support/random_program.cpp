@@ -5,6 +5,7 @@
 #include <thread>
 
 #include "pinned/pinned_pool.hpp"
+#include "support/chooser.hpp"
 
 namespace millpond::test {
 namespace {
@@ -42,12 +43,12 @@ struct Shared {
 };
 
 /// One thread's share of the program.
-class Program {
+class Program : Chooser {
  public:
   Program(Shared& shared, int thread)
-      : shared_(shared),
+      : Chooser(shared.scenario.seed * 64 + thread),
+        shared_(shared),
         pool_(shared.pool),
-        random_(shared.scenario.seed * 64 + thread),
         tags_{tag_named(concat("first of ", thread)), tag_named(concat("second of ", thread))} {
     cuda_.enter();
     if (thread == 0) actors_.push_back(std::make_shared<Actor>(Actor{kLegacy, true}));
@@ -97,19 +98,6 @@ class Program {
   }
 
  private:
-  std::size_t below(std::size_t bound) { return random_() % bound; }
-  bool chance(std::size_t one_in) { return below(one_in) == 0; }
-  template <class T>
-  T& pick(std::vector<T>& items) {
-    return items[below(items.size())];
-  }
-  template <class T>
-  T take(std::vector<T>& items) {
-    std::swap(pick(items), items.back());
-    T item = std::move(items.back());
-    items.pop_back();
-    return item;
-  }
   [[nodiscard]] bool is_alone() const { return shared_.scenario.threads == 1; }
   [[nodiscard]] bool is_covered(const Actor& actor) const {
     return actor.is_kept || shared_.settings.context_fences;
@@ -393,7 +381,6 @@ class Program {
   Shared& shared_;
   Pool& pool_;
   const Cuda& cuda_ = simulated();
-  std::mt19937_64 random_;
   std::vector<ActorRef> actors_;
   std::vector<Live> live_;
   const std::array<Tag, 2> tags_;
