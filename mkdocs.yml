@@ -26,6 +26,7 @@ nav:
   - tutorial.md
   - Guides:
       - guides/out-of-memory.md
+      - guides/too-large.md
       - guides/mixing-libraries.md
       - guides/serving.md
       - guides/sleeping.md
@@ -43,6 +44,7 @@ nav:
       - streams.md
       - exchange.md
       - pausing.md
+      - spilling.md
       - pinned.md
       - sharing.md
       - neighbours.md

@@ -1,5 +1,5 @@
 /* Tags; moving memory off the device and back at its own addresses; and spilling to the host. See
- * docs/pausing.md. */
+ * docs/pausing.md and docs/spilling.md. */
 #ifndef MILLPOND_PAUSE_H
 #define MILLPOND_PAUSE_H
 
@@ -42,8 +42,12 @@ MILLPOND_API millpond_status millpond_pause(const char* const* tags, size_t coun
  * goes once all of its pages are resumed or given back, or the process ends. */
 MILLPOND_API millpond_status millpond_pause_to_disk(const char* const* tags, size_t count,
                                                     const char* folder);
-/* Restores it at the same addresses. With no tags, it also moves spilled blocks to the device as
- * far as they fit, and no other thread may use those meanwhile. */
+/* Moves the memory with these tags, or all of every GPU's pool, to the host. It keeps its addresses
+ * and stays usable. It fails, with nothing moved on that GPU, if the work in flight does not end
+ * within 30 s. */
+MILLPOND_API millpond_status millpond_offload(const char* const* tags, size_t count);
+/* Restores paused memory at the same addresses. It also moves the tags' offloaded and spilled
+ * memory to the device, as far as that fits. */
 MILLPOND_API millpond_status millpond_resume(const char* const* tags, size_t count);
 
 /* Copies part of a paused block from its copy. `has_copy` is 0 if there is none. */
@@ -52,6 +56,26 @@ MILLPOND_API millpond_status millpond_read_paused(const void* pointer, size_t si
 
 /* Changes the setting spill= for one GPU: the most host memory that its pool may use. */
 MILLPOND_API millpond_status millpond_set_spill_limit(int device, uint64_t bytes);
+
+typedef struct millpond_spill_stats {
+  size_t struct_size;
+  uint64_t limit;
+  uint64_t peak_spilled_bytes; /* The most that was lacking. */
+  uint64_t offloaded_bytes;    /* The part of millpond_stats.spilled_bytes that was asked for. */
+  uint64_t spare_bytes;        /* Host pages that are kept beside those, for the next move. */
+  uint64_t stage_bytes;        /* Device memory for the copies of products' operands. It is live. */
+  /* All traffic so far. That of kernels is estimated from their arguments. */
+  uint64_t moved_bytes;
+  uint64_t direct_bytes;
+  uint64_t fetched_ahead_bytes;
+  uint64_t fetched_on_demand_bytes;
+  double seconds_moving;  /* Measured, with the making of host pages. */
+  double seconds_on_link; /* Estimated: the traffic that no computation can have hidden. */
+} millpond_spill_stats;
+
+MILLPOND_API millpond_status millpond_get_spill_stats(int device, millpond_spill_stats* stats);
+/* How much of the live block around `pointer` lies on the host. 0 if there is no such block. */
+MILLPOND_API millpond_status millpond_bytes_on_host(const void* pointer, uint64_t* bytes);
 
 #ifdef __cplusplus
 }

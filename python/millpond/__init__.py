@@ -14,7 +14,7 @@ from .arrays.record_stream import record_stream
 from .base.stream import CPUStream, Stream
 from .errors import DeviceError, InstallError, OutOfMemoryError, PeerGoneError
 from .memory.controls import Stats, reset_peaks, set_limit, stats, trim
-from .memory.pausing import pause, resume, tag
+from .memory.pausing import offload, pause, resume, tag
 from .memory.reports import record, report
 from .sharing import Handle, cancel_shares, share
 from .startup.installation import install
@@ -44,6 +44,7 @@ __all__ = [
     "install",
     "is_cuda",
     "new_stream",
+    "offload",
     "pause",
     "record",
     "record_stream",

@@ -29,6 +29,21 @@ nb::dict tags_on(int device) {
   return by_tag;
 }
 
+nb::dict spill_stats(int device) {
+  millpond_spill_stats stats{.struct_size = sizeof(stats)};
+  check(millpond_get_spill_stats(device, &stats));
+  nb::dict fields;
+  fields["peak_spilled_bytes"] = stats.peak_spilled_bytes;
+  fields["spare_bytes"] = stats.spare_bytes;
+  fields["stage_bytes"] = stats.stage_bytes;
+  fields["moved_bytes"] = stats.moved_bytes;
+  fields["direct_bytes"] = stats.direct_bytes;
+  fields["fetched_ahead_bytes"] = stats.fetched_ahead_bytes;
+  fields["fetched_on_demand_bytes"] = stats.fetched_on_demand_bytes;
+  fields["seconds_moving"] = stats.seconds_moving;
+  return fields;
+}
+
 bool read_paused(Handle address, std::size_t size, Handle to) {
   int has_copy = 0;
   check(unlocked(
@@ -56,6 +71,15 @@ void bind_pausing(nb::module_& module) {
   });
   module.def("pause_to_disk", [](const std::vector<std::string>& tags, const nb::bytes& folder) {
     check(millpond_pause_to_disk(as_c_strings(tags).data(), tags.size(), folder.c_str()));
+  });
+  module.def("offload", [](const std::vector<std::string>& tags) {
+    check(millpond_offload(as_c_strings(tags).data(), tags.size()));
+  });
+  module.def("spill_stats", spill_stats);
+  module.def("bytes_on_host", [](Handle address) {
+    std::uint64_t bytes = 0;
+    check(millpond_bytes_on_host(pointer_at(address), &bytes));
+    return bytes;
   });
   module.def("resume", [](const std::vector<std::string>& tags) {
     check(with_collection([&] { return millpond_resume(as_c_strings(tags).data(), tags.size()); }));

@@ -81,13 +81,21 @@ millpond_status millpond_pause_to_disk(const char* const* names, size_t count, c
       [&] { pause_all(names, count, std::filesystem::path(&required(folder, "folder"))); });
 }
 
+millpond_status millpond_offload(const char* const* names, size_t count) {
+  return guarded([&] {
+    const std::vector<Tag> tags = known_tags(names, count);
+    for (const int device : devices_for(tags)) {
+      if (device >= 0) pool_of(device).offload(tags);
+    }
+  });
+}
+
 millpond_status millpond_resume(const char* const* names, size_t count) {
   return guarded([&] {
     const std::vector<Tag> tags = known_tags(names, count);
     Process::get().any_pool([&](int device, Pool& pool) {
       if (device == MILLPOND_DRY) return false;
       pool.resume(tags);
-      if (tags.empty()) pool.bring_spilled_home(PinnedPool::get(), wait_for_every_device);
       return false;
     });
   });
@@ -103,7 +111,21 @@ millpond_status millpond_read_paused(const void* pointer, size_t size, void* to,
 }
 
 millpond_status millpond_set_spill_limit(int device, uint64_t bytes) {
-  return guarded([&] { pool_of(device).residency().set_spill_limit(bytes); });
+  return guarded([&] { pool_of(device).spilling().set_limit(device >= 0 ? bytes : 0); });
+}
+
+millpond_status millpond_get_spill_stats(int device, millpond_spill_stats* stats) {
+  return guarded([&] { fill(stats, pool_of(device).spill_stats()); });
+}
+
+millpond_status millpond_bytes_on_host(const void* pointer, uint64_t* bytes) {
+  return guarded([&] {
+    required(bytes, "bytes") = 0;
+    Process::get().any_pool([&](int /*device*/, Pool& pool) {
+      *bytes = pool.bytes_on_host(address_of(pointer));
+      return *bytes > 0;
+    });
+  });
 }
 
 int millpond_set_may_spill(int is_allowed) { return std::exchange(may_spill, is_allowed != 0); }

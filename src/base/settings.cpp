@@ -56,7 +56,7 @@ void apply(Settings& settings, std::string_view item) {
   } else if (name == "lend" || name == "check") {
     fail(MILLPOND_INVALID_ARGUMENT, name, " takes no value: write it alone, or leave it out");
   } else if (name == "spill") {
-    settings.spill = parse_size(value);
+    settings.spill = Limit::parse(value);
   } else if (name == "keep") {
     settings.keep = parse_size(value);
   } else if (name == "patience") {

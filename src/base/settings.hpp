@@ -22,7 +22,7 @@ struct Settings {
   bool redirects_xla = true;
   bool pools_pinned = true;
   NativeMode native = NativeMode::kWatch;
-  Bytes spill = 0;
+  Limit spill{0};  ///< A percentage is of the host's memory.
   bool lends = false;
   Bytes keep = 0;
   Time patience{};

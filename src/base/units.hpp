@@ -73,6 +73,7 @@ class Limit {
   /// Reads a size, or "80%".
   static Limit parse(std::string_view text);
   [[nodiscard]] Bytes of(Bytes capacity) const;
+  [[nodiscard]] bool is_share() const { return percent_ > 0; }
 
  private:
   Bytes size_;

@@ -16,8 +16,13 @@ Array::Ref empty_like(const Layout& model, int device, StreamHandle stream) {
 
 void transfer(int device, StreamHandle stream, const Array& target, const Array& source) {
   const BlockingScope blocking;  // The driver stages copies of pageable memory on this thread.
-  Process::get().pool(device).device().gather(stream, target.layout().data(),
-                                              source.layout().elements());
+  Pool& pool = Process::get().pool(device);
+  const std::array accesses{Access{target.layout().data()},
+                            Access{.address = source.layout().data(), .may_write = false}};
+  const Submission submission{stream, accesses};
+  const SubmissionGate::Passage passage(pool.gpus().submission_gate());
+  const Spilling::Submitting submitting(pool.spilling(), submission);
+  pool.device().gather(stream, target.layout().data(), source.layout().elements());
 }
 
 Array::Ref unchecked_copy_of(Array& source, int device, StreamHandle stream) {

@@ -21,7 +21,8 @@ CaptureGate::Pass CaptureGate::try_to_pass() noexcept {
 
 CaptureGate::Pass CaptureGate::exclude_captures() {
   if (Pass granted = pass()) return granted;
-  fail(MILLPOND_UNSUPPORTED, "a graph is being captured: pause or resume before that, or after");
+  fail(MILLPOND_UNSUPPORTED,
+       "a graph is being captured: pause, offload or resume before that, or after");
 }
 
 bool CaptureGate::is_open() {

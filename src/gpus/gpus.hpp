@@ -7,6 +7,7 @@
 
 #include "device/cuda/driver.hpp"
 #include "gpus/capture_gate.hpp"
+#include "gpus/submission_gate.hpp"
 #include "gpus/submissions.hpp"
 
 namespace millpond::core {
@@ -55,6 +56,11 @@ class Gpus {
 
   CaptureGate& gate() { return *gate_; }
   Submissions& submissions() { return *submissions_; }
+  SubmissionGate& submission_gate() { return submission_gate_; }
+
+  /// The program has made a context of its own, whose work no event of a pool covers.
+  void note_other_context() { has_other_contexts_ = true; }
+  [[nodiscard]] bool has_other_contexts() const { return has_other_contexts_; }
 
   [[nodiscard]] Sight sight() const { return sight_.load(std::memory_order_relaxed); }
   /// kPartial is for good.
@@ -70,6 +76,8 @@ class Gpus {
   std::atomic<Sight> sight_ = Sight::kNamed;
   std::unique_ptr<CaptureGate> gate_ = std::make_unique<CaptureGate>();
   std::unique_ptr<Submissions> submissions_ = std::make_unique<Submissions>();
+  SubmissionGate submission_gate_;
+  std::atomic<bool> has_other_contexts_ = false;
   std::vector<std::shared_ptr<const void>> parents_objects_;
   std::mutex listeners_mutex_;
   std::vector<void (*)(int)> reset_listeners_;

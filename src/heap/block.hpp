@@ -116,6 +116,7 @@ struct alignas(kCacheLine) Block : Range {
   Reuse reuse = kAtOnce;
   bool is_guarded = false;             ///< The range leaves out the checker's guard at each end.
   bool is_recorded_on_legacy = false;  ///< By the program, which may mean the blocking streams too.
+  bool is_operand = false;  ///< A matrix product has read it. Only noted while the pool may spill.
   Site site = nullptr;
   Submissions::Period allocated_in = 0;
   std::vector<StreamRef> uses;

@@ -297,7 +297,7 @@ Growth Heap::begin_growth(const Need& need, Extension& extension, Bytes capacity
   const Bytes area = areas_given_ <= tuning_.roomy_areas ? 2 * capacity : capacity / 2;
   const Bytes region = is_modest ? tuning_.region : traits_.trades_holes ? area : capacity;
   return {extension.range.size, need.page_size, extension.range.begin,
-          traits_.splits && traits_.grows_regions ? region : 0, need.spills};
+          traits_.splits && traits_.grows_regions ? region : 0};
 }
 
 void Heap::end_growth(Lane& lane, const Need& need, const Extension& extension,
@@ -337,7 +337,7 @@ void Heap::for_each_idle_page(const Pieces& parked, const std::function<void(con
 }
 
 Heap::Shrinking Heap::begin_shrinking(PageTable& pages, SizeClass size_class, Bytes wanted,
-                                      bool only_wide) {
+                                      bool (*is_chosen)(const Page&)) {
   for (auto& [key, zone] : zones_) {
     if (size_class == kLarge) storage_.extents_.move(zone.fresh, shared_[kLarge], 0);
   }
@@ -345,7 +345,7 @@ Heap::Shrinking Heap::begin_shrinking(PageTable& pages, SizeClass size_class, By
   const auto add_idle_pages = [&](Extent* hole) {
     pages.for_each_under(*hole, [&](PageId id) {
       const Page& page = pages[id];
-      if (only_wide && !page.is_wide()) return;
+      if (is_chosen != nullptr && !is_chosen(page)) return;
       const bool is_inside = hole->begin <= page.home.begin && page.home.end() <= hole->end();
       const bool has_no_work = is_shared(*hole, size_class) || page.residence == Residence::kPaused;
       if (is_inside && has_no_work && page.pins == 0) idle.emplace_back(id, hole);

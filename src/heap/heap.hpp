@@ -53,7 +53,6 @@ class Heap {
     bool is_over_budget = false;  ///< It may take the fresh memory of other bands.
     bool has_no_room = false;     ///< It looks at every hole.
     bool is_contended = false;    ///< It grows in its lane's area, whatever its band.
-    bool spills = false;          ///< New pages are the host's.
   };
   /// Pages on their way back to the source.
   struct Shrinking {
@@ -72,6 +71,10 @@ class Heap {
   /// Of a private heap, from now on: MILLPOND_PRIVATE_NO_SPLIT and its like.
   void set_flags(unsigned flags) { traits_ = private_heap_with(flags); }
   [[nodiscard]] const std::shared_ptr<PageSource>& source() const { return source_; }
+  /// Regions that do not grow, and segments, are there so that a transport can register them.
+  [[nodiscard]] bool may_lie_on_host() const {
+    return traits_.grows_regions && source_->traits().is_paged;
+  }
   [[nodiscard]] Tag tag() const { return tag_; }
   void set_tag(Tag tag) { (users_ = {}).note_use(tag_ = tag); }
   [[nodiscard]] const TagUsers& users() const { return users_; }
@@ -118,6 +121,7 @@ class Heap {
     block->view = nullptr;
     block->size_class = size_class;
     block->reuse = Block::kAtOnce;
+    block->is_operand = false;
     block->may_be_busy = false;
     block->site = nullptr;
     for (const Run& piece : pieces) {
@@ -227,9 +231,9 @@ class Heap {
   /// Calls `visit` with each page that has only holes and `parked` pieces on it.
   void for_each_idle_page(const Pieces& parked, const std::function<void(const Page&)>& visit);
   /// Takes at least `wanted` bytes of wholly shared pages out of the table, if there are that many.
-  /// No work may be left on shared holes. Paused and spilled pages do not count.
+  /// No work may be left on shared holes. Pages that are not held do not count.
   Shrinking begin_shrinking(PageTable& pages, SizeClass size_class, Bytes wanted,
-                            bool only_wide = false);
+                            bool (*is_chosen)(const Page&) = nullptr);
   void end_shrinking(const Shrinking& shrinking);
   /// Whether it has no lane, no region and no call in progress.
   [[nodiscard]] bool is_unused() const {

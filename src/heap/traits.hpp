@@ -6,8 +6,7 @@ namespace millpond::core {
 
 /// All that one kind of heap does differently from another. A new kind is a new constant below.
 struct HeapTraits {
-  bool trades_holes =
-      false;  ///< Lanes take each other's holes, and blocks may be stitched or spill.
+  bool trades_holes = false;  ///< Lanes take each other's holes, and blocks may be stitched.
   /// A graph may replay on freed blocks. So each lane has regions of its own, and keeps its holes
   /// until the heap is closed, also through a pause.
   bool keeps_holes = false;

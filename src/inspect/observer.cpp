@@ -62,7 +62,7 @@ millpond_stats Observer::stats() {
                        .device_waits = device_waits_,
                        .host_waits = host_waits_,
                        .paused_bytes = pages_.paused(),
-                       .spilled_bytes = pages_.spilled()};
+                       .spilled_bytes = pages_.on_host()};
   for (const auto& [id, bytes] : private_pools()) stats.private_bytes += bytes;
   return stats;
 }
@@ -102,6 +102,10 @@ Inventory Observer::inventory() {
     const bool has_site = block.site != nullptr && !block.site->empty();
     Inventory::Blocks& sum = has_site ? inventory.sites[block.site] : inventory.without_site;
     sum = {sum.bytes + block.requested, sum.count + 1};
+    if (const Bytes far = pages_.bytes_on_host({block.begin, block.requested}, block.view);
+        far > 0) {
+      inventory.on_host[name_of_(block.lane->library())] += far;
+    }
     const auto place = std::ranges::upper_bound(largest, block.requested, std::greater{},
                                                 &Inventory::LargeBlock::requested);
     if (place - largest.begin() == Inventory::kMostBlocks) return;

@@ -167,6 +167,27 @@ std::string held_and_live(const millpond_stats& stats) {
                 part(stats.spilled_bytes, " is spilled to the host"));
 }
 
+std::string cost_of_spilling(const Inventory& pool) {
+  const millpond_spill_stats& spill = pool.spill;
+  if (spill.peak_spilled_bytes + spill.moved_bytes == 0) return "";
+  Holders holders;
+  for (const auto& [library, bytes] : pool.on_host)
+    holders.push_back({bytes, brief(library, kLongestName)});
+  keep_largest(holders, kMostTags, "libraries");
+  std::string live;
+  for (const auto& [bytes, name, detail] : holders) {
+    live += concat(live.empty() ? "" : ", ", name, " ", format_size(bytes));
+  }
+  return concat("\nLive on the host: ", live.empty() ? "nothing" : live, ". At most ",
+                format_size(spill.peak_spilled_bytes), " was lacking", "\nTraffic: about ",
+                format_size(spill.direct_bytes), " by kernels, ",
+                format_size(spill.fetched_ahead_bytes + spill.fetched_on_demand_bytes),
+                " fetched for products (", format_size(spill.fetched_ahead_bytes), " ahead), ",
+                format_size(spill.moved_bytes), " moved", std::fixed, std::setprecision(2),
+                "\nTime lost: ", spill.seconds_moving, " s making and moving pages, and about ",
+                spill.seconds_on_link, " s waiting for the link");
+}
+
 /// Rounded up, to whole pages and to the digits shown, so that it can be used as it is printed.
 std::string limit_for(Bytes needed, Bytes request) {
   needed = round_up(needed, page_size_of(size_class_of(request)));
@@ -182,7 +203,10 @@ std::vector<std::string> remedies(const Inventory& pool, const Refusal& refusal)
     return {concat("raise ", brief(refusal.library, kLongestName), "'s own limit of ",
                    format_size(*refusal.library_limit))};
   }
-  if (refusal.size > pool.capacity) return {"check the shape; it is more than the whole device"};
+  const bool host_has_room = pool.can_spill && refusal.size <= pool.free_on_host;
+  if (refusal.size > pool.capacity && (!host_has_room || pool.spill.limit == 0)) {
+    return {"check the shape; it is more than the whole device"};
+  }
   const Bytes ceiling = std::min(stats.limit, pool.capacity);
   const Bytes reachable = std::min(ceiling, stats.held_bytes + pool.free);
   const Bytes needed =
@@ -204,9 +228,17 @@ std::vector<std::string> remedies(const Inventory& pool, const Refusal& refusal)
     own += pool.sites.empty() ? ", or drop arrays (see `run --record FILE --stacks`)"
                               : ", or drop arrays";
   }
-  all.push_back(pool.spill_limit > 0 && !refusal.is_resume
-                    ? concat("spill more than ", format_size(pool.spill_limit), ", or use less")
-                    : own);
+  const Bytes spilled = stats.spilled_bytes - pool.spill.offloaded_bytes;
+  const Bytes lacking = excess(needed, reachable);
+  if (pool.spill.limit == 0) {
+    if (host_has_room && lacking > 0)
+      all.emplace_back("let the host take what is lacking: `millpond run --spill 50%`");
+  } else if (pool.can_spill && lacking > pool.free_on_host) {
+    own = concat("use less: the host is full too, with ", format_size(pool.free_on_host), " free");
+  } else if (pool.can_spill && spilled + round_up(lacking, kLargePage) > pool.spill.limit) {
+    own = concat("spill more than ", format_size(pool.spill.limit), ", or use less");
+  }
+  all.push_back(own);
   if (stats.private_bytes + stats.shared_bytes > 0) {
     all.emplace_back("drop graphs, private pools and shared arrays that are no longer needed");
   } else if (needed <= reachable) {
@@ -250,7 +282,7 @@ std::string report(const Inventory& pool, const std::optional<Refusal>& refusal)
       "\nPeaks: ", format_size(stats.peak_held_bytes), " held, ",
       format_size(stats.peak_live_bytes), " live", table(holders));
   const std::string tail =
-      concat(pool.outside.empty() ? "" : "\n", pool.outside, by_tag(pool),
+      concat(pool.outside.empty() ? "" : "\n", pool.outside, by_tag(pool), cost_of_spilling(pool),
              blocks.empty() ? "" : title, table(blocks), refusal ? advice(pool, *refusal) : "");
   const std::size_t lines = 1 + std::ranges::count(head + tail, '\n');
   return head + table(outsiders(pool, std::max<std::size_t>(excess(kMostLines, lines), 2))) + tail;

@@ -28,7 +28,10 @@ struct Inventory {
   Bytes capacity = 0;
   Bytes free = 0;
   bool has_few_addresses = false;
-  Bytes spill_limit = 0;
+  bool can_spill = false;
+  Bytes free_on_host = 0;  ///< Known only after a refusal.
+  millpond_spill_stats spill{};
+  std::map<std::string, Bytes> on_host;  ///< Live, by library.
   millpond_stats stats{};
   std::vector<std::pair<const char*, millpond_usage>> libraries;
   std::vector<std::pair<HeapId, Bytes>> private_pools;
@@ -47,8 +50,8 @@ struct Refusal {
   bool is_resume = false;
 };
 
-/// At most 24 lines, and one more each for tags and the tap. For a request that has failed, it also
-/// says what to try.
+/// At most 24 lines, one more each for tags and the tap, and three for spilling. For a request that
+/// has failed, it also says what to try.
 std::string report(const Inventory& pool, const std::optional<Refusal>& refusal = {});
 
 inline std::string device_label(int device) {

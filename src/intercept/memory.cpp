@@ -113,6 +113,7 @@ cu::Result create_handle(const Call& call, cu::Allocation* handle, std::size_t s
 
 cu::Result create_context(const Call& call, int gpu) {
   constexpr Bytes kUsualContext = 512 * core::kMiB;
+  core::Gpus::get().note_other_context();
   return forward_with_room(call, kUsualContext, [=] { return gpu; });
 }
 

@@ -41,6 +41,11 @@ bool try_to_make_synchronous(const Allocation& allocation) {
   return !is_asynchronous(allocation) && make_copies_synchronous(allocation.gpu) == cu::kSuccess;
 }
 
+bool has_pages_on_host() {
+  return core::Process::get().any_pool(
+      [](int /*device*/, core::Pool& pool) { return pool.has_made_host_pages(); });
+}
+
 /// Empty for an attribute that the driver gets right.
 std::optional<Question> question_behind(int attribute) {
   switch (attribute) {
@@ -53,6 +58,9 @@ std::optional<Question> question_behind(int attribute) {
     case cu::kPointerIsLegacyIpcCapable:
     case cu::kPointerHandleTypes:
       return Question::kOther;
+    case cu::kPointerMemoryType:
+    case cu::kPointerDeviceOrdinal:
+      return has_pages_on_host() ? std::optional(Question::kOther) : std::nullopt;
     default:
       return {};
   }
@@ -81,6 +89,12 @@ void correct(const Call& call, void* value, int attribute, const Allocation& all
       return store_word(value, buffer_id_of(allocation));
     case cu::kPointerContext:
       return store_word(value, reinterpret_cast<std::uintptr_t>(primary_context(allocation.gpu)));
+    case cu::kPointerMemoryType:
+      *static_cast<unsigned*>(value) = cu::kDeviceMemory;
+      return;
+    case cu::kPointerDeviceOrdinal:
+      if (allocation.kind != Allocation::kOpened) *static_cast<int*>(value) = allocation.gpu;
+      return;
     case cu::kPointerSyncMemops:
       return store_flags(value, try_to_make_synchronous(allocation) ? 1 : 0);
     case cu::kPointerIsLegacyIpcCapable:
@@ -117,6 +131,13 @@ cu::Result get_attributes(const Call& call, unsigned count, const int* attribute
   return result;
 }
 
+cu::Result export_range(const Call& call, void* /*handle*/, cu::Pointer pointer, std::size_t size) {
+  if (const std::optional<Allocation> found = allocation_at(call, pointer, Question::kOther)) {
+    attempt([&] { pool_of(found->gpu).keep_on_device({pointer, size}); });
+  }
+  return call.forward();
+}
+
 cu::Result set_attribute(const Call& call, const void* value, int attribute, cu::Pointer pointer) {
   const bool is_valid = attribute == cu::kPointerSyncMemops && value != nullptr;
   const auto found = is_valid ? allocation_at(call, pointer, Question::kRange) : std::nullopt;
@@ -124,6 +145,8 @@ cu::Result set_attribute(const Call& call, const void* value, int attribute, cu:
   const bool is_wanted = *static_cast<const std::uint8_t*>(value) != 0;
   cu::Result result = cu::kInvalidValue;
   attempt([&] {
+    if (is_wanted)
+      pool_of(found->gpu).keep_on_device(found->range);  // A network card will have it.
     result = is_wanted ? make_copies_synchronous(found->gpu) : cu::kSuccess;
     if (result != cu::kSuccess) return;
     const std::uint64_t id = buffer_id_of(*found);

@@ -41,7 +41,7 @@ class RoomSearch {
   bool advance() {
     // One more try, since another thread may have freed the card's room after the refusal.
     if (has_met_own_bound()) return !std::exchange(has_retried_, true);
-    return give_back() || ask_neighbours();
+    return give_back() || ask_neighbours() || spill();
   }
 
  private:
@@ -83,6 +83,18 @@ class RoomSearch {
     if (!appeal_) appeal_ = core::Process::begin_appeal(gpu_);
     const Bytes size = demand_.size.value_or(kRoomForKernel);
     return appeal_(core::round_up(core::excess(size, releasable_), core::kSmallPage));
+  }
+
+  /// Where the settings allow that, live memory yields too.
+  bool spill() {
+    if (MakingRoom::is_active() || AllocatingForPool::is_active() || rounds_ == kMostRounds)
+      return false;
+    const MakingRoom scope;
+    ++rounds_;
+    const Bytes wanted = lacking() + (demand_.size ? core::kLargePage : kRoomForKernel);
+    if (!pool_.spill_for_others(core::excess(wanted, releasable_))) return false;
+    appeal_ = nullptr;
+    return true;
   }
 
   const int gpu_;

@@ -3,9 +3,12 @@
 #include <dlfcn.h>
 
 #include <cstring>
+#include <list>
 
 #include "base/this_thread.hpp"
+#include "intercept/accesses.hpp"
 #include "intercept/gpus.hpp"
+#include "intercept/products.hpp"
 #include "intercept/room.hpp"
 #include "intercept/streams.hpp"
 
@@ -86,6 +89,7 @@ struct Submitter {
   void* original = nullptr;
   int stream_place = kNotKnown;
   bool is_per_thread = false;
+  Shape shape = Shape::kUnknown;
 };
 
 /// CUDA 13.0 has about 110. The variables below are set before any wrapper can be found.
@@ -93,10 +97,6 @@ constexpr std::size_t kMostSubmitters = 192;
 std::array<Submitter, kMostSubmitters> submitters;
 std::size_t submitter_count = 0;
 bool are_all_redirected = false;
-
-/// No such function has more parameters, or one that is neither an integer nor a pointer. Passing
-/// on words that a function does not take does no harm.
-using Arguments = std::array<Word, 12>;
 
 core::StreamHandle stream_of(const Submitter& function, const Arguments& arguments) {
   Word stream = 0;
@@ -129,7 +129,40 @@ void note_submission(Submissions& submissions, Submissions::Period period,
   last_period = period;
 }
 
-[[gnu::noinline]] cu::Result submit(const Submitter& function, const Arguments& arguments) {
+/// Tells each pool that watches what the call names, and makes it.
+template <class Forward>
+[[gnu::noinline]] cu::Result forward_watched(const Submitter& function, const Arguments& arguments,
+                                             const void* caller, const Forward& forward) {
+  std::list<core::Spilling::Submitting> notes;
+  Accesses accesses;
+  std::optional<int> own_gpu;
+  const core::StreamHandle stream = stream_of(function, arguments);
+  attempt([&] {
+    accesses = accesses_of(function.shape, arguments, caller);
+    const Context context = context_of(reinterpret_cast<cu::Stream>(stream));
+    if (is_primary(context) && stream != Submissions::kUnknownStream) own_gpu = context.gpu;
+  });
+  core::Process::get().any_pool([&](int gpu, core::Pool& pool) {
+    const core::Submission submission{gpu == own_gpu ? std::optional(stream) : std::nullopt,
+                                      accesses.named, accesses.is_opaque};
+    notes.emplace_back(pool.spilling(), submission);
+    return false;
+  });
+  return forward();
+}
+
+void look_at_spilled() {
+  const core::ForeignCall scope;
+  attempt(tap_products);
+  core::Process::get().any_pool([](int /*gpu*/, core::Pool& pool) {
+    if (!InProduct::is_active()) attempt([&] { pool.look_at_spilled(); });
+    return false;
+  });
+}
+
+[[gnu::noinline]] cu::Result submit(const Submitter& function, const Arguments& arguments,
+                                    const void* caller) {
+  if (core::Spilling::is_any_watching()) look_at_spilled();
   Submissions& submissions = core::Gpus::get().submissions();
   if (const Submissions::Period period = submissions.period();
       period > 0 && submissions.are_all_seen()) {
@@ -140,7 +173,10 @@ void note_submission(Submissions& submissions, Submissions::Period period,
     const auto call = [&](auto... words) {
       return reinterpret_cast<cu::Result (*)(decltype(words)...)>(function.original)(words...);
     };
-    return std::apply(call, arguments);
+    const auto plainly = [&] { return std::apply(call, arguments); };
+    const core::SubmissionGate::Passage passage(core::Gpus::get().submission_gate());
+    return core::Spilling::is_any_watching() ? forward_watched(function, arguments, caller, plainly)
+                                             : plainly();
   };
   const cu::Result result = forward();
   if (result != cu::kOutOfMemory) return result;
@@ -151,7 +187,7 @@ void note_submission(Submissions& submissions, Submissions::Period period,
 
 template <std::size_t kIndex, class... Words>
 cu::Result enter_submitter(Words... words) {
-  return submit(submitters[kIndex], {words...});
+  return submit(submitters[kIndex], {words...}, __builtin_return_address(0));
 }
 
 const std::array<void*, kMostSubmitters>& submission_wrappers() {
@@ -173,7 +209,7 @@ std::vector<Submitter> find_submitters(void* library) {
   const auto add = [&](std::string_view name, int place, bool is_per_thread) {
     const auto symbol = std::ranges::find(symbols, name);
     if (symbol != symbols.end())
-      found.push_back({*symbol, dlsym(library, *symbol), place, is_per_thread});
+      found.push_back({*symbol, dlsym(library, *symbol), place, is_per_thread, shape_of(name)});
   };
   for (const std::string_view symbol : symbols) {
     if (!symbol.ends_with("_ptsz") && !symbol.ends_with("_ptds")) continue;

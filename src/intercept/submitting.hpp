@@ -6,8 +6,9 @@
 #include "device/cuda/driver_api.hpp"
 #include "intercept/loaded_objects.hpp"
 
-/// The driver's calls that put kernels or copies on a stream. The tap only notes which stream, for
-/// core::Submissions. Where that fails, the rest of the tap still works.
+/// The driver's calls that put kernels or copies on a stream. The tap notes which stream, for
+/// core::Submissions, and what they name while a pool may spill. Where that fails, the rest of the
+/// tap still works.
 namespace millpond::intercept {
 
 /// Redirects those functions of the loaded driver, and returns the redirections.

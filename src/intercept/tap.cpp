@@ -168,6 +168,7 @@ std::span<const Tapped> tapped_functions() {
       tap<"cuPointerGetAttribute", get_attribute>(),
       tap<"cuPointerGetAttributes", get_attributes>(),
       tap_if_possible<"cuPointerSetAttribute", set_attribute>(),
+      tap_if_possible<"cuMemGetHandleForAddressRange", export_range, int, uint64_t>(),
       tap<"cuIpcGetMemHandle", get_ipc_handle>(),
       tap<"cuIpcOpenMemHandle", open_ipc_handle, unsigned>(),
       tap<"cuIpcOpenMemHandle_v2", open_ipc_handle, unsigned>(),

@@ -25,13 +25,17 @@ using PageId = std::uint32_t;
 constexpr PageId kNoPage = std::numeric_limits<PageId>::max();
 
 enum class Residence : std::uint8_t {
-  kMapped,    ///< Device memory with a handle, which can be mapped at any addresses.
-  kSegment,   ///< Device memory that came with addresses of its own.
-  kSupplied,  ///< A segment from a private pool's own allocator.
-  kSpilled,   ///< Host memory that is mapped in place of the device's.
-  kPaused,    ///< No memory, and mapped nowhere. Its addresses are kept for it.
+  kMapped,     ///< Device memory with a handle, which can be mapped at any addresses.
+  kSegment,    ///< Device memory that came with addresses of its own.
+  kSupplied,   ///< A segment from a private pool's own allocator.
+  kSpilled,    ///< Host memory that is mapped in place of the device's, for want of room.
+  kOffloaded,  ///< The same because the program has asked for it.
+  kPaused,     ///< No memory, and mapped nowhere. Its addresses are kept for it.
 };
 constexpr bool is_held(Residence residence) { return residence < Residence::kSpilled; }
+constexpr bool is_on_host(Residence residence) {
+  return residence == Residence::kSpilled || residence == Residence::kOffloaded;
+}
 
 struct View;
 
@@ -56,10 +60,16 @@ struct Page {
   /// From the start of a pause to the end of its resume. No new block may lie on it.
   bool is_frozen = false;
   bool is_registered = false;  ///< A peer or a network card may reach it, so no pause moves it.
+  bool is_exported = false;    ///< Others may have its memory, so it never goes to the host.
   int pins = 0;  ///< Transfers, and views over it that are being mapped. It stays meanwhile.
   std::vector<Alias> aliases;
   PageCopy copy;  ///< Of a paused page's contents, unless they were discarded.
 };
+
+inline bool can_go_to_host(const Page& page) {
+  return page.residence == Residence::kMapped && !page.is_frozen && page.pins == 0 &&
+         !page.is_registered && !page.is_exported;
+}
 
 /// More addresses for pages that also stay mapped at home. A view owns no memory: whoever holds a
 /// page's bytes at home may use them through it. Views outlive their blocks, so a repeating job
@@ -81,6 +91,7 @@ struct Supply {
   std::vector<PageHandle> handles;  ///< Empty if there was no room.
   Bytes device_room = 0;            ///< In that case, the most that there is.
   bool is_lone = false;
+  Bytes on_host = 0;  ///< That much at its end is spilled.
 };
 
 /// A page whose memory is being exchanged, as the driver's calls need it.

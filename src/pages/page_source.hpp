@@ -9,9 +9,9 @@ namespace millpond::core {
 struct Growth {
   Bytes size = 0;
   Bytes page_size = kSmallPage;
-  Address at = 0;           ///< In a region that the source reserved before, or 0 for a new one.
-  Bytes region = 0;         ///< How many addresses the heap would like a new one to have.
-  bool is_spilled = false;  ///< The host's memory, at the device's addresses.
+  Address at = 0;     ///< In a region that the source reserved before, or 0 for a new one.
+  Bytes region = 0;   ///< How many addresses the heap would like a new one to have.
+  Bytes on_host = 0;  ///< That much at its end is the host's memory.
 };
 
 /// Where a heap gets its memory. A new kind of memory is a new source. Thread-safe.

@@ -14,6 +14,12 @@ Bytes PageTable::paused_by(HeapId heap) const {
   return found != paused_by_heap_.end() ? found->second : 0;
 }
 
+Bytes PageTable::bytes_of(std::span<const PageId> pages) const {
+  Bytes bytes = 0;
+  for (const PageId page : pages) bytes += pages_[page].home.size;
+  return bytes;
+}
+
 Range PageTable::run_at(Address address, Range bounds) const {
   Range run;
   for_each_under(bounds, [&](PageId page) {
@@ -43,6 +49,15 @@ void PageTable::for_each_seen(Range range, const View* view,
   for (Bytes slot = (range.begin - base) / size; base + slot * size < range.end(); ++slot) {
     visit(pages_[view->pages[slot]], {base + slot * size, size});
   }
+}
+
+Bytes PageTable::bytes_on_host(Range range, const View* view) const {
+  Bytes bytes = 0;
+  if (on_host_ == 0) return bytes;
+  for_each_seen(range, view, [&](const Page& page, Range seen) {
+    if (is_on_host(page.residence)) bytes += overlap(seen, range);
+  });
+  return bytes;
 }
 
 std::optional<Backing> PageTable::backing_of(Range range, const View* view) const {
@@ -106,6 +121,20 @@ void PageTable::note_registered(Range range) {
   for (const PageId page : seen_at(range)) pages_[page].is_registered = true;
 }
 
+void PageTable::note_exported(Range range) {
+  for (const PageId page : seen_at(range)) pages_[page].is_exported = true;
+}
+
+void PageTable::set_offloaded(const std::set<HeapId>& heaps, bool is_offloaded) {
+  for (const auto& [end, id] : homes_) {
+    Page& page = pages_[id];
+    if (!is_on_host(page.residence) || !heaps.contains(page.heap)) continue;
+    count(page, kOut);
+    page.residence = is_offloaded ? Residence::kOffloaded : Residence::kSpilled;
+    count(page, kIn);
+  }
+}
+
 void PageTable::count(const Page& page, Direction direction) {
   const Bytes size = page.home.size;
   const auto change = [&](Bytes& sum) { return sum = direction == kIn ? sum + size : sum - size; };
@@ -117,13 +146,16 @@ void PageTable::count(const Page& page, Direction direction) {
     change(paused_);
     if (change(paused_by_heap_[page.heap]) == 0) paused_by_heap_.erase(page.heap);
   } else {
-    change(spilled_);
+    change(on_host_);
+    if (page.residence == Residence::kOffloaded) change(offloaded_);
   }
 }
 
 void PageTable::end_growth(Bytes size, const Supply& supply, HeapId heap, SizeClass size_class) {
   growing_ -= size;
   Range home{supply.begin, supply.page_size};
+  const Address host_begin =
+      supply.begin + supply.handles.size() * supply.page_size - supply.on_host;
   for (const PageHandle handle : supply.handles) {
     if (unused_ids_.empty()) {
       unused_ids_.push_back(static_cast<PageId>(pages_.size()));
@@ -133,6 +165,7 @@ void PageTable::end_growth(Bytes size, const Supply& supply, HeapId heap, SizeCl
     unused_ids_.pop_back();
     pages_[id] = {home,       handle,           next_page_serial(), heap,
                   size_class, supply.residence, supply.is_lone};
+    if (home.begin >= host_begin) pages_[id].residence = Residence::kSpilled;
     count(pages_[id], kIn);
     ++mappings_made_;
     home.begin = home.end();
@@ -218,19 +251,23 @@ void PageTable::end_removal(const Removal& removal) {
   }
 }
 
+Transfer PageTable::begin_exchange(PageId id) {
+  Page& page = pages_[id];
+  Transfer transfer{id, page.home.size, {page.home.begin}, page.handle, page.is_lone, page.copy};
+  for (const auto& [view, slot] : page.aliases) {
+    transfer.places.push_back(view->addresses.begin + slot * page.home.size);
+    ++view->pins;
+  }
+  ++page.pins;
+  return transfer;
+}
+
 std::vector<Transfer> PageTable::begin_transfer(const std::function<bool(const Page&)>& is_chosen) {
   std::vector<Transfer> transfers;
   for (const auto& [end, id] : homes_) {
-    Page& page = pages_[id];
-    if (!is_chosen(page)) continue;
-    transfers.push_back(
-        {id, page.home.size, {page.home.begin}, page.handle, page.is_lone, page.copy});
-    for (const auto& [view, slot] : page.aliases) {
-      transfers.back().places.push_back(view->addresses.begin + slot * page.home.size);
-      ++view->pins;
-    }
-    ++page.pins;
-    page.is_frozen = true;
+    if (!is_chosen(pages_[id])) continue;
+    transfers.push_back(begin_exchange(id));
+    pages_[id].is_frozen = true;
   }
   return transfers;
 }
@@ -279,7 +316,7 @@ void PageTable::check_invariants() const {
       ensure(view->pages[slot] == id, "a page knows its aliases");
     }
   }
-  ensure(bytes == held() + spilled_ + paused_, "the counts are those of the pages");
+  ensure(bytes == held() + on_host_ + paused_, "the counts are those of the pages");
   std::size_t mapped_slots = 0;
   for (const auto& [end, view] : views_) {
     mapped_slots += view.pages.size() - std::ranges::count(view.pages, kNoPage);

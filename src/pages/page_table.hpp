@@ -2,6 +2,7 @@
 
 #include <functional>
 #include <map>
+#include <set>
 
 #include "device/port.hpp"
 #include "pages/page.hpp"
@@ -25,8 +26,9 @@ class PageTable {
   [[nodiscard]] Bytes held_by(HeapId heap) const;
   /// The part of the main heap's that is in wide pages.
   [[nodiscard]] Bytes wide() const { return wide_; }
-  /// These three are not held.
-  [[nodiscard]] Bytes spilled() const { return spilled_; }
+  /// These four are not held. Offloaded pages are among those on the host.
+  [[nodiscard]] Bytes on_host() const { return on_host_; }
+  [[nodiscard]] Bytes offloaded() const { return offloaded_; }
   [[nodiscard]] Bytes paused() const { return paused_; }
   [[nodiscard]] Bytes paused_by(HeapId heap) const;
   /// With the growth that has begun, so that threads cannot pass a limit together.
@@ -41,6 +43,15 @@ class PageTable {
   [[nodiscard]] std::size_t view_slots() const { return view_slots_; }
 
   [[nodiscard]] const Page& operator[](PageId page) const { return pages_[page]; }
+  [[nodiscard]] PageId id_of(const Page& page) const {
+    return static_cast<PageId>(&page - pages_.data());
+  }
+  [[nodiscard]] Bytes bytes_of(std::span<const PageId> pages) const;
+  /// Calls `visit` with the id of each page, in address order.
+  template <class Visit>
+  void for_each(const Visit& visit) const {
+    for (const auto& [end, id] : homes_) visit(id);
+  }
   /// Calls `visit` with the id of each page whose home overlaps `range`, in address order.
   template <class Visit>
   void for_each_under(Range range, const Visit& visit) const {
@@ -62,6 +73,8 @@ class PageTable {
   /// sees it. `view` is that block's, if it has one.
   void for_each_seen(Range range, const View* view,
                      const std::function<void(const Page&, Range)>& visit) const;
+  /// How much of such a range lies on the host.
+  [[nodiscard]] Bytes bytes_on_host(Range range, const View* view) const;
   /// Empty unless other processes can map all of that.
   [[nodiscard]] std::optional<Backing> backing_of(Range range, const View* view) const;
   /// The same for any addresses, at home or in a view, whatever lies there. Empty if they have a
@@ -69,6 +82,9 @@ class PageTable {
   [[nodiscard]] std::optional<Backing> backing_of_addresses(Range range) const;
   [[nodiscard]] bool is_frozen_at(Address address) const;
   void note_registered(Range range);
+  void note_exported(Range range);
+  /// Says why these heaps' pages on the host are there.
+  void set_offloaded(const std::set<HeapId>& heaps, bool is_offloaded);
 
   void begin_growth(Bytes size) { growing_ += size; }
   void cancel_growth(Bytes size) { growing_ -= size; }
@@ -92,6 +108,8 @@ class PageTable {
 
   /// Freezes and pins the pages that `is_chosen` accepts, with their views.
   std::vector<Transfer> begin_transfer(const std::function<bool(const Page&)>& is_chosen);
+  /// Pins one, for a move that nothing can notice. Its holes may be taken meanwhile.
+  Transfer begin_exchange(PageId page);
   /// The pages now have this residence, and the transfers' handles and copies.
   void set_residence(std::span<const Transfer> transfers, Residence residence);
   /// Unpins them. Those that are not paused thaw.
@@ -116,7 +134,8 @@ class PageTable {
   std::map<HeapId, Bytes> by_heap_;
   std::map<HeapId, Bytes> paused_by_heap_;
   Bytes wide_ = 0;
-  Bytes spilled_ = 0;
+  Bytes on_host_ = 0;
+  Bytes offloaded_ = 0;
   Bytes paused_ = 0;
   Bytes growing_ = 0;
   Bytes leaving_ = 0;

@@ -3,7 +3,6 @@
 #include <sys/resource.h>
 
 #include "base/error.hpp"
-#include "device/host/host_memory.hpp"
 #include "device/port.hpp"
 
 namespace millpond::core {
@@ -60,9 +59,8 @@ PageSource::Traits DevicePages::traits() const {
 }
 
 Supply DevicePages::supply(const Growth& growth) {
-  if (growth.is_spilled) {
-    if (!maps() || growth.size > host_memory::available()) return {};
-  } else if (growth.size >= tuning_.ask_device_from && device_.traits().knows_free_memory) {
+  if (growth.on_host == 0 && growth.size >= tuning_.ask_device_from &&
+      device_.traits().knows_free_memory) {
     const Bytes spared = growth.page_size == kWidePage
                              ? share_of(device_.traits().capacity, tuning_.wide_room_share)
                              : 0;
@@ -79,17 +77,12 @@ Supply DevicePages::supply(const Growth& growth) {
   return supply;
 }
 
-std::optional<PageHandle> DevicePages::create_page(Bytes size, bool is_spilled) {
-  if (is_spilled) return device_.create_host_page(size);
-  return kind_ == kLone ? device_.port().create_lone_page(size) : device_.create_page(size);
-}
-
 void DevicePages::map_pages(const Growth& growth, Supply& supply) {
   if (growth.at == 0 && (supply.region = reserve(growth)).size == 0) return;
   supply.begin = growth.at != 0 ? growth.at : supply.region.begin;
   supply.is_lone = kind_ == kLone;
   supply.page_size = supply.is_lone ? growth.size : growth.page_size;
-  if (growth.is_spilled) supply.residence = Residence::kSpilled;
+  supply.on_host = growth.on_host;
   const auto undo = [&] {
     for (const PageHandle page : std::exchange(supply.handles, {})) {
       device_.destroy_page(page, supply.page_size);
@@ -97,10 +90,17 @@ void DevicePages::map_pages(const Growth& growth, Supply& supply) {
     if (supply.region.size > 0) unreserve(supply.region);
   };
   try {
-    for (Bytes made = 0; made < growth.size; made += supply.page_size) {
-      const auto page = create_page(supply.page_size, growth.is_spilled);
+    for (Bytes made = 0; made < growth.size - growth.on_host; made += supply.page_size) {
+      const auto page = kind_ == kLone ? device_.port().create_lone_page(supply.page_size)
+                                       : device_.create_page(supply.page_size);
       if (!page) return undo();
       supply.handles.push_back(*page);
+    }
+    if (growth.on_host > 0) {
+      const std::vector<Bytes> sizes(growth.on_host / supply.page_size, supply.page_size);
+      const std::vector<PageHandle> on_host = host_pages_.take(sizes);
+      if (on_host.empty()) return undo();
+      supply.handles.insert(supply.handles.end(), on_host.begin(), on_host.end());
     }
     device_.map(supply.begin, supply.handles, supply.page_size);
   } catch (const Error& error) {
@@ -132,7 +132,7 @@ Range DevicePages::reserve(const Growth& growth) {
 
 void DevicePages::take_back(std::span<const Page> pages) noexcept {
   const auto is_mapped = [](const Page& page) {
-    return page.residence == Residence::kMapped || page.residence == Residence::kSpilled;
+    return page.residence == Residence::kMapped || is_on_host(page.residence);
   };
   std::vector<Range> mappings;
   for (const Page& page : pages) {
@@ -140,7 +140,9 @@ void DevicePages::take_back(std::span<const Page> pages) noexcept {
   }
   unmap_all(device_, std::move(mappings));
   for (const Page& page : pages) {
-    if (is_mapped(page)) {
+    if (is_on_host(page.residence)) {
+      host_pages_.give_back(page.handle, page.home.size);
+    } else if (is_mapped(page)) {
       device_.destroy_page(page.handle, page.home.size);
     } else if (page.residence == Residence::kSegment) {
       device_.free_segment(page.home);

@@ -4,6 +4,7 @@
 #include <memory>
 
 #include "millpond/private.h"
+#include "pages/host_pages.hpp"
 #include "pages/page_source.hpp"
 #include "policy/tuning.hpp"
 
@@ -15,8 +16,9 @@ class DevicePages final : public PageSource {
   /// Lone pages have the size of their growth, and sharing one exposes no other.
   enum Kind : std::uint8_t { kPaged, kLone };
 
-  DevicePages(Device& device, Kind kind, bool may_map, const Tuning& tuning)
-      : device_(device), kind_(kind), may_map_(may_map), tuning_(tuning) {}
+  DevicePages(Device& device, HostPageStore& host_pages, Kind kind, bool may_map,
+              const Tuning& tuning)
+      : device_(device), host_pages_(host_pages), kind_(kind), may_map_(may_map), tuning_(tuning) {}
 
   [[nodiscard]] Traits traits() const override;
   Supply supply(const Growth& growth) override;
@@ -25,11 +27,11 @@ class DevicePages final : public PageSource {
 
  private:
   [[nodiscard]] bool maps() const { return may_map_ && device_.can_map(); }
-  std::optional<PageHandle> create_page(Bytes size, bool is_spilled);
   void map_pages(const Growth& growth, Supply& supply);
   Range reserve(const Growth& growth);
 
   Device& device_;
+  HostPageStore& host_pages_;
   const Kind kind_;
   const bool may_map_;
   const Tuning& tuning_;

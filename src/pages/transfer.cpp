@@ -92,6 +92,71 @@ void save_to_disk(Device& device, std::span<Transfer> pages, const std::filesyst
   file->evict();
 }
 
+/// Gives each a new handle, all or none.
+bool create_pages(Device& device, HostPageStore& host_pages, std::span<Transfer> pages, Side side) {
+  std::size_t made = 0;
+  if (side == Side::kHost) {
+    std::vector<Bytes> sizes;
+    for (const Transfer& page : pages) sizes.push_back(page.size);
+    for (const PageHandle handle : host_pages.take(sizes)) pages[made++].handle = handle;
+    return made == pages.size();
+  }
+  try {
+    while (made < pages.size() && create_page(device, pages[made])) ++made;
+  } catch (const Error&) {
+    destroy_all(device, pages.first(made));
+    throw;
+  }
+  if (made < pages.size()) destroy_all(device, pages.first(made));
+  return made == pages.size();
+}
+
+void unmap_everywhere(Device& device, std::span<const Transfer> pages) noexcept {
+  std::vector<Range> mappings;
+  for (const Transfer& page : pages) {
+    for (const Address place : page.places) mappings.push_back({place, page.size});
+  }
+  unmap_all(device, std::move(mappings));
+}
+
+/// All or none.
+void map_everywhere(Device& device, std::span<const Transfer> pages) {
+  std::vector<Range> mappings;
+  try {
+    for (const Transfer& page : pages) {
+      for (const Address place : page.places) {
+        device.map(place, {&page.handle, 1}, page.size);
+        mappings.push_back({place, page.size});
+      }
+    }
+  } catch (const Error&) {
+    unmap_all(device, std::move(mappings));
+    throw;
+  }
+}
+
+/// Fills new pages from those that lie at their places. They are mapped elsewhere meanwhile.
+Time copy_to_twins(Device& device, std::vector<Transfer> twins) {
+  const Range addresses{device.reserve(bytes_of(twins), kSmallPage), bytes_of(twins)};
+  const auto unreserve = [&](const Range* range) { device.unreserve(*range); };
+  const std::unique_ptr<const Range, decltype(unreserve)> reserved(&addresses, unreserve);
+  std::vector<Address> homes;
+  for (Address next = addresses.begin; Transfer & twin : twins) {
+    homes.push_back(twin.places.front());
+    twin.places = {std::exchange(next, next + twin.size)};
+  }
+  map_everywhere(device, twins);
+  const auto unmap = [&](const Range* range) { device.unmap(*range); };
+  const std::unique_ptr<const Range, decltype(unmap)> mapped(&addresses, unmap);
+  const Time start = device.now();
+  Copier copier(device);
+  for (std::size_t index = 0; index < twins.size(); ++index) {
+    copier.copy(twins[index].places.front(), homes[index], twins[index].size);
+  }
+  copier.finish();
+  return device.now() - start;
+}
+
 }  // namespace
 
 Bytes bytes_of(std::span<const Transfer> pages) {
@@ -111,27 +176,12 @@ void save_pages(Device& device, std::span<Transfer> pages, const Backup& backup,
 }
 
 void drop_pages(Device& device, std::span<const Transfer> pages) noexcept {
-  std::vector<Range> mappings;
-  for (const Transfer& page : pages) {
-    for (const Address place : page.places) mappings.push_back({place, page.size});
-  }
-  unmap_all(device, std::move(mappings));
+  unmap_everywhere(device, pages);
   destroy_all(device, pages);
 }
 
-bool create_pages(Device& device, std::span<Transfer> pages) {
+bool restore_pages(Device& device, std::span<Transfer> pages) {
   std::size_t made = 0;
-  try {
-    while (made < pages.size() && create_page(device, pages[made])) ++made;
-  } catch (const Error&) {
-    destroy_all(device, pages.first(made));
-    throw;
-  }
-  if (made < pages.size()) destroy_all(device, pages.first(made));
-  return made == pages.size();
-}
-
-bool restore_pages(Device& device, std::span<Transfer> pages, std::size_t made) {
   std::vector<Range> mappings;
   const auto undo = [&] {
     unmap_all(device, std::move(mappings));
@@ -140,10 +190,9 @@ bool restore_pages(Device& device, std::span<Transfer> pages, std::size_t made) 
   try {
     Copier copier(device);
     // Each is made and mapped while those before it are being copied.
-    for (std::size_t index = 0; index < pages.size(); ++index) {
-      Transfer& page = pages[index];
-      if (index == made && !create_page(device, page)) break;
-      made = std::max(made, index + 1);
+    for (Transfer& page : pages) {
+      if (!create_page(device, page)) break;
+      ++made;
       for (const Address place : page.places) {
         device.map(place, {&page.handle, 1}, page.size);
         mappings.push_back({place, page.size});
@@ -157,6 +206,31 @@ bool restore_pages(Device& device, std::span<Transfer> pages, std::size_t made) 
   }
   if (made < pages.size()) undo();
   return made == pages.size();
+}
+
+std::optional<Time> exchange_pages(Device& device, HostPageStore& host_pages,
+                                   std::span<Transfer> pages, Side to) {
+  std::vector<Transfer> fresh(pages.begin(), pages.end());
+  if (!create_pages(device, host_pages, fresh, to)) return {};
+  const auto release = [&](std::span<const Transfer> unused, bool are_hosts) {
+    if (!are_hosts) return destroy_all(device, unused);
+    for (const Transfer& page : unused) host_pages.give_back(page.handle, page.size);
+  };
+  Time copying{};
+  bool are_unmapped = false;
+  try {
+    copying = copy_to_twins(device, fresh);
+    unmap_everywhere(device, pages);
+    are_unmapped = true;
+    map_everywhere(device, fresh);
+  } catch (const Error&) {
+    release(fresh, to == Side::kHost);
+    if (are_unmapped) map_everywhere(device, pages);
+    throw;
+  }
+  release(pages, to == Side::kDevice);
+  std::ranges::move(fresh, pages.begin());
+  return copying;
 }
 
 }  // namespace millpond::core

@@ -5,6 +5,7 @@
 #include <variant>
 
 #include "base/thread_safety.hpp"
+#include "pages/host_pages.hpp"
 #include "pages/page.hpp"
 
 /// Moving pages off the device and back, at the addresses that they have. No work may be left on
@@ -23,10 +24,14 @@ void save_pages(Device& device, std::span<Transfer> pages, const Backup& backup,
 /// Unmaps them everywhere, and gives their memory back.
 void drop_pages(Device& device, std::span<const Transfer> pages) noexcept WITHOUT_LOCK;
 
-/// Gives each a new handle, all or none. False if the device is full.
-bool create_pages(Device& device, std::span<Transfer> pages) WITHOUT_LOCK;
-/// Maps new handles, of which `create_pages` has `made` the first, and fills them from their
-/// copies. False if the device is full. Then, or if it throws, they are all dropped.
-bool restore_pages(Device& device, std::span<Transfer> pages, std::size_t made = 0) WITHOUT_LOCK;
+/// Maps new handles, and fills them from their copies. False if the device is full. Then, or if it
+/// throws, they are all dropped.
+bool restore_pages(Device& device, std::span<Transfer> pages) WITHOUT_LOCK;
+
+enum class Side : bool { kDevice, kHost };
+/// Puts pages of that side, with the same contents, in the place of the other side's: all or none.
+/// Returns the time that the copies took, or nothing if that side is full.
+std::optional<Time> exchange_pages(Device& device, HostPageStore& host_pages,
+                                   std::span<Transfer> pages, Side to) WITHOUT_LOCK;
 
 }  // namespace millpond::core

@@ -16,9 +16,6 @@ struct Stages {
     const auto found = std::ranges::find_if(choices, &Choice::has_value);
     return found != choices.end() ? found->value() : last;
   }
-  [[nodiscard]] Decision spill_or_refuse() const {
-    return {pool.room_on_host ? Step::kSpill : Step::kRefuse};
-  }
   [[nodiscard]] Bytes room() const {
     return std::min(room_in_pool(), room_under_limits(pool, request));
   }
@@ -112,7 +109,7 @@ struct Stages {
                      once(Step::kAskOthers, !pool.fits_cap),
                      once(Step::kWaitOnHost, can_save && pool.pending + pool.elsewhere > 0),
                      once(Step::kExceedCap, pool.fits_cap)},
-                    spill_or_refuse());
+                    {Step::kRefuse});
   }
 
   [[nodiscard]] Decision make_room() const {
@@ -123,29 +120,29 @@ struct Stages {
                             ? wait_on_device()
                             : Choice();
     const bool may_retry = pool.others_are_active && request.rounds() < tuning.most_rounds;
+    const Bytes growth = least_growth().bytes;
+    const bool can_spill = pool.has_started && lacking <= pool.room_on_host;
+    // Neither of these two would spare a job that is far too large the host.
+    const bool hopes_to_fit = !can_spill || !pool.is_spilling;
     const bool is_near = request.page_size() > kSmallPage && lacking < 2 * request.page_size();
     const bool lacks_device_only = (!pool.has_started || request.device_room() != kUnlimited) &&
-                                   least_growth().bytes <= excess(pool.limit, pool.held);
+                                   growth <= excess(pool.limit, pool.held);
     return first_of({wait, once(Step::kShrink, pool.elsewhere > 0, lacking),
-                     once(Step::kAskOthers, true), once(Step::kWaitOnHost, true),
-                     once(Step::kStartOver, may_retry), once(Step::kUseSmallPages, is_near),
-                     once(Step::kAskNeighbours, lacks_device_only, least_growth().bytes)},
-                    spill_or_refuse());
-  }
-
-  [[nodiscard]] Decision make_room_on_host() const {
-    if (const Choice fill = once(Step::kFillDevice, true)) return *fill;
-    if (pool.has_place) return {Step::kTake};
-    const bool fits = pool.extension <= pool.room_on_host && request.device_room() == kUnlimited;
-    if (fits) return {Step::kGrowOnHost, pool.extension};
-    return first_of({once(Step::kWaitForSpilled, true)}, {Step::kRefuse});
+                     once(Step::kAskOthers, hopes_to_fit || pool.is_time_to_ask_others),
+                     once(Step::kWaitOnHost, true), once(Step::kStartOver, may_retry),
+                     once(Step::kUseSmallPages, hopes_to_fit && is_near),
+                     once(Step::kAskNeighbours, hopes_to_fit && lacks_device_only, growth),
+                     once(Step::kEvict, can_spill, growth),
+                     once(Step::kGrowOnHost, can_spill && pool.may_lie_on_host, growth)},
+                    {Step::kRefuse});
   }
 
   [[nodiscard]] Decision make_room_to_resume() const {
     const bool lacks_device_only = pool.extension <= excess(pool.limit, pool.held);
     return first_of(
         {once(Step::kResume, true), once(Step::kAskOthers, true), once(Step::kTrim, true),
-         once(Step::kAskNeighbours, lacks_device_only, pool.extension)},
+         once(Step::kAskNeighbours, lacks_device_only, pool.extension),
+         once(Step::kEvict, pool.room_on_host.has_value(), pool.extension)},
         {Step::kRefuse});
   }
 
@@ -173,12 +170,17 @@ void BlockRequest::note_step(Step step) {
     retry_device_and({Step::kReclaim, Step::kShrink, Step::kWaitOnHost, Step::kStartOver});
     ++rounds_;
   }
-  if (step == Step::kWaitForSpilled) retry_device_and({Step::kFillDevice});
   if (step == Step::kTrim) retry_device_and({Step::kResume});
   if (step == Step::kUseSmallPages) *this = {size_, kSmallPage};
   if (step == Step::kUseLargePages) *this = {size_, kLargePage};
   if (step == Step::kUseWidePages) *this = {size_, kWidePage};
-  if (step == Step::kSpill) *this = {size_, size_ <= kMiB ? kSmallPage : kLargePage, kSpilledBlock};
+}
+
+void BlockRequest::note_spill() {
+  for (const Step again : {Step::kEvict, Step::kGrowOnHost, Step::kResume}) {
+    tried_.reset(static_cast<std::size_t>(again));
+  }
+  device_room_ = kUnlimited;
 }
 
 void BlockRequest::note_neighbours_help() {
@@ -209,10 +211,9 @@ std::optional<Step> change_of_page_size(const Snapshot& pool, const BlockRequest
 Decision next_step(const Snapshot& pool, const BlockRequest& request, const Tuning& tuning) {
   const Stages stages{pool, request, tuning};
   if (const auto change = change_of_page_size(pool, request, tuning)) return {*change};
-  if (request.goal() == BlockRequest::kSpilledBlock) return stages.make_room_on_host();
   if (pool.has_place) return {Step::kTake};
   if (request.goal() == BlockRequest::kResumedPages) return stages.make_room_to_resume();
-  if (request.size() > pool.limit) return stages.spill_or_refuse();
+  if (excess(request.size(), pool.limit) > pool.most_on_host) return {Step::kRefuse};
   if (const Choice start = stages.once(Step::kStartDevice, !pool.has_started)) return *start;
   for (const auto stage : {&Stages::avoid_contention, &Stages::reuse_freed_memory, &Stages::grow}) {
     if (const Choice choice = (stages.*stage)()) return *choice;

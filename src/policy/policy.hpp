@@ -33,10 +33,8 @@ enum class Step : std::uint8_t {
   kUseSmallPages,   ///< Start over on 2 MiB pages.
   kUseLargePages,   ///< Start over on 16 MiB pages.
   kUseWidePages,    ///< Start over on 64 MiB pages.
-  kSpill,           ///< Start over in the heap of spilled blocks.
-  kFillDevice,      ///< Give the front of a spilled block what pages the device has room for.
-  kGrowOnHost,      ///< Add `bytes` of host pages.
-  kWaitForSpilled,  ///< Block until freed spilled blocks are idle, and give their pages back.
+  kEvict,           ///< Move cold pages to the host, until the pool can grow by `bytes`.
+  kGrowOnHost,      ///< Add `bytes` of pages: the host's, as far as the device has no room.
   kResume,          ///< Map the paused pages again, if there is room for all.
   kTrim,            ///< Give back all idle pages.
 };
@@ -52,9 +50,9 @@ struct Decision {
 /// A request, and what has been done for it so far.
 class BlockRequest {
  public:
-  enum Goal : std::uint8_t { kBlockOnDevice, kSpilledBlock, kResumedPages };
+  enum Goal : std::uint8_t { kBlock, kResumedPages };
 
-  BlockRequest(Bytes size, Bytes page_size, Goal goal = kBlockOnDevice)
+  BlockRequest(Bytes size, Bytes page_size, Goal goal = kBlock)
       : size_(size), page_size_(page_size), goal_(goal) {}
 
   [[nodiscard]] Goal goal() const { return goal_; }
@@ -70,6 +68,8 @@ class BlockRequest {
   void note_step(Step step);
   /// Other processes may have made room, and time has passed.
   void note_neighbours_help();
+  /// Pages have gone to the host, so that is worth trying again if they were not enough.
+  void note_spill();
   void note_refusal(Bytes device_room) { device_room_ = device_room; }
 
  private:
@@ -100,6 +100,10 @@ struct Snapshot {
 
   bool wants_wide_pages = false;  ///< Its heap can have them, and the `Budget` finds that they pay.
   std::optional<Bytes> room_on_host;  ///< Under the limit on spilling. Empty if it may not spill.
+  Bytes most_on_host = 0;             ///< That limit.
+  bool may_lie_on_host = false;       ///< The request's own pages may.
+  bool is_spilling = false;           ///< The job has needed the host already.
+  bool is_time_to_ask_others = true;  ///< While it does, they are asked only now and then.
 
   Bytes cap = kUnlimited;  ///< The limit of the request's library.
   Bytes account = 0;       ///< What is held on that library's account.

@@ -2,7 +2,7 @@
 
 #include <cstddef>
 
-#include "base/units.hpp"
+#include "policy/spill_tuning.hpp"
 
 namespace millpond::core {
 
@@ -133,6 +133,8 @@ struct Tuning {
   Bytes tiny_block = 64 * kKiB;
   /// An allocation polls this many streams on average, or a run of them would be quadratic.
   std::size_t streams_per_poll = 64;
+
+  SpillTuning spill;
 };
 
 inline Bytes share_of(Bytes bytes, double share) {

@@ -109,9 +109,13 @@ void Pool::trim(const Trim& order) {
   if (const Locked locked(lock_); order.floor > 0 && pages_.committed() <= order.floor) return;
   handover_.retry_peer_uses();
   inspect(order.waiting == Trim::kForAll ? Checker::kFreed : Checker::kFreedAndIdle);
-  const Locked locked(lock_);
-  slow_path_.trim(order);
-  observer_.on_trim(order.floor);
+  if (order.floor == 0) release_dropped_spill();
+  {
+    const Locked locked(lock_);
+    slow_path_.trim(order);
+    observer_.on_trim(order.floor);
+  }
+  host_pages_.release_unneeded(order.floor == 0);
 }
 
 Bytes Pool::releasable() {
@@ -126,9 +130,9 @@ std::size_t Pool::collect() {
     const Locked locked(lock_);
     if (pages_.held_by(kOwnPagesHeap) > 0) slow_path_.release_own_pages();
   }
-  if (residency_.spill_heap() != nullptr) {
-    const Locked locked(lock_);
-    if (pages_.spilled() > 0) slow_path_.release_spilled();
+  if (spilling_.needs_looks()) {
+    release_dropped_spill();
+    host_pages_.release_unneeded(false);
   }
   return handover_.collect();
 }
@@ -153,22 +157,14 @@ void Pool::resume(std::span<const Tag> tags) {
   {
     const Locked locked(lock_);
     const Residency::Move move = residency_.begin_resume(tags);
-    if (!move.pass || slow_path_.serve_resume(move)) return;
-    if ((refusal.size = residency_.paused_in(move)) == 0) return;  // All was freed meanwhile.
+    const bool has_fitted = !move.pass || slow_path_.serve_resume(move);
+    // All may have been freed meanwhile.
+    if (has_fitted || (refusal.size = residency_.paused_in(move)) == 0) {
+      return slow_path_.bring_heaps_home(residency_.heaps_of(tags));
+    }
   }
   fail(MILLPOND_OUT_OF_MEMORY, "The paused memory does not fit. It stays paused, and is intact.\n",
        report(refusal));
-}
-
-void Pool::bring_spilled_home(CopyStore& store, const std::function<void()>& wait_for_work) {
-  const Residency::Turn turn(residency_);
-  const Locked locked(lock_);
-  const Residency::Move move = residency_.begin_bringing_home();
-  if (!move.pass) return;
-  slow_path_.trim({});
-  const Bytes room = slow_path_.ask_for_room();
-  slow_path_.wait_for_no_driver_call();
-  residency_.bring_home(move, room, store, wait_for_work);
 }
 
 }  // namespace millpond::core

@@ -1,4 +1,5 @@
 // Where the observers and the checker get to look at the pool.
+#include "device/host/host_memory.hpp"
 #include "pool/pool.hpp"
 
 namespace millpond::core {
@@ -7,9 +8,8 @@ Bytes Pool::available() {
   const Bytes on_device = device_->free_memory();
   const Locked locked(lock_);
   Bytes idle = parking_.bytes(kLarge);
-  heaps_.for_each_trading([&](Heap& heap) NOT_ANALYSED {
-    if (&heap != residency_.spill_heap()) idle += heap.idle_bytes(kLarge);
-  });
+  heaps_.for_each_trading([&](Heap& heap) NOT_ANALYSED { idle += heap.idle_bytes(kLarge); });
+  if (pages_.on_host() > 0) idle = excess(idle, slow_path_.find_idle_pages().on_host);
   return std::min(on_device, excess(slow_path_.limit(), pages_.committed())) + idle;
 }
 
@@ -45,10 +45,13 @@ std::string Pool::report(const std::optional<Refusal>& refusal) {
     const millpond_stats stats = locked_stats();
     inventory = observer_.inventory();
     inventory.stats = stats;
-    inventory.spill_limit = residency_.spill_limit();
+    inventory.spill = spilling_.stats();
+    inventory.can_spill =
+        surroundings_.device >= 0 && stitches() && device_->traits().knows_free_memory;
   }
   surroundings_.add_to_report(inventory);
   inventory.device_name = device_->traits().name;
+  if (refusal && inventory.can_spill) inventory.free_on_host = host_memory::available();
   inventory.capacity = device_->traits().capacity;
   inventory.free = device_->free_memory();
   inventory.has_few_addresses = source_->traits().has_few_addresses;

@@ -7,7 +7,8 @@
 
 namespace millpond::core {
 
-/// The private base of `Residency` and `SlowPath`: the pool's members that they work on.
+/// The private base of `Residency`, `SlowPath` and their like: the pool's members that they work
+/// on.
 struct Parts {
   PoolLock& lock_;
   Device& device_;

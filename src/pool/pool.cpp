@@ -1,6 +1,7 @@
 // Allocating and freeing under the whole lock.
 #include "pool/pool.hpp"
 
+#include "device/host/host_memory.hpp"
 #include "pages/sources.hpp"
 
 namespace millpond::core {
@@ -10,15 +11,15 @@ Pool::Pool(std::unique_ptr<Device> device, const Settings& settings, Surrounding
     : device_(std::move(device)),
       tuning_(tuning),
       surroundings_(std::move(surroundings)),
-      source_(std::make_shared<DevicePages>(*device_, DevicePages::kPaged, !settings.segments,
-                                            tuning_)),
+      source_(std::make_shared<DevicePages>(*device_, host_pages_, DevicePages::kPaged,
+                                            !settings.segments, tuning_)),
       notes_sites_(settings.checks),
       may_serve_segments_(!settings.is_backing_chosen),
       order_(*device_, *surroundings_.gpus),
-      heaps_(
-          pages_, source_,
-          std::make_shared<DevicePages>(*device_, DevicePages::kLone, !settings.segments, tuning_),
-          surroundings_.name_of, tuning_),
+      heaps_(pages_, source_,
+             std::make_shared<DevicePages>(*device_, host_pages_, DevicePages::kLone,
+                                           !settings.segments, tuning_),
+             surroundings_.name_of, tuning_),
       observer_(surroundings_.device, pages_, heaps_, surroundings_.name_of),
       checker_(settings.checks
                    ? std::make_unique<Checker>(*device_, order_, device_label(surroundings_.device),
@@ -29,8 +30,9 @@ Pool::Pool(std::unique_ptr<Device> device, const Settings& settings, Surrounding
       accounts_(pages_, heaps_, parking_, observer_.ledger()),
       possible_users_(surroundings_.device, order_, surroundings_.gpus->submissions()),
       handover_(lock_, *device_, order_, heaps_, parking_, possible_users_),
-      residency_(parts(), settings),
-      slow_path_(parts(), residency_, settings.waits) {
+      residency_(parts(), host_pages_, settings),
+      spilling_(parts(), settings.spill.of(settings.spill.is_share() ? host_memory::total() : 0)),
+      slow_path_(parts(), residency_, spilling_, settings.waits) {
   if (settings.context_fences) surroundings_.gpus->set_sight(Gpus::Sight::kPartial);
 }
 
@@ -68,6 +70,7 @@ Address Pool::allocate_privately(HeapId pool, Bytes size, StreamHandle stream, L
 
 Address Pool::allocate_slowly(Allocation allocation) {
   if (const char* transport = surroundings_.transport()) serve_segments_for(transport);
+  if (allocation.capture.state == Capture::kNone) look_at_spilled();
   if (notes_sites_) [[unlikely]]
     allocation.site = surroundings_.current_site();
   const bool is_checked =
@@ -193,7 +196,6 @@ bool Pool::free_slowly(Address address, std::optional<StreamHandle> stream) {
   }
   possible_users_.record_streams(*block);
   observer_.on_free(*block);
-  residency_.note_free(*block);
   block->peer_uses.empty() ? parking_.retire(block) : handover_.retire_after_peers(block);
   return true;
 }
@@ -254,6 +256,7 @@ std::optional<millpond_block> Pool::find(Address address) {
 
 std::optional<Backing> Pool::backing_of(Range range) {
   const Locked locked(lock_);
+  if (heaps_.usable_block_at(range.begin) != nullptr) slow_path_.keep_on_device(range);
   const Block* block = heaps_.usable_block_at(range.begin);
   if (block == nullptr || range.end() > block->end()) return {};
   return pages_.backing_of(range, block->view);
@@ -272,6 +275,7 @@ std::optional<Range> Pool::allocation_at(Address address) {
 std::optional<Backing> Pool::backing_of_allocation(Range range) {
   {
     const Locked locked(lock_);
+    slow_path_.keep_on_device(range);
     if (const Heap* heap = heaps_.paged_private_heap_at(range.begin)) {
       heap->refuse_if_paused();
       const Range run = pages_.run_at(range.begin, *heap->regions().at(range.begin));

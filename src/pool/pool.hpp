@@ -20,6 +20,7 @@ class Pool {
   Gpus& gpus() { return *surroundings_.gpus; }
   CaptureGate& gate() { return gpus().gate(); }
   Residency& residency() { return residency_; }
+  Spilling& spilling() { return spilling_; }
   Handover& handover() { return handover_; }
 
   // ---- Blocks (below, and pool.cpp)
@@ -97,9 +98,42 @@ class Pool {
   /// Returns whether it has left memory in place only because an earlier pause of another tag wants
   /// a copy of that, and this one makes none.
   bool pause(const Residency::Pause& order) WITHOUT_LOCK;
+  /// It also brings the tags' pages home from the host, as far as there is room.
   void resume(std::span<const Tag> tags) WITHOUT_LOCK;
-  void bring_spilled_home(CopyStore& store,
-                          const std::function<void()>& wait_for_work) WITHOUT_LOCK;
+
+  // ---- Jobs that are larger than the pool's room (larger_jobs.cpp)
+
+  /// Encloses the submission of a matrix product, in the pool's own context.
+  class Product {
+   public:
+    Product(Pool& pool, StreamHandle stream, const std::array<Operand, 2>& operands,
+            Address result) WITHOUT_LOCK;
+    ~Product();
+    Product(const Product&) = delete;
+    Product& operator=(const Product&) = delete;
+
+    /// Where it is to read each operand.
+    [[nodiscard]] const std::array<Address, 2>& addresses() const { return addresses_; }
+
+   private:
+    Pool& pool_;
+    const StreamHandle stream_;
+    const Address result_;
+    std::array<Address, 2> addresses_{};
+    Staging::Product staged_;
+  };
+
+  void offload(std::span<const Tag> tags) WITHOUT_LOCK;
+  /// Moves pages between the device and the host, if it is time to look and that would pay.
+  void look_at_spilled() WITHOUT_LOCK;
+  /// Moves this much to the host, for another user of the device. Says whether any went.
+  bool spill_for_others(Bytes size) WITHOUT_LOCK;
+  /// Another process or a network card is about to get the memory under these addresses.
+  void keep_on_device(Range range) WITHOUT_LOCK;
+  [[nodiscard]] bool has_made_host_pages() const { return host_pages_.has_made_any(); }
+  /// Of the block at this address.
+  Bytes bytes_on_host(Address address) WITHOUT_LOCK;
+  millpond_spill_stats spill_stats() WITHOUT_LOCK;
 
   // ---- Looking (inspection.cpp)
 
@@ -156,14 +190,19 @@ class Pool {
   void inspect(Checker::Scope scope) WITHOUT_LOCK;
   millpond_stats locked_stats() NEEDS_LOCK;
 
+  void supply_stage(StreamHandle handle, std::span<const Operand> operands) WITHOUT_LOCK;
+  void free_stages(const std::vector<Address>& stages) WITHOUT_LOCK;
+  void release_dropped_spill() WITHOUT_LOCK;
+
   [[nodiscard]] bool is_decaying() const NEEDS_SHARD {
-    return slow_path_.is_decaying() || residency_.has_spilled_frees();
+    return slow_path_.is_decaying() || spilling_.needs_looks();
   }
 
   PoolLock lock_;
   const std::unique_ptr<Device> device_;
   const Tuning tuning_;
   const Surroundings surroundings_;
+  HostPageStore host_pages_{*device_, tuning_.spill.spare_time};
   const std::shared_ptr<PageSource> source_;
   std::atomic<bool> notes_sites_;  ///< For the checker, or a recorder that wants stacks.
   const bool may_serve_segments_;
@@ -184,7 +223,9 @@ class Pool {
   PossibleUsers possible_users_ GUARDED;
   Handover handover_;
   Residency residency_;
+  Spilling spilling_;
   SlowPath slow_path_ GUARDED;
+  bool may_add_stage_ GUARDED = true;  ///< False from a refusal until the pressure is next judged.
 };
 
 // ---- The fast path: within one lane, under the lock of its shard alone. It makes the choices

@@ -85,6 +85,17 @@ Surroundings Process::surroundings_of(int device) {
                               : std::make_shared<Gpus>(),
           .name_of = [this](Library library) { return name_of(library); },
           .begin_appeal = [device] { return begin_appeal(device); },
+          .other_gpus =
+              [this, device] {
+                std::vector<Device*> others;
+                any_pool([&](int gpu, Pool& pool) {
+                  const bool is_in_use =
+                      gpu >= 0 && !pool.has_lost_context() && pool.device().has_context();
+                  if (is_in_use && gpu != device && device >= 0) others.push_back(&pool.device());
+                  return false;
+                });
+                return others;
+              },
           .ask_for_memory = [this, device] { ask_for_memory(device); },
           .add_to_report =
               [this, device](Inventory& inventory) {
@@ -135,7 +146,13 @@ void Process::connect_peers(int device) {
 std::unique_ptr<Pool> Process::new_pool(int device) {
   Settings chosen = settings();
   if (device == MILLPOND_HOST) chosen.segments = false;
-  if (device < 0) chosen.spill = 0;
+  if (device < 0) chosen.spill = Limit(0);
+  [[maybe_unused]] static const int warns_at_exit = std::atexit([] {
+    get().any_pool([](int /*device*/, Pool& pool) {
+      pool.spilling().warn();
+      return false;
+    });
+  });
   if (device == MILLPOND_DRY) chosen.checks = false;
   const Tuning tuning{.assumes_backlog = device == MILLPOND_DRY};
   return std::make_unique<Pool>(make_device(device), chosen, surroundings_of(device), tuning);

@@ -10,7 +10,7 @@ void Pool::serve_segments_for(const char* transport) {
     const Locked locked(lock_);
     if (serves_segments_) return;
     heaps_.serve_untagged_from(
-        std::make_shared<DevicePages>(*device_, DevicePages::kPaged, false, tuning_));
+        std::make_shared<DevicePages>(*device_, host_pages_, DevicePages::kPaged, false, tuning_));
     serves_segments_ = true;
   }
   surroundings_.on_fallback(concat(
@@ -27,6 +27,7 @@ bool Pool::keeps_its_range(Address address) {
 
 void Pool::keep_in_place(Range range) {
   const Locked locked(lock_);
+  slow_path_.keep_on_device(range);
   pages_.note_registered(range);
 }
 

@@ -2,19 +2,16 @@
 
 namespace millpond::core {
 
-/// The one way for a live page to change its residence. It pins up to `most` bytes of the heaps'
-/// pages that lie at `from`, and has `carry` move them with the pool unlocked. What has arrived is
-/// committed, also if `carry` throws. Says whether all have.
-bool Residency::move_pages(const Move& move, Residence from, Bytes most, const Carry& carry) {
+/// Pins and freezes the heaps' pages that lie at `from`, and has `carry` move them with the pool
+/// unlocked. What has arrived is committed, also if `carry` throws. Says whether all have.
+bool Residency::move_pages(const Move& move, Residence from, const Carry& carry) {
   const bool are_usable = from != Residence::kPaused;
   for (const HeapId id : move.heaps) {
     if (Heap* heap = heaps_.find(id); heap != nullptr && are_usable) heap->freeze();
   }
   std::vector<Transfer> pages = pages_.begin_transfer([&](const Page& page) {
-    const bool goes = page.residence == from && move.heaps.contains(page.heap) &&
-                      !(are_usable && page.is_registered) && page.home.size <= most;
-    if (goes) most -= page.home.size;
-    return goes;
+    return page.residence == from && move.heaps.contains(page.heap) &&
+           !(are_usable && page.is_registered);
   });
   const Bytes growth = is_held(from) ? 0 : bytes_of(pages);
   pages_.begin_growth(growth);
@@ -46,13 +43,16 @@ std::vector<Heap*> Residency::heaps_with(std::span<const Tag> tags) const {
   return heaps;
 }
 
+void Residency::require_pages_that_can_be(const char* moved) const {
+  if (!is_checked_ && heaps_.main().source()->traits().is_paged) return;
+  fail(MILLPOND_UNSUPPORTED, "memory cannot be ", moved,
+       is_checked_ ? " while it is being checked" : " where the pool is backed by cuMemAlloc");
+}
+
 Residency::Move Residency::begin_pause(const Pause& order) {
   const std::vector<Heap*> concerned = heaps_with(order.tags);
   if (concerned.empty()) return {};
-  if (is_checked_ || !heaps_.main().source()->traits().is_paged) {
-    fail(MILLPOND_UNSUPPORTED, "memory cannot be paused ",
-         is_checked_ ? "while it is being checked" : "where the pool is backed by cuMemAlloc");
-  }
+  require_pages_that_can_be("paused");
   Move move{.pass = order_.gate().exclude_captures()};
   for (const Heap* heap : concerned) {
     if (heap->traits().keeps_holes) move.sleepers.insert(heap->id());
@@ -70,15 +70,14 @@ Residency::Move Residency::begin_pause(const Pause& order) {
 
 void Residency::pause(const Move& move, const Pause& order) {
   ++pauses_;
-  move_pages(move, Residence::kMapped, kUnlimited,
-             [&](std::span<Transfer> pages, Arrival& arrival) {
-               for (const Address shared : order.shared_blocks()) refuse_if_frozen(shared);
-               order.wait_for_work();
-               save_pages(device_, pages, order.backup, [&](std::span<const Transfer> saved) {
-                 drop_pages(device_, saved);
-                 arrival = {arrival.count + saved.size(), Residence::kPaused};
-               });
-             });
+  move_pages(move, Residence::kMapped, [&](std::span<Transfer> pages, Arrival& arrival) {
+    for (const Address shared : order.shared_blocks()) refuse_if_frozen(shared);
+    order.wait_for_work();
+    save_pages(device_, pages, order.backup, [&](std::span<const Transfer> saved) {
+      drop_pages(device_, saved);
+      arrival = {arrival.count + saved.size(), Residence::kPaused};
+    });
+  });
   for (const HeapId id : move.sleepers) {
     if (Heap* heap = heaps_.find(id)) heap->users().pause(order.tags, order.leaves());
   }
@@ -111,29 +110,8 @@ Residency::Move Residency::begin_resume(std::span<const Tag> tags) {
 }
 
 bool Residency::resume(const Move& move) {
-  return move_pages(move, Residence::kPaused, kUnlimited,
-                    [&](std::span<Transfer> pages, Arrival& arrival) {
-                      if (restore_pages(device_, pages))
-                        arrival = {pages.size(), Residence::kMapped};
-                    });
-}
-
-Residency::Move Residency::begin_bringing_home() {
-  if (pages_.spilled() == 0) return {};
-  return {{spill_heap()->id()}, order_.gate().exclude_captures()};
-}
-
-void Residency::bring_home(const Move& move, Bytes room, CopyStore& store,
-                           const std::function<void()>& wait_for_work) {
-  move_pages(move, Residence::kSpilled, room, [&](std::span<Transfer> pages, Arrival& arrival) {
-    wait_for_work();
-    save_pages(device_, pages, &store, [](std::span<const Transfer> /*saved*/) {});
-    const std::vector<Transfer> on_host(pages.begin(), pages.end());
-    if (!create_pages(device_, pages)) return;
-    drop_pages(device_, on_host);
-    arrival = {pages.size(), Residence::kPaused};  // If the driver fails now, the copies remain.
-    restore_pages(device_, pages, pages.size());
-    arrival.residence = Residence::kMapped;
+  return move_pages(move, Residence::kPaused, [&](std::span<Transfer> pages, Arrival& arrival) {
+    if (restore_pages(device_, pages)) arrival = {pages.size(), Residence::kMapped};
   });
 }
 
@@ -161,32 +139,57 @@ bool Residency::read_paused(Range range, std::byte* to) const {
   return true;
 }
 
-void Residency::set_spill_limit(Bytes limit) {
-  const Locked locked(lock_);
-  spill_limit_ = limit;
+std::vector<Device*> Residency::devices() const {
+  std::vector<Device*> all = surroundings_.other_gpus();
+  all.push_back(&device_);
+  return all;
 }
 
-bool Residency::may_spill_from(const Heap& heap) const {
-  return spill_limit_ > 0 && may_spill && heap.traits().trades_holes &&
-         heaps_.main().source()->traits().is_paged;
+bool Residency::exchange(std::span<const Exchange> batches, Exchanged& done) {
+  std::vector<std::vector<Transfer>> transfers;
+  Bytes coming = 0;
+  Bytes going = 0;
+  for (const auto& [pages, to] : batches) {
+    std::vector<Transfer>& batch = transfers.emplace_back();
+    for (const PageId page : pages) batch.push_back(pages_.begin_exchange(page));
+    (is_held(to) ? coming : going) += bytes_of(batch);
+  }
+  pages_.begin_growth(excess(coming, going));
+  is_exchanging_ = true;
+  std::size_t count = 0;
+  const auto call = [&] {
+    for (; count < batches.size(); ++count) {
+      if (transfers[count].empty()) continue;
+      const Side side = is_held(batches[count].to) ? Side::kDevice : Side::kHost;
+      const std::optional<Time> copying =
+          exchange_pages(device_, host_pages_, transfers[count], side);
+      if (!copying) return;
+      done = {done.bytes + bytes_of(transfers[count]), done.copying + *copying};
+    }
+  };
+  lock_.call_unlocked(MayBlock::kNo, call, [&]() NEEDS_LOCK {
+    is_exchanging_ = false;
+    pages_.cancel_growth(excess(coming, going));
+    for (std::size_t batch = 0; batch < batches.size(); ++batch) {
+      if (batch < count) pages_.set_residence(transfers[batch], batches[batch].to);
+      pages_.end_transfer(transfers[batch]);
+    }
+    observer_.ledger().on_growth();
+  });
+  return count == batches.size();
 }
 
-Heap& Residency::open_spill_heap() {
-  if (spill_heap_ == nullptr) spill_heap_ = &heaps_.open_trading(heaps_.main().source());
-  return *spill_heap_;
+std::set<HeapId> Residency::heaps_of(std::span<const Tag> tags) const {
+  std::set<HeapId> ids;
+  for (const Heap* heap : heaps_with(tags)) ids.insert(heap->id());
+  return ids;
 }
 
-void Residency::warn_of_first_spill() {
-  if (std::exchange(has_warned_, true)) return;
-  const std::string text = concat("memory is full, so up to ", format_size(spill_limit_),
-                                  " goes to the host, where kernels are far slower");
-  lock_.call_unlocked(MayBlock::kNo, [&] { surroundings_.on_fallback(text); });
-}
-
-void Residency::note_release() {
-  Heap& heap = *spill_heap_;
-  has_spilled_frees_ = !heap.is_unused() && (parking_.bytes() > 0 || !order_.fences().was_quiet() ||
-                                             heap.has_holes_in_grace());
+std::set<HeapId> Residency::heaps_to_offload(std::span<const Tag> tags) const {
+  std::set<HeapId> ids = heaps_of(tags);
+  if (!ids.empty()) require_pages_that_can_be("offloaded");
+  std::erase_if(ids, [&](HeapId id) NOT_ANALYSED { return !heaps_.find(id)->may_lie_on_host(); });
+  return ids;
 }
 
 }  // namespace millpond::core

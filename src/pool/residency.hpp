@@ -3,15 +3,13 @@
 #include <set>
 
 #include "base/settings.hpp"
+#include "gpus/standstill.hpp"
 #include "pages/transfer.hpp"
 #include "pool/parts.hpp"
 
 namespace millpond::core {
 
-/// Whether this thread's requests may spill, where the settings allow that.
-inline thread_local constinit bool may_spill = true;
-
-/// The owner of where pages lie: on the device, spilled to the host, or paused. It moves live pages
+/// The owner of where pages lie: on the device, on the host, or paused. It moves live pages
 /// at the addresses that they have. It makes no room: `SlowPath` does that first.
 /// include/millpond/pause.h states the contracts.
 class Residency : Parts {
@@ -45,21 +43,28 @@ class Residency : Parts {
     std::lock_guard<std::mutex> alone_;
   };
 
-  Residency(const Parts& parts, const Settings& settings)
-      : Parts(parts), is_checked_(settings.checks), spill_limit_(settings.spill) {}
+  /// Pages that are to go from the device to the host, or back.
+  struct Exchange {
+    std::vector<PageId> pages;
+    Residence to;
+  };
+  struct Exchanged {
+    Bytes bytes = 0;
+    Time copying{};
+  };
 
-  // ---- Moves. Each has two halves, between which the caller makes room. The first throws during a
-  // capture. No other thread may be growing, stitching or shrinking when pages leave their place.
+  Residency(const Parts& parts, HostPageStore& host_pages, const Settings& settings)
+      : Parts(parts), host_pages_(host_pages), is_checked_(settings.checks) {}
+
+  // ---- Pausing and resuming. Each has two halves, between which the caller makes room. The first
+  // throws during a capture. No other thread may be growing, stitching or shrinking when pages
+  // leave their place.
 
   Move begin_pause(const Pause& order) NEEDS_LOCK;
   void pause(const Move& move, const Pause& order) NEEDS_LOCK;
   Move begin_resume(std::span<const Tag> tags) NEEDS_LOCK;
   /// All pages or none. False if the device is full.
   bool resume(const Move& move) NEEDS_LOCK;
-  Move begin_bringing_home() NEEDS_LOCK;
-  /// Exchanges up to `room` bytes of spilled pages for the device's.
-  void bring_home(const Move& move, Bytes room, CopyStore& store,
-                  const std::function<void()>& wait_for_work) NEEDS_LOCK;
 
   [[nodiscard]] Bytes paused_in(const Move& move) const NEEDS_LOCK;
   /// False unless all of the range is in one paused block that has a copy.
@@ -67,30 +72,24 @@ class Residency : Parts {
   /// What `Pool::backing_of` has given is valid while this stays the same.
   [[nodiscard]] std::uint64_t pauses() const { return pauses_; }
 
-  // ---- Spilling: new blocks that lie at least partly on host pages, in a heap of their own
+  // ---- Exchanges, which leave the pages usable
 
-  void set_spill_limit(Bytes limit) WITHOUT_LOCK;
-  [[nodiscard]] Bytes spill_limit() const NEEDS_LOCK { return spill_limit_; }
-  /// Whether this thread's request may spill if `heap` cannot serve it.
-  [[nodiscard]] bool may_spill_from(const Heap& heap) const NEEDS_LOCK;
-  [[nodiscard]] Bytes room_on_host() const NEEDS_LOCK {
-    return excess(spill_limit_, pages_.spilled() + spilling_);
+  Standstill& standstill() { return standstill_; }
+  /// Those whose kernels may use this one's memory.
+  [[nodiscard]] std::vector<Device*> devices() const WITHOUT_LOCK;
+  /// The checker's own writes pass no gate.
+  [[nodiscard]] bool can_move_unasked() const {
+    return !is_checked_ && standstill_.is_possible(device_);
   }
-  /// Null until a request has spilled.
-  [[nodiscard]] Heap* spill_heap() const { return spill_heap_; }
-  Heap& open_spill_heap() NEEDS_LOCK;
-  /// These two enclose the making of host pages, so that threads cannot pass the limit together.
-  void begin_spill(Bytes size) NEEDS_LOCK { spilling_ += size; }
-  void end_spill(Bytes size) NEEDS_LOCK { spilling_ -= size; }
-  void warn_of_first_spill() NEEDS_LOCK;
-
-  /// Whether spilled blocks were freed whose pages may not have gone back yet.
-  [[nodiscard]] bool has_spilled_frees() const NEEDS_SHARD { return has_spilled_frees_; }
-  void note_free(const Block& block) NEEDS_LOCK {
-    if (&block.lane->heap() == spill_heap_) has_spilled_frees_ = true;
-  }
-  /// The spill heap has given back the pages whose work is over.
-  void note_release() NEEDS_LOCK;
+  /// Makes one batch after another, each wholly or not at all, and says whether all had room. Call
+  /// it at a standstill. `done` is right also if it throws.
+  bool exchange(std::span<const Exchange> batches, Exchanged& done) NEEDS_LOCK;
+  /// No view may be mapped meanwhile, and no handle given out.
+  [[nodiscard]] bool is_exchanging() const NEEDS_LOCK { return is_exchanging_; }
+  /// The heaps that have served these tags, or all.
+  [[nodiscard]] std::set<HeapId> heaps_of(std::span<const Tag> tags) const NEEDS_LOCK;
+  /// Those of them that can be offloaded. Throws if this mode cannot.
+  [[nodiscard]] std::set<HeapId> heaps_to_offload(std::span<const Tag> tags) const NEEDS_LOCK;
 
  private:
   /// The first `count` pages of a move have reached this residence.
@@ -100,18 +99,17 @@ class Residency : Parts {
   };
   using Carry = std::function<void(std::span<Transfer> pages, Arrival& arrival)>;
 
-  bool move_pages(const Move& move, Residence from, Bytes most, const Carry& carry) NEEDS_LOCK;
+  bool move_pages(const Move& move, Residence from, const Carry& carry) NEEDS_LOCK;
+  void require_pages_that_can_be(const char* moved) const NEEDS_LOCK;
   [[nodiscard]] std::vector<Heap*> heaps_with(std::span<const Tag> tags) const NEEDS_LOCK;
   void refuse_if_frozen(Address shared) const WITHOUT_LOCK;
 
+  HostPageStore& host_pages_;
+  Standstill standstill_{*surroundings_.gpus};
   const bool is_checked_;
   std::mutex moving_;
   std::atomic<std::uint64_t> pauses_ = 0;
-  std::atomic<Heap*> spill_heap_ = nullptr;
-  Bytes spill_limit_ GUARDED;
-  Bytes spilling_ GUARDED = 0;
-  bool has_spilled_frees_ GUARDED = false;
-  bool has_warned_ GUARDED = false;
+  bool is_exchanging_ GUARDED = false;
 };
 
 }  // namespace millpond::core

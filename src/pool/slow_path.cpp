@@ -39,10 +39,7 @@ Block* SlowPath::serve(Lane& lane, Bytes size, bool is_capturing) {
       lane, [&](Lane& predecessor) { return possible_users_.may_inherit(lane, predecessor); });
   contention_.note_stalls(static_cast<std::int64_t>(lock_.stalls()),
                           static_cast<std::int64_t>(observer_.ledger().allocations()));
-  if (!make_room(attempt)) {
-    if (attempt.request.goal() == BlockRequest::kSpilledBlock) release_spilled();
-    return nullptr;
-  }
+  if (!make_room(attempt)) return nullptr;
   Lane& taker = *attempt.lane;
   taker.heap().refuse_if_paused();  // A pause may have begun while the pool was unlocked.
   if (taker.stream() && !is_capturing) order_.fences().catch_up(*taker.stream());
@@ -89,16 +86,22 @@ void SlowPath::note_cause_of_growth(const Decision& decision, const Snapshot& po
 Snapshot SlowPath::begin_round(Attempt& attempt) {
   const BlockRequest& request = attempt.request;
   Snapshot pool{.held = pages_.committed(), .capacity = device_.traits().capacity, .limit = limit_};
+  if ((pool.room_on_host = spilling_.room_on_host())) {
+    pool.most_on_host = spilling_.limit();
+    pool.is_spilling = spilling_.spilled() > 0;
+    pool.is_time_to_ask_others = spilling_.is_time_to_ask_others();
+  }
   if (attempt.resume != nullptr) {
     pool.has_place = attempt.is_resumed;
     pool.extension = residency_.paused_in(*attempt.resume);
     return pool;
   }
   Lane& lane = *attempt.lane;
-  const bool spills = request.goal() == BlockRequest::kSpilledBlock;
-  if (residency_.may_spill_from(lane.heap())) pool.room_on_host = residency_.room_on_host();
-  if (request.size() > pool.capacity && !spills && !lane.heap().source()->traits().is_foreign) {
-    return {.limit = pool.capacity, .room_on_host = pool.room_on_host};
+  pool.may_lie_on_host = lane.heap().may_lie_on_host();
+  if (!pool.may_lie_on_host) pool.most_on_host = 0;
+  if (excess(request.size(), pool.capacity) > pool.most_on_host &&
+      !lane.heap().source()->traits().is_foreign) {
+    return {.limit = pool.capacity};
   }
   pool.cap = accounts_.limit(lane.library());
   if (pool.cap != kUnlimited) pool.account = accounts_.update(lane.library());
@@ -113,15 +116,14 @@ Snapshot SlowPath::begin_round(Attempt& attempt) {
                   .size_class = request.page_size() == kSmallPage ? kSmall : kLarge,
                   .page_size = request.page_size(),
                   .may_use_shared = may_use_shared(lane),
-                  .may_stitch = attempt.may_stitch && !spills,
+                  .may_stitch = attempt.may_stitch,
                   .is_over_budget = has_no_room || pool.held + request.page_size() > pool.budget,
                   .has_no_room = has_no_room,
-                  .is_contended = !has_no_room && lane.is_listed() && contention_.was_seen(),
-                  .spills = spills};
+                  .is_contended = !has_no_room && lane.is_listed() && contention_.was_seen()};
   attempt.plan = lane.heap().plan(lane, attempt.need);
   pool.has_place = attempt.plan.place.has_value();
   pool.extension = attempt.plan.extension.range.size;
-  if (!pool.has_place && !spills) add_ways_to_make_room(attempt, pool);
+  if (!pool.has_place) add_ways_to_make_room(attempt, pool);
   return pool;
 }
 
@@ -208,9 +210,11 @@ void SlowPath::carry_out(const Decision& decision, Attempt& attempt) {
     case Step::kReleaseExpired:
       return release_expired(false);
     case Step::kExtend:
-      return grow(attempt, attempt.plan.extension);
+      grow(attempt, attempt.plan.extension);
+      return;
     case Step::kGrowForView:
-      return grow(attempt, lane->heap().any_extension(*lane, need, decision.bytes));
+      grow(attempt, lane->heap().any_extension(*lane, need, decision.bytes));
+      return;
     case Step::kStitch:
       return stitch(attempt);
     case Step::kEvictViews:
@@ -223,31 +227,26 @@ void SlowPath::carry_out(const Decision& decision, Attempt& attempt) {
     case Step::kBlockForParked:
       return wait_for_parked_on_host(*lane, need.size);
     case Step::kAskOthers:
+      spilling_.note_asking_others();
       return ask_others(attempt.device_has_refused || !has_started_);
     case Step::kWaitOnHost:
       attempt.changes_seen = changes();
-      wait_for_freed_memory();
+      if (!spilling_.room_on_host() || is_host_wait_bounded()) wait_for_freed_memory();
       reclaim(*lane, need.size_class);
       return;
     case Step::kStartOver:
       return wait_for_other_threads();
     case Step::kAskNeighbours:
       return ask_neighbours(attempt, decision.bytes);
-    case Step::kSpill:
+    case Step::kEvict:
       attempt.appeal = nullptr;  // Other processes need not hold back while host pages are made.
-      attempt.lane = Heap::pin(residency_.open_spill_heap().lane(lane->stream(), lane->library()));
-      return;
-    case Step::kFillDevice:
-      fill_device(attempt);
-      reclaim(*lane, need.size_class);
+      if (evict([&]() NOT_ANALYSED { return lacking_for(decision.bytes); },
+                decision.bytes <= kLargePage)) {
+        attempt.request.note_spill();
+      }
       return;
     case Step::kGrowOnHost:
-      grow(attempt, attempt.plan.extension);
-      reclaim(*lane, need.size_class);
-      return;
-    case Step::kWaitForSpilled:
-      wait_for_freed_memory();
-      return release_spilled();
+      return grow_on_host(attempt, decision.bytes);
     case Step::kResume: {
       const Bytes room = ask_for_room();
       attempt.is_resumed =

@@ -5,6 +5,7 @@
 #include "policy/lag.hpp"
 #include "policy/policy.hpp"
 #include "pool/residency.hpp"
+#include "pool/spilling.hpp"
 
 namespace millpond::core {
 
@@ -24,8 +25,8 @@ struct Trim {
 class SlowPath : Parts {
  public:
   /// With `waits`, streams wait for each other before the pool grows.
-  SlowPath(const Parts& parts, Residency& residency, bool waits)
-      : Parts(parts), residency_(residency), waits_(waits) {}
+  SlowPath(const Parts& parts, Residency& residency, Spilling& spilling, bool waits)
+      : Parts(parts), residency_(residency), spilling_(spilling), waits_(waits) {}
 
   /// A block over a hole that `lane` has at hand, or null. It never unlocks.
   Block* take_at_hand(Lane& lane, Bytes size, bool is_capturing) NEEDS_LOCK;
@@ -40,14 +41,15 @@ class SlowPath : Parts {
     return budget_.is_widened() || lag_.surplus() > 0;
   }
   /// Gives back some of what the pool grew by for want of time or behind busy streams, if it is
-  /// time to. Also the host pages that have become idle.
+  /// time to.
   void decay() NEEDS_LOCK;
   /// Blocks until the work on freed memory is complete.
   void wait_for_freed_memory() NEEDS_LOCK;
   /// The pages that a trim gives back if it waits for all work.
   struct IdlePages {
     std::size_t count = 0;
-    Bytes held = 0;  ///< Paused and spilled ones are not.
+    Bytes held = 0;
+    Bytes on_host = 0;
   };
   IdlePages find_idle_pages() NEEDS_LOCK;
   /// It waits only if that gives something back.
@@ -68,13 +70,41 @@ class SlowPath : Parts {
   void wait_for_no_driver_call() NEEDS_LOCK {
     while (!driver_calls_.is_empty()) wait_for_other_threads();
   }
-  /// Gives back the host pages whose work is over by now.
-  void release_spilled() NEEDS_LOCK;
-  /// The same for own pages.
+  /// Gives back the own pages whose work is over by now.
   void release_own_pages() NEEDS_LOCK;
   /// The same for all closed private pools. If a source of the program's has any, it waits first.
   void release_closed() NEEDS_LOCK;
 
+  // ---- Moves between the device and the host (moving.cpp)
+
+  /// What a job has room for if no more than a given peak is live, once idle pages have gone back.
+  struct Relief {
+    Bytes reserve;  ///< What it will grow by to reach that peak.
+    Bytes room;
+    Bytes in_use;  ///< The spilled pages that have a live block.
+  };
+  Relief find_relief(Bytes peak_live) NEEDS_LOCK;
+  /// Brings home what there is room for then, unless that is little.
+  void relieve(Bytes peak_live) NEEDS_LOCK;
+  /// Swaps hot pages on the host for cold ones, where that would have paid by now.
+  void swap_pages() NEEDS_LOCK;
+  /// Moves cold pages to the host, as much as `lacking` says once the device is at rest. Says
+  /// whether that made room.
+  bool evict(const std::function<Bytes()>& lacking, bool may_be_small) NEEDS_LOCK;
+  /// Stops the device for a moment, so that staging knows again of no unfinished writer.
+  void note_hazards_are_over() NEEDS_LOCK;
+  /// Brings the pages under these addresses home if it can, and they stay there.
+  void keep_on_device(Range range) NEEDS_LOCK;
+  void offload(const std::set<HeapId>& heaps) NEEDS_LOCK;
+  /// As far as there is room.
+  void bring_heaps_home(const std::set<HeapId>& heaps) NEEDS_LOCK;
+  /// Gives back the host pages whose work is over by now.
+  void release_idle_on_host() NEEDS_LOCK;
+
+  /// The most that the pool can hold, if it has the device to itself.
+  [[nodiscard]] Bytes room() const NEEDS_LOCK {
+    return std::min(limit_, device_.traits().capacity);
+  }
   void set_limit(Bytes limit) NEEDS_LOCK { limit_ = limit; }
   [[nodiscard]] Bytes limit() const NEEDS_LOCK { return limit_; }
   /// How this machine keeps the pool from getting memory in the usual way. Empty if it does not.
@@ -102,6 +132,7 @@ class SlowPath : Parts {
     /// Those that lie within one hole. Smaller holes stay with their lanes, where they can merge.
     kWithinHoles,
     kWide,
+    kOnHost,
   };
   struct Released {
     std::size_t pages = 0;
@@ -117,8 +148,7 @@ class SlowPath : Parts {
   bool reclaim(Lane& lane, SizeClass size_class) NEEDS_LOCK;
   bool look_for_tighter_hole(Lane& lane) NEEDS_LOCK;
   void take_from_stream(Lane& lane, SizeClass size_class) NEEDS_LOCK;
-  void grow(Attempt& attempt, Extension extension) NEEDS_LOCK;
-  void fill_device(const Attempt& spilled) NEEDS_LOCK;
+  bool grow(Attempt& attempt, Extension extension, Bytes on_host = 0) NEEDS_LOCK;
   void stitch(Attempt& attempt) NEEDS_LOCK;
   Released shrink(Heap& heap, SizeClass size_class, Bytes wanted, Search search = kAll) NEEDS_LOCK;
   Bytes shrink_on_allowance(Heap& heap, SizeClass size_class, Bytes wanted,
@@ -127,6 +157,7 @@ class SlowPath : Parts {
   void shrink_for(const Lane& lane, const Heap::Need& need, Bytes wanted) NEEDS_LOCK;
   void release_expired(bool may_synchronize) NEEDS_LOCK;
   void drop_ended_sources() NEEDS_LOCK;
+  void thaw_holes() NEEDS_LOCK;
   void withhold_holes_in_use() NEEDS_LOCK;
   void release_idle(const Trim& order) NEEDS_LOCK;
   void wait_for_stream(StreamHandle handle) NEEDS_LOCK;
@@ -137,12 +168,24 @@ class SlowPath : Parts {
   void ask_others(bool is_device_full) NEEDS_LOCK;
   void ask_neighbours(Attempt& attempt, Bytes growth) NEEDS_LOCK;
   void wait_for_other_threads() NEEDS_LOCK;
+  Bytes ask_for_free_memory() NEEDS_LOCK;
+
+  [[nodiscard]] bool can_move_unasked() const NEEDS_LOCK;
+  Standstill::Outcome at_standstill(Time patience, const std::function<void()>& body) NEEDS_LOCK;
+  void at_asked_standstill(const std::function<void()>& body) NEEDS_LOCK;
+  bool exchange(std::span<const Residency::Exchange> batches) NEEDS_LOCK;
+  bool send_to_host(Bytes wanted, bool may_be_small) NEEDS_LOCK;
+  void bring_home(Bytes room, const std::function<bool(const Page&)>& is_chosen) NEEDS_LOCK;
+  Bytes make_room_at_standstill(Bytes wanted) NEEDS_LOCK;
+  Bytes lacking_for(Bytes growth) NEEDS_LOCK;
+  bool is_host_wait_bounded() NEEDS_LOCK;
+  void grow_on_host(Attempt& attempt, Bytes growth) NEEDS_LOCK;
 
   [[nodiscard]] bool needs_idle_memory(const Lane& lane) const NEEDS_LOCK;
   [[nodiscard]] bool may_use_shared(const Lane& lane) const NEEDS_LOCK;
   /// The live bytes that are on the device.
   [[nodiscard]] Bytes resident() const NEEDS_LOCK {
-    return excess(observer_.ledger().live(), pages_.paused() + pages_.spilled());
+    return excess(observer_.ledger().live(), pages_.paused() + pages_.on_host());
   }
   static bool is_out_of_reach(const Heap& heap, SizeClass size_class, const Lane& lane,
                               const Heap::Need& need);
@@ -156,6 +199,7 @@ class SlowPath : Parts {
   [[nodiscard]] std::uint64_t changes() const NEEDS_LOCK;
 
   Residency& residency_;
+  Spilling& spilling_;
   const bool waits_;
   Allowance allowance_{tuning_};
   Budget budget_{tuning_, allowance_};

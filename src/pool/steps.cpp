@@ -58,13 +58,15 @@ void SlowPath::take_from_stream(Lane& lane, SizeClass size_class) {
                    true);
 }
 
-void SlowPath::grow(Attempt& attempt, Extension extension) {
+/// Says whether it could.
+bool SlowPath::grow(Attempt& attempt, Extension extension, Bytes on_host) {
   const Heap::Need& need = attempt.need;
   Heap& heap = attempt.lane->heap();
   PageSource& source = *heap.source();
-  const Growth growth = heap.begin_growth(need, extension, device_.traits().capacity);
+  Growth growth = heap.begin_growth(need, extension, device_.traits().capacity);
+  growth.on_host = on_host;
   pages_.begin_growth(growth.size);
-  if (need.spills) residency_.begin_spill(growth.size);
+  spilling_.begin_spill(on_host);
   accounts_.note_growth(attempt.lane->library(), growth.size);
   InFlight::Ticket ticket = source.traits().is_foreign ? nullptr : driver_calls_.begin();
   Supply supply;
@@ -79,7 +81,8 @@ void SlowPath::grow(Attempt& attempt, Extension extension) {
   };
   lock_.call_unlocked(MayBlock::kNo, call, [&]() NEEDS_LOCK {
     pages_.end_growth(growth.size, supply, heap.id(), need.size_class);
-    if (need.spills) residency_.end_spill(growth.size);
+    spilling_.end_spill(on_host);
+    if (!supply.handles.empty()) spilling_.note_growth({supply.begin, growth.size}, room());
     heap.end_growth(*attempt.lane, need, extension, supply);
     observer_.ledger().on_growth();
     if (supply.handles.empty()) accounts_.cancel_growth(attempt.lane->library(), growth.size);
@@ -91,36 +94,16 @@ void SlowPath::grow(Attempt& attempt, Extension extension) {
   } else if (supply.handles.empty()) {
     attempt.request.note_refusal(supply.device_room);
     attempt.device_has_refused = true;
-  } else if (need.spills) {
-    residency_.warn_of_first_spill();
+  } else if (on_host > 0) {
+    spilling_.note_move(0, {}, taken);
   } else if (source.traits().is_paged) {
     allowance_.note_growth(supply.handles.size(), taken);
   }
-}
-
-/// A host page takes 200 times as long to make as the device's, and kernels read it 60 times as
-/// slowly.
-void SlowPath::fill_device(const Attempt& spilled) {
-  Lane& lane = *spilled.lane;
-  const Bytes size = spilled.request.size();
-  if (size <= kLargePage) return;
-  order_.fences().advance();
-  heaps_.for_each_trading([&](Heap& heap) NOT_ANALYSED {
-    if (&heap != &lane.heap()) shrink(heap, kLarge, size);
-  });
-  const Bytes room = ask_for_room();
-  reclaim(lane, kLarge);
-  Attempt front{{size, kLargePage, BlockRequest::kSpilledBlock}, Heap::pin(lane)};
-  begin_round(front);
-  front.need.spills = false;
-  Extension extension = front.plan.extension;
-  const Bytes on_host = excess(extension.range.size, round_down(room, kLargePage));
-  extension.range.size -= on_host;
-  if (front.plan.place || extension.range.size == 0 || on_host > residency_.room_on_host()) return;
-  grow(front, extension);
+  return !supply.handles.empty();
 }
 
 void SlowPath::stitch(Attempt& attempt) {
+  if (residency_.is_exchanging()) return wait_for_other_threads();
   const std::span<const PageId> pages = attempt.plan.view_pages;
   StreamRegistry& streams = order_.streams();
   const StreamRef& stream = attempt.lane->stream();
@@ -160,8 +143,10 @@ SlowPath::Released SlowPath::shrink(Heap& heap, SizeClass size_class, Bytes want
   if (source.traits().synchronizes && !(pass = order_.gate().pass())) return {};
   heap.promote_safe_holes(size_class, order_.fences().safe(),
                           search == kWithinHoles ? page_size_of(size_class) : 0);
-  const Heap::Shrinking shrinking =
-      heap.begin_shrinking(pages_, size_class, wanted, search == kWide);
+  bool (*is_chosen)(const Page&) = nullptr;
+  if (search == kWide) is_chosen = [](const Page& page) { return page.is_wide(); };
+  if (search == kOnHost) is_chosen = [](const Page& page) { return is_on_host(page.residence); };
+  const Heap::Shrinking shrinking = heap.begin_shrinking(pages_, size_class, wanted, is_chosen);
   const std::vector<Page>& pages = shrinking.removal.pages;
   if (pages.empty() && shrinking.regions.empty()) {
     heap.end_shrinking(shrinking);
@@ -247,16 +232,6 @@ void SlowPath::release_own_pages() {
   shrink_all(kOwnPagesHeap);
 }
 
-void SlowPath::release_spilled() {
-  Heap* heap = residency_.spill_heap();
-  if (heap == nullptr) return;
-  parking_.collect();
-  heap->thaw_holes();  // A block may have lain partly on paused pages.
-  order_.fences().advance();
-  shrink_all(heap->id());
-  residency_.note_release();
-}
-
 void SlowPath::release_closed() {
   parking_.collect();
   private_pools_.collect();
@@ -302,11 +277,16 @@ void SlowPath::wait_for_freed_memory() {
   parking_.collect();
 }
 
-Bytes SlowPath::ask_for_room() {
+Bytes SlowPath::ask_for_free_memory() {
   Bytes free = kUnlimited;
   if (device_.traits().knows_free_memory) {
     lock_.call_unlocked(MayBlock::kNo, [&] { free = device_.free_memory(); });
   }
+  return free;
+}
+
+Bytes SlowPath::ask_for_room() {
+  const Bytes free = ask_for_free_memory();
   return std::min(free, excess(limit_, pages_.committed()));
 }
 

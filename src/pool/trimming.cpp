@@ -21,6 +21,7 @@ SlowPath::IdlePages SlowPath::find_idle_pages() {
     heap.for_each_idle_page(parked[&heap], [&](const Page& page) {
       ++idle.count;
       if (is_held(page.residence)) idle.held += page.home.size;
+      if (is_on_host(page.residence)) idle.on_host += page.home.size;
     });
   });
   return idle;
@@ -28,6 +29,7 @@ SlowPath::IdlePages SlowPath::find_idle_pages() {
 
 void SlowPath::trim(const Trim& order) {
   const Bytes before = pages_.held();
+  thaw_holes();
   if (order.waiting == Trim::kForAll) withhold_holes_in_use();
   const auto wants_more = [&]() NEEDS_LOCK {
     return (order.floor == 0 || pages_.committed() > order.floor) && find_idle_pages().count > 0;
@@ -46,6 +48,11 @@ void SlowPath::trim(const Trim& order) {
   restart_budget(order.floor);
   budget_.note_trim(device_.now(), excess(before, pages_.held()), heaps_.main().idle_bytes(kLarge));
   has_room_for_wide_pages_ = true;
+}
+
+/// A block may have lain partly on paused pages, and partly on others that the pause has left.
+void SlowPath::thaw_holes() {
+  heaps_.for_each_trading([](Heap& heap) { heap.thaw_holes(); });
 }
 
 /// A stock trim frees idle segments, which waits for all streams, and a program may count on that
@@ -74,7 +81,6 @@ void SlowPath::withhold_holes_in_use() {
 void SlowPath::release_idle(const Trim& order) {
   const bool may_synchronize = order.waiting != Trim::kNever;
   release_expired(may_synchronize);
-  release_spilled();
   if (!may_synchronize && heaps_.main().source()->traits().synchronizes) return;
   for (const SizeClass size_class : {kLarge, kSmall}) {
     heaps_.for_each_trading([&](Heap& heap) NOT_ANALYSED {
@@ -110,7 +116,6 @@ void SlowPath::trim_heaps(const std::set<HeapId>& heaps) {
 }
 
 void SlowPath::decay() {
-  if (residency_.has_spilled_frees()) release_spilled();
   const Time now = device_.now();
   const Bytes decayed = budget_.decay(now);
   const auto over_budget = [&](Bytes most) NEEDS_LOCK {

@@ -19,6 +19,7 @@ Backing backing_of_range(int device, Range range, RangeHandle::Life life) {
   Pool* pool = Process::get().existing(device);
   std::optional<Backing> backing;
   if (pool != nullptr && range.size > 0 && range.end() > range.begin) {
+    pool->keep_on_device(range);
     backing = life == RangeHandle::kWithPages ? pool->pages_under(range)
                                               : pool->backing_of_allocation(range);
   }

@@ -23,12 +23,12 @@ constexpr Snapshot kAtBudget{
 
 /// The steps up to the first that grows, stitches or ends the request, if none of them helps.
 std::vector<Step> steps(const Snapshot& pool, Bytes size = 256 * kMiB,
-                        BlockRequest::Goal goal = BlockRequest::kBlockOnDevice) {
+                        BlockRequest::Goal goal = BlockRequest::kBlock) {
   std::vector<Step> taken;
   for (BlockRequest request(size, kLargePage, goal); taken.size() < 1000;
        request.note_step(taken.back())) {
     taken.push_back(next_step(pool, request, kTuning).step);
-    if (std::ranges::count(std::array{kTake, kRefuse, kExtend, kGrowForView, kStitch, kGrowOnHost},
+    if (std::ranges::count(std::array{kTake, kRefuse, kExtend, kGrowForView, kStitch},
                            taken.back()) > 0) {
       break;
     }
@@ -199,10 +199,13 @@ TEST(Policy, ABlockSpillsOnlyInPlaceOfARefusalAndWithinTheHostsRoom) {
   pool.room_on_host = 256 * kMiB;
   EXPECT_THAT(steps(pool), ElementsAre(kExtend));
   pool.limit = kGiB;
-  EXPECT_THAT(steps(pool), ElementsAre(kAskOthers, kWaitOnHost, kSpill, kFillDevice, kGrowOnHost));
+  EXPECT_THAT(steps(pool), ElementsAre(kAskOthers, kWaitOnHost, kEvict, kRefuse));
+  pool.may_lie_on_host = pool.is_spilling = true;
+  pool.is_time_to_ask_others = false;
+  EXPECT_THAT(steps(pool), ElementsAre(kWaitOnHost, kEvict, kGrowOnHost, kRefuse));
   pool.room_on_host = 0;
-  EXPECT_THAT(steps(pool, 2 * kGiB),
-              ElementsAre(kSpill, kFillDevice, kWaitForSpilled, kFillDevice, kRefuse));
+  EXPECT_THAT(steps(pool), ElementsAre(kAskOthers, kWaitOnHost, kRefuse));
+  EXPECT_THAT(steps(pool, 2 * kGiB), ElementsAre(kRefuse));
 }
 
 TEST(Policy, AResumeTrimsOnlyIfItMustAndAsksNeighboursOnlyWithinTheLimit) {

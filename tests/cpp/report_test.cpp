@@ -73,7 +73,7 @@ TEST_F(Report, AProcessWithNothingLiveIsSentToItsNeighboursFirst) {
   sim::set_foreign_bytes(3 * kGiB);
   EXPECT_THAT(error_for(2 * kGiB), AllOf(HasSubstr("Try: end other processes"), HasSubstr("--lend"),
                                          testing::Not(HasSubstr("drop arrays"))));
-  pool->residency().set_spill_limit(kMiB);
+  pool->spilling().set_limit(kMiB);
   EXPECT_THAT(error_for(2 * kGiB), HasSubstr("spill more than 1.00 MiB"));
 }
 

@@ -150,6 +150,9 @@ void set_foreign_bytes(Bytes bytes) {
 Census census(int device) {
   return locked([&](Machine& sim) {
     const auto is_exportable = [](const auto& entry) { return entry.second->is_exportable; };
+    Bytes host_pages = 0;
+    for (const auto& [handle, memory] : sim.pages)
+      host_pages += memory->is_hosts ? memory->size : 0;
     return Census{.bytes = sim.contexts.at(device).bytes,
                   .mappings = sim.mappings.size(),
                   .reservations = sim.reservations.size(),
@@ -158,7 +161,9 @@ Census census(int device) {
                   .events = sim.events.size(),
                   .exportable_pages =
                       static_cast<std::size_t>(std::ranges::count_if(sim.pages, is_exportable)),
-                  .has_context = sim.contexts.at(device).is_retained};
+                  .has_context = sim.contexts.at(device).is_retained,
+                  .host_pages = host_pages,
+                  .host_traffic = sim.host_traffic};
   });
 }
 

@@ -102,19 +102,27 @@ void* function_of(std::string_view name, int version, std::uint64_t flags) {
   return function != own_functions.end() ? function->second : nullptr;
 }
 
-}  // namespace
-
-void launch_through_tap(cu::Stream stream) {
+void* launch_function() {
   static void* const library = [] {
     Dl_info self{};
     dladdr(reinterpret_cast<void*>(not_supported), &self);
     return dlopen(self.dli_fname, RTLD_NOW | RTLD_NOLOAD);
   }();
-  void* found = dlsym(library, "cuLaunchKernel");
-  if (found == own_functions.at("cuLaunchKernel")) return;
+  return dlsym(library, "cuLaunchKernel");
+}
+
+}  // namespace
+
+cu::Result launch(cu::Stream stream, const void* kernel, void** parameters) {
   using Word = std::uintptr_t;
-  reinterpret_cast<cu::Result (*)(Word, Word, Word, Word, Word, Word, Word, Word, cu::Stream, Word,
-                                  Word)>(found)(0, 1, 1, 1, 1, 1, 1, 0, stream, 0, 0);
+  using Launch = cu::Result (*)(const void*, Word, Word, Word, Word, Word, Word, Word, cu::Stream,
+                                void**, Word);
+  return reinterpret_cast<Launch>(launch_function())(kernel, 1, 1, 1, 1, 1, 1, 0, stream,
+                                                     parameters, 0);
+}
+
+void launch_through_tap(cu::Stream stream) {
+  if (launch_function() != own_functions.at("cuLaunchKernel")) launch(stream, nullptr, nullptr);
 }
 
 SIM_API cuGetProcAddress_v2(const char* name, void** function, int version, std::uint64_t flags,

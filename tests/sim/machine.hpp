@@ -9,6 +9,7 @@
 #include <set>
 #include <string_view>
 
+#include "contents.hpp"
 #include "shadow.hpp"
 #include "sim.hpp"
 
@@ -63,7 +64,9 @@ struct Physical {
   Bytes size = 0;
   bool is_exportable = false;
   bool is_broken = false;
+  bool is_hosts = false;
   Shadow shadow;
+  Contents contents;
 };
 
 struct Mapping {
@@ -129,6 +132,8 @@ struct Machine {
   Clock seen;                                   ///< What the host knows to be complete.
   std::map<std::size_t, std::uint32_t> stalls;  ///< Of each stream, its kernel that does not end.
   std::map<cu::Node, std::vector<cu::Node>> dependencies;
+  std::set<std::string> kernel_names;
+  Bytes host_traffic = 0;
   Delays delays;
   std::size_t last_stream_id = 0;
   std::uint64_t last_handle = 0;
@@ -152,6 +157,14 @@ std::atomic<bool>& has_started();
 
 /// Launches an empty kernel as a library would, if a tap would see that.
 void launch_through_tap(cu::Stream stream);
+/// Launches it in any case.
+cu::Result launch(cu::Stream stream, const void* kernel, void** parameters);
+
+/// Counts all but queries of events, and the calls on its context that go with those.
+inline std::uint64_t& this_threads_other_calls() {
+  thread_local std::uint64_t count = 0;
+  return count;
+}
 
 enum Fallibility { kMayFail, kGivesBack };
 
@@ -167,6 +180,10 @@ cu::Result call(std::string_view name, Fallibility fallibility, const Body& body
   }
   Machine& sim = *machine();
   ++sim.calls[name];
+  if (name != "cuEventQuery" && name.find("Current") == name.npos &&
+      !name.starts_with("cuThread")) {
+    ++this_threads_other_calls();
+  }
   if (sim.has_faulted) return kIllegalAddress;
   if (fallibility == kMayFail && sim.calls_to_failure > 0 && --sim.calls_to_failure == 0) {
     return cu::kUnknown;

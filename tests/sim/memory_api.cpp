@@ -56,6 +56,8 @@ void describe(const Machine& sim, void* value, int attribute, Address address) {
     *static_cast<Address*>(value) = attribute == cu::kPointerRangeStart ? range.begin : range.size;
   } else if (attribute == cu::kPointerContext || attribute == cu::kPointerBufferId) {
     *static_cast<std::uint64_t*>(value) = attribute == cu::kPointerBufferId ? begin : 0;
+  } else if (attribute == cu::kPointerMemoryType) {
+    *static_cast<unsigned*>(value) = mapping.memory->is_hosts ? 1 : cu::kDeviceMemory;
   } else if (attribute == cu::kPointerHandleTypes) {
     *static_cast<std::uint64_t*>(value) = mapping.memory->is_exportable ? cu::kDescriptorHandle : 0;
   } else {
@@ -169,7 +171,8 @@ SIM_API cuMemCreate(cu::Allocation* page, std::size_t size,
     if (size % kGranularity != 0) sim.reject(cu::kInvalidValue, "an odd page size");
     if (properties->location.type == cu::kHostNumaLocation) {
       if (!sim.options.has_host_pages) throw cu::Result{cu::kNotSupported};
-      sim.pages[*page = ++sim.last_handle] = std::make_shared<Physical>(Physical{.size = size});
+      sim.pages[*page = ++sim.last_handle] =
+          std::make_shared<Physical>(Physical{.size = size, .is_hosts = true});
       return;
     }
     auto memory = make_physical(sim, properties->location.id, size);

@@ -51,6 +51,17 @@ void reset(const Options& options = {});
 /// Queues a kernel that uses `range` for `owner`. A block's owner must be numbered higher than
 /// those before it, and its kernels must come after theirs.
 void touch(cu::Stream stream, core::Range range, std::uint64_t owner);
+/// A kernel that a tap can look at. It is a fault if it reads another value than it expects.
+struct Kernel {
+  using Effect = std::pair<core::Range, std::uint64_t>;
+
+  std::string name;
+  std::vector<Effect> reads;
+  std::vector<Effect> writes;
+  bool hides_writes = false;  ///< Their addresses are not among its arguments.
+};
+cu::Result run(cu::Stream stream, const Kernel& kernel);
+
 /// A context of the device that is not its primary one.
 cu::Context green_context(int device);
 /// A number higher than any owner's so far.
@@ -113,6 +124,8 @@ struct Census {
   std::size_t events = 0;
   std::size_t exportable_pages = 0;  ///< With the descriptor and RDMA flags.
   bool has_context = false;
+  core::Bytes host_pages = 0;
+  core::Bytes host_traffic = 0;  ///< What the kernels of `run` have read and written there.
 };
 Census census(int device = 0);
 /// How often a driver function was called, or all of them together.

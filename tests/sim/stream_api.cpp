@@ -14,15 +14,6 @@ cu::Stream make_stream(Machine& sim, int device, unsigned flags) {
   return reinterpret_cast<cu::Stream>(handle);
 }
 
-cu::Result launch_on(std::string_view name, cu::Stream handle) {
-  return call(name, kMayFail, [&](Machine& sim) {
-    Stream& stream = sim.enter(handle);
-    if (sim.free_bytes(stream.device) < sim.options.room_for_launch)
-      throw cu::Result{cu::kOutOfMemory};
-    stream.capture ? sim.add_node(stream) : sim.launch(stream);
-  });
-}
-
 const Event& event_for_host(Machine& sim, cu::Event handle, std::string_view name) {
   const Event& event = sim.event_of(handle);
   if (const auto capture = event.capture.lock(); capture && capture->owner == 0) {
@@ -31,6 +22,16 @@ const Event& event_for_host(Machine& sim, cu::Event handle, std::string_view nam
   if (event.is_captured) sim.reject(cu::kCapturedEvent, "a captured event was queried");
   sim.require_safe(name);
   return event;
+}
+
+/// A thread that does nothing but ask about one event is waiting for it, so time passes.
+bool is_spinning_on(cu::Event event) {
+  constexpr int kQueries = 16;
+  thread_local std::pair<cu::Event, std::uint64_t> last;
+  thread_local int count = 0;
+  const std::pair now(event, this_threads_other_calls());
+  count = std::exchange(last, now) == now ? count + 1 : 0;
+  return count >= kQueries;
 }
 
 void query(Machine& sim, const Clock& work) {
@@ -98,23 +99,6 @@ SIM_API cuStreamWaitEvent(cu::Stream stream, cu::Event event, unsigned /*flags*/
   });
 }
 
-SIM_API cuLaunchHostFunc(cu::Stream stream, cu::Callback function, void* argument) {
-  const cu::Result result = launch_on(__func__, stream);
-  if (result == cu::kSuccess) function(argument);
-  return result;
-}
-
-SIM_API cuLaunchKernel(cu::Function /*kernel*/, unsigned /*x*/, unsigned /*y*/, unsigned /*z*/,
-                       unsigned /*tx*/, unsigned /*ty*/, unsigned /*tz*/, unsigned /*shared*/,
-                       cu::Stream stream, void** /*arguments*/, void** /*extra*/) {
-  return launch_on(__func__, stream);
-}
-
-SIM_API cuMemcpyAsync(cu::Pointer /*to*/, cu::Pointer /*from*/, std::size_t /*size*/,
-                      cu::Stream stream) {
-  return launch_on(__func__, stream);
-}
-
 SIM_API cuEventCreate(cu::Event* event, unsigned /*flags*/) {
   return call(__func__, kMayFail, [&](Machine& sim) {
     sim.events[++sim.last_handle] = {.device = sim.current_device()};
@@ -162,8 +146,12 @@ SIM_API cuCtxWaitEvent(cu::Context /*context*/, cu::Event handle) {
 }
 
 SIM_API cuEventQuery(cu::Event handle) {
-  return call(__func__, kMayFail,
-              [&](Machine& sim) { query(sim, event_for_host(sim, handle, "cuEventQuery").clock); });
+  return call(__func__, kMayFail, [&](Machine& sim) {
+    const Event& event = event_for_host(sim, handle, "cuEventQuery");
+    if (is_spinning_on(handle) && !sim.is_stalled(event.clock))
+      sim.wait_on_host(event.clock, "polling");
+    query(sim, event.clock);
+  });
 }
 
 SIM_API cuEventSynchronize(cu::Event handle) {

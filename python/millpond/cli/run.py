@@ -28,7 +28,9 @@ def add_to(commands: Any) -> None:
     )
     parser.add_argument("--limit", metavar="SIZE", help=LIMIT_HELP)
     parser.add_argument(
-        "--spill", metavar="SIZE", help="use this much host memory, rather than fail"
+        "--spill",
+        metavar="SIZE",
+        help="keep up to this much on the host if the job does not fit, as in 40GiB or 50%%",
     )
     parser.add_argument("--report", action="store_true", help="print the peaks at exit")
     parser.add_argument("--record", metavar="FILE", help="write every allocation to this file")
@@ -60,8 +62,7 @@ def main(options: argparse.Namespace) -> int:
     lending = Lending(options.lend or None, options.keep, options.patience)
     lending.apply()  # Raises now if MILLPOND rules these options out.
     settings += [limit_setting(options.limit), *lending.as_settings()]
-    if options.spill is not None:
-        settings.append(f"spill={_native.parse_size(options.spill)}")
+    settings.append(limit_setting(options.spill, "spill"))
     try:
         command = resolve(options.program)
     except CommandNotFound as error:
@@ -79,9 +80,9 @@ def main(options: argparse.Namespace) -> int:
         return _refuse(f"cannot start {command[0]!r}: {error.strerror}", 126)
 
 
-def limit_setting(limit: str | None) -> str | None:
+def limit_setting(limit: str | None, name: str = "limit") -> str | None:
     parse_limit(limit)
-    return None if limit is None else f"limit={limit}"
+    return None if limit is None else f"{name}={limit}"
 
 
 def pooled_environment(settings: list[str | None]) -> dict[str, str]:

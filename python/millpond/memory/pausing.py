@@ -37,13 +37,7 @@ def pause(*tags: str, discard: bool = False, folder: str | os.PathLike[str] | No
     names = list(map(_checked, tags))
     if discard and folder is not None:
         raise ValueError("a pause that discards makes no copy, so it takes no folder")
-    for library in registry.outside_the_pool():
-        warnings.warn(
-            f"millpond cannot pause the arrays of {library}, which is not on its pool: call "
-            "millpond.install() before making them",
-            RuntimeWarning,
-            stacklevel=2,
-        )
+    _warn_of_other_pools("pause")
     keepalive.collect()
     if folder is None:
         _native.pause(names, bool(discard))
@@ -51,14 +45,35 @@ def pause(*tags: str, discard: bool = False, folder: str | os.PathLike[str] | No
         _native.pause_to_disk(names, os.fsencode(os.path.realpath(folder)))
 
 
+def offload(*tags: str) -> None:
+    """Wait for the work in flight, and move the tags' memory to the host, where it stays usable.
+
+    With no tag, that is the whole pool. Kernels reach it over the link until `resume`.
+    """
+    names = list(map(_checked, tags))
+    _warn_of_other_pools("offload")
+    keepalive.collect()
+    _native.offload(names)
+
+
 def resume(*tags: str) -> None:
     """Restore paused memory at its own addresses, so that arrays and captured graphs work again.
 
-    If it does not fit, OutOfMemoryError is raised and nothing is lost. With no tag, all is resumed,
-    and spilled arrays move to the GPU as far as there is room.
+    If it does not fit, OutOfMemoryError is raised and nothing is lost. Offloaded and spilled memory
+    moves to the GPU as far as there is room. With no tag, all is resumed.
     """
     keepalive.collect()
     _native.resume(list(map(_checked, tags)))
+
+
+def _warn_of_other_pools(action: str) -> None:
+    for library in registry.outside_the_pool():
+        warnings.warn(
+            f"millpond cannot {action} the arrays of {library}, which is not on its pool: call "
+            "millpond.install() before making them",
+            RuntimeWarning,
+            stacklevel=3,
+        )
 
 
 def _checked(name: object) -> str:

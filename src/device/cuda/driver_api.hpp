@@ -65,6 +65,7 @@ constexpr int kReadWrite = 3;
 constexpr int kPoolReserved = 5;
 constexpr int kPoolUsed = 7;
 constexpr int kPointerContext = 1;
+constexpr int kPointerMemoryType = 2;
 constexpr int kPointerSyncMemops = 6;
 constexpr int kPointerBufferId = 7;
 constexpr int kPointerDeviceOrdinal = 9;
@@ -72,6 +73,9 @@ constexpr int kPointerIsLegacyIpcCapable = 10;
 constexpr int kPointerRangeStart = 11;
 constexpr int kPointerRangeSize = 12;
 constexpr int kPointerHandleTypes = 14;
+constexpr unsigned kDeviceMemory = 2;
+constexpr std::uintptr_t kLaunchBuffer = 1;
+constexpr std::uintptr_t kLaunchBufferSize = 2;
 constexpr unsigned kContextSyncMemops = 0x80;
 
 using Context = struct OpaqueContext*;
@@ -185,13 +189,18 @@ struct Access {
   X(cuStreamWriteValue64_v2, Stream, Pointer, std::uint64_t, unsigned)   \
   X(cuStreamWaitValue64_v2, Stream, Pointer, std::uint64_t, unsigned)
 
-// The first two are missing from drivers before 12.5, and the next two from those before 12.3.
+// The first two are missing from drivers before 12.5, the next four from those before 12.3,
+// and the two after them from those before 12.4.
 #define MILLPOND_OPTIONAL_DRIVER_FUNCTIONS(X)                                                \
   X(cuCtxRecordEvent, Context, Event)                                                        \
   X(cuCtxWaitEvent, Context, Event)                                                          \
   X(cuStreamGetCaptureInfo_v3, Stream, CaptureStatus*, std::uint64_t*, Graph*, const Node**, \
     const EdgeData**, std::size_t*)                                                          \
   X(cuGraphNodeGetDependencies_v2, Node, Node*, EdgeData*, std::size_t*)                     \
+  X(cuFuncGetName, const char**, Function)                                                   \
+  X(cuKernelGetName, const char**, Function)                                                 \
+  X(cuFuncGetParamInfo, Function, std::size_t, std::size_t*, std::size_t*)                   \
+  X(cuKernelGetParamInfo, Function, std::size_t, std::size_t*, std::size_t*)                 \
   X(cuCtxGetFlags, unsigned*)                                                                \
   X(cuCtxSetFlags, unsigned)                                                                 \
   X(cuDeviceGetDefaultMemPool, MemoryPool*, int)                                             \

@@ -51,7 +51,7 @@ Bytes room_in_group(const fs::path& root, const GroupFiles& files, fs::path grou
   for (;; group = group.parent_path()) {
     const fs::path folder = root / files.mount / group;
     if (const std::optional<Bytes> limit = number_in(folder / files.limit)) {
-      Bytes used = number_in(folder / files.usage).value_or(0);
+      Bytes used = files.usage != nullptr ? number_in(folder / files.usage).value_or(0) : 0;
       for (const char* key : files.reclaimable) {
         if (key != nullptr) used = excess(used, number_in(folder / "memory.stat", key).value_or(0));
       }
@@ -156,6 +156,13 @@ Bytes available(const fs::path& root) {
   const std::optional<Bytes> kibibytes = number_in(root / "proc/meminfo", "MemAvailable:");
   return std::min(kibibytes ? *kibibytes << 10 : kUnlimited,
                   room_in_groups(root, &kVersion1, kVersion2));
+}
+
+Bytes total(const fs::path& root) {
+  constexpr GroupFiles kLimit1{kVersion1.mount, kVersion1.limit};
+  constexpr GroupFiles kLimit2{kVersion2.mount, kVersion2.limit};
+  const Bytes all = number_in(root / "proc/meminfo", "MemTotal:").value_or(0) << 10;
+  return std::min(all, room_in_groups(root, &kLimit1, kLimit2));
 }
 
 Bytes swap_room(const fs::path& root) {

@@ -12,6 +12,8 @@ namespace millpond::core::host_memory {
 /// What the process can have before the system, or a control group, would end it for that.
 /// `root` stands in for "/".
 Bytes available(const std::filesystem::path& root = "/");
+/// All that the system has, or the least limit of the process's control groups.
+Bytes total(const std::filesystem::path& root = "/");
 /// How much more of its other memory the system could swap out.
 Bytes swap_room(const std::filesystem::path& root = "/");
 

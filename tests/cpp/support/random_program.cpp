@@ -337,7 +337,6 @@ class Program : Chooser {
         case 1:
           pool_.resume(is_alone() ? std::span<const Tag>() : tags_);
           has_paused_ = false;
-          if (is_alone() && chance(4)) pool_.bring_spilled_home(shared_.pinned, wait_for_work);
           break;
         case 2:
           pool_.resume(some);
@@ -401,11 +400,12 @@ std::vector<std::string> run_random_program(const Scenario& scenario) {
               .events_lie = scenario.events_lie,
               .driver_version = random() % 8 == 0 ? 12040 : 13000});
   const cu::Driver driver(MILLPOND_SIM_PATH);
-  const Settings settings{.checks = scenario.checks,
-                          .segments = random() % 8 == 0,
-                          .context_fences = random() % 8 == 0,
-                          .waits = random() % 2 == 0 || scenario.drops_waits,
-                          .spill = scenario.pauses && scenario.seed % 2 == 1 ? 128 * kMiB : 0};
+  const Settings settings{
+      .checks = scenario.checks,
+      .segments = random() % 8 == 0,
+      .context_fences = random() % 8 == 0,
+      .waits = random() % 2 == 0 || scenario.drops_waits,
+      .spill = Limit(scenario.pauses && scenario.seed % 2 == 1 ? 128 * kMiB : 0)};
   Tuning tuning =
       std::array{kAlwaysSaves, kAlwaysSaves, kNeverSaves, kAlwaysContended}[random() % 4];
   if (scenario.seed % 3 == 0) {  // Pages are wide until the pool is near its limit.

@@ -66,11 +66,10 @@ class Inspector:
                 live[None] -= block.size if block.library == "torch" else 0
         lines = _split("PyTorch now:", live)
         if self._follows_peaks:
-            at_peak = self._at_peak(device)
-            return _split("PyTorch at its peak:", at_peak) or lines
-        if lines and self._shim is not None:
+            lines = _split("PyTorch at its peak:", self._at_peak(device)) or lines
+        elif lines and self._shim is not None:
             lines.append("`millpond run --report`, or a recording, splits the peak.")
-        return lines
+        return lines + _on_host(device, labels)
 
     def _at_peak(self, device: int) -> dict[Label | None, int]:
         labels = list(self._numbers)
@@ -133,6 +132,19 @@ def _unwrap_apply(wrapper: Any) -> None:
 def _live_bytes(device: int) -> int:
     size: int = _native.stats(device)["by_library"].get("torch", 0)
     return size
+
+
+def _on_host(device: int, labels: Mapping[Block, Label]) -> list[str]:
+    """No line unless some of the pool lies there."""
+    rest = _native.stats(device)["spilled_bytes"]
+    if rest == 0 or not labels:
+        return []
+    sizes = [0] * len(ROLES)
+    for block, label in labels.items():
+        if block.device == device:
+            sizes[label.role] += _native.bytes_on_host(block.address)
+    parts = zip([*ROLES.values(), REST], [*sizes, rest - sum(sizes)], strict=True)
+    return ["On the host: " + ", ".join(f"{name} {in_units(size)}" for name, size in parts)]
 
 
 def _split(title: str, sizes: Mapping[Label | None, int]) -> list[str]:

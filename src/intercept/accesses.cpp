@@ -1,0 +1,166 @@
+#include "intercept/accesses.hpp"
+
+#include <cstring>
+#include <unordered_map>
+
+#include "intercept/exclusive.hpp"
+#include "intercept/gpus.hpp"
+#include "intercept/loaded_objects.hpp"
+
+namespace millpond::intercept {
+namespace {
+
+struct Kernel {
+  bool is_of_library = false;  ///< Its handle is a CUkernel, and no CUfunction.
+  bool is_opaque = true;
+  bool rereads = false;
+};
+
+/// A handle may come to mean another kernel, so each has its name with it.
+struct KnownKernels {
+  std::unordered_map<cu::Function, std::pair<std::string, Kernel>> by_handle;
+};
+
+bool contains_any(std::string_view text, std::initializer_list<std::string_view> parts) {
+  return std::ranges::any_of(parts, [&](auto part) { return text.find(part) != text.npos; });
+}
+
+/// Only code that is known to get everything that it writes as an argument. PyTorch's own kernels
+/// have C++ names, unlike those that it compiles for a program. Its grouped products and its
+/// collectives take arrays of pointers.
+bool names_all_it_writes(std::string_view name, std::string_view file) {
+  if (file == "libtorch_cuda.so") {
+    return name.starts_with("_Z") &&
+           !contains_any(name, {"GroupProblemShape", "c10d", "nccl", "magma"});
+  }
+  const auto is_prefix = [&](std::string_view prefix) { return name.starts_with(prefix); };
+  constexpr std::array kGenerated{"triton_poi_fused", "triton_red_fused", "triton_per_fused",
+                                  "triton_tem_fused", "triton_for_fused", "cupy_"};
+  return file.starts_with("libcudnn") || std::ranges::any_of(kGenerated, is_prefix);
+}
+
+/// Empty if the driver cannot tell.
+std::optional<Kernel> kernel_of(cu::Function handle, const void* caller) {
+  constexpr std::size_t kMostKernels = 1 << 14;
+  if (driver().cuKernelGetParamInfo == nullptr || driver().cuFuncGetParamInfo == nullptr) return {};
+  const auto name_as = [&](bool is_of_library) {
+    const char* name = nullptr;
+    const auto ask = is_of_library ? driver().cuKernelGetName : driver().cuFuncGetName;
+    return ask(&name, handle) == cu::kSuccess ? name : nullptr;
+  };
+  {
+    const Exclusive<KnownKernels> known;
+    if (const auto found = known->by_handle.find(handle); found != known->by_handle.end()) {
+      const auto& [known_name, kernel] = found->second;
+      const char* name = name_as(kernel.is_of_library);
+      if (name != nullptr && known_name == name) return kernel;
+    }
+  }
+  Kernel kernel{.is_of_library = name_as(false) == nullptr};
+  const char* name = name_as(kernel.is_of_library);
+  if (name == nullptr) return {};
+  std::string_view file = file_at(caller);
+  if (file.starts_with("libcudart")) file = file_at(caller_behind(caller));
+  kernel.is_opaque = !names_all_it_writes(name, file);
+  kernel.rereads =
+      file.starts_with("libcudnn") || contains_any(name, {"flash", "fmha", "gemm", "triton_tem_"});
+  const Exclusive<KnownKernels> known;
+  if (known->by_handle.size() == kMostKernels) known->by_handle.clear();
+  known->by_handle[handle] = {name, kernel};
+  return kernel;
+}
+
+void add_addresses(std::span<const std::byte> bytes, float passes,
+                   std::vector<core::Access>& named) {
+  constexpr core::Range kAddresses{core::Address{1} << 32, core::Address{1} << 50};
+  for (; bytes.size() >= sizeof(core::Address); bytes = bytes.subspan(sizeof(core::Address))) {
+    core::Address word = 0;
+    std::memcpy(&word, bytes.data(), sizeof(word));
+    if (kAddresses.contains(word)) named.push_back({word, 0, passes});
+  }
+}
+
+/// The parameters are either one pointer each, or one buffer that `extra` describes.
+Accesses accesses_of_launch(std::uintptr_t function, std::uintptr_t parameters,
+                            std::uintptr_t extra, const void* caller) {
+  auto* const handle = reinterpret_cast<cu::Function>(function);
+  // Asking about a kernel may load it, which a capture may forbid.
+  const bool may_ask = handle != nullptr && !core::Gpus::get().gate().has_announced_capture();
+  const std::optional<Kernel> kernel = may_ask ? kernel_of(handle, caller) : std::nullopt;
+  if (!kernel) return {};
+  Accesses accesses{.is_opaque = kernel->is_opaque && !InProduct::is_active()};
+  const float passes = InProduct::is_active() ? 0
+                       : kernel->rereads      ? core::SpillTuning().rereading_passes
+                                              : 1;
+  if (const auto* each = reinterpret_cast<const std::byte* const*>(parameters)) {
+    const auto describe =
+        kernel->is_of_library ? driver().cuKernelGetParamInfo : driver().cuFuncGetParamInfo;
+    std::size_t offset = 0;
+    std::size_t size = 0;
+    cu::Result result = cu::kSuccess;
+    for (std::size_t index = 0; (result = describe(handle, index, &offset, &size)) == cu::kSuccess;
+         ++index) {
+      add_addresses({each[index], size}, passes, accesses.named);
+    }
+    accesses.is_opaque |= result != cu::kInvalidValue;
+    return accesses;
+  }
+  const std::byte* buffer = nullptr;
+  std::size_t size = 0;
+  for (const auto* key = reinterpret_cast<const std::uintptr_t*>(extra);
+       key != nullptr && *key != 0; key += 2) {
+    if (*key == cu::kLaunchBuffer) buffer = reinterpret_cast<const std::byte*>(key[1]);
+    if (*key == cu::kLaunchBufferSize) size = *reinterpret_cast<const std::size_t*>(key[1]);
+  }
+  if (buffer != nullptr) add_addresses({buffer, size}, passes, accesses.named);
+  return accesses;
+}
+
+}  // namespace
+
+Shape shape_of(std::string_view symbol) {
+  constexpr std::pair<std::string_view, Shape> kShapes[] = {
+      {"cuLaunchKernelEx", Shape::kLaunchWithConfig},
+      {"cuLaunchKernel", Shape::kLaunch},
+      {"cuLaunchCooperativeKernel", Shape::kCooperativeLaunch},
+      {"cuMemcpy", Shape::kCopy},
+      {"cuMemcpyHtoD", Shape::kCopy},
+      {"cuMemcpyDtoH", Shape::kCopy},
+      {"cuMemcpyDtoD", Shape::kCopy},
+      {"cuMemsetD8", Shape::kFillOfBytes},
+      {"cuMemsetD16", Shape::kFillOfHalves},
+      {"cuMemsetD32", Shape::kFillOfWords}};
+  for (const std::string_view suffix : {"_ptsz", "_ptds", "_v2", "Async"}) {
+    if (symbol.ends_with(suffix)) symbol.remove_suffix(suffix.size());
+  }
+  const auto* found =
+      std::ranges::find(kShapes, symbol, &std::pair<std::string_view, Shape>::first);
+  return found != std::end(kShapes) ? found->second : Shape::kUnknown;
+}
+
+Accesses accesses_of(Shape shape, const Arguments& arguments, const void* caller) {
+  const auto fill = [&](core::Bytes item) {
+    return Accesses{{{arguments[0], arguments[2] * item}}, false};
+  };
+  switch (shape) {
+    case Shape::kLaunch:
+      return accesses_of_launch(arguments[0], arguments[9], arguments[10], caller);
+    case Shape::kCooperativeLaunch:
+      return accesses_of_launch(arguments[0], arguments[9], 0, caller);
+    case Shape::kLaunchWithConfig:
+      return accesses_of_launch(arguments[1], arguments[2], arguments[3], caller);
+    case Shape::kCopy:
+      return {{{arguments[0], arguments[2]}, {arguments[1], arguments[2], 1, false}}, false};
+    case Shape::kFillOfBytes:
+      return fill(1);
+    case Shape::kFillOfHalves:
+      return fill(2);
+    case Shape::kFillOfWords:
+      return fill(4);
+    case Shape::kUnknown:
+      break;
+  }
+  return {};
+}
+
+}  // namespace millpond::intercept

@@ -1,0 +1,64 @@
+#pragma once
+
+#include <cstddef>
+
+#include "base/units.hpp"
+
+namespace millpond::core {
+
+/// The constants of spilling. A *pass* is one crossing of the link by a page's bytes, which takes
+/// 20 ms for each GiB on an H100. tests/policy/larger.cpp varies them.
+struct SpillTuning {
+  // ---- Learning what is cold
+
+  /// Launches are looked at once the pool has grown past this share of its room, so that the first
+  /// pages to go are chosen with knowledge. That ends after so many, unless a page has gone.
+  double watch_from_share = 0.5;
+  std::uint64_t watched_submissions = 50'000;
+  /// A product reads its operand once for this many rows of the other. Up to half of that, a copy
+  /// gains nothing.
+  float rows_per_pass = 256;
+  /// An operand that can be fetched ahead costs this much, since computation hides most of it.
+  float staged_passes = 0.25F;
+  /// Attention, convolutions and products that get no copy read their inputs many times.
+  float rereading_passes = 8;
+  /// A page's heat fades once it has been unused for this many times its longest pause so far.
+  float fading_pauses = 1.5F;
+  /// All heat is halved when the pages that cause the traffic have this much, and none has over
+  /// twice as much. So it covers several periods of whatever is on the host.
+  float halving_passes = 16;
+
+  // ---- Moving
+
+  /// Below this, heat is no better than noise, so pages go in an order that spreads them evenly
+  /// over the job. Operands of products count from half of it.
+  float least_passes = 2;
+  /// A swap copies and maps two pages. The one that comes home must also be hotter by a factor,
+  /// since the two are seen at different points of their periods.
+  float swap_passes = 4;
+  float swap_factor = 1.25F;
+  /// The pool looks for swaps after this much traffic, and stops the device only to save as much.
+  Bytes traffic_between_looks = 256 * kMiB;
+  /// Pressure has passed if the live bytes stay lower while the spilled pages are used this often,
+  /// or for this long. Both grow by the factor whenever pages that came home must go again.
+  float calm_passes = 6;
+  Time calm_time = std::chrono::seconds(2);
+  int backoff_factor = 4;
+
+  // ---- Staging
+
+  /// A stage has room to fetch this many operands ahead, but past these bytes only for one.
+  Bytes operands_ahead = 3;
+  Bytes bytes_ahead = 384 * kMiB;
+
+  // ---- Bounds, which trade nothing while they are not reached
+
+  Time time_between_looks = std::chrono::milliseconds(100);
+  /// For the work in flight: before the pool's own moves, and before those that a program asks for.
+  Time patience = std::chrono::seconds(2);
+  Time asked_patience = std::chrono::seconds(30);
+  /// Host pages take 16 passes to make, so spare ones are kept this long.
+  Time spare_time = std::chrono::seconds(10);
+};
+
+}  // namespace millpond::core

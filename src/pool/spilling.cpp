@@ -1,0 +1,189 @@
+#include "pool/spilling.hpp"
+
+namespace millpond::core {
+
+void Spilling::set_limit(Bytes limit) {
+  const Locked locked(lock_);
+  limit_ = limit;
+}
+
+std::optional<Bytes> Spilling::room_on_host() const {
+  if (limit_ == 0 || !may_spill || !heaps_.main().source()->traits().is_paged) return {};
+  return excess(limit_, spilled() + arriving_);
+}
+
+void Spilling::set_watching(bool is_watching) {
+  if (is_watching_.exchange(is_watching) != is_watching) watchers_ += is_watching ? 1 : -1;
+}
+
+void Spilling::watch() {
+  if (limit_ == 0) return;
+  submissions_left_ = tuning_.spill.watched_submissions;
+  if (is_watching()) return;
+  usage_.restart();
+  staging_.lose_track();
+  set_watching(true);
+}
+
+void Spilling::note_growth(Range fresh, Bytes room) {
+  if (limit_ == 0) return;
+  if (pages_.held() > std::max(watched_peak_, share_of(room, tuning_.spill.watch_from_share))) {
+    watched_peak_ = pages_.held();
+    watch();
+  }
+  if (is_watching()) usage_.note_growth(fresh);
+}
+
+void Spilling::note_spill() {
+  watch();
+  peak_spilled_ = std::max(peak_spilled_, spilled());
+  pressure_.note_spill(device_.now());
+  note_look(true);
+}
+
+void Spilling::note_standstill() {
+  watch();
+  if (is_watching()) staging_.note_standstill();
+}
+
+void Spilling::note_move(Bytes bytes, Time copying, Time taken) {
+  moved_ += bytes;
+  copying_ += copying;
+  moving_ += taken;
+  note_look(true);
+}
+
+void Spilling::note_look(bool is_needed) {
+  direct_at_look_ = direct_;
+  next_look_ = is_needed ? (device_.now() + tuning_.spill.time_between_looks).count() : kNever;
+}
+
+void Spilling::note_use(const Block& block, const Access& access, bool is_staged) {
+  const Bytes on_host = usage_.note(block, access);
+  if (on_host == 0 || access.passes == 0) return;
+  pressure_.note_use(on_host);
+  if (!is_staged) direct_ += share_of(on_host, access.passes);
+  const Bytes traffic = direct_ - direct_at_look_;
+  if (traffic >= tuning_.spill.traffic_between_looks) next_look_ = 0;
+}
+
+bool Spilling::note(const Submission& submission) {
+  const Locked locked(lock_);
+  if (!is_watching()) return false;
+  pressure_.note_live(observer_.ledger().live());
+  std::vector<Range> written;
+  std::vector<std::pair<const Block*, Bytes>> seen;
+  for (const Access& access : submission.accesses) {
+    const Block* block = heaps_.block_at(access.address);
+    if (block == nullptr) continue;
+    const std::pair place(block, (access.address - block->begin) / kLargePage);
+    const bool is_repeated = access.size == 0 && std::ranges::count(seen, place) > 0;
+    if (is_repeated) continue;
+    seen.push_back(place);
+    note_use(*block, access, false);
+    if (access.may_write && pages_.bytes_on_host(*block, block->view) > 0)
+      written.push_back(*block);
+  }
+  if (pages_.on_host() == 0 && --submissions_left_ == 0) set_watching(false);
+  if (!submission.is_opaque && written.empty()) return false;
+  staging_.begin_hazard(submission.is_opaque ? std::nullopt : std::optional(std::move(written)));
+  return true;
+}
+
+Spilling::Submitting::~Submitting() {
+  if (!is_hazard_) return;
+  const Locked locked(spilling_.lock_);
+  try {
+    spilling_.staging_.end_hazard(stream_);
+  } catch (const Error&) {
+    spilling_.staging_.lose_track();
+  }
+}
+
+/// Null unless a copy would gain something. One of a narrow part of a matrix would take too long.
+const Block* Spilling::block_to_stage(const Operand& operand) const {
+  constexpr Bytes kMostSparse = 4;
+  const Block* block = heaps_.block_at(operand.extent.begin);
+  const bool gains = block != nullptr &&
+                     operand.extent.size <= block->end() - operand.extent.begin &&
+                     operand.reuse > tuning_.spill.rows_per_pass / 2 &&
+                     operand.extent.size <= kMostSparse * operand.used;
+  return gains && !block->lane->heap().lies_on_frozen_pages(*block) ? block : nullptr;
+}
+
+std::vector<Range> Spilling::worth_staging(std::span<const Operand> operands) const {
+  std::vector<Range> far;
+  for (const Operand& operand : operands) {
+    const Block* block = block_to_stage(operand);
+    if (block != nullptr && pages_.bytes_on_host(operand.extent, block->view) > 0) {
+      far.push_back(operand.extent);
+    }
+  }
+  return far;
+}
+
+void Spilling::begin_product(Staging::Product& product, const StreamRef& stream,
+                             std::span<const Operand> operands, std::span<Address> addresses) {
+  staging_.begin_product();
+  std::vector<bool> were_operands;
+  for (const Operand& operand : operands) {
+    Block* block = heaps_.block_at(operand.extent.begin);
+    were_operands.push_back(block != nullptr && block->is_operand);
+    if (block == nullptr || std::exchange(block->is_operand, true)) continue;
+    staging_.drop_copies_of(*block);  // They are of earlier blocks.
+  }
+  const std::vector<Range> far = worth_staging(operands);
+  std::vector<Range> copies = far;
+  if (stream && !far.empty()) staging_.stage(product, stream, copies);
+
+  for (std::size_t index = 0; index < operands.size(); ++index) {
+    const Operand& operand = operands[index];
+    const Block* block = heaps_.block_at(operand.extent.begin);
+    if (block == nullptr) continue;
+    const auto found = std::ranges::find_if(far, [&](const Range& one) {
+      return one.begin == operand.extent.begin && one.size == operand.extent.size;
+    });
+    if (found != far.end()) addresses[index] = copies[found - far.begin()].begin;
+    const bool is_staged = addresses[index] != operand.extent.begin;
+    const bool would_be = found == far.end() && block_to_stage(operand) != nullptr;
+    const float passes = !is_staged && !would_be
+                             ? std::max(1.0F, operand.reuse / tuning_.spill.rows_per_pass)
+                         : were_operands[index] ? tuning_.spill.staged_passes
+                                                : 1;
+    note_use(*block, {operand.extent.begin, operand.extent.size, passes}, is_staged);
+  }
+}
+
+void Spilling::warn() {
+  Bytes lacking = 0;
+  {
+    const Locked locked(lock_);
+    if (peak_spilled_ == 0 || std::exchange(has_warned_, true)) return;
+    lacking = peak_spilled_;
+  }
+  surroundings_.on_fallback(concat("the job has lacked ", format_size(lacking),
+                                   " so far, so that much goes to the host. The report says what "
+                                   "that costs"));
+}
+
+/// The link's rate is that of the moves' own copies, once they have been long enough to tell.
+millpond_spill_stats Spilling::stats() const {
+  using Seconds = std::chrono::duration<double>;
+  constexpr double kUsualRate = 25e9;
+  const double rate = moved_ >= kGiB / 4 && copying_ > Time{}
+                          ? static_cast<double>(moved_) / Seconds(copying_).count()
+                          : kUsualRate;
+  const Staging::Traffic& staged = staging_.traffic();
+  return {.limit = limit_,
+          .peak_spilled_bytes = peak_spilled_,
+          .offloaded_bytes = pages_.offloaded(),
+          .stage_bytes = staging_.bytes(),
+          .moved_bytes = moved_,
+          .direct_bytes = direct_,
+          .fetched_ahead_bytes = staged.ahead,
+          .fetched_on_demand_bytes = staged.on_demand,
+          .seconds_moving = Seconds(moving_).count(),
+          .seconds_on_link = static_cast<double>(direct_ + staged.on_demand) / rate};
+}
+
+}  // namespace millpond::core

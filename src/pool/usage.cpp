@@ -1,0 +1,213 @@
+#include "pool/usage.hpp"
+
+#include <numbers>
+
+namespace millpond::core {
+namespace {
+
+/// A block has been written at least once.
+constexpr float kUnseenPasses = 1;
+constexpr float kHottest = 1e6F;
+
+/// A number from 0 to 1. For any bound, the ordinals that fall below it are evenly spaced.
+float spread_of(std::size_t ordinal) {
+  return static_cast<float>(std::fmod(static_cast<double>(ordinal) * std::numbers::phi, 1.0));
+}
+
+}  // namespace
+
+void Usage::restart() {
+  records_.clear();
+  slices_.clear();
+  usual_on_host_ = 0;
+}
+
+Usage::Record& Usage::record_of(PageId page) {
+  if (page >= records_.size()) records_.resize(page + 1, {Heat(kUnseenPasses)});
+  return records_[page];
+}
+
+/// A graph's kernels are not seen, and its pool has temporaries.
+float Usage::heat_of(PageId page) const {
+  const Heap* heap = heaps_.find(pages_[page].heap);
+  if (heap->traits().keeps_holes) return 2 * tuning_.spill.halving_passes;
+  return page < records_.size() ? records_[page].heat.at(clock_, tuning_.spill) : kUnseenPasses;
+}
+
+/// Once its block is written, a new page is as hot as those on the host.
+void Usage::note_growth(Range fresh) {
+  ++growths_;
+  const Heat heat(std::max(usual_on_host_ - kUnseenPasses, 0.0F));
+  pages_.for_each_under(fresh, [&](PageId page) NOT_ANALYSED {
+    record_of(page) = {heat, growths_};
+  });
+}
+
+/// A kernel that enters a large block in the middle is taken to use it up to the next such place,
+/// or as much as lies before. So a dataset that is read in slices is not hot as a whole.
+Range Usage::slice_at(const Block& block, Address address) {
+  constexpr std::size_t kMostBlocks = 4096;
+  if (block.size <= 2 * kLargePage) return block;
+  const Address start = block.begin + round_down(address - block.begin, kLargePage);
+  if (start == block.begin && !slices_.contains(block.begin)) return block;
+  if (slices_.size() == kMostBlocks) slices_.clear();
+  Slices& slices = slices_[block.begin];
+  if (slices.block_size != block.size) slices = {block.size, {block.begin}};
+  const auto own = slices.starts.insert(start).first;
+  if (std::next(own) != slices.starts.end()) return {start, *std::next(own) - start};
+  const Bytes rest = block.end() - start;
+  return {start,
+          start == block.begin ? rest : std::min(rest, start - *std::prev(own) + kLargePage)};
+}
+
+Bytes Usage::note(const Block& block, const Access& access) {
+  const Range range = access.size > 0
+                          ? Range{access.address, overlap({access.address, access.size}, block)}
+                          : slice_at(block, access.address);
+  if (access.passes > 0) clock_ += range.size;
+  Bytes on_host = 0;
+  pages_.for_each_seen(range, block.view, [&](const Page& page, Range seen) NOT_ANALYSED {
+    const Bytes part = overlap(seen, range);
+    if (is_on_host(page.residence)) on_host += part;
+    if (access.passes == 0) return;
+    // Every thread of a kernel may read a small block, so that counts as much as its whole page.
+    const float share =
+        block.size <= kMiB ? 1 : static_cast<float>(part) / static_cast<float>(seen.size);
+    record_of(pages_.id_of(page)).heat.add(access.passes * share, clock_, tuning_.spill);
+  });
+  return on_host;
+}
+
+bool Usage::may_go(const Page& page) const {
+  return can_go_to_host(page) && heaps_.find(page.heap)->may_lie_on_host();
+}
+
+/// Blocks of one size are mostly a model's layers, in the order of their addresses. Spreading them
+/// keeps the link evenly busy. The pages of the last few growths have had no time to show their
+/// use.
+std::vector<Usage::Ranked> Usage::rank_going(bool includes_idle) const {
+  constexpr std::uint64_t kRecentGrowths = 4;
+  const float least = tuning_.spill.least_passes;
+  std::vector<const Block*> blocks;
+  heaps_.for_each_block([&](const Block& block) { blocks.push_back(&block); });
+  std::ranges::sort(blocks, {}, &Block::begin);
+  std::unordered_map<Bytes, std::size_t> ordinals;
+  std::map<PageId, float> ranks;
+  for (const Block* block : blocks) {
+    const float spread = spread_of(++ordinals[block->size]);
+    const float floor = !block->peer_uses.empty() ? kHottest
+                        : block->is_operand       ? least / 2
+                                                  : least;
+    pages_.for_each_seen(*block, block->view, [&](const Page& page, Range /*seen*/) NOT_ANALYSED {
+      if (!may_go(page)) return;
+      float& rank = ranks[pages_.id_of(page)];
+      rank = std::max(rank, std::max(heat_of(pages_.id_of(page)), floor) + spread);
+    });
+  }
+  if (includes_idle) {
+    pages_.for_each([&](PageId page) NOT_ANALYSED {
+      if (may_go(pages_[page])) ranks.try_emplace(page, std::max(heat_of(page), least) + 1);
+    });
+  }
+  std::vector<Ranked> ranked;
+  for (const auto& [page, rank] : ranks) {
+    const std::uint64_t growth = page < records_.size() ? records_[page].growth : 0;
+    const bool is_recent = growth > 0 && growth + kRecentGrowths > growths_;
+    if (rank < kHottest) ranked.push_back({is_recent ? rank + least : rank, page});
+  }
+  std::ranges::sort(ranked);
+  return ranked;
+}
+
+std::vector<Usage::Ranked> Usage::rank_coming(
+    const std::function<bool(const Page&)>& is_chosen) const {
+  std::vector<Ranked> ranked;
+  pages_.for_each([&](PageId id) NOT_ANALYSED {
+    const Page& page = pages_[id];
+    if (is_on_host(page.residence) && page.pins == 0 && is_chosen(page)) {
+      ranked.push_back({heat_of(id), id});
+    }
+  });
+  std::ranges::sort(ranked, std::greater{});
+  return ranked;
+}
+
+std::vector<PageId> Usage::choose_going(Bytes wanted, bool may_be_small) const {
+  std::vector<PageId> going;
+  const std::vector<Ranked> ranked = rank_going(false);
+  for (const SizeClass size_class : {kLarge, kSmall}) {
+    for (const auto& [passes, page] : ranked) {
+      if (wanted == 0 || (size_class == kSmall && !may_be_small)) return going;
+      if (pages_[page].size_class != size_class) continue;
+      going.push_back(page);
+      wanted = excess(wanted, pages_[page].home.size);
+    }
+  }
+  return going;
+}
+
+std::vector<PageId> Usage::choose_coming(Bytes room,
+                                         const std::function<bool(const Page&)>& is_chosen) const {
+  std::vector<PageId> coming;
+  for (const auto& [passes, page] : rank_coming(is_chosen)) {
+    if (pages_[page].home.size > room) continue;
+    coming.push_back(page);
+    room -= pages_[page].home.size;
+  }
+  return coming;
+}
+
+std::vector<Usage::Swap> Usage::choose_swaps() const {
+  const SpillTuning& tuning = tuning_.spill;
+  const auto gain = [&](float coming, float going) {
+    return coming - tuning.swap_factor * going - tuning.swap_passes;
+  };
+  const std::vector<Ranked> hot =
+      rank_coming([](const Page& page) { return page.residence == Residence::kSpilled; });
+  float coldest = kHottest;
+  pages_.for_each([&](PageId page) NOT_ANALYSED {
+    if (pages_[page].size_class == kLarge && may_go(pages_[page])) {
+      coldest = std::min(coldest, heat_of(page));
+    }
+  });
+  if (hot.empty() || gain(hot.front().passes, coldest) <= 0) return {};
+
+  std::vector<Ranked> cold = rank_going(true);
+  std::erase_if(cold, [&](const Ranked& one) { return pages_[one.page].size_class == kSmall; });
+  auto next = cold.begin();
+  std::vector<Swap> swaps;
+  Bytes room = 0;
+  double saved = 0;
+  for (const auto& [passes, page] : hot) {
+    const Bytes size = pages_[page].home.size;
+    Swap swap{page};
+    for (; room < size && next != cold.end() && gain(passes, next->passes) > 0; ++next) {
+      swap.going.push_back(next->page);
+      room += pages_[next->page].home.size;
+    }
+    if (room < size || gain(passes, std::prev(next)->passes) <= 0) break;
+    room -= size;
+    saved += (passes - std::prev(next)->passes) * static_cast<double>(std::max(size, kLargePage));
+    swaps.push_back(std::move(swap));
+  }
+  if (saved < static_cast<double>(tuning.traffic_between_looks)) swaps.clear();
+  return swaps;
+}
+
+void Usage::age() {
+  double sum = 0;
+  double squares = 0;
+  double count = 0;
+  pages_.for_each([&](PageId page) NOT_ANALYSED {
+    if (pages_[page].residence != Residence::kSpilled || page >= records_.size()) return;
+    const double heat = records_[page].heat.at(clock_, tuning_.spill);
+    sum += heat;
+    squares += heat * heat;
+    ++count;
+  });
+  usual_on_host_ = count > 0 ? static_cast<float>(sum / count) : 0;
+  if (squares <= tuning_.spill.halving_passes * sum) return;
+  for (Record& record : records_) record.heat.halve();
+}
+
+}  // namespace millpond::core

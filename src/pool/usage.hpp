@@ -1,0 +1,77 @@
+#pragma once
+
+#include <set>
+#include <unordered_map>
+
+#include "policy/heat.hpp"
+#include "pool/parts.hpp"
+
+namespace millpond::core {
+
+/// Memory that a kernel or a copy names.
+struct Access {
+  Address address = 0;
+  Bytes size = 0;  ///< 0 if only the address is known.
+  float passes = 1;
+  bool may_write = true;
+};
+
+/// Learns from the job's submissions which pages are cold, and chooses those that should move.
+class Usage : Parts {
+ public:
+  struct Swap {
+    PageId coming;
+    std::vector<PageId> going;
+  };
+
+  explicit Usage(const Parts& parts) : Parts(parts) {}
+
+  /// Forgets all that it has seen.
+  void restart() NEEDS_LOCK;
+  void note_growth(Range fresh) NEEDS_LOCK;
+  /// Returns how much of the access lies on the host.
+  Bytes note(const Block& block, const Access& access) NEEDS_LOCK;
+
+  /// The coldest pages under live blocks: `wanted` bytes, or fewer if there are no more.
+  [[nodiscard]] std::vector<PageId> choose_going(Bytes wanted, bool may_be_small) const NEEDS_LOCK;
+  /// The hottest pages on the host that `is_chosen` accepts, up to `room` bytes.
+  [[nodiscard]] std::vector<PageId> choose_coming(
+      Bytes room, const std::function<bool(const Page&)>& is_chosen) const NEEDS_LOCK;
+  /// The swaps that would have paid by now, the best first.
+  [[nodiscard]] std::vector<Swap> choose_swaps() const NEEDS_LOCK;
+  /// Halves all heat if it is time to.
+  void age() NEEDS_LOCK;
+
+ private:
+  struct Record {
+    Heat heat;
+    std::uint64_t growth = 0;  ///< The number of the one that made the page.
+  };
+  struct Ranked {
+    float passes;
+    PageId page;
+
+    auto operator<=>(const Ranked&) const = default;  // NOLINT(modernize-use-nullptr)
+  };
+  /// Where kernels have entered a large block, other than near its beginning.
+  struct Slices {
+    Bytes block_size = 0;
+    std::set<Address> starts;
+  };
+
+  Range slice_at(const Block& block, Address address) NEEDS_LOCK;
+  Record& record_of(PageId page) NEEDS_LOCK;
+  [[nodiscard]] float heat_of(PageId page) const NEEDS_LOCK;
+  [[nodiscard]] bool may_go(const Page& page) const NEEDS_LOCK;
+  [[nodiscard]] std::vector<Ranked> rank_going(bool includes_idle) const NEEDS_LOCK;
+  [[nodiscard]] std::vector<Ranked> rank_coming(
+      const std::function<bool(const Page&)>& is_chosen) const NEEDS_LOCK;
+
+  std::vector<Record> records_;  ///< By page.
+  std::unordered_map<Address, Slices> slices_;
+  Bytes clock_ = 0;
+  std::uint64_t growths_ = 0;
+  float usual_on_host_ = 0;
+};
+
+}  // namespace millpond::core

@@ -1,0 +1,343 @@
+#include <future>
+
+#include "support/larger_job.hpp"
+#include "support/simulation.hpp"
+
+namespace millpond::test {
+namespace {
+
+using Array = LargerJob::Array;
+using testing::HasSubstr;
+
+class LargerJobs : public OnSimulatedGpu {
+ protected:
+  static constexpr Bytes kWeight = 32 * kMiB;
+
+  LargerJobs() { start(512 * kMiB); }
+  ~LargerJobs() override { current_tag = nullptr; }
+
+  void start(Bytes limit, Bytes spill = kGiB, const sim::Options& options = {}) {
+    job.reset();
+    const auto note = [this](const std::string& text) { warnings.push_back(text); };
+    restart(options, {.spill = Limit(spill)}, {.on_fallback = note},
+            {.burst = std::chrono::hours(1), .spill = kByTheJobsPace});
+    pool->set_limit(limit);
+    job.emplace(*pool);
+  }
+
+  std::vector<Array> arrays(std::size_t count, Bytes size = kWeight) {
+    std::vector<Array> made;
+    while (made.size() < count) made.push_back(job->compute(size));
+    return made;
+  }
+  void read(const std::vector<Array>& all) {
+    for (const Array& array : all) job->run({array}, {});
+  }
+  /// One product with each weight. Says how many of those on the host got no copy.
+  int forward(const std::vector<Array>& weights, StreamHandle stream = kLegacy) {
+    int direct = 0;
+    Array input = job->compute(16 * kMiB, {}, stream);
+    for (const Array& weight : weights) {
+      Array result = job->empty(input.size, stream);
+      direct += job->multiply(weight, input, result, stream) && on_host(weight) > 0 ? 1 : 0;
+      job->free(std::exchange(input, result));
+    }
+    job->free(input);
+    return direct;
+  }
+
+  Bytes spilled() { return pool->stats().spilled_bytes; }
+  Bytes on_host(const Array& array) { return pool->bytes_on_host(array.begin); }
+  Bytes on_host(const std::vector<Array>& all) {
+    Bytes sum = 0;
+    for (const Array& array : all) sum += on_host(array);
+    return sum;
+  }
+  Array& one_on_host(std::vector<Array>& all) {
+    return *std::ranges::find_if(all, [&](const Array& array) { return on_host(array) > 0; });
+  }
+
+  std::optional<LargerJob> job;
+  std::vector<std::string> warnings;
+};
+
+TEST_F(LargerJobs, NothingMovesWhileTheJobFitsAndThenOnlyWhatIsLacking) {
+  std::vector<Array> all = arrays(16);
+  read(all);
+  EXPECT_EQ(sim::census().host_pages, 0U);
+  all.push_back(job->compute(48 * kMiB));
+  EXPECT_EQ(std::pair(held(), spilled()), std::pair(512 * kMiB, 48 * kMiB));
+  EXPECT_EQ(std::pair(on_host(all.back()), sim::census().host_pages),
+            std::pair(Bytes{0}, 48 * kMiB));
+  read(all);
+  pool->collect();
+  pool->collect();
+  EXPECT_THAT(warnings, testing::ElementsAre(HasSubstr("lacked 48.00 MiB")));
+}
+
+TEST_F(LargerJobs, PastTheSettingTheErrorSaysSoAndNothingIsLost) {
+  start(512 * kMiB, 64 * kMiB);
+  const std::vector<Array> all = arrays(18);
+  expect_failure(MILLPOND_OUT_OF_MEMORY, "spill more than 64.00 MiB", [&] { job->empty(kWeight); });
+  EXPECT_EQ(spilled(), 64 * kMiB);
+  read(all);
+}
+
+TEST_F(LargerJobs, ABlockThatIsLargerThanTheCardLiesOnItAsFarAsThereIsRoom) {
+  start(kUnlimited, kGiB, {.capacity = 256 * kMiB});
+  const Array large = job->compute(352 * kMiB);
+  EXPECT_EQ(std::pair(held(), spilled()), std::pair(256 * kMiB, 96 * kMiB));
+  read({large});
+  job->free(large);
+  pool->trim();
+  EXPECT_EQ(held() + spilled() + sim::census().host_pages, 0U);
+}
+
+TEST_F(LargerJobs, WhatIsUsedLeastGoesAndTemporariesStay) {
+  const std::vector<Array> hot = arrays(6);
+  std::vector<Array> cold = arrays(8);
+  Bytes traffic = 0;
+  for (int step = 0; step < 4; ++step) {
+    traffic = sim::census().host_traffic;
+    for (int pass = 0; pass < 4; ++pass) {
+      for (const Array& array : hot) job->free(job->compute(192 * kMiB, {array}));
+    }
+    for (Array& array : cold) job->run({}, {&array});
+  }
+  EXPECT_EQ(std::pair(on_host(cold), spilled()), std::pair(128 * kMiB, 128 * kMiB));
+  EXPECT_EQ(sim::census().host_traffic - traffic, 128 * kMiB);
+}
+
+TEST_F(LargerJobs, ADatasetThatIsReadInSlicesIsCold) {
+  const std::vector<Array> model = arrays(4);
+  const Array dataset = job->compute(640 * kMiB);
+  for (Bytes batch = 0; batch < 60; ++batch) {
+    const Array slice{{dataset.begin + batch % 20 * kWeight, kWeight}, dataset.value};
+    job->free(job->compute(kWeight, {slice, model.at(batch % model.size())}));
+  }
+  EXPECT_EQ(on_host(dataset), spilled());
+}
+
+TEST_F(LargerJobs, WhenThePhaseChangesTheOtherHalfComesHome) {
+  const std::array halves{arrays(12), arrays(12)};
+  for (const std::size_t phase : {0, 1, 0, 1}) {
+    for (int step = 0; step < 40; ++step) read(halves.at(phase));
+    EXPECT_EQ(on_host(halves.at(phase)), 0U) << phase;
+  }
+  EXPECT_LE(sim::census().host_pages, spilled() + 256 * kMiB);
+}
+
+TEST_F(LargerJobs, AJobThatUsesEverythingInTurnMovesNothingOnceItFits) {
+  const std::vector<Array> all = arrays(24);
+  const Bytes moved = pool->spill_stats().moved_bytes;
+  for (int step = 0; step < 100; ++step) read(all);
+  EXPECT_EQ(pool->spill_stats().moved_bytes, moved);
+}
+
+TEST_F(LargerJobs, AfterOneOversizedBatchEverythingComesHomeByItself) {
+  const std::vector<Array> weights = arrays(12);
+  job->free(job->compute(320 * kMiB));
+  EXPECT_GT(on_host(weights), 0U);
+  for (int step = 0; step < 14; ++step) forward(weights);
+  EXPECT_EQ(spilled() + pool->spill_stats().stage_bytes, 0U);
+  read(weights);
+}
+
+TEST_F(LargerJobs, APeakThatKeepsComingBackEndsTheComingHome) {
+  const std::vector<Array> weights = arrays(12);
+  std::vector<Bytes> moved;
+  for (int epoch = 0; epoch < 8; ++epoch) {
+    job->free(job->compute(320 * kMiB));
+    for (int step = 0; step < 16; ++step) forward(weights);
+    moved.push_back(pool->spill_stats().moved_bytes);
+  }
+  EXPECT_LE(moved.back() - moved[1], 2 * moved.front()) << "each epoch would move that much";
+}
+
+TEST_F(LargerJobs, AModelsLayersGoEvenly) {
+  const std::vector<Array> weights = arrays(32);
+  for (auto layer = weights.begin(); layer + 6 <= weights.end() - 5; ++layer) {
+    EXPECT_THAT(on_host(std::vector(layer, layer + 6)) / kWeight,
+                testing::AllOf(testing::Ge(2), testing::Le(4)));
+  }
+}
+
+TEST_F(LargerJobs, ProductsGetCopiesThatAreFetchedAheadOnceTheOrderRepeats) {
+  start(kGiB, 2 * kGiB);
+  const std::vector<Array> weights = arrays(56);
+  for (int step = 0; step < 3; ++step) EXPECT_EQ(forward(weights), 0);
+  const millpond_spill_stats before = pool->spill_stats();
+  const Bytes traffic = sim::census().host_traffic;
+  forward(weights);
+  EXPECT_EQ(pool->spill_stats().fetched_on_demand_bytes, before.fetched_on_demand_bytes);
+  EXPECT_EQ(pool->spill_stats().fetched_ahead_bytes - before.fetched_ahead_bytes, on_host(weights));
+  EXPECT_EQ(sim::census().host_traffic, traffic);
+}
+
+TEST_F(LargerJobs, AProductWithFewRowsReadsTheHostItself) {
+  std::vector<Array> weights = arrays(24);
+  Array result = job->empty(kMiB);
+  EXPECT_TRUE(job->multiply(one_on_host(weights), job->compute(kMiB), result, kLegacy, 8));
+  EXPECT_EQ(pool->spill_stats().stage_bytes, 0U);
+}
+
+TEST_F(LargerJobs, NoProductReadsACopyFromBeforeAWrite) {
+  start(kGiB, 2 * kGiB);
+  std::vector<Array> weights = arrays(56);
+  const StreamHandle side = registered_stream();
+  for (const LargerJob::Code code :
+       {LargerJob::kTransparent, LargerJob::kOpaque, LargerJob::kUnreported}) {
+    for (const StreamHandle writer : {kLegacy, side}) {
+      pool->gpus().wait_for_work(pool->device());
+      for (int step = 0; step < 3; ++step) forward(weights);
+      order(writer, kLegacy);
+      job->run({}, {&one_on_host(weights)}, writer, code);
+      order(kLegacy, writer);
+      forward(weights);
+      EXPECT_EQ(sim::take_violations().empty(), code != LargerJob::kUnreported);
+      job->run({}, {&one_on_host(weights)});
+    }
+  }
+}
+
+TEST_F(LargerJobs, NothingIsFetchedAheadOfAnotherStreamsUnfinishedWrite) {
+  start(kGiB, 2 * kGiB);
+  std::vector<Array> weights = arrays(56);
+  const StreamHandle side = registered_stream();
+  for (int step = 0; step < 3; ++step) forward(weights);
+  std::vector late(weights.begin() + 28, weights.end());
+  order(side, kLegacy);
+  sim::stall(raw(side));
+  job->run({}, {&one_on_host(late)}, side);
+  forward({weights.begin(), weights.begin() + 28});
+  EXPECT_FALSE(sim::is_stalled(sim::work_on(raw(kLegacy))));
+  sim::end_stalls();
+  order(kLegacy, side);
+  forward(late);
+}
+
+TEST_F(LargerJobs, BesideAStalledStreamTheRequestItselfGoesToTheHost) {
+  const std::vector<Array> all = arrays(16);
+  sim::stall(raw(registered_stream()));
+  const std::vector<Array> more = arrays(4);
+  EXPECT_EQ(std::pair(on_host(all), on_host(more)), std::pair(Bytes{0}, 4 * kWeight));
+  EXPECT_EQ(sim::take_delays().hangs, 0);
+  sim::end_stalls();
+  pool->gpus().wait_for_work(pool->device());
+  for (int step = 0; step < 20; ++step) read(more);
+  EXPECT_EQ(on_host(more), 0U);
+}
+
+TEST_F(LargerJobs, ACaptureIsNotRuinedAndItsPoolComesHomeAfterwards) {
+  std::vector<Array> weights = arrays(20);
+  const StreamHandle origin = registered_stream();
+  announce_capture(*pool);
+  cuda.begin_capture(origin);
+  const Array input = job->compute(64 * kMiB, {}, origin);
+  Array result = job->empty(kMiB, origin);
+  EXPECT_TRUE(job->multiply(one_on_host(weights), input, result, origin));
+  const Cuda::Graph graph = cuda.end_capture(origin);
+  pool->gate().announce_end();
+  EXPECT_NE(graph, nullptr);
+  EXPECT_EQ(on_host(input), input.size);
+  read(weights);
+  EXPECT_EQ(on_host(input), 0U);
+}
+
+TEST_F(LargerJobs, MemoryThatOthersMayHaveOpenComesHomeAndStays) {
+  std::vector<Array> all = arrays(20);
+  const std::vector<Array> sent{one_on_host(all), all.back()};
+  for (const Array& array : sent) EXPECT_TRUE(pool->backing_of(array));
+  const Array registered = one_on_host(all);
+  pool->keep_in_place(registered);
+  const std::vector<Array> more = arrays(12);
+  for (int step = 0; step < 20; ++step) read(more);
+  EXPECT_EQ(on_host(sent) + on_host(registered), 0U);
+  read(all);
+}
+
+TEST_F(LargerJobs, AnotherThreadsKernelWaitsUntilThePagesHaveMoved) {
+  std::vector<Array> all = arrays(16);
+  std::future<void> writer;
+  sim::before_call("cuMemUnmap", [&] {
+    if (writer.valid()) return;
+    writer = std::async(std::launch::async, [&] {
+      cuda.enter();
+      for (Array& array : all) job->run({array}, {&array});
+    });
+    EXPECT_EQ(writer.wait_for(std::chrono::milliseconds(50)), std::future_status::timeout);
+  });
+  job->empty(64 * kMiB);
+  writer.get();
+  sim::before_call("cuMemUnmap", {});
+  read(all);
+}
+
+TEST_F(LargerJobs, WhicheverDriverCallFailsNothingIsLost) {
+  for (std::uint64_t nth = 1, left = 0; left == 0; nth += 1 + nth / 40) {
+    start(128 * kMiB);
+    const std::vector<Array> all = arrays(4);
+    sim::fail_call(nth);
+    try {
+      job->empty(kWeight);
+    } catch (const Error& error) {
+      EXPECT_EQ(error.status(), MILLPOND_DEVICE_ERROR) << error.what();
+    }
+    left = sim::fail_call(0);
+    read(all);
+    pool->check_invariants();
+    ASSERT_THAT(sim::take_violations(), testing::IsEmpty()) << nth;
+  }
+}
+
+TEST_F(LargerJobs, HostPagesAreKeptOnceATrimHasProvedEarly) {
+  std::vector<std::uint64_t> made;
+  for (int step = 0; step < 3; ++step) {
+    job->free(job->compute(640 * kMiB));
+    pool->trim();
+    made.push_back(sim::census().host_pages);
+  }
+  EXPECT_THAT(made, testing::ElementsAre(0, 128 * kMiB, 128 * kMiB));
+}
+
+TEST_F(LargerJobs, AnOffloadedTagStaysUsableAndOnTheHostUntilItIsResumed) {
+  for (const Bytes spill : {Bytes{0}, 16 * kMiB}) {
+    start(512 * kMiB, spill);
+    const Tag tag = current_tag = tag_named("weights");
+    std::vector<Array> tagged{job->compute(kKiB), job->compute(100 * kMiB)};
+    current_tag = nullptr;
+    const Array other = job->compute(kWeight);
+    pool->offload({&tag, 1});
+    for (int step = 0; step < 20; ++step) job->run(tagged, {&tagged.back()});
+    EXPECT_EQ(std::pair(on_host(tagged), held()), std::pair(100 * kMiB + kKiB, other.size));
+    pool->resume({&tag, 1});
+    EXPECT_EQ(spilled(), 0U);
+    read(tagged);
+  }
+}
+
+TEST_F(LargerJobs, AnOffloadGivesUpOnAStalledStream) {
+  const std::vector<Array> all = arrays(2);
+  sim::stall(raw(registered_stream()));
+  expect_failure(MILLPOND_UNSUPPORTED, "while a stream is busy", [&] { pool->offload({}); });
+  EXPECT_EQ(spilled(), 0U);
+  sim::end_stalls();
+  pool->offload({});
+  EXPECT_EQ(held(), 0U);
+}
+
+TEST_F(LargerJobs, ATrialOfSizesALibrarysLimitAndADriverWithoutHostPagesFailAsWithoutIt) {
+  pool->set_library_limit(1, kMiB);
+  expect_failure(MILLPOND_OUT_OF_MEMORY, "own limit", [&] { written(2 * kMiB, kLegacy, 1); });
+  arrays(16);
+  may_spill = false;
+  expect_failure(MILLPOND_OUT_OF_MEMORY, "Tried", [&] { written(kMiB); });
+  may_spill = true;
+  start(64 * kMiB, kGiB, {.has_host_pages = false});
+  const std::vector<Array> all = arrays(2);
+  expect_failure(MILLPOND_OUT_OF_MEMORY, "Tried", [&] { written(kWeight); });
+  read(all);
+}
+
+}  // namespace
+}  // namespace millpond::test
