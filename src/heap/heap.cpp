@@ -210,15 +210,35 @@ void Heap::freeze() {
   }
 }
 
-void Heap::thaw_holes() {
+void Heap::set_aside_on_host(Extent* hole) {
+  std::vector<Range> parts;
+  storage_.pages_.for_each_under(*hole, [&](PageId id) {
+    const Page& page = storage_.pages_[id];
+    if (is_on_host(page.residence))
+      parts.push_back({std::max(page.home.begin, hole->begin), overlap(page.home, *hole)});
+  });
+  std::ranges::reverse(parts);  // From the top down.
+  for (const Range& part : parts) move_part(hole, part, frozen_[kLarge]);
+}
+
+void Heap::set_aside_on_host() {
+  std::vector<Extent*> holes;
+  for_each_set(kLarge, [&](HoleSet& set, const Lane* /*lane*/) {
+    set.for_each([&](Extent* hole) { holes.push_back(hole); });
+  });
+  for (Extent* hole : holes) set_aside_on_host(hole);
+}
+
+void Heap::thaw_holes(Bytes wanted) {
   const PageTable& pages = storage_.pages_;
   for (const SizeClass size_class : kSizeClasses) {
     std::vector<Run> thawed;
     frozen_[size_class].for_each([&](Extent* hole) {
       pages.for_each_under(*hole, [&](PageId id) {
         const Range home = pages[id].home;
-        if (pages[id].is_frozen) return;
+        if (pages[id].is_frozen || wanted == 0) return;
         thawed.push_back({{std::max(home.begin, hole->begin), overlap(home, *hole)}, hole});
+        wanted = excess(wanted, thawed.back().size);
       });
     });
     std::ranges::reverse(thawed);  // Each hole from the top down.

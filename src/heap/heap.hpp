@@ -196,7 +196,7 @@ class Heap {
            shared_[kSmall].bytes() + shared_[kLarge].bytes();
   }
 
-  // ---- Pausing
+  // ---- Holes that are set aside: those of a pause, and those on the host, which are a last resort
 
   /// Whether any of its pages may be frozen. Its frees then need the whole lock.
   [[nodiscard]] bool is_frozen() const { return is_frozen_; }
@@ -210,8 +210,14 @@ class Heap {
   /// Sets aside its holes, and those that come back on frozen pages. A private heap's stay with
   /// their lanes, since graphs use them, so it must serve no request meanwhile.
   void freeze();
-  /// Makes orphans of what was set aside, as far as its pages are not frozen.
-  void thaw_holes();
+  /// Sets aside the parts of a large hole that lie on the host, or of all such holes.
+  void set_aside_on_host(Extent* hole);
+  void set_aside_on_host();
+  [[nodiscard]] Bytes bytes_set_aside(SizeClass size_class) const {
+    return frozen_[size_class].bytes();
+  }
+  /// Makes orphans of `wanted` bytes of what was set aside, as far as its pages are not frozen.
+  void thaw_holes(Bytes wanted = kUnlimited);
   /// The same, once no transfer is under way.
   void thaw() {
     thaw_holes();

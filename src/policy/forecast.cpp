@@ -32,6 +32,19 @@ std::size_t Forecast::find_next_after(const Operand& operand) const {
   return after_any != positions_.end() ? after_any->second + 1 : next_;
 }
 
+Bytes Forecast::largest_in_a_run() const {
+  constexpr std::size_t kFew = 8;
+  const std::span<const Operand> few = next().first(std::min(next().size(), kFew));
+  Bytes largest = 0;
+  for (const Operand& one : few) {
+    const auto is_like = [&](const Operand& other) {
+      return other.size == one.size && other.begin != one.begin;
+    };
+    if (one.size > largest && std::ranges::any_of(few, is_like)) largest = one.size;
+  }
+  return largest;
+}
+
 void Forecast::index(std::size_t position) {
   const Address address = past_[position].begin;
   positions_[{0, address}] = position;

@@ -18,6 +18,8 @@ class Forecast {
 
   void note(const Operand& operand);
   [[nodiscard]] std::span<const Operand> next() const { return std::span(past_).subspan(next_); }
+  /// The largest size that several of the next few operands have.
+  [[nodiscard]] Bytes largest_in_a_run() const;
 
  private:
   [[nodiscard]] std::size_t find_next_after(const Operand& operand) const;

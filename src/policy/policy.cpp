@@ -128,6 +128,7 @@ struct Stages {
     const bool lacks_device_only = (!pool.has_started || request.device_room() != kUnlimited) &&
                                    growth <= excess(pool.limit, pool.held);
     return first_of({wait, once(Step::kShrink, pool.elsewhere > 0, lacking),
+                     once(Step::kUseHostHoles, pool.set_aside > 0, lacking),
                      once(Step::kAskOthers, hopes_to_fit || pool.is_time_to_ask_others),
                      once(Step::kWaitOnHost, true), once(Step::kStartOver, may_retry),
                      once(Step::kUseSmallPages, hopes_to_fit && is_near),
@@ -174,6 +175,13 @@ void BlockRequest::note_step(Step step) {
   if (step == Step::kUseSmallPages) *this = {size_, kSmallPage};
   if (step == Step::kUseLargePages) *this = {size_, kLargePage};
   if (step == Step::kUseWidePages) *this = {size_, kWidePage};
+}
+
+void BlockRequest::note_host_holes() {
+  for (const Step again :
+       {Step::kUseHostHoles, Step::kReclaim, Step::kWaitOnDevice, Step::kWaitOnHost}) {
+    tried_.reset(static_cast<std::size_t>(again));
+  }
 }
 
 void BlockRequest::note_spill() {

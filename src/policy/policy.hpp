@@ -33,6 +33,7 @@ enum class Step : std::uint8_t {
   kUseSmallPages,   ///< Start over on 2 MiB pages.
   kUseLargePages,   ///< Start over on 16 MiB pages.
   kUseWidePages,    ///< Start over on 64 MiB pages.
+  kUseHostHoles,    ///< Let the request have `bytes` of the holes on the host.
   kEvict,           ///< Move cold pages to the host, until the pool can grow by `bytes`.
   kGrowOnHost,      ///< Add `bytes` of pages: the host's, as far as the device has no room.
   kResume,          ///< Map the paused pages again, if there is room for all.
@@ -68,6 +69,8 @@ class BlockRequest {
   void note_step(Step step);
   /// Other processes may have made room, and time has passed.
   void note_neighbours_help();
+  /// It has been given some, which must first be gathered, and may not be enough.
+  void note_host_holes();
   /// Pages have gone to the host, so that is worth trying again if they were not enough.
   void note_spill();
   void note_refusal(Bytes device_room) { device_room_ = device_room; }
@@ -115,6 +118,7 @@ struct Snapshot {
   Bytes parked = 0;     ///< The part of that in parked blocks.
   Bytes on_stream = 0;  ///< The part of it that any library freed on the request's stream.
   Bytes elsewhere = 0;  ///< Freed where the request cannot use it.
+  Bytes set_aside = 0;  ///< Holes on the host.
   Bytes expired = 0;    ///< Newly freed in closed private pools.
 
   std::size_t streams = 1;  ///< Kept ones, named or not.

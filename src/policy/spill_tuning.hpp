@@ -47,9 +47,10 @@ struct SpillTuning {
 
   // ---- Staging
 
-  /// A stage has room to fetch this many operands ahead, but past these bytes only for one.
-  Bytes operands_ahead = 3;
-  Bytes bytes_ahead = 384 * kMiB;
+  /// A stage has room for this many of its largest operand, but past these bytes only for two of
+  /// those that come in runs, as a model's layers do.
+  Bytes stage_operands = 4;
+  Bytes stage_bytes = 512 * kMiB;
 
   // ---- Bounds, which trade nothing while they are not reached
 

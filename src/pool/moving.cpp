@@ -61,6 +61,7 @@ bool SlowPath::exchange(std::span<const Residency::Exchange> batches) {
     spilling_.end_spill(going);
     spilling_.note_move(done.bytes, done.copying, device_.now() - start);
     accounts_.note_release();
+    thaw_holes();
     ++shrinks_;
   };
   const std::unique_ptr<SlowPath, decltype(end)> until_done(this, end);

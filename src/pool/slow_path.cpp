@@ -21,6 +21,11 @@ Block* SlowPath::take_at_hand(Lane& lane, Bytes size, bool is_capturing) {
     hole = own != nullptr ? own : hole;
   }
   if (hole == nullptr) return nullptr;
+  if (size_class == kLarge && heap.traits().trades_holes &&
+      pages_.bytes_on_host({hole->begin, size}, nullptr) > 0) {
+    heap.set_aside_on_host(hole);
+    return take_at_hand(lane, size, is_capturing);
+  }
   if (lane.stream() && !is_capturing) order_.fences().catch_up(*lane.stream());
   return heap.take_front(lane, size_class, hole, size);
 }
@@ -37,6 +42,7 @@ Block* SlowPath::serve(Lane& lane, Bytes size, bool is_capturing) {
   parking_.collect();
   heap.inherit_holes(
       lane, [&](Lane& predecessor) { return possible_users_.may_inherit(lane, predecessor); });
+  if (pages_.on_host() > 0 && heap.traits().trades_holes) heap.set_aside_on_host();
   contention_.note_stalls(static_cast<std::int64_t>(lock_.stalls()),
                           static_cast<std::int64_t>(observer_.ledger().allocations()));
   if (!make_room(attempt)) return nullptr;
@@ -149,6 +155,7 @@ void SlowPath::add_ways_to_make_room(const Attempt& attempt, Snapshot& pool) {
         accounts_.has_room_for(lane.library(),
                                accounts_.idle_in_private_pools(lane.library()) + need.size);
   }
+  if (pages_.on_host() > 0) pool.set_aside = lane.heap().bytes_set_aside(need.size_class);
   pool.on_stream = lane.heap().bytes_on_stream(lane, need.size_class);
   pool.streams = order_.streams().kept_count();
 
@@ -238,6 +245,12 @@ void SlowPath::carry_out(const Decision& decision, Attempt& attempt) {
       return wait_for_other_threads();
     case Step::kAskNeighbours:
       return ask_neighbours(attempt, decision.bytes);
+    case Step::kUseHostHoles: {
+      const Bytes before = lane->heap().bytes_set_aside(kLarge);
+      lane->heap().thaw_holes(decision.bytes);
+      if (lane->heap().bytes_set_aside(kLarge) < before) attempt.request.note_host_holes();
+      return;
+    }
     case Step::kEvict:
       attempt.appeal = nullptr;  // Other processes need not hold back while host pages are made.
       if (evict([&]() NOT_ANALYSED { return lacking_for(decision.bytes); },

@@ -54,7 +54,7 @@ void Spilling::note_move(Bytes bytes, Time copying, Time taken) {
 }
 
 void Spilling::note_look(bool is_needed) {
-  direct_at_look_ = direct_;
+  traffic_since_look_ = 0;
   next_look_ = is_needed ? (device_.now() + tuning_.spill.time_between_looks).count() : kNever;
 }
 
@@ -62,9 +62,9 @@ void Spilling::note_use(const Block& block, const Access& access, bool is_staged
   const Bytes on_host = usage_.note(block, access);
   if (on_host == 0 || access.passes == 0) return;
   pressure_.note_use(on_host);
-  if (!is_staged) direct_ += share_of(on_host, access.passes);
-  const Bytes traffic = direct_ - direct_at_look_;
-  if (traffic >= tuning_.spill.traffic_between_looks) next_look_ = 0;
+  const Bytes traffic = is_staged ? on_host : share_of(on_host, access.passes);
+  if (!is_staged) direct_ += traffic;
+  if ((traffic_since_look_ += traffic) >= tuning_.spill.traffic_between_looks) next_look_ = 0;
 }
 
 bool Spilling::note(const Submission& submission) {

@@ -133,7 +133,7 @@ class Spilling : Parts {
   bool has_warned_ GUARDED = false;
 
   Bytes direct_ GUARDED = 0;
-  Bytes direct_at_look_ GUARDED = 0;
+  Bytes traffic_since_look_ GUARDED = 0;
   Bytes moved_ GUARDED = 0;
   Time copying_ GUARDED{};
   Time moving_ GUARDED{};

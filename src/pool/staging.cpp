@@ -4,7 +4,8 @@ namespace millpond::core {
 namespace {
 
 constexpr std::size_t kMostStages = 4;
-/// Stages take at most one part in this many of the pool's room, or the second if they must.
+/// Stages take at most one part in this many of the pool's room, or the second to hold one product
+/// and the next operand.
 constexpr Bytes kPartsForFetchingAhead = 8;
 constexpr Bytes kPartsForOneProduct = 3;
 /// A larger copy would hold up the program's own copies for longer.
@@ -59,10 +60,12 @@ Bytes Staging::wanted_for(const StreamRef& stream, std::span<const Range> operan
   const Bytes present = stage != nullptr ? stage->size : 0;
   const Bytes of_others = bytes() - present;
   if (needed + of_others > room / kPartsForOneProduct) return 0;
-  const Bytes ahead = std::clamp(tuning_.spill.bytes_ahead, largest,
-                                 std::max<Bytes>(tuning_.spill.operands_ahead, 1) * largest);
-  const Bytes most = excess(room / kPartsForFetchingAhead, of_others);
-  const Bytes wanted = round_up(std::max(needed, std::min(needed + ahead, most)), kSmallPage);
+  const Bytes usual = std::min(tuning_.spill.stage_operands * largest, tuning_.spill.stage_bytes);
+  const Bytes two = 2 * (stage != nullptr ? stage->forecast.largest_in_a_run() + kAlignment : 0);
+  const Bytes one_ahead =
+      needed + largest + of_others <= room / kPartsForOneProduct ? needed + largest : 0;
+  const Bytes most = std::max(excess(room / kPartsForFetchingAhead, of_others), one_ahead);
+  const Bytes wanted = round_up(std::max(needed, std::min(std::max(usual, two), most)), kSmallPage);
   if (stage == nullptr) return stages_.size() < kMostStages ? wanted : 0;
   stage->most_wanted = std::max(stage->most_wanted, wanted);
   const bool will_do = needed <= present && wanted <= present + present / 2;

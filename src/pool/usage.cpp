@@ -170,7 +170,8 @@ std::vector<Usage::Swap> Usage::choose_swaps() const {
       coldest = std::min(coldest, heat_of(page));
     }
   });
-  if (hot.empty() || gain(hot.front().passes, coldest) <= 0) return {};
+  if (hot.empty() || gain(hot.front().passes, std::max(coldest, tuning.least_passes / 2)) <= 0)
+    return {};
 
   std::vector<Ranked> cold = rank_going(true);
   std::erase_if(cold, [&](const Ranked& one) { return pages_[one.page].size_class == kSmall; });
