@@ -101,6 +101,9 @@ struct alignas(kCacheLine) Block : Range {
     kAfterAllStreams,    ///< No sooner than any other lane.
   };
 
+  /// In submissions, which are looked at only while the pool may spill.
+  enum Seen : std::uint8_t { kNever, kUsed, kAsOperand };
+
   /// The block is also used on `stream`. The host's own work is over by the time it frees.
   void record(const StreamRef& stream) {
     if (stream != lane->stream() && !stream->is_host()) add_once(uses, stream);
@@ -116,7 +119,7 @@ struct alignas(kCacheLine) Block : Range {
   Reuse reuse = kAtOnce;
   bool is_guarded = false;             ///< The range leaves out the checker's guard at each end.
   bool is_recorded_on_legacy = false;  ///< By the program, which may mean the blocking streams too.
-  bool is_operand = false;  ///< A matrix product has read it. Only noted while the pool may spill.
+  Seen seen = kNever;
   Site site = nullptr;
   Submissions::Period allocated_in = 0;
   std::vector<StreamRef> uses;

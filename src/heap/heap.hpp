@@ -121,7 +121,7 @@ class Heap {
     block->view = nullptr;
     block->size_class = size_class;
     block->reuse = Block::kAtOnce;
-    block->is_operand = false;
+    block->seen = Block::kNever;
     block->may_be_busy = false;
     block->site = nullptr;
     for (const Run& piece : pieces) {

@@ -58,7 +58,7 @@ void Spilling::note_look(bool is_needed) {
   next_look_ = is_needed ? (device_.now() + tuning_.spill.time_between_looks).count() : kNever;
 }
 
-void Spilling::note_use(const Block& block, const Access& access, bool is_staged) {
+void Spilling::note_use(Block& block, const Access& access, bool is_staged) {
   const Bytes on_host = usage_.note(block, access);
   if (on_host == 0 || access.passes == 0) return;
   pressure_.note_use(on_host);
@@ -74,9 +74,9 @@ bool Spilling::note(const Submission& submission) {
   std::vector<Range> written;
   std::vector<std::pair<const Block*, Bytes>> seen;
   for (const Access& access : submission.accesses) {
-    const Block* block = heaps_.block_at(access.address);
+    Block* block = heaps_.block_at(access.address);
     if (block == nullptr) continue;
-    const std::pair place(block, (access.address - block->begin) / kLargePage);
+    const std::pair<const Block*, Bytes> place(block, (access.address - block->begin) / kLargePage);
     const bool is_repeated = access.size == 0 && std::ranges::count(seen, place) > 0;
     if (is_repeated) continue;
     seen.push_back(place);
@@ -128,9 +128,9 @@ void Spilling::begin_product(Staging::Product& product, const StreamRef& stream,
   std::vector<bool> were_operands;
   for (const Operand& operand : operands) {
     Block* block = heaps_.block_at(operand.extent.begin);
-    were_operands.push_back(block != nullptr && block->is_operand);
-    if (block == nullptr || std::exchange(block->is_operand, true)) continue;
-    staging_.drop_copies_of(*block);  // They are of earlier blocks.
+    were_operands.push_back(block != nullptr && block->seen == Block::kAsOperand);
+    // Any copies are of earlier blocks.
+    if (block != nullptr && !were_operands.back()) staging_.drop_copies_of(*block);
   }
   const std::vector<Range> far = worth_staging(operands);
   std::vector<Range> copies = far;
@@ -138,7 +138,7 @@ void Spilling::begin_product(Staging::Product& product, const StreamRef& stream,
 
   for (std::size_t index = 0; index < operands.size(); ++index) {
     const Operand& operand = operands[index];
-    const Block* block = heaps_.block_at(operand.extent.begin);
+    Block* block = heaps_.block_at(operand.extent.begin);
     if (block == nullptr) continue;
     const auto found = std::ranges::find_if(far, [&](const Range& one) {
       return one.begin == operand.extent.begin && one.size == operand.extent.size;
@@ -151,6 +151,7 @@ void Spilling::begin_product(Staging::Product& product, const StreamRef& stream,
                          : were_operands[index] ? tuning_.spill.staged_passes
                                                 : 1;
     note_use(*block, {operand.extent.begin, operand.extent.size, passes}, is_staged);
+    block->seen = Block::kAsOperand;
   }
 }
 

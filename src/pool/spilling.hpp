@@ -114,7 +114,7 @@ class Spilling : Parts {
   void watch() NEEDS_LOCK;
   /// Says whether it has begun a hazard.
   bool note(const Submission& submission) WITHOUT_LOCK;
-  void note_use(const Block& block, const Access& access, bool is_staged) NEEDS_LOCK;
+  void note_use(Block& block, const Access& access, bool is_staged) NEEDS_LOCK;
   [[nodiscard]] const Block* block_to_stage(const Operand& operand) const NEEDS_LOCK;
 
   static inline std::atomic<int> watchers_ = 0;

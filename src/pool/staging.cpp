@@ -198,7 +198,7 @@ std::vector<Range> Staging::expect(Stage& stage) {
   for (const Forecast::Operand& operand : next.first(std::min(next.size(), kFurthestAhead))) {
     if (operand.follows_opaque) break;
     const Block* block = heaps_.block_at(operand.begin);
-    if (block == nullptr || !block->is_operand || operand.end() > block->end() ||
+    if (block == nullptr || block->seen != Block::kAsOperand || operand.end() > block->end() ||
         block->lane->heap().lies_on_frozen_pages(*block) ||
         pages_.bytes_on_host(operand, block->view) == 0) {
       continue;

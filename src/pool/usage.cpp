@@ -20,10 +20,18 @@ void Usage::restart() {
   records_.clear();
   slices_.clear();
   usual_on_host_ = 0;
+  freed_at_start_ = freed();
+  heaps_.for_each_block([&](const Block& block)
+                            NOT_ANALYSED { heaps_.block_at(block.begin)->seen = Block::kUsed; });
+}
+
+Bytes Usage::freed() const {
+  return excess(observer_.ledger().bytes_allocated(), observer_.ledger().live());
 }
 
 Usage::Record& Usage::record_of(PageId page) {
-  if (page >= records_.size()) records_.resize(page + 1, {Heat(kUnseenPasses)});
+  if (page >= records_.size())
+    records_.resize(page + 1, {Heat(kUnseenPasses), Heat(kUnseenPasses), freed_at_start_});
   return records_[page];
 }
 
@@ -39,7 +47,7 @@ void Usage::note_growth(Range fresh) {
   ++growths_;
   const Heat heat(std::max(usual_on_host_ - kUnseenPasses, 0.0F));
   pages_.for_each_under(fresh, [&](PageId page) NOT_ANALYSED {
-    record_of(page) = {heat, growths_};
+    record_of(page) = {heat, Heat(), freed(), growths_};
   });
 }
 
@@ -60,7 +68,16 @@ Range Usage::slice_at(const Block& block, Address address) {
           start == block.begin ? rest : std::min(rest, start - *std::prev(own) + kLargePage)};
 }
 
-Bytes Usage::note(const Block& block, const Access& access) {
+Bytes Usage::note(Block& block, const Access& access) {
+  if (block.seen == Block::kNever) {
+    block.seen = Block::kUsed;
+    const Bytes before = freed();
+    pages_.for_each_seen(block, block.view, [&](const Page& page, Range seen) NOT_ANALYSED {
+      Record& record = record_of(pages_.id_of(page));
+      record.freed_before = before;
+      if (2 * overlap(seen, block) > seen.size) record.own = {};
+    });
+  }
   const Range range = access.size > 0
                           ? Range{access.address, overlap({access.address, access.size}, block)}
                           : slice_at(block, access.address);
@@ -73,7 +90,9 @@ Bytes Usage::note(const Block& block, const Access& access) {
     // Every thread of a kernel may read a small block, so that counts as much as its whole page.
     const float share =
         block.size <= kMiB ? 1 : static_cast<float>(part) / static_cast<float>(seen.size);
-    record_of(pages_.id_of(page)).heat.add(access.passes * share, clock_, tuning_.spill);
+    Record& record = record_of(pages_.id_of(page));
+    for (Heat* heat : {&record.heat, &record.own})
+      heat->add(access.passes * share, clock_, tuning_.spill);
   });
   return on_host;
 }
@@ -82,29 +101,45 @@ bool Usage::may_go(const Page& page) const {
   return can_go_to_host(page) && heaps_.find(page.heap)->may_lie_on_host();
 }
 
+/// A page that goes now has its present block to serve, and later ones only as a last resort. A
+/// block that has seen little freed may well be a temporary, whose uses are still to come.
+float Usage::cost_of_evicting(PageId page, const Block& block, Bytes freed) const {
+  const Record record =
+      page < records_.size() ? records_[page] : Record{{}, Heat(kUnseenPasses), freed_at_start_};
+  const float young = tuning_.spill.young_passes;
+  if (block.lane->heap().traits().keeps_holes) return heat_of(page);
+  if (block.seen == Block::kNever) return young;
+  const auto outlived = static_cast<float>(excess(freed, record.freed_before));
+  return record.own.at(clock_, tuning_.spill) +
+         young * std::exp2(-outlived / static_cast<float>(pages_.held()));
+}
+
 /// Blocks of one size are mostly a model's layers, in the order of their addresses. Spreading them
 /// keeps the link evenly busy. The pages of the last few growths have had no time to show their
 /// use.
-std::vector<Usage::Ranked> Usage::rank_going(bool includes_idle) const {
+std::vector<Usage::Ranked> Usage::rank_going(bool is_for_swap) const {
   constexpr std::uint64_t kRecentGrowths = 4;
   const float least = tuning_.spill.least_passes;
   std::vector<const Block*> blocks;
   heaps_.for_each_block([&](const Block& block) { blocks.push_back(&block); });
   std::ranges::sort(blocks, {}, &Block::begin);
   std::unordered_map<Bytes, std::size_t> ordinals;
+  const Bytes freed_now = freed();
   std::map<PageId, float> ranks;
   for (const Block* block : blocks) {
     const float spread = spread_of(++ordinals[block->size]);
-    const float floor = !block->peer_uses.empty() ? kHottest
-                        : block->is_operand       ? least / 2
-                                                  : least;
+    const float floor = !block->peer_uses.empty()          ? kHottest
+                        : block->seen == Block::kAsOperand ? least / 2
+                                                           : least;
     pages_.for_each_seen(*block, block->view, [&](const Page& page, Range /*seen*/) NOT_ANALYSED {
       if (!may_go(page)) return;
       float& rank = ranks[pages_.id_of(page)];
-      rank = std::max(rank, std::max(heat_of(pages_.id_of(page)), floor) + spread);
+      const float passes = is_for_swap ? heat_of(pages_.id_of(page))
+                                       : cost_of_evicting(pages_.id_of(page), *block, freed_now);
+      rank = std::max(rank, std::max(passes, floor) + spread);
     });
   }
-  if (includes_idle) {
+  if (is_for_swap) {
     pages_.for_each([&](PageId page) NOT_ANALYSED {
       if (may_go(pages_[page])) ranks.try_emplace(page, std::max(heat_of(page), least) + 1);
     });
@@ -208,7 +243,10 @@ void Usage::age() {
   });
   usual_on_host_ = count > 0 ? static_cast<float>(sum / count) : 0;
   if (squares <= tuning_.spill.halving_passes * sum) return;
-  for (Record& record : records_) record.heat.halve();
+  for (Record& record : records_) {
+    record.heat.halve();
+    record.own.halve();
+  }
 }
 
 }  // namespace millpond::core

@@ -30,7 +30,7 @@ class Usage : Parts {
   void restart() NEEDS_LOCK;
   void note_growth(Range fresh) NEEDS_LOCK;
   /// Returns how much of the access lies on the host.
-  Bytes note(const Block& block, const Access& access) NEEDS_LOCK;
+  Bytes note(Block& block, const Access& access) NEEDS_LOCK;
 
   /// The coldest pages under live blocks: `wanted` bytes, or fewer if there are no more.
   [[nodiscard]] std::vector<PageId> choose_going(Bytes wanted, bool may_be_small) const NEEDS_LOCK;
@@ -45,6 +45,8 @@ class Usage : Parts {
  private:
   struct Record {
     Heat heat;
+    Heat own;                  ///< Of the block that lies there now.
+    Bytes freed_before = 0;    ///< What the job had freed when that block was first used.
     std::uint64_t growth = 0;  ///< The number of the one that made the page.
   };
   struct Ranked {
@@ -63,13 +65,17 @@ class Usage : Parts {
   Record& record_of(PageId page) NEEDS_LOCK;
   [[nodiscard]] float heat_of(PageId page) const NEEDS_LOCK;
   [[nodiscard]] bool may_go(const Page& page) const NEEDS_LOCK;
-  [[nodiscard]] std::vector<Ranked> rank_going(bool includes_idle) const NEEDS_LOCK;
+  [[nodiscard]] Bytes freed() const NEEDS_LOCK;
+  [[nodiscard]] float cost_of_evicting(PageId page, const Block& block,
+                                       Bytes freed) const NEEDS_LOCK;
+  [[nodiscard]] std::vector<Ranked> rank_going(bool is_for_swap) const NEEDS_LOCK;
   [[nodiscard]] std::vector<Ranked> rank_coming(
       const std::function<bool(const Page&)>& is_chosen) const NEEDS_LOCK;
 
   std::vector<Record> records_;  ///< By page.
   std::unordered_map<Address, Slices> slices_;
   Bytes clock_ = 0;
+  Bytes freed_at_start_ = 0;
   std::uint64_t growths_ = 0;
   float usual_on_host_ = 0;
 };
