@@ -109,7 +109,7 @@ void Pool::trim(const Trim& order) {
   if (const Locked locked(lock_); order.floor > 0 && pages_.committed() <= order.floor) return;
   handover_.retry_peer_uses();
   inspect(order.waiting == Trim::kForAll ? Checker::kFreed : Checker::kFreedAndIdle);
-  if (order.floor == 0) release_dropped_spill();
+  if (order.floor == 0) release_dropped_spill(true);
   {
     const Locked locked(lock_);
     slow_path_.trim(order);
@@ -131,7 +131,7 @@ std::size_t Pool::collect() {
     if (pages_.held_by(kOwnPagesHeap) > 0) slow_path_.release_own_pages();
   }
   if (spilling_.needs_looks()) {
-    release_dropped_spill();
+    release_dropped_spill(false);
     host_pages_.release_unneeded(false);
   }
   return handover_.collect();

@@ -40,14 +40,15 @@ void Pool::look_at_spilled() {
   if (peak_live && spilling_.staging().has_lost_track()) slow_path_.note_hazards_are_over();
 }
 
-/// A job that goes on would have to spill again, so this does not insist once it has had to.
-void Pool::release_dropped_spill() {
+/// A job that goes on would have to spill again, so once it has had to, only a trim does this.
+void Pool::release_dropped_spill(bool is_trim) {
   spilling_.warn();
   std::vector<Address> stages;
   {
     const Locked locked(lock_);
     const Bytes on_host = pages_.on_host();
-    if (on_host + spilling_.staging().bytes() == 0 || spilling_.pressure().is_recurring() ||
+    if (on_host + spilling_.staging().bytes() == 0 ||
+        (!is_trim && spilling_.pressure().is_recurring()) ||
         slow_path_.find_idle_pages().on_host < on_host) {
       return;
     }

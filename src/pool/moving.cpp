@@ -74,6 +74,7 @@ bool SlowPath::send_to_host(Bytes wanted, bool may_be_small) {
   while (pages_.bytes_of(going) > spilling_.room_on_host().value_or(0)) going.pop_back();
   const std::array batch{Residency::Exchange{going, Residence::kSpilled}};
   if (going.empty() || !exchange(batch)) return false;
+  spilling_.usage().note_eviction(going);
   spilling_.note_spill();
   return true;
 }

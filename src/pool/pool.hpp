@@ -192,7 +192,7 @@ class Pool {
 
   void supply_stage(StreamHandle handle, std::span<const Operand> operands) WITHOUT_LOCK;
   void free_stages(const std::vector<Address>& stages) WITHOUT_LOCK;
-  void release_dropped_spill() WITHOUT_LOCK;
+  void release_dropped_spill(bool is_trim) WITHOUT_LOCK;
 
   [[nodiscard]] bool is_decaying() const NEEDS_SHARD {
     return slow_path_.is_decaying() || spilling_.needs_looks();

@@ -86,7 +86,7 @@ bool Spilling::note(const Submission& submission) {
   }
   if (pages_.on_host() == 0 && --submissions_left_ == 0) set_watching(false);
   if (!submission.is_opaque && written.empty()) return false;
-  staging_.begin_hazard(submission.is_opaque ? std::nullopt : std::optional(std::move(written)));
+  staging_.begin_hazard(submission.is_opaque ? std::nullopt : std::optional(written));
   return true;
 }
 

@@ -65,7 +65,8 @@ Bytes Staging::wanted_for(const StreamRef& stream, std::span<const Range> operan
   const Bytes one_ahead =
       needed + largest + of_others <= room / kPartsForOneProduct ? needed + largest : 0;
   const Bytes most = std::max(excess(room / kPartsForFetchingAhead, of_others), one_ahead);
-  const Bytes wanted = round_up(std::max(needed, std::min(std::max(usual, two), most)), kSmallPage);
+  const Bytes ahead = stage != nullptr && stage->could_fetch_ahead ? std::max(usual, two) : 0;
+  const Bytes wanted = round_up(std::max(needed, std::min(ahead, most)), kSmallPage);
   if (stage == nullptr) return stages_.size() < kMostStages ? wanted : 0;
   stage->most_wanted = std::max(stage->most_wanted, wanted);
   const bool will_do = needed <= present && wanted <= present + present / 2;
@@ -85,6 +86,7 @@ Address Staging::add_stage(const StreamRef& stream, Range block) {
   Address replaced = 0;
   if (last != stages_.end()) {
     stage.forecast = std::move(last->forecast);
+    stage.could_fetch_ahead = last->could_fetch_ahead;
     replaced = last->begin;
     close(*last);
     stages_.erase(last);
@@ -105,6 +107,7 @@ std::vector<Address> Staging::take_stages(bool all) {
   std::vector<Address> blocks;
   stages_.remove_if([&](Stage& stage) NOT_ANALYSED {
     const bool is_too_large = std::exchange(stage.most_wanted, 0) < stage.size - stage.size / 3;
+    stage.could_fetch_ahead = false;
     if (stage.products > 0 || !(all || is_too_large)) return false;
     close(stage);
     blocks.push_back(stage.begin);
@@ -165,24 +168,35 @@ Staging::Copy* Staging::fetch(Stage& stage, Range source, bool spares_expected, 
   spare_events_.pop_back();
   stage.next = place.end();
 
-  std::vector<std::pair<Range, bool>> pieces;
+  std::vector<Range> far;
   const View* view = heaps_.block_at(source.begin)->view;
   pages_.for_each_seen(source, view, [&](const Page& page, Range seen) {
     const Range part{std::max(seen.begin, source.begin), overlap(seen, source)};
     const bool is_far = is_on_host(page.residence);
-    if (is_far) traffic += part.size;
-    const bool joins = !pieces.empty() && pieces.back().second == is_far &&
-                       pieces.back().first.size + part.size <= kLargestPiece;
-    joins ? void(pieces.back().first.size += part.size) : pieces.push_back({part, is_far});
+    std::vector<Range>& pieces = is_far ? far : copy.near;
+    const bool joins = !pieces.empty() && pieces.back().end() == part.begin &&
+                       (!is_far || pieces.back().size + part.size <= kLargestPiece);
+    joins ? void(pieces.back().size += part.size) : pieces.push_back(part);
   });
-  const Address to = place.begin + source.begin % kAlignment;
-  for (const auto& [piece, is_far] : pieces) {
-    device_.gather(stage.copier, to + (piece.begin - source.begin),
+  for (const Range& piece : far) {
+    device_.gather(stage.copier, copy.address_for(piece.begin),
                    {.from = piece.begin, .item = piece.size});
+    traffic += piece.size;
   }
   device_.record(copy.filled, stage.copier);
   copy.is_valid = true;
   return &copy;
+}
+
+/// A copy within the device is a kernel, which cannot run beside a product. On the copier it would
+/// hold up all that comes after it.
+void Staging::await(Copy& copy, StreamHandle stream) {
+  device_.wait(stream, copy.filled);
+  for (; !copy.near.empty(); copy.near.pop_back()) {
+    const Range piece = copy.near.back();
+    device_.gather(stream, copy.address_for(piece.begin),
+                   {.from = piece.begin, .item = piece.size});
+  }
 }
 
 /// The next operands, as far as they fit beside the present ones. Only a block that a product has
@@ -204,6 +218,7 @@ std::vector<Range> Staging::expect(Stage& stage) {
       continue;
     }
     Copy* copy = find_copy(stage, operand);
+    stage.could_fetch_ahead |= copy == nullptr;
     const bool has_room = copy != nullptr && (copy->is_expected || copy->products > 0);
     if (!has_room && space_for(operand) > room) break;
     if (!has_room) room -= space_for(operand);
@@ -230,8 +245,8 @@ void Staging::stage(Product& product, const StreamRef& stream, std::span<Range> 
     if (copy == nullptr) continue;
     ++copy->products;
     product.copies_.push_back(copy);
-    device_.wait(stream->handle(), copy->filled);
-    operand.begin = copy->begin + operand.begin % kAlignment;
+    await(*copy, stream->handle());
+    operand.begin = copy->address_for(operand.begin);
   }
   if (!keeps) return;
   for (const Range& operand : expect(stage)) {

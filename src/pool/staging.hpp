@@ -73,8 +73,14 @@ class Staging : Parts {
 
  private:
   struct Copy : Range {
+    [[nodiscard]] Address address_for(Address original) const {
+      return begin + source.begin % kAlignment + (original - source.begin);
+    }
+
     Range source;
     EventHandle filled{};
+    std::vector<Range>
+        near;  ///< The parts of the source that lie on the device, until they are copied.
     bool is_valid = false;
     bool is_expected = false;
     int products = 0;  ///< Those that have its address, and are not submitted yet.
@@ -85,7 +91,8 @@ class Staging : Parts {
     Address next = 0;
     Forecast forecast;
     bool follows_opaque = false;
-    bool is_position_last = true;  ///< No product has come after it.
+    bool could_fetch_ahead = false;  ///< Until then, it needs room for one product only.
+    bool is_position_last = true;    ///< No product has come after it.
     int products = 0;
     Bytes most_wanted = 0;
     StreamHandle copier{};
@@ -98,6 +105,7 @@ class Staging : Parts {
   static Copy* find_copy(Stage& stage, Range source);
   static std::optional<Address> find_place(const Stage& stage, Bytes size, bool spares_expected);
   Copy* fetch(Stage& stage, Range source, bool spares_expected, Bytes& traffic) NEEDS_LOCK;
+  void await(Copy& copy, StreamHandle stream) NEEDS_LOCK;
   std::vector<Range> expect(Stage& stage) NEEDS_LOCK;
 
   std::list<Stage> stages_;

@@ -29,7 +29,6 @@ SlowPath::IdlePages SlowPath::find_idle_pages() {
 
 void SlowPath::trim(const Trim& order) {
   const Bytes before = pages_.held();
-  thaw_holes();
   if (order.waiting == Trim::kForAll) withhold_holes_in_use();
   const auto wants_more = [&]() NEEDS_LOCK {
     return (order.floor == 0 || pages_.committed() > order.floor) && find_idle_pages().count > 0;
@@ -81,6 +80,7 @@ void SlowPath::withhold_holes_in_use() {
 void SlowPath::release_idle(const Trim& order) {
   const bool may_synchronize = order.waiting != Trim::kNever;
   release_expired(may_synchronize);
+  thaw_holes();
   if (!may_synchronize && heaps_.main().source()->traits().synchronizes) return;
   for (const SizeClass size_class : {kLarge, kSmall}) {
     heaps_.for_each_trading([&](Heap& heap) NOT_ANALYSED {

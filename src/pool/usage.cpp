@@ -39,7 +39,18 @@ Usage::Record& Usage::record_of(PageId page) {
 float Usage::heat_of(PageId page) const {
   const Heap* heap = heaps_.find(pages_[page].heap);
   if (heap->traits().keeps_holes) return 2 * tuning_.spill.halving_passes;
-  return page < records_.size() ? records_[page].heat.at(clock_, tuning_.spill) : kUnseenPasses;
+  if (page >= records_.size()) return kUnseenPasses;
+  const Record& record = records_[page];
+  return (has_settled(record) ? record.own : record.heat).at(clock_, tuning_.spill);
+}
+
+/// Whether the page's block has stayed so much longer than any before it that those tell nothing.
+bool Usage::has_settled(const Record& record) const {
+  return record.longest_stay > 0 && excess(clock_, record.began_at) > 2 * record.longest_stay;
+}
+
+void Usage::note_eviction(std::span<const PageId> pages) {
+  for (const PageId page : pages) record_of(page).heat = record_of(page).own;
 }
 
 /// Once its block is written, a new page is as hot as those on the host.
@@ -47,7 +58,7 @@ void Usage::note_growth(Range fresh) {
   ++growths_;
   const Heat heat(std::max(usual_on_host_ - kUnseenPasses, 0.0F));
   pages_.for_each_under(fresh, [&](PageId page) NOT_ANALYSED {
-    record_of(page) = {heat, Heat(), freed(), growths_};
+    record_of(page) = {.heat = heat, .freed_before = freed(), .growth = growths_};
   });
 }
 
@@ -68,15 +79,22 @@ Range Usage::slice_at(const Block& block, Address address) {
           start == block.begin ? rest : std::min(rest, start - *std::prev(own) + kLargePage)};
 }
 
+void Usage::note_first_use(const Block& block) {
+  const Bytes before = freed();
+  pages_.for_each_seen(block, block.view, [&](const Page& page, Range seen) NOT_ANALYSED {
+    Record& record = record_of(pages_.id_of(page));
+    record.freed_before = before;
+    if (2 * overlap(seen, block) <= seen.size) return;
+    record.own = {};
+    const Bytes last = std::exchange(record.began_at, clock_ + 1);
+    if (last > 0) record.longest_stay = std::max(record.longest_stay, record.began_at - last);
+  });
+}
+
 Bytes Usage::note(Block& block, const Access& access) {
   if (block.seen == Block::kNever) {
     block.seen = Block::kUsed;
-    const Bytes before = freed();
-    pages_.for_each_seen(block, block.view, [&](const Page& page, Range seen) NOT_ANALYSED {
-      Record& record = record_of(pages_.id_of(page));
-      record.freed_before = before;
-      if (2 * overlap(seen, block) > seen.size) record.own = {};
-    });
+    note_first_use(block);
   }
   const Range range = access.size > 0
                           ? Range{access.address, overlap({access.address, access.size}, block)}
@@ -101,6 +119,10 @@ bool Usage::may_go(const Page& page) const {
   return can_go_to_host(page) && heaps_.find(page.heap)->may_lie_on_host();
 }
 
+float Usage::least_for(const Block& block) const {
+  return tuning_.spill.least_passes / (block.seen == Block::kAsOperand ? 2.0F : 1.0F);
+}
+
 /// A page that goes now has its present block to serve, and later ones only as a last resort. A
 /// block that has seen little freed may well be a temporary, whose uses are still to come.
 float Usage::cost_of_evicting(PageId page, const Block& block, Bytes freed) const {
@@ -108,9 +130,9 @@ float Usage::cost_of_evicting(PageId page, const Block& block, Bytes freed) cons
       page < records_.size() ? records_[page] : Record{{}, Heat(kUnseenPasses), freed_at_start_};
   const float young = tuning_.spill.young_passes;
   if (block.lane->heap().traits().keeps_holes) return heat_of(page);
-  if (block.seen == Block::kNever) return young;
+  if (block.seen == Block::kNever) return young + 2 * tuning_.spill.least_passes;
   const auto outlived = static_cast<float>(excess(freed, record.freed_before));
-  return record.own.at(clock_, tuning_.spill) +
+  return std::max(record.own.at(clock_, tuning_.spill), least_for(block)) +
          young * std::exp2(-outlived / static_cast<float>(pages_.held()));
 }
 
@@ -128,15 +150,13 @@ std::vector<Usage::Ranked> Usage::rank_going(bool is_for_swap) const {
   std::map<PageId, float> ranks;
   for (const Block* block : blocks) {
     const float spread = spread_of(++ordinals[block->size]);
-    const float floor = !block->peer_uses.empty()          ? kHottest
-                        : block->seen == Block::kAsOperand ? least / 2
-                                                           : least;
     pages_.for_each_seen(*block, block->view, [&](const Page& page, Range /*seen*/) NOT_ANALYSED {
       if (!may_go(page)) return;
       float& rank = ranks[pages_.id_of(page)];
-      const float passes = is_for_swap ? heat_of(pages_.id_of(page))
-                                       : cost_of_evicting(pages_.id_of(page), *block, freed_now);
-      rank = std::max(rank, std::max(passes, floor) + spread);
+      const PageId id = pages_.id_of(page);
+      const float passes = is_for_swap ? std::max(heat_of(id), least_for(*block))
+                                       : cost_of_evicting(id, *block, freed_now);
+      rank = std::max(rank, block->peer_uses.empty() ? passes + spread : kHottest);
     });
   }
   if (is_for_swap) {
@@ -236,7 +256,8 @@ void Usage::age() {
   double count = 0;
   pages_.for_each([&](PageId page) NOT_ANALYSED {
     if (pages_[page].residence != Residence::kSpilled || page >= records_.size()) return;
-    const double heat = records_[page].heat.at(clock_, tuning_.spill);
+    const Record& record = records_[page];
+    const double heat = (has_settled(record) ? record.own : record.heat).at(clock_, tuning_.spill);
     sum += heat;
     squares += heat * heat;
     ++count;

@@ -29,6 +29,8 @@ class Usage : Parts {
   /// Forgets all that it has seen.
   void restart() NEEDS_LOCK;
   void note_growth(Range fresh) NEEDS_LOCK;
+  /// They are going to the host to make room, so their earlier blocks no longer count.
+  void note_eviction(std::span<const PageId> pages) NEEDS_LOCK;
   /// Returns how much of the access lies on the host.
   Bytes note(Block& block, const Access& access) NEEDS_LOCK;
 
@@ -45,8 +47,11 @@ class Usage : Parts {
  private:
   struct Record {
     Heat heat;
-    Heat own;                  ///< Of the block that lies there now.
-    Bytes freed_before = 0;    ///< What the job had freed when that block was first used.
+    Heat own;                ///< Of the block that lies there now.
+    Bytes freed_before = 0;  ///< What the job had freed when that block was first used.
+    Bytes began_at =
+        0;  ///< The clock then, and the longest that it has run between two such times.
+    Bytes longest_stay = 0;
     std::uint64_t growth = 0;  ///< The number of the one that made the page.
   };
   struct Ranked {
@@ -64,7 +69,10 @@ class Usage : Parts {
   Range slice_at(const Block& block, Address address) NEEDS_LOCK;
   Record& record_of(PageId page) NEEDS_LOCK;
   [[nodiscard]] float heat_of(PageId page) const NEEDS_LOCK;
+  [[nodiscard]] bool has_settled(const Record& record) const;
+  [[nodiscard]] float least_for(const Block& block) const;
   [[nodiscard]] bool may_go(const Page& page) const NEEDS_LOCK;
+  void note_first_use(const Block& block) NEEDS_LOCK;
   [[nodiscard]] Bytes freed() const NEEDS_LOCK;
   [[nodiscard]] float cost_of_evicting(PageId page, const Block& block,
                                        Bytes freed) const NEEDS_LOCK;
