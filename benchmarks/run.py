@@ -44,8 +44,9 @@ def schedule(part: str, options: argparse.Namespace) -> list[str]:
     if part in ("sending", "jax"):
         return PAIR
     if part in CASES:
-        return ["expandable", *PAIR]
-    others = [] if options.quick or part not in WORKLOADS else ["expandable", "cudaMallocAsync"]
+        others = ["expandable"]
+    else:
+        others = [] if options.quick or part not in WORKLOADS else ["expandable", "cudaMallocAsync"]
     return others + [name for pair in range(options.pairs) for name in PAIR[:: (-1) ** pair]]
 
 

@@ -30,10 +30,6 @@ SPEEDUPS = {
     "4 KiB with `record_stream`": 3,
     "8 threads, own streams, 250 live each": 40,
 }
-# Mapping costs by the page, so these need only match the time of PyTorch's own mapped pages.
-RIVALS = dict.fromkeys(
-    ("empty_cache_each_step", "empty_cache_with_survivors", "refusal", "send_a_model"), "expandable"
-)
 RMM_POOL_NS = 373
 # Each call, the stock call that it stands for, and the most of that call's time it may take.
 CALLS = {
@@ -134,18 +130,16 @@ class Tables(Report):
     def _cliffs(self, cases: dict[str, Runs]) -> None:
         rows = []
         for name, runs in cases.items():
-            ms = {key: runs[key][0].get("ms") for key in runs}
-            held = {key: runs[key][0]["held_mib"] for key in runs}
+            held = {key: median(_each(runs[key], "held_mib")) for key in runs}
             least = min(held["PyTorch"], held["expandable"])
             self.expect(held["millpond"] <= 1.02 * least + 32, f"{name}: held")
             row = {"Case": name, "ms": "", "/ PyTorch": ""}
-            if ms["millpond"] is not None:
-                self.expect(
-                    ms["millpond"] <= 1.05 * ms[RIVALS.get(name, "PyTorch")], f"{name}: time"
-                )
-                row["ms"] = " / ".join(f"{value:.4g}" for value in ms.values())
-                row["/ PyTorch"] = f"{ms['millpond'] / ms['PyTorch']:.2f}"
-            row["Held, MiB"] = " / ".join(f"{value:,}" for value in held.values())
+            if "ms" in runs["millpond"][0]:
+                ms = {key: _each(runs[key], "ms") for key in runs}
+                row["ms"] = " / ".join(f"{median(times):.4g}" for times in ms.values())
+                ratios = _ratios(ms["millpond"], ms["PyTorch"])
+                row["/ PyTorch"] = self._at_most(1.05, ratios, f"{name}: time", ".2f")
+            row["Held, MiB"] = " / ".join(f"{value:,.0f}" for value in held.values())
             rows.append(row | {"/ the better peer": f"{held['millpond'] / least:.2f}"})
         self.table("Hard cases: PyTorch / expandable / millpond", rows)
 

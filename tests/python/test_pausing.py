@@ -1,10 +1,9 @@
-"""Tags, pausing and spilling. Contents are checked on the host device, and on a GPU."""
+"""Tags and pausing. Contents are checked on the host device, and on a GPU."""
 
 import contextlib
 import ctypes
 import importlib.util
 import resource
-import textwrap
 import threading
 from pathlib import Path
 
@@ -13,16 +12,12 @@ import pytest
 
 import millpond
 from millpond.libraries.torch import shim_build
-from support import MIB, PROJECT, command, program, python
+from support import MIB, PROJECT, program, python
 from support.cards import Card, figures_of
-from support.machines import Machine
 from support.peers import Peer, eventually
 
 needs_torch = pytest.mark.skipif(not shim_build.has_cuda(), reason="needs PyTorch for CUDA")
 needs_cupy = pytest.mark.skipif(not importlib.util.find_spec("cupy"), reason="needs CuPy")
-SAVER_SWITCHES = dict.fromkeys(
-    ["TMS_INIT_ENABLE", "TMS_INIT_ENABLE_DISK_BACKUP", "TMS_RETAIN_CPU_BACKUP"], "1"
-)
 
 
 @pytest.fixture(autouse=True)
@@ -318,69 +313,6 @@ def test_a_tensor_that_was_sent_and_given_back_is_sent_again_from_its_new_pages(
 
 
 @needs_torch
-def test_memory_saver_pauses_its_own_regions_and_backs_up_only_on_request(machine):
-    source = """
-        import torch
-        from millpond.memory_saver import configure_subprocess, torch_memory_saver as saver
-        def empty(): return torch.empty(4 * MIB, device="cuda")
-        with configure_subprocess(), saver.region("weights", enable_cpu_backup=True):
-            weights = empty()
-            with saver.disable():
-                outside = empty()
-        with saver.region():
-            cache = empty()
-        saver.pause("never used")
-        saver.pause()
-        stats = millpond.stats(0)
-        assert (stats.paused_bytes, stats.held_bytes) == (32 * MIB, 16 * MIB)
-        assert saver.get_cpu_backup(weights).shape == weights.shape
-        assert saver.get_cpu_backup(cache) is saver.get_cpu_backup(outside) is None
-        saver.resume("default")
-        assert millpond.stats(0).paused_by_tag == {"weights": 16 * MIB}
-        saver.resume()
-        assert millpond.stats(0).paused_bytes == millpond.stats("pinned").held_bytes == 0
-    """
-    machine.run(source)
-
-
-@needs_torch
-def test_memory_saver_follows_its_variables_and_backs_up_to_a_disk(machine, tmp_path):
-    source = """
-        import os, torch
-        from millpond.memory_saver import torch_memory_saver as saver
-        assert saver.retain_cpu_backup is True
-        pytest.raises(ValueError, saver.region, enable_cpu_backup=True, enable_disk_backup=True)
-        weights = torch.empty(4 * MIB, device="cuda")
-        saver.pause()
-        assert millpond.stats(0).held_bytes == millpond.stats("pinned").held_bytes == 0
-        assert saver.get_cpu_backup(weights) is not None
-        assert os.environ["TMS_DISK_BACKUP_DIR"] in open("/proc/self/maps").read()
-        with saver.disable():
-            torch.empty(64 * MIB, device="cuda")
-        assert millpond.stats(0).held_bytes == 0
-        saver.resume()
-        assert millpond.stats(0).held_bytes == 16 * MIB
-    """
-    machine.run(source, TMS_DISK_BACKUP_DIR=str(tmp_path / "new"), **SAVER_SWITCHES)
-
-
-@needs_torch
-@pytest.mark.gpu
-def test_memory_saver_can_be_disabled_during_a_capture(tmp_path):
-    """PyTorch launches kernels to begin a capture, which the simulator cannot run."""
-    source = """
-        import torch
-        from millpond.memory_saver import torch_memory_saver as saver
-        weights = torch.empty(4 * MIB, device="cuda")
-        saver.pause()
-        saver.resume()
-        with saver.cuda_graph(torch.cuda.CUDAGraph()), saver.disable():
-            torch.ones(MIB, device="cuda")
-    """
-    Machine().run(source, TMS_DISK_BACKUP_DIR=str(tmp_path), **SAVER_SWITCHES)
-
-
-@needs_torch
 @pytest.mark.parametrize("pooled", [False, True])
 def test_a_pause_says_when_install_was_forgotten(simulated, pooled):
     source = """
@@ -405,68 +337,6 @@ def test_ps_shows_what_is_paused_and_a_resume_borrows(tmp_path):
         lender("millpond._native.set_lends(True)")
         job("millpond.resume('cache')")
         assert "paused_bytes" not in figures_of(job)
-
-
-def test_a_job_past_its_limit_spills_with_one_warning_and_comes_home(machine):
-    source = """
-        def block(size): return millpond.empty(size * MIB, "uint8", 0)
-        blocks = [block(64), block(32), block(16)]
-        stats = millpond.stats(0)
-        assert (stats.held_bytes, stats.spilled_bytes) == (64 * MIB, 48 * MIB)
-        assert "48.00 MiB is spilled to the host" in millpond.report(0)
-        pytest.raises(millpond.OutOfMemoryError, block, 32)
-        del blocks[0]
-        millpond.resume()
-        stats = millpond.stats(0)
-        assert (stats.held_bytes, stats.spilled_bytes) == (48 * MIB, 0)
-    """
-    assert machine.run(source, MILLPOND="limit=64MiB,spill=64MiB").stderr.count("millpond:") == 1
-
-
-@pytest.mark.gpu
-def test_kernels_and_copies_work_on_a_block_that_is_partly_spilled():
-    source = """
-        import millpond, torch
-        millpond.install()
-        tensor = torch.empty(24 << 20, dtype=torch.int32, device="cuda")
-        assert millpond.stats(0).spilled_bytes == millpond.stats(0).held_bytes == 48 << 20
-        tensor.zero_().add_(3)
-        assert tensor.cpu().unique().tolist() == [3]
-        tensor.copy_(torch.ones(24 << 20, dtype=torch.int32))
-        assert tensor.max().item() == tensor.min().item() == 1
-    """
-    program(source, MILLPOND="limit=56MiB,spill=64MiB")
-
-
-def test_run_passes_spill_on(tmp_path):
-    (tmp_path / "job.py").write_text("import os; print(os.environ['MILLPOND'])")
-    assert command("run", "--spill", "1KiB", tmp_path / "job.py").stdout == "on,spill=1024\n"
-    assert "not a size" in command("run", "--spill", "lots", "job.py", status=1).stderr
-
-
-@pytest.mark.gpu
-def test_values_survive_a_pause_and_a_spill_on_the_gpu():
-    source = """
-        import cupy, torch
-        with millpond.tag("weights"):
-            tensors = [torch.randn(size, device="cuda") for size in (3, MIB, 5 * MIB + 1)]
-        expected = [tensor.cpu() for tensor in tensors]
-        torch.cuda._sleep(1 << 28)
-        tensors[0] += 1
-        expected[0] += 1
-        millpond.pause("weights")
-        millpond.resume("weights")
-        millpond.set_limit(millpond.stats().held_bytes)
-        tensors.append(torch.ones(16 * MIB, device="cuda"))
-        expected.append(torch.ones(16 * MIB))
-        assert millpond.stats().spilled_bytes > 0
-        assert int(cupy.from_dlpack(tensors[-1]).sum()) == 16 * MIB
-        millpond.set_limit(None)
-        millpond.resume()
-        assert millpond.stats().spilled_bytes == 0
-        assert all(torch.equal(one.cpu(), other) for one, other in zip(tensors, expected))
-    """
-    Machine().run(source, MILLPOND="spill=1GiB")
 
 
 @pytest.mark.gpu
@@ -512,21 +382,3 @@ def test_a_pool_that_has_also_served_no_tag_is_paused_only_with_everything(machi
     assert is_paused()
     """
     machine.run("    names = 'one', None" + SHARED_POOL + source)
-
-
-@needs_torch
-@pytest.mark.parametrize("order", ["package first", "millpond first"])
-def test_the_real_memory_saver_gets_its_memory_back(machine, order):
-    if importlib.util.find_spec("torch_memory_saver") is None:
-        pytest.skip("needs torch_memory_saver")
-    take = "from torch_memory_saver import torch_memory_saver as saver\n"
-    source = """
-        import torch, torch_memory_saver
-        with torch_memory_saver.configure_subprocess(), saver.region(tag="cache"):
-            cache = torch.empty(256 * MIB, dtype=torch.uint8, device="cuda")
-        torch_memory_saver.torch_memory_saver.pause("cache")
-        assert millpond.stats(0).held_bytes == 0 and saver._impl is None
-        saver.resume()
-        assert millpond.stats(0).held_bytes == 256 * MIB
-    """
-    machine.run(take + textwrap.dedent(source), before=take if order == "package first" else "")

@@ -13,7 +13,7 @@ struct Version {
 };
 
 /// The newest of each name comes first.
-constexpr std::array<Version, 35> kVersions{
+constexpr std::array<Version, 36> kVersions{
     {{"cuInit", 2000, "cuInit"},
      {"cuGetProcAddress", 12000, "cuGetProcAddress_v2"},
      {"cuGetProcAddress", 11030, "cuGetProcAddress"},
@@ -37,6 +37,7 @@ constexpr std::array<Version, 35> kVersions{
      {"cuIpcCloseMemHandle", 4010, "cuIpcCloseMemHandle"},
      {"cuMemPoolSetAccess", 11020, "cuMemPoolSetAccess"},
      {"cuLaunchKernel", 4000, "cuLaunchKernel"},
+     {"cuMemcpyAsync", 4000, "cuMemcpyAsync"},
      {"cuGraphLaunch", 10000, "cuGraphLaunch"},
      {"cuStreamCreate", 2000, "cuStreamCreate"},
      {"cuStreamCreateWithPriority", 5050, "cuStreamCreateWithPriority"},
@@ -165,6 +166,10 @@ SIM_API cuLaunchKernel_ptsz(cu::Function kernel, unsigned x, unsigned y, unsigne
                             void** arguments, void** extra) {
   return own("cuLaunchKernel", kernel, x, y, z, tx, ty, tz, shared, per_thread(stream), arguments,
              extra);
+}
+
+SIM_API cuMemcpyAsync_ptsz(cu::Pointer to, cu::Pointer from, std::size_t size, cu::Stream stream) {
+  return own("cuMemcpyAsync", to, from, size, per_thread(stream));
 }
 
 SIM_API cuGraphLaunch_ptsz(cu::Graph instance, cu::Stream stream) {

@@ -12,7 +12,8 @@ from . import PROJECT, forked_program, program
 def simulator():
     """The library, built once for each state of its sources, however many processes ask."""
     sim = PROJECT / "tests/sim"
-    inputs = sorted([*sim.rglob("*.[ch]pp"), *(PROJECT / "src").glob("*/cuda/driver_api.hpp")])
+    sources = [*sim.glob("*.[ch]pp"), *sim.glob("runtime/*.cpp")]
+    inputs = sorted([*sources, *(PROJECT / "src").glob("*/cuda/driver_api.hpp")])
     digest = hashlib.sha256(b"".join(file.read_bytes() for file in inputs)).hexdigest()
     library = PROJECT / f"build/simulator-{digest[:16]}.so"
     library.parent.mkdir(exist_ok=True)

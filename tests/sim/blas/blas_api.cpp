@@ -1,0 +1,31 @@
+// A stand-in for two of cuBLAS's functions. A handle is its stream, and alpha points to the values
+// that the product expects in A and B, and the one that it writes.
+#include <array>
+
+#include "../sim.hpp"
+
+extern "C" {
+
+[[gnu::visibility("default")]] int cublasGetStream_v2(millpond::cu::Stream handle,
+                                                      millpond::cu::Stream* stream) {
+  *stream = handle;
+  return 0;
+}
+
+[[gnu::visibility("default")]] int cublasSgemm_v2(millpond::cu::Stream handle, int /*transposes_a*/,
+                                                  int /*transposes_b*/, int m, int n, int k,
+                                                  const std::array<std::uint64_t, 3>* values,
+                                                  std::uint64_t a, int /*pitch_of_a*/,
+                                                  std::uint64_t b, int /*pitch_of_b*/,
+                                                  const void* /*beta*/, std::uint64_t c,
+                                                  int /*pitch_of_c*/) {
+  const auto bytes = [](std::uint64_t rows, std::uint64_t columns) {
+    return rows * columns * sizeof(float);
+  };
+  return millpond::sim::run(handle,
+                            {"sgemm",
+                             {{{a, bytes(m, k)}, (*values)[0]}, {{b, bytes(k, n)}, (*values)[1]}},
+                             {{{c, bytes(m, n)}, (*values)[2]}}});
+}
+
+}  // extern "C"
