@@ -5,6 +5,7 @@
 #include <set>
 
 #include "base/interruption.hpp"
+#include "base/waiting.hpp"
 #include "neighbours/giving.hpp"
 #include "neighbours/outlook.hpp"
 #include "neighbours/presence.hpp"
@@ -79,6 +80,7 @@ class Appeal {
     const bool is_patient = Clock::now() < *deadline_;
     if (!is_patient && waiting_) last_given_up = {device_, growth, Clock::now()};
     if (!is_patient && std::ranges::none_of(audience(false), is_this_users)) return false;
+    if (!timed_) timed_.emplace("other processes to free memory");
     if (!std::exchange(has_had_turn_, true)) {
       take_turn();
       if (free() >= growth) return true;
@@ -195,6 +197,7 @@ class Appeal {
 
   const int device_;
   std::optional<Clock::time_point> deadline_;
+  std::optional<TimedWait> timed_;
   milliseconds pause_{};
   int loans_ = 0;
   std::set<names::Token> holders_;

@@ -1,14 +1,24 @@
 #include "order/waits.hpp"
 
 #include "base/interruption.hpp"
+#include "base/waiting.hpp"
 
 namespace millpond::core {
 
+std::string HostWait::describe(const Event* awaited) {
+  if (awaited == nullptr || !awaited->stream) return "the work queued on the device";
+  if (awaited->stream == StreamHandle::kLegacy) return "the work queued on the default stream";
+  return "the work queued on stream " + format_address(static_cast<Address>(*awaited->stream));
+}
+
 void HostWait::block(Device& device) {
+  std::atomic<const Event*> awaited = nullptr;
+  const TimedWait timed([&] { return describe(awaited); });
   if (const CaptureGate::Pass pass = std::move(pass_)) device.synchronize_context(pass);
-  for (const EventHandle event : events_) {
-    if (interrupt_check != nullptr) poll_until([&] { return device.is_done(event); });
-    device.synchronize(event);
+  for (const Event& event : events_) {
+    awaited = &event;
+    if (interrupt_check != nullptr) poll_until([&] { return device.is_done(event.handle); });
+    device.synchronize(event.handle);
   }
   is_over_ = true;
 }
@@ -78,7 +88,8 @@ HostWait Waits::prepare(std::span<const Point> points) {
     if (!timeline.is_recorded(point.tick)) {
       if (needs_host(*point.stream)) wait.owed_.push_back(point);
     } else if (!timeline.was_seen_at(point.tick)) {
-      wait.events_.push_back(timeline.event_for(point.tick));
+      wait.events_.push_back({timeline.event_for(point.tick)});
+      if (!point.stream->is_borrowed()) wait.events_.back().stream = point.stream->handle();
     }
   }
   if (!wait.owed_.empty() && !(wait.pass_ = gate_.pass())) wait.owed_.clear();

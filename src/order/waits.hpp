@@ -15,7 +15,14 @@ class HostWait {
  private:
   friend class Waits;
 
-  std::vector<EventHandle> events_;
+  struct Event {
+    EventHandle handle;
+    std::optional<StreamHandle> stream;  ///< Empty if the event may stand for any stream's work.
+  };
+
+  static std::string describe(const Event* awaited);
+
+  std::vector<Event> events_;
   InFlight::Ticket keeps_events_;
   /// On a driver with no context-wide event, waiting for the whole context reaches these.
   std::vector<Point> owed_;
