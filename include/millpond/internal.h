@@ -31,6 +31,34 @@ MILLPOND_API void millpond_reset_dry(void);
  * last value. */
 MILLPOND_API int millpond_set_may_spill(int may_spill);
 
+/* ---- Garbage and leaks */
+
+/* Has an interpreter free its garbage, and returns within a bounded time. */
+typedef void (*millpond_collector)(int device);
+/* From now on, a refused request of this library calls `collect` and is tried again. Not during a
+ * capture, and seldom while that does not help. It is called as between the blocking hooks. */
+MILLPOND_API millpond_status millpond_set_collector(millpond_library library,
+                                                    millpond_collector collect);
+/* `will_retry` says whether this thread will repeat the request that is being refused. That refusal
+ * then counts as no failure, and is not dumped. */
+MILLPOND_API void millpond_set_retry_hook(int (*will_retry)(void));
+
+/* Where the calling thread is, for the setting `leaks`. A pool's lock is held, so neither may wait.
+ */
+typedef struct millpond_line_hooks {
+  uint64_t (*number)(void);  /* Equal for equal stacks, and 0 for none. */
+  const char* (*text)(void); /* As a millpond_site_hook, but never NULL. For a new number only. */
+} millpond_line_hooks;
+/* The struct must never be destroyed. */
+MILLPOND_API void millpond_set_line_hooks(const millpond_line_hooks* hooks);
+
+/* Judges a trace as `leaks` judges a run. At each of `count` times, in any unit, the live bytes of
+ * one group change. Visits the groups that keep growing, with their bytes and the rise for each
+ * unit. */
+MILLPOND_API millpond_status millpond_find_growth(
+    size_t count, const uint32_t* groups, const int64_t* changes, const double* times,
+    void (*visit)(uint32_t group, uint64_t bytes, double rate, void* argument), void* argument);
+
 /* ---- NVML. A GPU's index is that of nvidia-smi. */
 
 /* Fails if NVML cannot be started. */

@@ -47,6 +47,7 @@ void bind_sharing(nb::module_& module);
 void bind_neighbours(nb::module_& module);
 void bind_tap(nb::module_& module);
 void bind_inspecting(nb::module_& module);
+void bind_garbage(nb::module_& module);
 void bind_hooks(nb::module_& module);
 void bind_torch_hooks(nb::module_& module);
 

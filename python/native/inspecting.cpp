@@ -2,6 +2,7 @@
 #include <string>
 
 #include "interpreter.hpp"
+#include "lines.hpp"
 #include "millpond/inspect.h"
 
 namespace millpond::python {
@@ -13,19 +14,6 @@ void append(std::string& text, nb::handle name) {
   const nb::object bytes =
       nb::steal(PyUnicode_AsEncodedString(name.ptr(), "utf-8", "backslashreplace"));
   if (bytes) text += PyBytes_AS_STRING(bytes.ptr());
-}
-
-/// Needs no GIL, since only the thread itself changes what it reads.
-bool is_running_python() {
-  const PyThreadState* thread = PyGILState_GetThisThreadState();
-  if (thread == nullptr) return false;
-#if PY_VERSION_HEX >= 0x030d0000
-  return thread->current_frame != nullptr;
-#elif PY_VERSION_HEX >= 0x030b0000
-  return thread->cframe->current_frame != nullptr;
-#else
-  return thread->frame != nullptr;
-#endif
 }
 
 const char* python_stack() {
@@ -66,6 +54,22 @@ void start_recording(const nb::bytes& path, bool stacks, bool if_used) {
   check(millpond_start_recording(path.c_str(), flags));
 }
 
+/// The buffers are those of Python's arrays of the types "I", "q" and "d".
+nb::list find_growth(const nb::bytes& groups, const nb::bytes& changes, const nb::bytes& times) {
+  const std::size_t count = groups.size() / sizeof(std::uint32_t);
+  if (changes.size() != count * sizeof(std::int64_t) || times.size() != count * sizeof(double)) {
+    raise(PyExc_ValueError, "the columns differ in length");
+  }
+  const auto add = [](std::uint32_t group, std::uint64_t bytes, double rate, void* found) {
+    static_cast<nb::list*>(found)->append(nb::make_tuple(group, bytes, rate));
+  };
+  nb::list found;
+  check(millpond_find_growth(count, static_cast<const std::uint32_t*>(groups.data()),
+                             static_cast<const std::int64_t*>(changes.data()),
+                             static_cast<const double*>(times.data()), add, &found));
+  return found;
+}
+
 /// No other thread may run while the list of all objects exists: its references would break a
 /// tuple that the thread is still building.
 nb::list instances_of(const nb::type_object& type) {
@@ -82,6 +86,10 @@ nb::list instances_of(const nb::type_object& type) {
 
 void bind_inspecting(nb::module_& module) {
   millpond_set_site_hook(python_stack);
+  static constexpr millpond_line_hooks kLineHooks{
+      [] { return is_exiting() ? 0 : number_of_stack(); }, lines_of_stack};
+  millpond_set_line_hooks(&kLineHooks);
+  module.def("find_growth", find_growth);
   module.def("report", text_about<millpond_report>);
   module.def("describe_fallback", text_about<millpond_describe_fallback>);
   module.def("start_recording", start_recording);

@@ -3,6 +3,7 @@
 #include <unistd.h>
 
 #include <atomic>
+#include <utility>
 
 #include "bindings.hpp"
 
@@ -106,11 +107,28 @@ Result result_of(Function function, Arguments... arguments) {
   return result;
 }
 
+/// Marks a request that this thread will repeat if it is refused, so that is not yet a failure.
+class FirstTry {
+ public:
+  FirstTry() : outer_(std::exchange(is_running, true)) {}
+  ~FirstTry() { is_running = outer_; }
+  FirstTry(const FirstTry&) = delete;
+  FirstTry& operator=(const FirstTry&) = delete;
+
+  static inline thread_local constinit bool is_running = false;
+
+ private:
+  bool outer_;
+};
+
 /// Tries again after a garbage collection, as CuPy's own pool does: cycles may hold arrays.
 template <class Allocate>
 millpond_status with_collection(const Allocate& allocate) {
-  const millpond_status status = allocate();
-  if (status != MILLPOND_OUT_OF_MEMORY) return status;
+  {
+    const FirstTry scope;
+    const millpond_status status = allocate();
+    if (status != MILLPOND_OUT_OF_MEMORY) return status;
+  }
   nb::module_::import_("gc").attr("collect")();
   return allocate();
 }

@@ -16,6 +16,7 @@ NB_MODULE(_native, module) {
   bind_neighbours(module);
   bind_tap(module);
   bind_inspecting(module);
+  bind_garbage(module);
   bind_hooks(module);
   bind_torch_hooks(module);
 }

@@ -27,6 +27,32 @@ millpond_status millpond_describe_fallback(int device, char* text, size_t capaci
 
 void millpond_set_site_hook(millpond_site_hook hook) { Process::get().sites().set_hook(hook); }
 
+void millpond_set_line_hooks(const millpond_line_hooks* hooks) { LeakFinder::set_hooks(hooks); }
+
+millpond_status millpond_find_growth(size_t count, const uint32_t* groups, const int64_t* changes,
+                                     const double* times,
+                                     void (*visit)(uint32_t, uint64_t, double, void*),
+                                     void* argument) {
+  return guarded([&] {
+    constexpr double kLatest = 0x1p62;
+    std::unordered_map<std::uint32_t, Trend> trends;
+    Instant now;
+    for (std::size_t index = 0; index < count; ++index) {
+      const std::int64_t change = changes[index];
+      if (change < 0) trends[groups[index]].remove(-change, now);
+      if (change <= 0) continue;
+      now = {now.allocations + 1, Time(static_cast<Time::rep>(std::min(times[index], kLatest)))};
+      trends[groups[index]].add(change, now);
+    }
+    for (const auto& [group, trend] : trends) {
+      const std::optional<Trend::Rise> rise = trend.rise(now);
+      if (!rise || !has_lasted(*rise, now.allocations)) continue;
+      const auto time = static_cast<double>(std::max(rise->time, Time{1}).count());
+      visit(group, rise->reached, static_cast<double>(rise->bytes) / time, argument);
+    }
+  });
+}
+
 millpond_status millpond_start_recording(const char* path, unsigned flags) {
   return guarded([&] {
     if (required(path, "path") == '\0') fail(MILLPOND_INVALID_ARGUMENT, "the path is empty");

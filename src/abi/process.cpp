@@ -57,6 +57,12 @@ millpond_status millpond_add_release_hook(millpond_release_hook hook, void* argu
   return guarded([&] { Process::get().add_release_hook(&required(hook, "hook"), argument); });
 }
 
+millpond_status millpond_set_collector(millpond_library library, millpond_collector collect) {
+  return guarded([&] { Collections::set_collector(checked(library), collect); });
+}
+
+void millpond_set_retry_hook(int (*will_retry)()) { Process::get().set_retry_hook(will_retry); }
+
 void millpond_set_blocking_hooks(void* (*enter)(), void (*leave)(void*)) {
   const bool is_pair = enter != nullptr && leave != nullptr;
   BlockingScope::set_hooks(is_pair ? new BlockingScope::Hooks{enter, leave} : nullptr);

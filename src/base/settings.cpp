@@ -2,6 +2,7 @@
 
 #include <charconv>
 #include <cstdlib>
+#include <filesystem>
 
 #include "base/error.hpp"
 
@@ -36,6 +37,11 @@ void apply(Settings& settings, std::string_view item) {
     settings.enabled = true;
   } else if (bare && name == "check") {
     settings.checks = true;
+  } else if (bare && name == "leaks") {
+    settings.finds_leaks = true;
+  } else if (name == "dump") {
+    if (value.empty()) fail(MILLPOND_INVALID_ARGUMENT, "dump needs a folder, as in dump=/tmp/oom");
+    settings.dump_folder = std::filesystem::absolute(value);
   } else if (name == "limit") {
     settings.limit = Limit::parse(value);
   } else if (name == "backing") {
@@ -53,7 +59,7 @@ void apply(Settings& settings, std::string_view item) {
     settings.native = native_mode(value);
   } else if (bare && name == "lend") {
     settings.lends = true;
-  } else if (name == "lend" || name == "check") {
+  } else if (name == "lend" || name == "check" || name == "leaks") {
     fail(MILLPOND_INVALID_ARGUMENT, name, " takes no value: write it alone, or leave it out");
   } else if (name == "spill") {
     settings.spill = Limit::parse(value);
@@ -68,7 +74,8 @@ void apply(Settings& settings, std::string_view item) {
     settings.driver = value;
   } else {
     fail(MILLPOND_INVALID_ARGUMENT, "unknown setting '", item,
-         "'; the settings are on, off, check, lend, keep=, patience=, visible=, limit=, spill=, "
+         "'; the settings are on, off, check, leaks, dump=, lend, keep=, patience=, visible=, "
+         "limit=, spill=, "
          "backing=, fence=, waits=, jax=, pinned=, native= and driver=");
   }
 }

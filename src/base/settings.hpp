@@ -15,6 +15,8 @@ struct Settings {
   bool enabled = true;
   std::optional<Limit> limit;
   bool checks = false;
+  bool finds_leaks = false;
+  std::string dump_folder;  ///< Absolute, or empty.
   bool segments = false;
   bool is_backing_chosen = false;  ///< If not, a transport may change it.
   bool context_fences = false;

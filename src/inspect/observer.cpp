@@ -22,7 +22,23 @@ millpond_span describe(Range range, SizeClass size_class, const Heap& heap, cons
 
 void Observer::set_recorder(Recorder* recorder) {
   recorder_ = recorder;
-  if (recorder != nullptr) heaps_.for_each_block([&](const Block& block) { on_allocate(block); });
+  is_heard_ = recorder != nullptr || leak_finder_;
+  if (recorder == nullptr) return;
+  heaps_.for_each_block([&](const Block& block) { record_allocation(block); });
+}
+
+void Observer::tell_of_allocation(Block& block) const {
+  if (leak_finder_) leak_finder_->on_allocate(block);
+  if (recorder_ != nullptr) record_allocation(block);
+}
+
+void Observer::tell_of_free(const Block& block) const {
+  if (leak_finder_) leak_finder_->on_free(block);
+  record({"free", block.begin});
+}
+
+std::vector<Leak> Observer::leaks(bool is_short_of_room) {
+  return leak_finder_ ? leak_finder_->leaks(name_of_, is_short_of_room) : std::vector<Leak>();
 }
 
 void Observer::record_allocation(const Block& block) const {

@@ -8,12 +8,14 @@
 
 namespace millpond::core {
 
-/// Hears what a pool does, and passes it to the statistics and to a recording. It changes nothing
-/// in the pool.
+/// Hears what a pool does, and passes it to the statistics, a recording and the leak finder. It
+/// changes nothing in the pool but blocks' sites.
 class Observer {
  public:
-  Observer(int device, const PageTable& pages, Heaps& heaps, NameOf name_of)
-      : ledger_(pages),
+  Observer(int device, const PageTable& pages, Heaps& heaps, NameOf name_of, bool finds_leaks)
+      : is_heard_(finds_leaks),
+        leak_finder_(finds_leaks ? std::make_unique<LeakFinder>() : nullptr),
+        ledger_(pages),
         device_(device),
         pages_(pages),
         heaps_(heaps),
@@ -24,14 +26,14 @@ class Observer {
   void set_recorder(Recorder* recorder);
 
   /// These two need only the lock of the block's shard. The ledger has counted the allocation.
-  void on_allocate(const Block& block) const {
-    if (recorder_ != nullptr) [[unlikely]]
-      record_allocation(block);
+  void on_allocate(Block& block) const {
+    if (is_heard_) [[unlikely]]
+      tell_of_allocation(block);
   }
   void on_free(const Block& block) {
     ledger_.on_free(block);
-    if (recorder_ != nullptr) [[unlikely]]
-      record({"free", block.begin});
+    if (is_heard_) [[unlikely]]
+      tell_of_free(block);
   }
   void on_failure(Bytes size, Library library) {
     ledger_.on_failure(library);
@@ -48,6 +50,8 @@ class Observer {
   std::vector<millpond_tag_stats> tags();
   /// All but the statistics and what only the device knows.
   Inventory inventory();
+  /// Empty unless it was told to find them.
+  std::vector<Leak> leaks(bool is_short_of_room);
   /// Every block and hole, in address order.
   std::vector<millpond_span> survey(std::span<const Block* const> parked);
 
@@ -55,10 +59,14 @@ class Observer {
   void record(const Recorder::Row& row) const {
     if (recorder_ != nullptr) recorder_->write(row, device_, pages_.held());
   }
-  [[gnu::noinline]] void record_allocation(const Block& block) const;
+  [[gnu::noinline]] void tell_of_allocation(Block& block) const;
+  [[gnu::noinline]] void tell_of_free(const Block& block) const;
+  void record_allocation(const Block& block) const;
   std::vector<std::pair<HeapId, Bytes>> private_pools();
 
+  bool is_heard_;  ///< By either of the next two, so that the fast path makes one test.
   Recorder* recorder_ = nullptr;
+  const std::unique_ptr<LeakFinder> leak_finder_;
   Ledger ledger_;
   const int device_;
   const PageTable& pages_;

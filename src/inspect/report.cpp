@@ -3,6 +3,8 @@
 #include <algorithm>
 #include <iomanip>
 
+#include "inspect/frames.hpp"
+
 namespace millpond::core {
 namespace {
 
@@ -11,8 +13,7 @@ constexpr std::size_t kMostLines = 23;  ///< With a library's own line, a termin
 constexpr std::size_t kMostLibraries = 5;
 constexpr std::size_t kMostPools = 2;
 constexpr std::size_t kMostTags = 3;
-constexpr std::size_t kLongestName = 24;
-constexpr std::size_t kLongestSite = 64;
+constexpr std::size_t kMostLeaks = 3;
 /// Less than this is the driver's own bookkeeping, or a change between two queries.
 constexpr Bytes kLeastUnlisted = 64 * kMiB;
 
@@ -22,29 +23,6 @@ struct Holder {
   std::string detail;
 };
 using Holders = std::vector<Holder>;
-
-/// The start of a user's text, on one line and cut between characters.
-std::string brief(std::string_view text, std::size_t longest) {
-  text = text.substr(0, text.find('\n'));
-  if (text.size() <= longest) return std::string(text);
-  const auto continues_a_character = [](char byte) { return (byte & 0xc0) == 0x80; };
-  for (longest -= 3; longest > 0 && continues_a_character(text[longest]);) --longest;
-  return concat(text.substr(0, longest), "...");
-}
-
-/// The innermost frame outside installed packages, without its folders.
-std::string users_frame(const std::string& site) {
-  std::istringstream frames(site);
-  std::string frame;
-  while (std::getline(frames, frame) &&
-         (frame.find("-packages/") != std::string::npos || frame.ends_with("(<backward>:0)"))) {
-  }
-  if (!frames) frame = site.substr(0, site.find('\n'));
-  const auto [file, name] = std::pair(frame.find('('), frame.rfind('/'));
-  if (name != std::string::npos && file < name) frame.erase(file + 1, name - file);
-  const std::size_t place = std::min(frame.find(" ("), frame.size());
-  return brief(frame.substr(0, place), kLongestName) + brief(frame.substr(place), kLongestSite);
-}
 
 /// Sorts the holders by size, and sums up those past `most` in one last entry.
 void keep_largest(Holders& holders, std::size_t most, const char* kind) {
@@ -281,9 +259,11 @@ std::string report(const Inventory& pool, const std::optional<Refusal>& refusal)
       has_limit ? concat(", under a limit of ", format_size(stats.limit)) : "",
       "\nPeaks: ", format_size(stats.peak_held_bytes), " held, ",
       format_size(stats.peak_live_bytes), " live", table(holders));
+  const std::string leaks = describe_leaks(pool.leaks, kMostLeaks);
   const std::string tail =
       concat(pool.outside.empty() ? "" : "\n", pool.outside, by_tag(pool), cost_of_spilling(pool),
-             blocks.empty() ? "" : title, table(blocks), refusal ? advice(pool, *refusal) : "");
+             blocks.empty() ? "" : title, table(blocks), leaks.empty() ? "" : "\n", leaks,
+             refusal ? advice(pool, *refusal) : "");
   const std::size_t lines = 1 + std::ranges::count(head + tail, '\n');
   return head + table(outsiders(pool, std::max<std::size_t>(excess(kMostLines, lines), 2))) + tail;
 }

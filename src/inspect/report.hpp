@@ -5,8 +5,10 @@
 #include <string>
 #include <vector>
 
+#include "base/device_label.hpp"
 #include "device/cuda/nvml.hpp"
 #include "heap/block.hpp"
+#include "inspect/leaks.hpp"
 #include "millpond/pause.h"
 
 namespace millpond::core {
@@ -39,6 +41,7 @@ struct Inventory {
   std::vector<LargeBlock> largest_blocks;
   std::map<Site, Blocks> sites;  ///< Of the live blocks that have one.
   Blocks without_site;
+  std::vector<Leak> leaks;
   std::string outside;  ///< One line on what this process holds outside the pool, or empty.
   std::vector<nvml::Use> processes;  ///< On the device. Empty if they are not known.
 };
@@ -50,13 +53,8 @@ struct Refusal {
   bool is_resume = false;
 };
 
-/// At most 24 lines, one more each for tags and the tap, and three for spilling. For a request that
-/// has failed, it also says what to try.
+/// At most 24 lines, one more each for tags and the tap, three for spilling, and four for leaks.
+/// For a request that has failed, it also says what to try.
 std::string report(const Inventory& pool, const std::optional<Refusal>& refusal = {});
-
-inline std::string device_label(int device) {
-  if (device == MILLPOND_HOST) return "cpu";
-  return device == MILLPOND_DRY ? "the replay" : "cuda:" + std::to_string(device);
-}
 
 }  // namespace millpond::core

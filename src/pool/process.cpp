@@ -5,10 +5,12 @@
 #include <cstdio>
 #include <cstdlib>
 
+#include "base/identity.hpp"
 #include "base/thread_scope.hpp"
 #include "device/cuda/cuda_device.hpp"
 #include "device/dry/dry_device.hpp"
 #include "device/host/host_device.hpp"
+#include "inspect/dumps.hpp"
 
 namespace millpond::core {
 namespace {
@@ -48,6 +50,7 @@ void Process::forget_parents_pools() {
   }
   in_use_ = 0;
   overruns_ = 0;
+  std::ranges::fill(failures_, 0);
   is_recording_ = false;
   const Sites* parents_sites = std::exchange(sites_, new Sites);
   sites_->set_hook(parents_sites->hook());
@@ -106,8 +109,10 @@ Surroundings Process::surroundings_of(int device) {
           .transport = [device] { return device >= 0 ? later_.transport() : nullptr; },
           .current_site = [this] { return ForeignCall::is_active() ? nullptr : sites_->current(); },
           .on_overrun = std::bind_front(&Process::note_overrun, this),
+          .on_failure = std::bind_front(&Process::note_failure, this, device),
           .on_start =
               [this, device] {
+                identity::read_rank();
                 connect_peers(device);
                 if (device != MILLPOND_DRY) later_.join_neighbours(device);
               },
@@ -153,7 +158,10 @@ std::unique_ptr<Pool> Process::new_pool(int device) {
       return false;
     });
   });
-  if (device == MILLPOND_DRY) chosen.checks = false;
+  if (device == MILLPOND_DRY) chosen.checks = chosen.finds_leaks = false;
+  if (chosen.finds_leaks) {
+    [[maybe_unused]] static const int prints_at_exit = std::atexit([] { get().print_leaks(); });
+  }
   const Tuning tuning{.assumes_backlog = device == MILLPOND_DRY};
   return std::make_unique<Pool>(make_device(device), chosen, surroundings_of(device), tuning);
 }
@@ -274,6 +282,34 @@ void Process::note_overrun(const std::string& description) {
     std::fflush(nullptr);
     std::_Exit(MILLPOND_OVERRUN_EXIT_STATUS);
   });
+}
+
+void Process::note_failure(int device, const std::string& report) {
+  const auto will_retry = will_retry_.load();
+  if (device == MILLPOND_DRY || (will_retry != nullptr && will_retry() != 0)) return;
+  ++failures_.at(slot_of(device));
+  const std::string folder = settings().dump_folder;
+  if (folder.empty()) return;
+  identity::read_rank();
+  of_this_process<Dumps>().write(folder, report);
+}
+
+/// In one write, since the ranks of a job end together.
+void Process::print_leaks() const {
+  constexpr std::size_t kMostLeaks = 10;
+  std::string text;
+  any_pool([&](int device, Pool& pool) {
+    const auto allocations = [](const Ledger& ledger) { return ledger.allocations(); };
+    if (device == MILLPOND_DRY || pool.with_ledger(allocations) == 0) return false;
+    const std::string leaks = describe_leaks(pool.leaks(), kMostLeaks);
+    const std::string place = concat(" on ", device_label(device));
+    text += concat(
+        "millpond, in ", identity::name(),
+        leaks.empty() ? ": no line's live bytes keep growing" + place + "." : place + ":\n" + leaks,
+        '\n');
+    return false;
+  });
+  std::fputs(text.c_str(), stderr);
 }
 
 void Process::ask_for_memory(int device) {

@@ -92,6 +92,9 @@ class Process {
   [[nodiscard]] bool is_recording() const { return is_recording_; }
   /// Adds a row that no pool writes to the recording, if one runs.
   void record(const Recorder::Row& row, int device);
+  void set_retry_hook(int (*will_retry)()) { will_retry_ = will_retry; }
+  /// The device's requests that have run out of memory.
+  [[nodiscard]] std::uint64_t failures(int device) const { return failures_.at(slot_of(device)); }
   [[nodiscard]] std::uint64_t overruns() const { return overruns_; }
 
  private:
@@ -110,6 +113,8 @@ class Process {
   void flush_recording();
   Recorder* exchange_recorder(Recorder* recorder);
   void note_overrun(const std::string& description);
+  void note_failure(int device, const std::string& report);
+  void print_leaks() const;
   void forget_parents_pools();
 
   static inline std::atomic<Process*> made_ = nullptr;
@@ -119,6 +124,8 @@ class Process {
   std::atomic<std::uint64_t> in_use_ = 0;
   std::atomic<Library> library_count_ = 1;
   std::atomic<std::uint64_t> overruns_ = 0;
+  std::array<std::atomic<std::uint64_t>, kSlots> failures_{};
+  std::atomic<int (*)()> will_retry_ = nullptr;
   std::atomic<bool> is_recording_ = false;
   Sites* sites_ = new Sites;
 

@@ -1,3 +1,5 @@
+#include <filesystem>
+
 #include "support/simulation.hpp"
 
 namespace millpond::test {
@@ -11,6 +13,11 @@ TEST(Settings, AreReadAsPeopleWriteThem) {
   EXPECT_EQ(parse_size("4096"), 4096);
 }
 
+TEST(Settings, KeepTheFolderOfDumpsWhereItWasAtTheStart) {
+  EXPECT_EQ(Settings::parse("dump=Logs/a b").dump_folder,
+            std::filesystem::current_path() / "Logs/a b");
+}
+
 TEST(Settings, TakeALimitAsAPercentageOfTheCapacity) {
   EXPECT_EQ(Settings::parse("limit = 12.5 %").limit.value_or(Limit(0)).of(8 * kGiB), kGiB);
   EXPECT_EQ(Limit::parse("100%").of(80 * kGiB + 1), 80 * kGiB + 1);
@@ -22,8 +29,9 @@ TEST(Settings, TakeALimitAsAPercentageOfTheCapacity) {
 }
 
 TEST(Settings, NameWhatIsWrong) {
-  for (const char* text : {"limt=1", "limit=", "limit=-1", "limit=1XB", "limit=99999999999TiB",
-                           "limit=nan", "fence=all", "driver=", "off=1", "0", "1", "limit=none"}) {
+  for (const char* text :
+       {"limt=1", "limit=", "limit=-1", "limit=1XB", "limit=99999999999TiB", "limit=nan",
+        "fence=all", "driver=", "off=1", "0", "1", "limit=none", "dump", "dump=", "leaks=1"}) {
     expect_failure(MILLPOND_INVALID_ARGUMENT, "MILLPOND: ", [&] { Settings::parse(text); });
   }
 }

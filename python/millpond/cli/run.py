@@ -14,8 +14,8 @@ from ..startup.lending import Lending
 from ..startup.run_options import Launch
 from .commands import CommandNotFound, resolve, split_options
 
-_WITH_VALUES = ("--limit", "--spill", "--record", "--keep", "--patience")
-_SWITCHES = ("--stacks", "--report", "--check", "--lend", "-h", "--help")
+_WITH_VALUES = ("--limit", "--spill", "--record", "--dump", "--keep", "--patience")
+_SWITCHES = ("--stacks", "--report", "--check", "--leaks", "--lend", "-h", "--help")
 LIMIT_HELP = "the most to hold per device, as in 20GiB or 80%%"
 
 
@@ -33,6 +33,8 @@ def add_to(commands: Any) -> None:
         help="keep up to this much on the host if the job does not fit, as in 40GiB or 50%%",
     )
     parser.add_argument("--report", action="store_true", help="print the peaks at exit")
+    parser.add_argument("--leaks", action="store_true", help="name the lines that keep growing")
+    parser.add_argument("--dump", metavar="FOLDER", help="write out-of-memory reports there")
     parser.add_argument("--record", metavar="FILE", help="write every allocation to this file")
     parser.add_argument("--stacks", action="store_true", help="record the Python stacks too")
     parser.add_argument("--check", action="store_true", help="poison freed blocks, guard live ones")
@@ -59,6 +61,7 @@ def main(options: argparse.Namespace) -> int:
     # Python would carry on past a bad setting or path that it met at start-up.
     _native.is_enabled()
     settings = ["on", os.environ.get("MILLPOND"), "check" if options.check else None]
+    settings += ["leaks" if options.leaks else None, _dump_setting(options.dump)]
     lending = Lending(options.lend or None, options.keep, options.patience)
     lending.apply()  # Raises now if MILLPOND rules these options out.
     settings += [limit_setting(options.limit), *lending.as_settings()]
@@ -83,6 +86,19 @@ def main(options: argparse.Namespace) -> int:
 def limit_setting(limit: str | None, name: str = "limit") -> str | None:
     parse_limit(limit)
     return None if limit is None else f"{name}={limit}"
+
+
+def _dump_setting(folder: str | None) -> str | None:
+    if folder is None:
+        return None
+    if not folder.strip() or os.path.isfile(folder):
+        raise ValueError(
+            f"--dump needs a folder, and {folder!r} is {'a file' if folder.strip() else 'empty'}"
+        )
+    path = os.path.abspath(folder)
+    if "," in path:
+        raise ValueError(f"--dump cannot take {path!r}: a comma would end the setting")
+    return f"dump={path}/"  # The slash keeps any spaces at the end.
 
 
 def pooled_environment(settings: list[str | None]) -> dict[str, str]:

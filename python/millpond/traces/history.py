@@ -6,6 +6,7 @@ import itertools
 from array import array
 from typing import NamedTuple
 
+from .. import _native
 from ..base.roles import family
 from .events import Event
 
@@ -83,6 +84,12 @@ class History:
         while (moments := self._moments(numbers, stretch)) is None:
             stretch *= 2
         return holders, moments
+
+    def growing(self) -> list[tuple[Holder, int, float]]:
+        """Each holder whose live bytes keep growing, those bytes, and their rise per position."""
+        holders = [Holder(*key) for key in self._numbers]
+        columns = (column.tobytes() for column in (self._holders, self._sizes, self._positions))
+        return [(holders[n], size, rate) for n, size, rate in _native.find_growth(*columns)]
 
     def _number_of(self, block: Event) -> int:
         module = block.module and family(block.module)

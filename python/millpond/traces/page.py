@@ -13,7 +13,7 @@ from typing import Any
 from ..base.devices import name_of
 from ..base.roles import REST, ROLES
 from ..base.sizes import in_units
-from . import chart
+from . import chart, leaks
 from .events import Event
 from .history import Holder, Moments
 from .source import Trace
@@ -60,6 +60,7 @@ def html(trace: Trace, timeline: Timeline) -> str:
 <p id="legend"></p>
 <p class="hint">The colours are live bytes. The line is what {held}.
 {_what_is_left_out(len(moments.positions), len(timeline.history))}</p>
+{_leaks(timeline, chart.unit_of(timeline, trace.has_clock))}
 <h2 id="when">Who held what at the peak</h2>
 <p id="totals"></p>
 <div id="split"></div>
@@ -178,6 +179,27 @@ def _outside(timeline: Timeline) -> str:
     return f"<h2>Outside the pool</h2>\n{_table('outside', _LIBRARY_HEADS, rows)}"
 
 
+def _leaks(timeline: Timeline, unit: str) -> str:
+    found = leaks.find(timeline.history, lambda holder: _summary(holder.origin))
+    if not found:
+        return '<p id="no-leaks">No live bytes keep growing.</p>'
+    labels = _labels(timeline)
+    rows = (
+        (_rate(rate, unit), in_units(size), labels[holder.library], _origin(holder.origin))
+        for holder, size, rate in found[:_MOST_ROWS]
+    )
+    table = _table("leaks", ("Rate", "Reached", "Library", "Which"), rows)
+    return f"<h2>Live bytes that keep growing</h2>\n{table}"
+
+
+def _rate(per_position: float, unit: str) -> str:
+    if unit != "seconds":
+        return f"{in_units(round(1000 * per_position))} in 1,000 {unit}"
+    spans = {"s": 1e9, "min": 60e9, "h": 3600e9}
+    name = next((name for name, span in spans.items() if per_position * span >= 1024), "h")
+    return f"{in_units(round(per_position * spans[name]))}/{name}"
+
+
 def _holders(timeline: Timeline, blocks: list[Event]) -> str:
     """Blocks go together if they have one stack or, without stacks, one size."""
     groups: dict[tuple[str, str | int], list[Event]] = {}
@@ -190,17 +212,20 @@ def _holders(timeline: Timeline, blocks: list[Event]) -> str:
         return in_units(size), f"{size / max(timeline.peak_live, 1):.1%}", f"{len(group):,}"
 
     labels = _labels(timeline)
-    rows = [(*amounts(g), labels[g[0].library], _origin(g[0])) for g in ranked[:_MOST_ROWS]]
+    rows = [
+        (*amounts(group), labels[group[0].library], _origin(group[0].stack or group[0].size))
+        for group in ranked[:_MOST_ROWS]
+    ]
     if rest := [block for group in ranked[_MOST_ROWS:] for block in group]:
         rows.append((*amounts(rest), "", "all the others"))
     return _table("holders", ("Bytes", "Share", "Blocks", "Library", "Which"), rows)
 
 
-def _origin(block: Event) -> str:
-    summary = escape(_summary(block.stack or block.size))
-    if not block.stack:
+def _origin(origin: str | int | range | None) -> str:
+    summary = escape(_summary(origin))
+    if not isinstance(origin, str):
         return summary
-    return f"<details><summary>{summary}</summary><pre>{escape(block.stack)}</pre></details>"
+    return f"<details><summary>{summary}</summary><pre>{escape(origin)}</pre></details>"
 
 
 def _summary(origin: str | int | range | None) -> str:

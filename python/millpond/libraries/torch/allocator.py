@@ -52,6 +52,7 @@ def prepare() -> Callable[[], None]:
                 raise InstallError(_TOO_LATE)
             if _native.pools_pinned():
                 shim.millpond_torch_pool_pinned()
+        _native.collect_garbage_for("torch")
         is_installed = True
 
     return install

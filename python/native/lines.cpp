@@ -1,0 +1,143 @@
+#include "lines.hpp"
+
+#include <Python.h>
+#include <frameobject.h>
+
+#include <algorithm>
+#include <array>
+#include <string>
+#include <string_view>
+
+namespace millpond::python {
+namespace {
+
+constexpr int kDeepestFrame = 256;
+
+#if PY_VERSION_HEX < 0x030b0000
+
+using Frame = PyFrameObject;
+const Frame* innermost(const PyThreadState& thread) { return thread.frame; }
+const Frame* caller_of(const Frame& frame) { return frame.f_back; }
+PyCodeObject* code_of(const Frame& frame) { return frame.f_code; }
+int offset_of(const Frame& frame, const PyCodeObject& /*code*/) { return 2 * frame.f_lasti; }
+
+#else
+
+/// The start of CPython's _PyInterpreterFrame, whose header C++ cannot include.
+struct Frame {
+#if PY_VERSION_HEX < 0x030c0000
+  std::array<void*, 4> function_and_names;
+  std::uintptr_t code;
+  void* object;
+  const Frame* caller;
+#else
+  std::uintptr_t code;  ///< From 3.14 on, with flags in its lowest bits.
+  const Frame* caller;
+  std::array<void*, 4> function_and_names;
+  void* object;
+#endif
+  const char* instruction;
+};
+
+const Frame* innermost(const PyThreadState& thread) {
+#if PY_VERSION_HEX < 0x030d0000
+  return reinterpret_cast<const Frame*>(thread.cframe->current_frame);
+#else
+  return reinterpret_cast<const Frame*>(thread.current_frame);
+#endif
+}
+const Frame* caller_of(const Frame& frame) { return frame.caller; }
+/// Null for a frame that only marks a call from C.
+PyCodeObject* code_of(const Frame& frame) {
+  auto* object = reinterpret_cast<PyObject*>(frame.code & ~std::uintptr_t{alignof(void*) - 1});
+  return object != nullptr && PyCode_Check(object) ? reinterpret_cast<PyCodeObject*>(object)
+                                                   : nullptr;
+}
+int offset_of(const Frame& frame, const PyCodeObject& code) {
+  return static_cast<int>(frame.instruction - static_cast<const char*>(code.co_code_adaptive));
+}
+
+#endif
+
+#if PY_VERSION_HEX < 0x030f0000 && !defined(Py_GIL_DISABLED)
+constexpr bool kAreFramesKnown = true;
+#else
+constexpr bool kAreFramesKnown = false;
+#endif
+
+const Frame* current_frame() {
+  const PyThreadState* thread = PyGILState_GetThisThreadState();
+  return thread != nullptr ? innermost(*thread) : nullptr;
+}
+
+/// Calls `visit` with each frame's code and the offset in it, outwards, until it returns true.
+template <class Visit>
+void any_frame(const Visit& visit) {
+  const Frame* frame = kAreFramesKnown ? current_frame() : nullptr;
+  for (int depth = 0; frame != nullptr && depth < kDeepestFrame; ++depth) {
+    PyCodeObject* code = code_of(*frame);
+    if (code != nullptr && visit(*code, offset_of(*frame, *code))) return;
+    frame = caller_of(*frame);
+  }
+}
+
+/// Python's own encoder allocates. What could not be printed on one line becomes "?".
+std::string as_utf8(PyObject* text) {
+  std::string bytes;
+  for (Py_ssize_t index = 0; index < PyUnicode_GET_LENGTH(text); ++index) {
+    Py_UCS4 letter = PyUnicode_READ_CHAR(text, index);
+    if (letter < ' ' || Py_UNICODE_IS_SURROGATE(letter)) letter = '?';
+    constexpr std::array<Py_UCS4, 4> kLeads{0, 0xc0, 0xe0, 0xf0};
+    int rest = int{letter >= 0x80} + int{letter >= 0x800} + int{letter >= 0x10000};
+    bytes += static_cast<char>(kLeads.at(rest) | letter >> 6 * rest);
+    while (rest-- > 0) bytes += static_cast<char>(0x80 | (letter >> 6 * rest & 0x3f));
+  }
+  return bytes;
+}
+
+bool has_part(std::string_view file, std::string_view part) { return file.find(part) != file.npos; }
+
+bool is_installed(std::string_view file) { return has_part(file, "-packages/"); }
+
+/// Not the standard library's, and not written by Python or by a compiler of PyTorch's.
+bool is_users(std::string_view file) {
+  constexpr std::array kOthers{"/lib/python3", "/lib64/python3",  "<frozen ",
+                               "<shim>",       "<eval_with_key>", "/torchinductor_"};
+  return !file.empty() && !is_installed(file) &&
+         std::ranges::none_of(kOthers, [&](const char* part) { return has_part(file, part); });
+}
+
+}  // namespace
+
+bool is_running_python() { return current_frame() != nullptr; }
+
+std::uint64_t number_of_stack() {
+  std::uint64_t number = 0;
+  any_frame([&](const PyCodeObject& code, int offset) {
+    // New code may get the address of code that has died, but hardly that of its names too.
+    const std::uint64_t place = reinterpret_cast<std::uintptr_t>(&code) ^
+                                reinterpret_cast<std::uintptr_t>(code.co_filename) << 16 ^
+                                std::uint64_t{static_cast<std::uint32_t>(offset)} << 44;
+    number = (number + place + code.co_firstlineno) * 0x9e3779b97f4a7c15;
+    number ^= number >> 32;
+    return false;
+  });
+  return number;
+}
+
+const char* lines_of_stack() {
+  thread_local std::string lines;
+  lines.clear();
+  any_frame([&](PyCodeObject& code, int offset) {
+    const std::string file = as_utf8(code.co_filename);
+    if (is_users(file) || (lines.empty() && is_installed(file))) {
+      if (!lines.empty()) lines += '\n';
+      lines += as_utf8(code.co_name) + " (" + file + ':' +
+               std::to_string(PyCode_Addr2Line(&code, offset)) + ')';
+    }
+    return is_users(file);
+  });
+  return lines.c_str();
+}
+
+}  // namespace millpond::python

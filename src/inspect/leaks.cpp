@@ -1,0 +1,122 @@
+#include "inspect/leaks.hpp"
+
+#include <iomanip>
+#include <map>
+
+#include "inspect/frames.hpp"
+
+namespace millpond::core {
+namespace {
+
+// Only a program that keeps making new code reaches these. Its later lines count as one.
+constexpr std::size_t kMostTrends = 1 << 13;
+constexpr std::size_t kMostStacks = 1 << 16;
+
+constexpr std::uint64_t kLeastShareOfRun = 4;  ///< One in so many allocations.
+constexpr Bytes kLeastShareOfLive = 10;
+
+/// In the shortest unit of time that makes it a KiB or more.
+std::string format_rate(double bytes_per_second) {
+  const auto in = [&](double seconds, const char* unit) {
+    return format_size(static_cast<Bytes>(std::min(bytes_per_second * seconds, 0x1p63))) + unit;
+  };
+  if (bytes_per_second >= kKiB) return in(1, "/s");
+  return bytes_per_second * 60 >= kKiB ? in(60, "/min") : in(3600, "/h");
+}
+
+}  // namespace
+
+bool has_lasted(const Trend::Rise& rise, std::uint64_t allocations) {
+  return rise.allocations >= allocations / kLeastShareOfRun;
+}
+
+void LeakFinder::on_allocate(Block& block) {
+  const millpond_line_hooks* hooks = hooks_;
+  const std::uint64_t stack = hooks != nullptr && block.site == nullptr ? hooks->number() : 0;
+  const std::lock_guard guard(lock_);
+  if (block.site == nullptr) block.site = site_of(stack, block.lane->library());
+  now_ = {now_.allocations + 1, std::chrono::steady_clock::now().time_since_epoch()};
+  trend_of(block).add(block.requested, now_);
+}
+
+void LeakFinder::on_free(const Block& block) {
+  const std::lock_guard guard(lock_);
+  trend_of(block).remove(block.requested, now_);
+}
+
+/// A thread with no stack, such as autograd's, most likely works for its library's latest line.
+Site LeakFinder::site_of(std::uint64_t stack, Library library) {
+  Site& latest = latest_sites_[library];
+  if (stack == 0) {
+    if (latest == nullptr) return nullptr;
+    const auto [known, is_new] = sites_after_.try_emplace(latest);
+    if (is_new) known->second = keep(concat(kOtherThreadsFrame, '\n', *latest));
+    return known->second;
+  }
+  if (sites_by_stack_.size() == kMostStacks) sites_by_stack_.clear();
+  const auto [known, is_new] = sites_by_stack_.try_emplace(stack);
+  if (is_new) known->second = keep(hooks_.load()->text());
+  return latest = known->second;
+}
+
+Site LeakFinder::keep(std::string text) {
+  if (text.empty() || (texts_.size() >= kMostTrends && !texts_.contains(text))) return nullptr;
+  return &*texts_.insert(std::move(text)).first;
+}
+
+Trend& LeakFinder::trend_of(const Block& block) {
+  const Key key{block.site, block.lane->library()};
+  if (const auto found = trends_.find(key); found != trends_.end()) return found->second;
+  return trends_[trends_.size() < kMostTrends ? key : Key{nullptr, key.second}];
+}
+
+std::vector<Leak> LeakFinder::leaks(const NameOf& name_of, bool is_short_of_room) {
+  const std::lock_guard guard(lock_);
+  std::vector<Leak> found;
+  std::vector<Leak> late;
+  Bytes live = 0;
+  Bytes live_in_late = 0;
+  for (const auto& [key, trend] : trends_) {
+    live += trend.live();
+    const std::optional<Trend::Rise> rise = trend.rise(now_);
+    if (!rise) continue;
+    const bool is_late = !has_lasted(*rise, now_.allocations);
+    if (is_late) live_in_late += trend.live();
+    const std::chrono::duration<double> time = std::max(rise->time, Time{1});
+    (is_late ? late : found)
+        .push_back({key.first, name_of(key.second), rise->reached,
+                    static_cast<double>(rise->bytes) / time.count()});
+  }
+  if (is_short_of_room && live_in_late >= live / kLeastShareOfLive) {
+    found.insert(found.end(), late.begin(), late.end());
+  }
+  return found;
+}
+
+std::string describe_leaks(std::vector<Leak> leaks, std::size_t most) {
+  std::ranges::sort(leaks, std::greater{}, &Leak::bytes_per_second);
+  std::map<std::pair<std::string, const char*>, Leak> by_line;  // With its fastest site.
+  for (const Leak& leak : leaks) {
+    const std::string line = leak.site != nullptr ? users_frame(*leak.site) : "no known line";
+    const auto [known, is_new] = by_line.try_emplace({line, leak.library}, leak);
+    if (is_new) continue;
+    known->second.bytes += leak.bytes;
+    known->second.bytes_per_second += leak.bytes_per_second;
+  }
+  std::multimap<double, std::string, std::greater<>> rows;
+  for (const auto& [key, leak] : by_line) {
+    const std::string& line = key.first;
+    const std::string inner = leak.site != nullptr ? innermost_frame(*leak.site) : line;
+    rows.emplace(leak.bytes_per_second,
+                 concat('\n', std::setw(17), format_rate(leak.bytes_per_second), "  ", line,
+                        inner != line ? ", in " + inner : "", ": ", format_size(leak.bytes), " of ",
+                        brief(leak.library, kLongestName)));
+  }
+  if (rows.empty()) return "";
+  std::string text = "The lines whose live bytes keep growing";
+  text += rows.size() > most ? concat(", the fastest ", most, " of ", rows.size(), ':') : ":";
+  for (auto row = rows.begin(); row != rows.end() && most-- > 0; ++row) text += row->second;
+  return text;
+}
+
+}  // namespace millpond::core
