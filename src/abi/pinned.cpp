@@ -1,6 +1,7 @@
 #include "millpond/pinned.h"
 
 #include "abi/boundary.hpp"
+#include "base/waiting.hpp"
 #include "pinned/pinned_pool.hpp"
 
 namespace millpond::abi {
@@ -24,6 +25,7 @@ millpond_status millpond_pinned_allocate_as(int gpu, size_t size, millpond_libra
   return guarded([&] {
     required(pointer, "pointer") = nullptr;
     if (size == 0) return;
+    const Errand errand(Errand::kPinnedRequest, gpu, size);
     *pointer = reinterpret_cast<void*>(
         PinnedPool::get().allocate(pool_of_gpu(gpu).device(), size, checked(library)));
   });

@@ -1,6 +1,7 @@
 #include "gpus/gpus.hpp"
 
 #include "base/blocking.hpp"
+#include "base/waiting.hpp"
 
 namespace millpond::core {
 
@@ -53,6 +54,7 @@ void Gpus::announce_reset(int gpu) {
 void Gpus::wait_for_work(Device& device) {
   if (!device.has_context()) return;
   const BlockingScope blocking;
+  const TimedWait timed("the work queued on the device");
   const CaptureGate::Pass pass = gate_->exclude_captures();
   if (!device.traits().has_context_event) return device.synchronize_context(pass);
   const EventHandle event = device.create_event();

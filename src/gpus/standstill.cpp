@@ -1,6 +1,7 @@
 #include "gpus/standstill.hpp"
 
 #include "base/interruption.hpp"
+#include "base/waiting.hpp"
 
 namespace millpond::core {
 namespace {
@@ -28,6 +29,7 @@ bool Standstill::has_stall(Device& device, Time patience) {
 }
 
 bool Standstill::await(Device& device, CaptureGate::Pass pass, Time patience) {
+  const TimedWait timed("the work queued on the device");
   if (!device.traits().has_context_event) {
     device.synchronize_context(pass);
     return true;

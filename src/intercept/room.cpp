@@ -2,6 +2,7 @@
 
 #include <set>
 
+#include "base/waiting.hpp"
 #include "intercept/exclusive.hpp"
 #include "intercept/gpus.hpp"
 
@@ -149,6 +150,7 @@ cu::Result retry_with_room(const Call& call, const Demand& demand, const FindGpu
   attempt([&] {
     const std::optional<int> gpu = find_gpu();
     if (!gpu || demand.size > pool_of(*gpu).device().traits().capacity) return;
+    const core::Errand errand(core::Errand::kRequest, *gpu, demand.size.value_or(kRoomForKernel));
     RoomSearch search(*gpu, pool_of(*gpu), demand);
     while (result == cu::kOutOfMemory && search.advance()) result = call.forward();
   });

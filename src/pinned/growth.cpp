@@ -1,6 +1,7 @@
 // How the pinned pool gets memory from the system and the driver, and gives it back.
 #include "base/blocking.hpp"
 #include "base/interruption.hpp"
+#include "base/waiting.hpp"
 #include "device/host/host_memory.hpp"
 #include "gpus/gpus.hpp"
 #include "pinned/pinned_pool.hpp"
@@ -93,6 +94,7 @@ Extent* PinnedPool::end_growth(const Growth& growth, Address begin, Device* regi
 
 /// It waits only for what had begun by now, so that other threads' later work cannot starve it.
 Address PinnedPool::allocate_at_limit(Device& device, Bytes size, int node, Library library) {
+  const TimedWait timed("the work on freed pinned buffers");
   changes_.wait();
   const Bytes host_room = host_room_for_buffers();
   std::unique_lock guard(lock_);

@@ -206,6 +206,11 @@ void PinnedPool::set_limit(Bytes limit) {
   limit_ = limit;
 }
 
+Bytes PinnedPool::held() {
+  const std::lock_guard guard(lock_);
+  return segments_.held();
+}
+
 millpond_stats PinnedPool::stats() {
   collect();
   const std::lock_guard guard(lock_);

@@ -42,6 +42,8 @@ class PinnedPool final : public CopyStore {
   void forget(const Device& device) WITHOUT_LOCK;
 
   void set_limit(Bytes limit);
+  /// Unlike `stats`, it calls no driver.
+  Bytes held();
   millpond_stats stats() WITHOUT_LOCK;
   millpond_pinned_usage usage_of(Library library) WITHOUT_LOCK;
   void reset_peaks() WITHOUT_LOCK;

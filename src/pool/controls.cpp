@@ -1,4 +1,5 @@
 // What a program tells the pool about its streams, private pools, limits and pauses.
+#include "base/waiting.hpp"
 #include "pages/sources.hpp"
 #include "pool/pool.hpp"
 
@@ -107,6 +108,7 @@ Bytes Pool::library_limit(Library library) {
 
 void Pool::trim(const Trim& order) {
   if (const Locked locked(lock_); order.floor > 0 && pages_.committed() <= order.floor) return;
+  const Errand errand(Errand::kTrim, surroundings_.device);
   handover_.retry_peer_uses();
   inspect(order.waiting == Trim::kForAll ? Checker::kFreed : Checker::kFreedAndIdle);
   if (order.floor == 0) release_dropped_spill(true);
@@ -138,6 +140,7 @@ std::size_t Pool::collect() {
 }
 
 bool Pool::pause(const Residency::Pause& order) {
+  const Errand errand(Errand::kPause, surroundings_.device);
   const Residency::Turn turn(residency_);
   handover_.retry_peer_uses();
   const Locked locked(lock_);
@@ -152,6 +155,7 @@ bool Pool::pause(const Residency::Pause& order) {
 }
 
 void Pool::resume(std::span<const Tag> tags) {
+  const Errand errand(Errand::kResume, surroundings_.device);
   const Residency::Turn turn(residency_);
   Refusal refusal{.library = "millpond", .is_resume = true};
   {
@@ -163,8 +167,10 @@ void Pool::resume(std::span<const Tag> tags) {
       return slow_path_.bring_heaps_home(residency_.heaps_of(tags));
     }
   }
-  fail(MILLPOND_OUT_OF_MEMORY, "The paused memory does not fit. It stays paused, and is intact.\n",
-       report(refusal));
+  const std::string text =
+      "The paused memory does not fit. It stays paused, and is intact.\n" + report(refusal);
+  surroundings_.on_failure(text);
+  fail(MILLPOND_OUT_OF_MEMORY, text);
 }
 
 }  // namespace millpond::core

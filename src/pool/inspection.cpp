@@ -45,6 +45,7 @@ std::string Pool::report(const std::optional<Refusal>& refusal) {
     const millpond_stats stats = locked_stats();
     inventory = observer_.inventory();
     inventory.stats = stats;
+    inventory.leaks = observer_.leaks(refusal.has_value());
     inventory.spill = spilling_.stats();
     inventory.can_spill =
         surroundings_.device >= 0 && stitches() && device_->traits().knows_free_memory;
@@ -56,6 +57,11 @@ std::string Pool::report(const std::optional<Refusal>& refusal) {
   inventory.free = device_->free_memory();
   inventory.has_few_addresses = source_->traits().has_few_addresses;
   return core::report(inventory, refusal);
+}
+
+std::vector<Leak> Pool::leaks() {
+  const Locked locked(lock_);
+  return observer_.leaks(false);
 }
 
 void Pool::set_recorder(Recorder* recorder) {

@@ -1,6 +1,7 @@
 // Allocating and freeing under the whole lock.
 #include "pool/pool.hpp"
 
+#include "base/waiting.hpp"
 #include "device/host/host_memory.hpp"
 #include "pages/sources.hpp"
 
@@ -20,7 +21,7 @@ Pool::Pool(std::unique_ptr<Device> device, const Settings& settings, Surrounding
              std::make_shared<DevicePages>(*device_, host_pages_, DevicePages::kLone,
                                            !settings.segments, tuning_),
              surroundings_.name_of, tuning_),
-      observer_(surroundings_.device, pages_, heaps_, surroundings_.name_of),
+      observer_(surroundings_.device, pages_, heaps_, surroundings_.name_of, settings.finds_leaks),
       checker_(settings.checks
                    ? std::make_unique<Checker>(*device_, order_, device_label(surroundings_.device),
                                                surroundings_.name_of, surroundings_.on_overrun)
@@ -69,13 +70,15 @@ Address Pool::allocate_privately(HeapId pool, Bytes size, StreamHandle stream, L
 }
 
 Address Pool::allocate_slowly(Allocation allocation) {
+  const Errand errand(Errand::kRequest, surroundings_.device, allocation.size);
   if (const char* transport = surroundings_.transport()) serve_segments_for(transport);
   if (allocation.capture.state == Capture::kNone) look_at_spilled();
   if (notes_sites_) [[unlikely]]
     allocation.site = surroundings_.current_site();
   const bool is_checked =
       checker_ && allocation.heap == kMainHeap && allocation.capture.state == Capture::kNone;
-  const Address address = is_checked ? allocate_checked(allocation) : try_to_allocate(allocation);
+  Address address = is_checked ? allocate_checked(allocation) : try_to_allocate(allocation);
+  if (address == 0) address = allocate_after_collection(allocation);
   if (address == 0) refuse(allocation);
   return address;
 }
@@ -155,7 +158,9 @@ void Pool::refuse(const Allocation& allocation) {
       refusal.library_limit = accounts_.limit(allocation.library);
     }
   }
-  fail(MILLPOND_OUT_OF_MEMORY, report(refusal));
+  const std::string text = report(refusal);
+  if (allocation.may_grow) surroundings_.on_failure(text);
+  fail(MILLPOND_OUT_OF_MEMORY, text);
 }
 
 void Pool::revive(HeapId pool, Address address, Bytes size) {

@@ -1,6 +1,7 @@
 #pragma once
 
 #include "millpond/private.h"
+#include "pool/collections.hpp"
 #include "pool/slow_path.hpp"
 
 namespace millpond::core {
@@ -149,6 +150,7 @@ class Pool {
   std::vector<millpond_tag_stats> tags() WITHOUT_LOCK;
   std::vector<millpond_span> survey() WITHOUT_LOCK;
   std::string report(const std::optional<Refusal>& refusal = {}) WITHOUT_LOCK;
+  std::vector<Leak> leaks() WITHOUT_LOCK;
   /// Null ends the recording. The last recorder is not used after this returns.
   void set_recorder(Recorder* recorder) WITHOUT_LOCK;
   void check_guards() WITHOUT_LOCK { inspect(Checker::kAll); }
@@ -179,6 +181,8 @@ class Pool {
   [[gnu::noinline]] Address allocate_slowly(Allocation allocation) WITHOUT_LOCK;
   Address try_to_allocate(const Allocation& allocation) WITHOUT_LOCK;
   [[gnu::noinline]] Address allocate_checked(Allocation allocation) WITHOUT_LOCK;
+  /// For a refused request (garbage.cpp). 0 if nothing was collected, or if it still does not fit.
+  Address allocate_after_collection(const Allocation& allocation) WITHOUT_LOCK;
   Lane& lane_for(const Allocation& allocation) NEEDS_LOCK;
   [[gnu::noinline]] void guard(Block* block, Bytes requested) NEEDS_LOCK;
   Address make_live(Block* block, Bytes requested, Site site) NEEDS_LOCK;
@@ -210,6 +214,7 @@ class Pool {
   std::atomic<bool> has_own_pages_ = false;
   std::atomic<bool> has_lost_context_ = false;
   std::mutex inspector_;
+  Collections collections_;
 
   Order order_ GUARDED;
   PageTable pages_ GUARDED;

@@ -1,4 +1,5 @@
 // What the slow path can do: gather holes, grow, stitch, shrink and wait.
+#include "base/waiting.hpp"
 #include "pages/sources.hpp"
 #include "pool/slow_path.hpp"
 
@@ -154,6 +155,8 @@ SlowPath::Released SlowPath::shrink(Heap& heap, SizeClass size_class, Bytes want
   }
   InFlight::Ticket ticket = source.traits().is_foreign ? nullptr : driver_calls_.begin();
   const auto call = [&] {
+    std::optional<TimedWait> timed;
+    if (source.traits().synchronizes) timed.emplace("the work queued on the device");
     unmap_views(device_, shrinking.removal);
     source.take_back(pages);
     for (const Range& region : shrinking.regions) source.unreserve(region);
@@ -314,6 +317,7 @@ void SlowPath::ask_neighbours(Attempt& attempt, Bytes growth) {
 
 void SlowPath::wait_for_other_threads() {
   if (driver_calls_.is_empty()) return;
+  const TimedWait timed("another thread's call of the driver");
   lock_.call_unlocked(MayBlock::kYes, [&] { driver_calls_.wait(); });
 }
 

@@ -34,6 +34,8 @@ struct Surroundings {
   std::function<const char*()> transport = [] { return nullptr; };
   std::function<Site()> current_site = [] { return nullptr; };
   std::function<void(const std::string& description)> on_overrun = [](const std::string&) {};
+  /// Before a request's error is thrown.
+  std::function<void(const std::string& report)> on_failure = [](const std::string&) {};
   /// Before the pool's first memory. Threads that race there may each call it.
   std::function<void()> on_start = [] {};
   /// Once, if this machine cannot give the pool memory in the usual way.
