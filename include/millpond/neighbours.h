@@ -32,7 +32,7 @@ typedef struct millpond_process {
 typedef void (*millpond_process_visitor)(const millpond_process* process, void* argument);
 
 /* Visits each pool of this user's millpond processes, and each other process that NVML lists. It
- * starts no CUDA driver, and waits up to a second for processes that are stopped. */
+ * starts no CUDA driver, and waits up to a second for a process that runs and is silent. */
 MILLPOND_API millpond_status millpond_list_processes(millpond_process_visitor visit,
                                                      void* argument);
 

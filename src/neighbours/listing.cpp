@@ -12,7 +12,7 @@ std::vector<Listed> list_processes() {
   std::set<int> millponds;
   const std::vector<Uuid> whole_gpus = nvml::gpus();
   std::set<Uuid> gpus(whole_gpus.begin(), whole_gpus.end());
-  for (const Neighbour& neighbour : survey(names::Directory::read().processes())) {
+  for (const Neighbour& neighbour : survey_the_running(names::Directory::read().processes())) {
     millponds.insert(neighbour.id);
     if (!neighbour.description) continue;
     for (const PoolRow& pool : neighbour.description->pools) {

@@ -1,9 +1,12 @@
 #include "neighbours/presence.hpp"
 
+#include "base/identity.hpp"
 #include "base/of_this_process.hpp"
+#include "base/waiting.hpp"
 #include "intercept/memory.hpp"
 #include "intercept/state.hpp"
 #include "neighbours/giving.hpp"
+#include "pinned/pinned_pool.hpp"
 #include "pool/process.hpp"
 
 namespace millpond::core {
@@ -98,6 +101,12 @@ std::vector<int> Presence::devices() {
 Description Presence::describe() {
   Description description;
   for (const int device : devices()) description.pools.push_back(describe(device));
+  // Pinned memory is no one device's. On one row, it is counted once in a sum.
+  const auto is_gpu = [](const PoolRow& row) { return row.device >= 0; };
+  const auto first_gpu = std::ranges::find_if(description.pools, is_gpu);
+  const Bytes pinned = PinnedPool::get().held();
+  if (first_gpu != description.pools.end() && pinned > 0)
+    first_gpu->figures["pinned_bytes"] = pinned;
   return description;
 }
 
@@ -106,7 +115,13 @@ PoolRow Presence::describe(int device) {
   Pool& pool = process.pool(device);
   const millpond_stats stats = pool.stats();
   PoolRow row{device, gpu_of(device)};
-  row.figures = {{figure::kLive, stats.live_bytes}, {figure::kHeld, stats.held_bytes}};
+  row.figures = {{figure::kLive, stats.live_bytes},
+                 {figure::kHeld, stats.held_bytes},
+                 {"peak_live_bytes", stats.peak_live_bytes},
+                 {"peak_held_bytes", stats.peak_held_bytes},
+                 {"failures", process.failures(device)},
+                 {"wait_nanoseconds", TimedWait::total(device).count()}};
+  if (const std::optional<int> rank = identity::rank()) row.figures["rank"] = *rank;
   if (device >= 0 && process.settings().lends) row.figures[figure::kLendable] = lendable(pool);
 
   for (Library library = 0; const char* name = process.name_of(library); ++library) {

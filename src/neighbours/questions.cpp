@@ -2,6 +2,7 @@
 
 #include <poll.h>
 
+#include <fstream>
 #include <mutex>
 #include <set>
 
@@ -68,6 +69,20 @@ std::optional<Outcome> request(const Socket& socket, const Question& question, s
   return take_answer<Outcome>(socket);
 }
 
+/// By a signal or a debugger. The state follows the command's name, which may have any text.
+bool is_stopped(int process) {
+  std::string status;
+  std::getline(std::ifstream(concat("/proc/", process, "/stat")), status, '\0');
+  const std::size_t name_end = status.rfind(')');
+  return name_end != std::string::npos && lowercase(status.substr(name_end, 3)) == ") t";
+}
+
+bool are_the_silent_stopped(std::span<const Neighbour> neighbours) {
+  return std::ranges::all_of(neighbours, [](const Neighbour& neighbour) {
+    return neighbour.description || is_stopped(neighbour.id);
+  });
+}
+
 struct OpenQuestion {
   Socket socket;
   std::size_t neighbour;
@@ -104,6 +119,15 @@ std::vector<Neighbour> survey(std::span<const names::Token> tokens,
       return true;
     });
   }
+}
+
+std::vector<Neighbour> survey_the_running(std::span<const names::Token> tokens) {
+  std::vector<Neighbour> all;
+  for (; !tokens.empty(); tokens = tokens.subspan(std::min(tokens.size(), kMostOpenSockets))) {
+    const auto batch = tokens.first(std::min(tokens.size(), kMostOpenSockets));
+    std::ranges::move(survey(batch, are_the_silent_stopped), std::back_inserter(all));
+  }
+  return all;
 }
 
 void request_loan(const names::Token& lender, const Uuid& gpu, Bytes bytes) {

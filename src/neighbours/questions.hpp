@@ -23,6 +23,9 @@ std::vector<Neighbour> survey(
     std::span<const names::Token> tokens,
     const std::function<bool(std::span<const Neighbour>)>& is_enough = nullptr);
 
+/// The same for a listing, which gives no time to a process that the kernel shows as stopped.
+std::vector<Neighbour> survey_the_running(std::span<const names::Token> tokens);
+
 /// Returns once the lender has given back what it can of `bytes`, or has had its time.
 void request_loan(const names::Token& lender, const Uuid& gpu, Bytes bytes);
 

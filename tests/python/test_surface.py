@@ -71,7 +71,7 @@ def described(name, thing):
 
 def python_names():
     lines = [line for name in millpond.__all__ for line in described(name, getattr(millpond, name))]
-    for name in ("run", "compare", "doctor", "replay", "view", "ps", "top", "trim"):
+    for name in ("run", "compare", "doctor", "replay", "view", "ps", "top", "metrics", "trim"):
         flags = re.findall(r"(?<= )--?[a-z]+\b", command(name, "--help").stdout)
         lines += [f"millpond {name} {flag}" for flag in sorted(set(flags))]
     return lines

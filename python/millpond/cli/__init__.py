@@ -6,7 +6,7 @@ from collections.abc import Sequence
 
 from .. import __version__
 from ..errors import DeviceError
-from . import compare, doctor, ps, replay, run, top, trim, view
+from . import compare, doctor, metrics, ps, replay, run, top, trim, view
 
 
 def main(arguments: Sequence[str] | None = None) -> int:
@@ -16,7 +16,7 @@ def main(arguments: Sequence[str] | None = None) -> int:
     )
     parser.add_argument("--version", action="version", version=f"millpond {__version__}")
     commands = parser.add_subparsers(dest="command", required=True)
-    for command in (run, compare, doctor, replay, view, ps, top, trim):
+    for command in (run, compare, doctor, replay, view, ps, top, metrics, trim):
         command.add_to(commands)
 
     own, program = (compare if words[:1] == ["compare"] else run).split(words)

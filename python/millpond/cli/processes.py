@@ -1,6 +1,7 @@
 """Who holds each GPU, as rows for programs and as cells for people."""
 
 import os
+from collections.abc import Callable
 from pathlib import Path
 from typing import Any, NamedTuple
 
@@ -9,6 +10,8 @@ from ..base.sizes import in_units
 
 Row = dict[str, Any]
 NOBODY = "No process of yours has used a millpond pool, and NVML lists no other."
+_ALWAYS = ("rank", "live_bytes", "held_bytes", "peak_live_bytes", "peak_held_bytes")
+_LEAST_SHOWN_WAIT = 0.05
 
 
 class Column(NamedTuple):
@@ -21,11 +24,13 @@ def rows() -> list[Row]:
     """By GPU, the largest first. A figure "by_library/torch" becomes row["by_library"]["torch"]."""
     found = []
     for pid, runs_millpond, device, gpu, figures in _native.list_processes():
-        row: Row = {"live_bytes": None, "held_bytes": None}
+        row: Row = dict.fromkeys(_ALWAYS)
         for name, value in figures.items():
             group, _, part = name.partition("/")
             if group.startswith("by_"):
                 row.setdefault(group, {})[part] = value
+            elif name.endswith("_nanoseconds"):
+                row[name.removesuffix("nanoseconds") + "seconds"] = value / 1e9
             else:
                 row[name] = value
         identity = {"pid": pid, "device": device, "gpu": gpu, "millpond": runs_millpond}
@@ -41,14 +46,24 @@ def columns(rows: list[Row]) -> list[Column]:
         Column("GPU", [(row["gpu"] or "-").removeprefix("GPU-")[:8] for row in rows]),
         Column("DEVICE", [_device_of(row) for row in rows]),
     ]
+    if any(row["rank"] is not None for row in rows):
+        table.insert(1, _figures("RANK", rows, "rank", str))
     for name in names:
         if name.endswith("_bytes") and not name.startswith("by_"):
-            sizes = ["-" if row.get(name) is None else in_units(row[name]) for row in rows]
-            table.append(Column(_title(name.removesuffix("_bytes")), sizes, is_number=True))
+            table.append(_figures(_title(name.removesuffix("_bytes")), rows, name, in_units))
+    if any(row.get("failures") for row in rows):
+        table.append(_figures("FAILURES", rows, "failures", str))
+    if any(row.get("wait_seconds", 0) >= _LEAST_SHOWN_WAIT for row in rows):
+        table.append(_figures("WAITED", rows, "wait_seconds", "{:.1f} s".format))
     for name in names:
         if name.startswith("by_"):
             table.append(Column(_title(name), [_parts(row.get(name, {})) for row in rows]))
     return [*table, Column("COMMAND", [_printable(row["command"] or "-") for row in rows])]
+
+
+def _figures(title: str, rows: list[Row], name: str, shown: Callable[[Any], str]) -> Column:
+    cells = ["-" if row.get(name) is None else shown(row[name]) for row in rows]
+    return Column(title, cells, is_number=True)
 
 
 def _command_of(pid: int) -> str | None:
