@@ -31,6 +31,7 @@ nav:
       - guides/serving.md
       - guides/sleeping.md
       - guides/sharing-a-card.md
+      - guides/clusters.md
       - c-api.md
   - comparison.md
   - Topics:
@@ -49,6 +50,7 @@ nav:
       - sharing.md
       - neighbours.md
       - inspecting.md
+      - metrics.md
       - machines.md
   - Reference:
       - settings.md
