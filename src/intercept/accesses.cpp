@@ -80,6 +80,27 @@ void add_addresses(std::span<const std::byte> bytes, float passes,
   }
 }
 
+/// A kernel that takes a list of arrays works through it in several launches, and leaves the
+/// entries that are done in its arguments. Those are not used again.
+void discount_repeats(cu::Function kernel, std::vector<core::Access>& named) {
+  constexpr std::size_t kLongestPlain = 16;
+  struct Last {
+    cu::Function kernel = nullptr;
+    std::vector<core::Address> addresses;
+  };
+  const Exclusive<Last> last;
+  std::vector<core::Address> addresses;
+  if (named.size() > kLongestPlain) {
+    for (core::Access& access : named) {
+      addresses.push_back(access.address);
+      if (kernel == last->kernel && std::ranges::binary_search(last->addresses, access.address))
+        access.passes = 0;
+    }
+    std::ranges::sort(addresses);
+  }
+  *last = {kernel, std::move(addresses)};
+}
+
 /// The parameters are either one pointer each, or one buffer that `extra` describes.
 Accesses accesses_of_launch(std::uintptr_t function, std::uintptr_t parameters,
                             std::uintptr_t extra, const void* caller) {
@@ -102,6 +123,7 @@ Accesses accesses_of_launch(std::uintptr_t function, std::uintptr_t parameters,
          ++index) {
       add_addresses({each[index], size}, passes, accesses.named);
     }
+    discount_repeats(handle, accesses.named);
     accesses.is_opaque |= result != cu::kInvalidValue;
     return accesses;
   }

@@ -26,6 +26,11 @@ class Heat {
     last_use_ = now;
   }
 
+  void forget(float share) {
+    if (share >= 1) *this = {};
+    passes_ *= 1 - std::min(share, 1.0F);
+  }
+
   /// A pause that has not come again is forgotten too, but more slowly.
   void halve() {
     passes_ /= 2;

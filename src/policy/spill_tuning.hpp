@@ -33,9 +33,9 @@ struct SpillTuning {
   /// Below this, heat is no better than noise, so pages go in an order that spreads them evenly
   /// over the job. Operands of products count from half of it.
   float least_passes = 2;
-  /// A new block counts this much more when room is needed. That halves each time the job has freed
-  /// as much as the pool holds.
-  float young_passes = 8;
+  /// A new block counts this much more when room is needed: half of it once the job has freed as
+  /// much as the pool holds, a third after twice that, and so on.
+  float young_passes = 32;
   /// A swap copies and maps two pages. The one that comes home must also be hotter by a factor,
   /// since the two are seen at different points of their periods.
   float swap_passes = 4;

@@ -39,6 +39,7 @@ std::vector<millpond_span> Pool::survey() {
 }
 
 std::string Pool::report(const std::optional<Refusal>& refusal) {
+  spilling_.warn();
   Inventory inventory;
   {
     const Locked locked(lock_);

@@ -42,7 +42,6 @@ void Pool::look_at_spilled() {
 
 /// A job that goes on would have to spill again, so once it has had to, only a trim does this.
 void Pool::release_dropped_spill(bool is_trim) {
-  spilling_.warn();
   std::vector<Address> stages;
   {
     const Locked locked(lock_);

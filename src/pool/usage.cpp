@@ -7,6 +7,8 @@ namespace {
 
 /// A block has been written at least once.
 constexpr float kUnseenPasses = 1;
+/// A block with this much of a page counts as the one that lies there.
+constexpr float kShareOfTenant = 0.25F;
 constexpr float kHottest = 1e6F;
 
 /// A number from 0 to 1. For any bound, the ordinals that fall below it are evenly spaced.
@@ -84,8 +86,9 @@ void Usage::note_first_use(const Block& block) {
   pages_.for_each_seen(block, block.view, [&](const Page& page, Range seen) NOT_ANALYSED {
     Record& record = record_of(pages_.id_of(page));
     record.freed_before = before;
-    if (2 * overlap(seen, block) <= seen.size) return;
-    record.own = {};
+    const float share = static_cast<float>(overlap(seen, block)) / static_cast<float>(seen.size);
+    record.own.forget(share / kShareOfTenant);
+    if (share < kShareOfTenant) return;
     const Bytes last = std::exchange(record.began_at, clock_ + 1);
     if (last > 0) record.longest_stay = std::max(record.longest_stay, record.began_at - last);
   });
@@ -133,7 +136,7 @@ float Usage::cost_of_evicting(PageId page, const Block& block, Bytes freed) cons
   if (block.seen == Block::kNever) return young + 2 * tuning_.spill.least_passes;
   const auto outlived = static_cast<float>(excess(freed, record.freed_before));
   return std::max(record.own.at(clock_, tuning_.spill), least_for(block)) +
-         young * std::exp2(-outlived / static_cast<float>(pages_.held()));
+         young / (1 + outlived / static_cast<float>(pages_.held()));
 }
 
 /// Blocks of one size are mostly a model's layers, in the order of their addresses. Spreading them

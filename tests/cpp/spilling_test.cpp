@@ -70,8 +70,8 @@ TEST_F(LargerJobs, NothingMovesWhileTheJobFitsAndThenOnlyWhatIsLacking) {
   EXPECT_EQ(std::pair(on_host(all.back()), sim::census().host_pages),
             std::pair(Bytes{0}, 48 * kMiB));
   read(all);
-  pool->collect();
-  pool->collect();
+  pool->report();
+  pool->report();
   EXPECT_THAT(warnings, testing::ElementsAre(HasSubstr("lacked 48.00 MiB")));
 }
 

@@ -18,10 +18,12 @@ def test_a_job_past_its_limit_spills_with_one_warning_and_comes_home(machine):
         pytest.raises(millpond.OutOfMemoryError, block, 32)
         del blocks[0]
         millpond.resume()
-        stats = millpond.stats(0)
-        assert (stats.held_bytes, stats.spilled_bytes) == (48 * MIB, 0)
+        assert millpond.stats(0).spilled_bytes == 0
+        millpond.trim()
+        assert millpond.stats(0).held_bytes == 48 * MIB
     """
-    assert machine.run(source, MILLPOND="limit=64MiB,spill=64MiB").stderr.count("millpond:") == 1
+    warnings = machine.run(source, MILLPOND="limit=64MiB,spill=64MiB").stderr
+    assert warnings.count("millpond:") == warnings.count("lacked 48.00 MiB") == 1
 
 
 @pytest.mark.gpu
