@@ -12,7 +12,7 @@ set_target_properties(_native PROPERTIES INSTALL_RPATH "$ORIGIN/lib")
 install(TARGETS _native LIBRARY DESTINATION .)
 if(SKBUILD)
   # Beside the package. An editable install's own .pth file sorts before it, as it must.
-  install(FILES millpond.pth DESTINATION ${SKBUILD_PLATLIB_DIR})
+  install(FILES millpond.pth _millpond_start.py DESTINATION ${SKBUILD_PLATLIB_DIR})
 endif()
 
 # The shim's sources ship too, since another PyTorch may be installed later.

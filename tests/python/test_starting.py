@@ -12,10 +12,11 @@ import pytest
 
 import millpond
 from millpond.cli.commands import resolve
+from millpond.libraries import INSTALLABLE, MODULES
 from support import PROJECT, command, program
 
 IS_INSTALLED = (
-    "import sys; installation = sys.modules.get('millpond.startup.installation');"
+    "import ctypes, sys; installation = sys.modules.get('millpond.startup.installation');"
     "print(bool(installation and installation._requested))"
 )
 
@@ -155,6 +156,40 @@ def test_otherwise_start_up_imports_nothing_of_ours(python_with_the_package, set
     result = output_of(python_with_the_package, "-X", "importtime", "-c", "pass", **environment)
     assert "site" in result.stderr
     assert "millpond" not in result.stderr
+
+
+CHILD = "import subprocess, sys; subprocess.run([sys.executable, '-c', sys.argv[1]], check=True)"
+HAS_PACKAGE = "import sys; print('millpond' in sys.modules)"
+
+
+def test_a_python_that_loads_no_native_code_does_not_import_the_package(python_with_the_package):
+    python = python_with_the_package
+    source = f"import decimal, importlib.util as u; u.find_spec('millpond'); {HAS_PACKAGE}"
+    assert output_of(python, "-c", source, MILLPOND="on").stdout == "False\n"
+    assert output_of(python, "-c", CHILD, source, MILLPOND="on,limit=1GiB").stdout == "False\n"
+    assert command("run", "-c", CHILD, source).stdout == "False\n"
+
+
+@pytest.mark.parametrize("module", ["millpond", "millpond.errors", "ctypes", "numpy.linalg"])
+def test_a_child_starts_before_native_code(module):
+    source = f"""if True:
+        import sys, importlib.machinery, {module}
+        assert sys.modules["millpond.startup.installation"]._requested
+        assert isinstance({module}.__spec__.loader, importlib.machinery.SourceFileLoader)
+        assert sys.modules["millpond"].stats("cpu").limit == 1 << 30
+    """
+    assert command("run", "--limit", "1GiB", "-c", CHILD, source).stderr == ""
+
+
+def test_a_child_puts_a_library_on_the_pool_when_it_imports_that():
+    pytest.importorskip("triton")
+    source = "import sys, triton; print(sys.modules['millpond.interop.registry']._installed)"
+    assert command("run", "-c", CHILD, source).stdout == "{'triton'}\n"
+
+
+def test_a_waiting_python_knows_every_library():
+    source = "import _millpond_start; print(*_millpond_start.STARTS_BEFORE)"
+    assert set(program(source).stdout.split()) >= {MODULES[name] for name in INSTALLABLE}
 
 
 def test_a_bad_setting_at_start_up_is_one_line(python_with_the_package):

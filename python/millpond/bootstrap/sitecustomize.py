@@ -16,7 +16,7 @@ except ImportError as _error:
 finally:
     sys.modules.setdefault("sitecustomize", _this)
     try:
-        __import__("millpond.startup.automatic")
+        __import__("_millpond_start")
     except ImportError as _error:
         # Only of the command itself: a script may parse what the tools under it print.
         _launch = __import__("json").loads(os.environ.get("_MILLPOND_LAUNCH", "{}"))
