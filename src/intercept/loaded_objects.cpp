@@ -124,23 +124,73 @@ Code code_at(Address address) {
   return recent.found.at(recent.next++ % recent.found.size()) = find_code(address);
 }
 
-/// The first return address on the stack that is above the frames of `code`, or 0.
-Address caller_of(Range code) {
+/// Where the stack has the return addresses of a call's way through one library, from the inside
+/// out. The last leads to that library's caller.
+struct Trail {
+  struct Frame {
+    std::ptrdiff_t offset;  ///< From the frame of `caller_of`.
+    Address returns_to;
+  };
+  std::array<Frame, 8> frames{};
+  std::size_t length = 0;
+};
+
+[[gnu::no_sanitize("address", "thread")]] Address word_at(Address place) {
+  return *reinterpret_cast<const volatile Address*>(place);
+}
+
+/// The caller at the end of the trail, or 0 if this call has come another way. Each return address
+/// tells the size of the next frame, so this reads no further than the stack goes.
+Address follow(const Trail& trail, Address base, Range code) {
+  for (const Trail::Frame& frame : std::span(trail.frames).first(trail.length - 1)) {
+    if (word_at(base + frame.offset) != frame.returns_to) return 0;
+  }
+  const Address caller = word_at(base + trail.frames.at(trail.length - 1).offset);
+  return code.contains(caller) ? 0 : caller;
+}
+
+/// Unwinds to the first return address above the frames of `code`, and gives that, or 0. The trail
+/// stays empty unless it can be followed.
+Address unwind(Range code, Address base, Trail& trail) {
   struct Walk {
     Range code;
-    bool has_entered = false;
+    Address base;
+    Trail trail;
+    bool can_be_followed = true;
     Address caller = 0;
-  } walk{code};
+  } walk{code, base};
   const auto step = [](_Unwind_Context* frame, void* argument) {
     Walk& walk = *static_cast<Walk*>(argument);
     const Address address = _Unwind_GetIP(frame);
     const bool is_inside = walk.code.contains(address);
-    if (walk.has_entered && !is_inside) walk.caller = address;
-    walk.has_entered = walk.has_entered || is_inside;
-    return walk.caller == 0 ? _URC_NO_REASON : _URC_END_OF_STACK;
+    if (!is_inside && walk.trail.length == 0) return _URC_NO_REASON;
+    const Address place = _Unwind_GetCFA(frame) - sizeof(Address);
+    if (walk.trail.length < walk.trail.frames.size() && word_at(place) == address) {
+      walk.trail.frames.at(walk.trail.length) = {static_cast<std::ptrdiff_t>(place - walk.base),
+                                                 address};
+    } else {
+      walk.can_be_followed = false;
+    }
+    ++walk.trail.length;
+    if (!is_inside) walk.caller = address;
+    return is_inside ? _URC_NO_REASON : _URC_END_OF_STACK;
   };
   _Unwind_Backtrace(step, &walk);
+  if (walk.can_be_followed && walk.caller != 0) trail = walk.trail;
   return walk.caller;
+}
+
+/// Who has called `code`, whose own call returns to `return_address`, or 0. Unwinding takes twice
+/// as long as a cuMemAllocAsync, so each way through a library is unwound only once.
+[[gnu::noinline]] Address caller_of(Range code, Address return_address) {
+  thread_local constinit std::array<Trail, 8> trails{};
+  thread_local constinit std::size_t next = 0;
+  const Address base = address_of(__builtin_frame_address(0));
+  for (const Trail& trail : trails) {
+    if (trail.length == 0 || trail.frames[0].returns_to != return_address) continue;
+    if (const Address caller = follow(trail, base, code)) return caller;
+  }
+  return unwind(code, base, trails.at(next++ % trails.size()));
 }
 
 }  // namespace
@@ -209,16 +259,18 @@ std::vector<const char*> exported_symbols(void* library) {
   return names;
 }
 
-std::string calling_file(const void* return_address) {
-  const Code code = code_at(address_of(return_address));
-  const Address outer = code.file.starts_with("libcudart") ? caller_of(code.addresses) : 0;
-  return std::string(outer != 0 ? code_at(outer).file : code.file);
+std::string_view calling_file(const void* return_address) {
+  const Address inner = address_of(return_address);
+  const Code code = code_at(inner);
+  const Address outer = code.file.starts_with("libcudart") ? caller_of(code.addresses, inner) : 0;
+  return outer != 0 ? code_at(outer).file : code.file;
 }
 
 std::string_view file_at(const void* code) { return code_at(address_of(code)).file; }
 
 const void* caller_behind(const void* return_address) {
-  const Address outer = caller_of(code_at(address_of(return_address)).addresses);
+  const Address inner = address_of(return_address);
+  const Address outer = caller_of(code_at(inner).addresses, inner);
   return outer != 0 ? reinterpret_cast<const void*>(outer) : return_address;
 }
 

@@ -1,7 +1,7 @@
 #pragma once
 
 #include <span>
-#include <string>
+#include <string_view>
 #include <vector>
 
 #include "base/units.hpp"
@@ -27,8 +27,9 @@ void rebind_references(std::span<const Redirection> functions);
 std::vector<const char*> exported_symbols(void* library);
 
 /// The file name of the library or program that made the call in progress, which returns to
-/// `return_address`. CUDA's shared runtime calls for others, so its own caller counts.
-std::string calling_file(const void* return_address);
+/// `return_address`. CUDA's shared runtime calls for others, so its own caller counts. Valid until
+/// the call returns.
+std::string_view calling_file(const void* return_address);
 
 /// The name of the file that has this code. Valid while that stays loaded.
 std::string_view file_at(const void* code);

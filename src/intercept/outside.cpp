@@ -41,7 +41,10 @@ class OutsideMemory::Holding {
 
 void OutsideMemory::add(Kind kind, std::uint64_t key, const Allocation& allocation) {
   std::unique_lock guard(mutex_);
-  std::atomic<Bytes>& total = totals_[allocation.gpu][allocation.owner].bytes;
+  auto& totals = totals_[allocation.gpu];
+  const auto known = totals.find(allocation.owner);
+  std::atomic<Bytes>& total =
+      (known != totals.end() ? known->second : totals[std::string(allocation.owner)]).bytes;
   references_.at(kind).erase(key);  // The key's last memory may have been freed past the tap.
   references_.at(kind).emplace(
       key, std::make_shared<Holding>(total, allocation.size, allocation.context));

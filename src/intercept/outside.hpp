@@ -21,7 +21,7 @@ class OutsideMemory {
   struct Allocation {
     int gpu;
     core::Bytes size;
-    std::string owner;
+    std::string_view owner;
     cu::Context context = nullptr;  ///< If the memory ends with one.
   };
   struct Holder {
@@ -66,7 +66,7 @@ class OutsideMemory {
   void put_back(Kind kind, References& taken);
 
   std::mutex mutex_;
-  std::map<int, std::map<std::string, Total>> totals_;
+  std::map<int, std::map<std::string, Total, std::less<>>> totals_;
   std::array<References, 3> references_;
 };
 

@@ -149,7 +149,7 @@ class Claims {
 
  private:
   std::mutex mutex_;
-  std::map<std::string, core::Library> by_file_;
+  std::map<std::string, core::Library, std::less<>> by_file_;
 };
 
 Claims& claims() {

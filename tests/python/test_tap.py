@@ -102,6 +102,26 @@ def test_what_the_shared_runtime_allocates_is_its_callers(tmp_path, simulated):
     simulated.run(LOAD + source, MILLPOND="native=watch", NATIVE=runtime)
 
 
+def test_callers_that_take_turns_on_one_way_through_the_runtime_are_told_apart(tmp_path, simulated):
+    runtime = native_library.build(tmp_path, "libcudart.so.13")
+    source = """
+        extern "C" unsigned long allocate(unsigned long);
+        extern "C" bool take(int size, int depth) {
+          return depth == 0 ? allocate(size) != 0 : take(size, depth - 1) && size > 0;
+        }
+    """
+    paths = [native_library.build(tmp_path, name, source, runtime) for name in ("a.so", "b.so")]
+    source = f"""
+    import ctypes
+    callers = [*map(ctypes.CDLL, {paths!r})]
+    for depth in range(4):
+        for size, caller in zip((1024, 512), callers):
+            caller.take(size, depth)
+    assert millpond.stats(0).outside == {{"a.so": 4096, "b.so": 2048}}
+    """
+    simulated.run(LOAD + source, MILLPOND="native=watch", NATIVE=runtime)
+
+
 def test_a_report_has_one_plain_line_for_any_libraries(tmp_path, simulated, native):
     names = ["a.so", "b.so", "c.so", "d.so", os.fsdecode(b"\x1b[2J\n\xff.so")]
     paths = [shutil.copy(native, str(tmp_path / name)) for name in names]
