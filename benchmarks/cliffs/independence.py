@@ -1,14 +1,25 @@
 """Work beside a busy stream that is none of its business, and limits that must not cost time."""
 
 import statistics
-from collections.abc import Callable
 
 import cupy
 import torch
 
-import millpond
-
-from .tools import GIB, KIB, MIB, Figures, case, figures, filled, host_ms, keep_busy, timed
+from .tools import (
+    GIB,
+    KIB,
+    MIB,
+    Figures,
+    case,
+    figures,
+    filled,
+    held_by_both,
+    host_ms,
+    keep_busy,
+    leave_free,
+    timed,
+    warm_ms,
+)
 
 _SPIN = """extern "C" __global__ void spin(long long cycles) {
     for (long long began = clock64(); clock64() - began < cycles;) {}
@@ -18,17 +29,6 @@ _spin = cupy.RawKernel(_SPIN, "spin")
 
 def _keep_cupy_busy(seconds: float) -> None:
     _spin((1,), (1,), (cupy.int64(seconds * 1.98e9),))
-
-
-def _warm_ms(steps: Callable[[int], None], count: int) -> float:
-    steps(count // 4)
-    return timed(steps, count)
-
-
-def _held_by_both() -> int:
-    if torch.cuda.get_allocator_backend() == "millpond":
-        return millpond.stats().peak_held_bytes
-    return torch.cuda.max_memory_reserved() + cupy.get_default_memory_pool().total_bytes()
 
 
 def _pass_frame(size: int) -> None:
@@ -54,7 +54,7 @@ def urgent_plain_cupy_stream() -> Figures:
             del scratch
         times.append(host_ms(request))
         torch.cuda.synchronize()
-    return figures(statistics.median(times[3:]), _held_by_both())
+    return figures(statistics.median(times[3:]), held_by_both())
 
 
 @case
@@ -66,7 +66,7 @@ def torch_stream_per_request() -> Figures:
             with torch.cuda.stream(torch.cuda.Stream()):
                 filled(24 * MIB).neg()[0].item()
 
-    return figures(_warm_ms(requests, 1600))
+    return figures(warm_ms(requests, 1600))
 
 
 @case
@@ -84,7 +84,7 @@ def frames_beside_a_long_kernel() -> Figures:
     torch.cuda.synchronize()
     with torch.cuda.stream(background):
         keep_busy(0.3)
-    return figures(statistics.median(host_ms(frames, 300) for _ in range(9)), _held_by_both())
+    return figures(statistics.median(host_ms(frames, 300) for _ in range(9)), held_by_both())
 
 
 @case
@@ -97,7 +97,7 @@ def frames_with_the_host_ahead() -> Figures:
             keep_busy(1e-3)
 
     torch.cuda.Stream()
-    return figures(_warm_ms(frames, 160), _held_by_both())
+    return figures(warm_ms(frames, 160), held_by_both())
 
 
 @case
@@ -161,7 +161,7 @@ def first_kernels_on_a_full_card() -> Figures:
     inputs = [torch.ones(KIB, device="cuda", dtype=kind) for kind in kinds]
     filled(2 * GIB)
     keep_busy(1e-4)
-    cupy.cuda.runtime.malloc(torch.cuda.mem_get_info()[0] - 300 * MIB)
+    leave_free(300 * MIB)
 
     def steps() -> None:
         for name in names:

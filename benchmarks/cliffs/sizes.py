@@ -16,6 +16,7 @@ from .tools import (
     figures,
     filled,
     keep_busy,
+    leave_free,
     log_uniform,
     timed,
 )
@@ -60,6 +61,26 @@ def drifting_sizes() -> Figures:
 def drifting_on_one_stream() -> Figures:
     """The same where nothing waits for another stream, so that stitching could save the most."""
     return _drift(1, seed=5)
+
+
+@case
+def churn_on_a_tight_card() -> Figures:
+    """Forty blocks of 2 to 512 MiB are replaced at random. The card has 1.5 times their peak."""
+    chooser, sizes, peak = random.Random(1), [0] * 40, 0
+    live: list[torch.Tensor | None] = [None] * 40
+    plan = [(chooser.randrange(40), log_uniform(chooser, 2 * MIB, 512 * MIB)) for _ in range(3000)]
+    for slot, size in plan:
+        sizes[slot] = size
+        peak = max(peak, sum(sizes))
+
+    def steps() -> None:
+        for slot, size in plan:
+            live[slot] = None
+            live[slot] = filled(size)
+
+    filled(KIB)
+    leave_free(peak * 3 // 2)
+    return figures(timed(steps))
 
 
 @case

@@ -6,7 +6,10 @@ import time
 from collections.abc import Callable
 from typing import Any
 
+import cupy
 import torch
+
+import millpond
 
 KIB, MIB, GIB = 2**10, 2**20, 2**30
 _CYCLES_PER_SECOND = 1.98e9
@@ -47,11 +50,31 @@ def timed(function: Callable[..., object], *arguments: Any) -> float:
     return (time.perf_counter() - start) * 1e3
 
 
+def warm_ms(steps: Callable[[int], object], count: int) -> float:
+    steps(count // 4)
+    return timed(steps, count)
+
+
 def host_ms(function: Callable[..., object], *arguments: Any) -> float:
     """Until the call returns, whatever the GPU is doing."""
     start = time.perf_counter()
     function(*arguments)
     return (time.perf_counter() - start) * 1e3
+
+
+def leave_free(size: int) -> None:
+    """Takes the rest of the card, past any allocator."""
+    cupy.cuda.runtime.malloc(torch.cuda.mem_get_info()[0] - size)
+
+
+def is_ours() -> bool:
+    return bool(torch.cuda.get_allocator_backend() == "millpond")
+
+
+def held_by_both() -> int:
+    if is_ours():
+        return millpond.stats().peak_held_bytes
+    return torch.cuda.max_memory_reserved() + cupy.get_default_memory_pool().total_bytes()
 
 
 def figures(ms: float | None = None, held: int | None = None) -> Figures:

@@ -1,13 +1,16 @@
-"""Tensors that go to another process, which checks them."""
+"""Other processes: those that check the tensors that they are sent, and short-lived ones."""
 
+import os
 import random
+import subprocess
+import sys
 import time
 from collections.abc import Callable
 from typing import Any
 
 import torch.multiprocessing
 
-from .tools import MIB, Figures, case, figures, filled, log_uniform, timed
+from .tools import GIB, MIB, Figures, case, figures, filled, host_ms, is_ours, log_uniform, timed
 
 Pairs = list[tuple[torch.Tensor, int]]
 
@@ -64,3 +67,29 @@ def send_batches() -> Figures:
 
     batches()
     return figures(timed(batches) / 60)
+
+
+@case
+def worker_with_a_huge_block() -> Figures:
+    """A forked worker starts CUDA, fills 70 GiB and exits."""
+
+    def work() -> None:
+        if (worker := os.fork()) == 0:
+            filled(70 * GIB)[-1].item()
+            os._exit(0)
+        assert os.waitpid(worker, 0)[1] == 0
+
+    return figures(host_ms(work))
+
+
+@case
+def short_python_children() -> Figures:
+    """Each does nothing, and inherits what turns millpond on."""
+    environment = {**os.environ, "MILLPOND": "on" if is_ours() else "off"}
+
+    def children(count: int) -> None:
+        for _ in range(count):
+            subprocess.run([sys.executable, "-c", "pass"], env=environment, check=True)
+
+    children(1)
+    return figures(host_ms(children, 5) / 5)
