@@ -71,16 +71,11 @@ def record_stream(address: int, device: int, stream: int, /) -> bool:
     """False if no pool can protect that memory from that stream."""
 
 def library_number(library: str, /) -> int: ...
-def hand_over_by_interface(
-    device: int,
-    address: int,
-    producer: int,
-    consumer: int,
-    sender: int,
-    reader: int,
-    names_stream: bool,
-    /,
-) -> None: ...
+def interface_hand_over(
+    source: object, readers: Callable[[], Sequence[object]], /
+) -> Callable[[int, int, int], None]:
+    """A function of device, address and writer, for each read of the adapter's interface."""
+
 def hand_over(device: int, address: int, producer: int, consumer: int, /) -> None: ...
 def stats(device: int, /) -> dict[str, Any]: ...
 def reset_peaks(device: int, /) -> None: ...

@@ -39,6 +39,7 @@ void bind_builtins(nb::module_& module);
 void bind_pool(nb::module_& module);
 void bind_streams(nb::module_& module);
 void bind_arrays(nb::module_& module);
+void bind_array_interface(nb::module_& module);
 void bind_capsules(nb::module_& module);
 void bind_exchange_table(nb::module_& module);
 void bind_pausing(nb::module_& module);

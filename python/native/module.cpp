@@ -8,6 +8,7 @@ NB_MODULE(_native, module) {
   bind_pool(module);
   bind_streams(module);
   bind_arrays(module);
+  bind_array_interface(module);
   bind_capsules(module);
   bind_exchange_table(module);
   bind_pausing(module);

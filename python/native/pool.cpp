@@ -132,14 +132,6 @@ void bind_pool(nb::module_& module) {
     return true;
   });
   module.def("library_number", [](const char* library) { return library_named(library); });
-  module.def("hand_over_by_interface", [](int device, std::intptr_t address, Handle producer,
-                                          Handle consumer, millpond_library sender,
-                                          millpond_library reader, bool names_stream) {
-    result_of<int>(millpond_hand_over_between, device, pointer_at(address), pointer_at(producer),
-                   pointer_at(consumer), sender, reader,
-                   MILLPOND_HAND_OVER_BESIDE_SIBLINGS | MILLPOND_HAND_OVER_TO_OTHERS_TOO |
-                       (names_stream ? 0U : MILLPOND_HAND_OVER_PRODUCER_ALONE));
-  });
   module.def("hand_over", [](int device, std::intptr_t address, Handle producer, Handle consumer) {
     result_of<int>(millpond_lend, device, pointer_at(address), pointer_at(producer),
                    pointer_at(consumer));

@@ -146,6 +146,11 @@ bool Handover::hand_over_from(Address address, std::optional<StreamHandle> produ
     return block != nullptr;
   }
   const StreamRef user = order_.identify(*consumer);
+  // The usual case: one stream has had the block, and goes on with it.
+  if (block != nullptr && block->uses.empty() && block->lane->stream() == user &&
+      (!writer || writer == user)) {
+    return true;
+  }
   Streams others = writers_of(block, {});
   // The libraries' own protocols order only the producer. So if that is named, or was at the export
   // before this import, a capture must not turn the wait for the others into an error.

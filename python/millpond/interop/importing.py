@@ -1,10 +1,6 @@
 """Telling an array's producer which library asks for it, since DLPack names only a stream."""
 
 import threading
-from collections.abc import Callable
-from typing import Any
-
-from .monkeypatch import Function
 
 
 class _Importer(threading.local):
@@ -14,16 +10,5 @@ class _Importer(threading.local):
 
 importer = _Importer()
 
-
-def importing_for(library: int) -> Callable[[Function], Function]:
-    def make(original: Function) -> Function:
-        def from_dlpack(*args: Any, **kwargs: Any) -> Any:
-            outer, importer.library = importer.library, library
-            try:
-                return original(*args, **kwargs)
-            finally:
-                importer.library = outer
-
-        return from_dlpack
-
-    return make
+ordering_types: set[type] = set()
+"""GPU arrays whose `__dlpack__` orders the whole hand-over, so that the importer need not."""

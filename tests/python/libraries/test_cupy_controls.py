@@ -245,3 +245,19 @@ def test_managed_and_async_pools_work_beside_the_shared_one():
             own.free_all_blocks()
     """
     Machine().assert_as_on_stock(source)
+
+
+def test_pytorch_takes_an_array_with_one_hand_over(machine):
+    pytest.importorskip("torch")
+    source = """
+        import cupy, torch
+        array = cupy.empty((4, 6), "float32")
+        with torch.cuda.stream(torch.cuda.Stream()):
+            torch._C._from_dlpack = None  # It would order the streams again.
+            tensor = torch.from_dlpack(array[1:, ::2])
+            pytest.raises(BufferError, torch.from_dlpack, array[::-1])
+        assert (tensor.data_ptr(), tensor.stride()) == (array[1].data.ptr, (6, 2))
+        del array
+        assert millpond.stats(0).live_bytes == 96
+    """
+    machine.run(source)

@@ -14,8 +14,8 @@ from ...base import dtypes, import_hook
 from ...errors import DeviceError
 from ...interop.adapter import Adapter
 from ...interop.cuda_array_interface import hand_over_to_others
-from ...interop.importing import importer, importing_for
-from ...interop.monkeypatch import Function, replace, wraps
+from ...interop.importing import importer, ordering_types
+from ...interop.monkeypatch import Function, replace, to_undo, wraps
 from ...interop.stream_tracking import announced_capture, note_stream
 
 _export = cupy.ndarray.__dlpack__
@@ -181,6 +181,9 @@ def order_exchanges(adapter: Adapter) -> None:
 
         return export
 
+    ordering_types.add(cupy.ndarray)
+    to_undo(lambda: ordering_types.discard(cupy.ndarray))
+
     @wraps(cupy.ndarray, "toDlpack")
     def _(original: Function) -> Function:
         def to_dlpack(self: Any) -> object:
@@ -191,30 +194,34 @@ def order_exchanges(adapter: Adapter) -> None:
 
         return to_dlpack
 
-    def order_capsule(original: Function) -> Function:
+    def order_import(original: Function) -> Function:
         def from_dlpack(*args: Any, **kwargs: Any) -> Any:
-            if args:
-                return original(pass_on(args[0], None, current_handle, 0, own), *args[1:], **kwargs)
             # The two functions name their argument differently.
-            return original(
-                **{key: pass_on(kwargs[key], None, current_handle, 0, own) for key in kwargs}
-            )
+            for key in kwargs:
+                kwargs[key] = pass_on(kwargs[key], None, current_handle, 0, own)
+            if args:
+                args = pass_on(args[0], None, current_handle, 0, own), *args[1:]
+            outer, importer.library = importer.library, own
+            try:
+                return original(*args, **kwargs)
+            finally:
+                importer.library = outer
 
         return from_dlpack
 
     for name in ("from_dlpack", "fromDlpack"):
-        wraps(cupy._core.dlpack, name)(lambda stock: importing_for(own)(order_capsule(stock)))
+        wraps(cupy._core.dlpack, name)(order_import)
         for alias in (cupy._core, cupy):
             replace(alias, name, getattr(cupy._core.dlpack, name))
 
     stock = cupy.ndarray.__cuda_array_interface__
-    describe = stock.__get__
+    describe, hand_over = stock.__get__, hand_over_to_others(adapter)
 
     def cuda_array_interface(self: Any) -> Any:
         interface = describe(self)
         if address := interface["data"][0]:
             device = self.data.device_id
-            hand_over_to_others(adapter, device, address, current_handle(device))
+            hand_over(device, address, get_current_stream(device).ptr)
         return interface
 
     ordered = property(cuda_array_interface, doc=stock.__doc__)

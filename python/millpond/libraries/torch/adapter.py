@@ -18,7 +18,6 @@ _OLDEST = 2, 7
 _PLAIN = (torch.Tensor, torch.nn.Parameter)
 _TABLE = getattr(torch.Tensor, "__dlpack_c_exchange_api__", None)
 _from_dlpack = torch._C._from_dlpack
-_READS_VERSIONED_CAPSULES = hasattr(torch._C, "_to_dlpack_versioned")  # From 2.9.
 
 
 class _Torch(Adapter):
@@ -72,11 +71,11 @@ class _Torch(Adapter):
         device = array._pool_device
         if device is None:
             return torch.from_dlpack(array)
+        version = patches.DLPACK_VERSION
         if device == HOST:
-            version = (1, 0) if _READS_VERSIONED_CAPSULES else None
             return self.from_capsule(array.__dlpack__(max_version=version, dl_device=(1, 0)))
         stream = self.current_handle(device)
-        return self.from_capsule(array._capsule(_READS_VERSIONED_CAPSULES, False, stream))
+        return self.from_capsule(array._capsule(version is not None, False, stream))
 
     def locate(self, array: Any) -> tuple[int, int | None]:
         device = array.get_device() if array.is_cuda else HOST if array.is_cpu else None

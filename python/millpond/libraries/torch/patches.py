@@ -9,7 +9,7 @@ import torch
 from ... import _native
 from ...interop.adapter import Adapter
 from ...interop.cuda_array_interface import hand_over_to_others
-from ...interop.importing import importer, importing_for
+from ...interop.importing import importer, ordering_types
 from ...interop.monkeypatch import Function, replace, to_undo
 from ...interop.stream_tracking import note_stream
 from ...memory import pausing
@@ -17,6 +17,7 @@ from .wrapping import builtin_like, uncompiled, wraps_if_present
 
 _CUDA = 1  # c10::DeviceType
 _is_overridden = torch.overrides.has_torch_function_unary
+DLPACK_VERSION = (1, 0) if hasattr(torch._C, "_to_dlpack_versioned") else None  # From 2.9.
 _handles: dict[tuple[int, int], int] = {}
 
 
@@ -170,6 +171,8 @@ def order_exchanges(adapter: Adapter) -> None:
     replace(torch, "to_dlpack", ordered)
     replace(torch.utils.dlpack, "to_dlpack", ordered)
 
+    from_ordered_capsule = torch._C._from_dlpack
+
     @wraps_if_present(torch._C, "_from_dlpack")
     def _(original: Function) -> Function:
         def from_capsule(*args: Any, **kwargs: Any) -> Any:
@@ -182,7 +185,28 @@ def order_exchanges(adapter: Adapter) -> None:
 
     if not is_cuda_build:
         return
-    wraps_if_present(torch.utils.dlpack, "from_dlpack")(importing_for(own))
+
+    def take_once(array: Any) -> Any:
+        """PyTorch's own way would order the streams at the export, and again at the import."""
+        stream = current_handle(array.__dlpack_device__()[1]) or _native.LEGACY
+        capsule = array.__dlpack__(stream=stream, max_version=DLPACK_VERSION)
+        refuse_negative_strides(capsule)
+        return from_ordered_capsule(capsule)
+
+    @wraps_if_present(torch.utils.dlpack, "from_dlpack")
+    def _(original: Function) -> Function:
+        def from_dlpack(*args: Any, **kwargs: Any) -> Any:
+            outer, importer.library = importer.library, own
+            try:
+                is_known = len(args) == 1 and not kwargs and type(args[0]) in ordering_types
+                if is_known and torch.cuda.is_initialized():
+                    return take_once(args[0])
+                return original(*args, **kwargs)
+            finally:
+                importer.library = outer
+
+        return from_dlpack
+
     replace(torch, "from_dlpack", torch.utils.dlpack.from_dlpack)
     _order_interface(adapter)
 
@@ -191,6 +215,7 @@ def _order_interface(adapter: Adapter) -> None:
     describe = torch.Tensor.__cuda_array_interface__.fget
     plain, strided, current_handle = torch.Tensor, torch.strided, torch._C._cuda_getCurrentRawStream
     typestrs: dict[Any, str] = {}
+    hand_over = hand_over_to_others(adapter)
 
     @functools.wraps(describe)
     @uncompiled
@@ -219,7 +244,7 @@ def _order_interface(adapter: Adapter) -> None:
                 typestrs[self.dtype] = found["typestr"]
         if address:
             device = self.get_device()
-            hand_over_to_others(adapter, device, address, current_handle(device))
+            hand_over(device, address, current_handle(device))
         return found
 
     replace(torch.Tensor, "__cuda_array_interface__", property(cuda_array_interface))
