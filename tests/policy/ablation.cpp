@@ -56,6 +56,7 @@ constexpr std::array kOnScenarios{
     ON(calm_after_drifting_sizes, .decay_period = 1h),
     ON(calm_after_drifting_sizes, .calls_between_decays = 1),
     ON(drifting_sizes_on_lagging_streams, .areas = 1),
+    ON(caches_grow_on_lagging_streams, .areas = 1),
     ON(streams_take_turns, .roomy_areas = 32),
     ON(streams_take_turns, .fence_burst = 1h),
     ON(streams_take_turns_with_a_gib, .fence_cost = kUnlimited),

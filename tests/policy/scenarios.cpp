@@ -237,13 +237,29 @@ Figures requests_beside_many_holes(const Tuning& tuning) {
 }
 
 Figures drifting_sizes_on_lagging_streams(const Tuning& tuning) {
-  Job job(tuning);
+  Job job(tuning, {.lag = 500ms});
   const std::vector<StreamHandle> streams = job.new_streams(4);
   std::vector<std::vector<Address>> blocks(streams.size(), std::vector<Address>(10));
   for (Bytes step = 0; step < 6000; ++step) {
     const Bytes least = (8 + step / 100) * kMiB;
     const std::size_t turn = step % streams.size();
     job.replace_one(blocks[turn], job.size_between(least, 8 * least), streams[turn]);
+    job.device.sleep(streams[turn], 1'000'000);
+  }
+  return {job.peak_held(), job.pages_mapped()};
+}
+
+/// Each stream appends to its own cache by copying it.
+Figures caches_grow_on_lagging_streams(const Tuning& tuning) {
+  Job job(tuning, {.lag = 20ms});
+  const std::vector<StreamHandle> streams = job.new_streams(4);
+  std::vector<Address> caches(streams.size());
+  for (Bytes size = 20 * kMiB; size < 620 * kMiB; size += 4 * kMiB) {
+    for (std::size_t turn = 0; turn < streams.size(); ++turn) {
+      const Address old = std::exchange(caches[turn], job.written(size, streams[turn]));
+      if (old != 0) job.pool.free(old);
+      job.device.sleep(streams[turn], 1'000'000);
+    }
   }
   return {job.peak_held(), job.pages_mapped()};
 }

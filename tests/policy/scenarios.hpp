@@ -24,6 +24,7 @@ Figures few_holes_have_a_whole_page(const Tuning& tuning);
 Figures many_live_blocks(const Tuning& tuning);
 Figures requests_beside_many_holes(const Tuning& tuning);
 Figures drifting_sizes_on_lagging_streams(const Tuning& tuning);
+Figures caches_grow_on_lagging_streams(const Tuning& tuning);
 Figures streams_take_turns(const Tuning& tuning);
 Figures streams_take_turns_with_a_gib(const Tuning& tuning);
 Figures libraries_share_a_busy_stream(const Tuning& tuning);
