@@ -37,8 +37,6 @@ constexpr Bytes kHostPage = 64 * kKiB;
 constexpr Bytes kSmallPage = 2 * kMiB;
 /// Mapping costs the same whatever a page's size, so larger blocks get larger pages.
 constexpr Bytes kLargePage = 16 * kMiB;
-/// For a pool that would spend too much of its time growing.
-constexpr Bytes kWidePage = 64 * kMiB;
 
 constexpr Bytes round_down(Bytes value, Bytes step) { return value / step * step; }
 constexpr Bytes round_up(Bytes value, Bytes step) { return round_down(value + step - 1, step); }

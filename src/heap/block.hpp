@@ -88,6 +88,7 @@ class alignas(kCacheLine) Lane {
   int pins_ = 0;
   Bytes least_idle_ = kUnlimited;
   std::size_t area_ = 0;  ///< Where its largest blocks get new pages. From 1, once it has asked.
+  Bytes large_page_ = 0;  ///< In a private heap, once it has asked.
   std::vector<Point> witnesses_;
   std::optional<std::size_t> witnessed_blocks_;
 };

@@ -79,8 +79,8 @@ void Heap::set_aside_idle_pages(Bytes wanted) {
   lanes_.for_each([&](Lane& lane) {
     Bytes spare = std::exchange(lane.least_idle_, kUnlimited);
     (*lane.holes_)[kLarge].for_each(kLargePage, kEveryHole, [&](Extent* hole) {
-      // A wide page more than is wanted, since the part may begin in the middle of a page.
-      const Bytes size = std::min({hole->size, wanted + kWidePage, spare});
+      // A page more than is wanted, since the part may begin in the middle of a page.
+      const Bytes size = std::min({hole->size, wanted + kLargePage, spare});
       if (wanted == 0 || size < kLargePage) return;
       ends.push_back({{hole->end() - size, size}, hole});
       wanted = excess(wanted, size);
@@ -175,6 +175,7 @@ Bytes Heap::idle_bytes(SizeClass size_class) {
 }
 
 Bytes Heap::idle_pages_bytes(SizeClass size_class) {
+  if (traits_.has_lone_blocks) return idle_bytes(size_class);
   const Bytes page = page_size_of(size_class);
   Bytes bytes = 0;
   const auto count = [&](const HoleSet& holes, const Lane* /*lane*/) {
@@ -247,8 +248,8 @@ void Heap::thaw_holes(Bytes wanted) {
 }
 
 bool Heap::keeps_bands(SizeClass size_class) const {
-  return traits_.trades_holes && size_class == kLarge && tuning_.separates_sizes &&
-         source_->traits().is_paged;
+  return traits_.trades_holes && traits_.splits && size_class == kLarge &&
+         tuning_.separates_sizes && source_->traits().is_paged;
 }
 
 /// The libraries on one stream share an area, since they can have each other's holes at once.
@@ -269,10 +270,27 @@ Zone& Heap::zone_for(Lane& lane, const Need& need) {
   const bool is_spread = traits_.has_areas && keeps_bands(need.size_class) && band == kUnlimited;
   if (is_spread && lane.area_ == 0) lane.area_ = area_for(lane.stream_);
   const std::uint64_t area = is_lanes ? lane.stream_->serial() : is_spread ? lane.area_ : 0;
-  Zone& zone = zones_[{area, is_lanes ? lane.library_ : 0, band, need.page_size}];
+  Zone& zone =
+      zones_[{area, is_lanes ? lane.library_ : 0, band, traits_.splits ? need.page_size : 0}];
   std::tie(zone.area, zone.band) = std::pair(area, band);
   if (is_lanes) std::tie(zone.stream, zone.library) = std::tie(lane.stream_, lane.library_);
   return zone;
+}
+
+/// Many private pools have a few blocks of one size, and each would round that up to a large page.
+Bytes Heap::large_page_for(Lane& lane, Bytes size) {
+  if (!traits_.keeps_holes || !source_->traits().is_paged) return kLargePage;
+  Bytes& page = lane.large_page_;
+  if (page == 0) {
+    const Bytes most =
+        std::max(round_up(size, kSmallPage), size + share_of(size, tuning_.unused_share));
+    page = kLargePage;
+    while (size >= kMediumBlock && round_up(size, page) > most) page -= kSmallPage;
+  } else if (lane.blocks_ > 0 && storage_.pages_.held_by(id_) + size > tuning_.small_private_pool &&
+             (*lane.holes_)[kLarge].bytes() < kLargePage) {
+    page = kLargePage;  // Those lie in another region, with which no hole could merge.
+  }
+  return page;
 }
 
 Plan Heap::plan(Lane& lane, const Need& need) {

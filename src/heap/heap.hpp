@@ -98,7 +98,7 @@ class Heap {
   /// The tightest hole that `lane` may use at once, or null.
   [[nodiscard]] Extent* best_hole(const Lane& lane, SizeClass size_class, Bytes size,
                                   bool may_use_shared) const {
-    if (!traits_.splits) [[unlikely]]
+    if (!traits_.splits && !traits_.trades_holes) [[unlikely]]
       return whole_region_for(lane, size_class, size);
     Extent* own = (*lane.holes_)[size_class].best_fit(size);
     if (!may_use_shared || (own != nullptr && (size_class == kSmall || own->size == size))) {
@@ -226,6 +226,8 @@ class Heap {
 
   // ---- Growing and shrinking, each in two halves around the source's call
 
+  /// Of the pages with which the lane grows for a large block.
+  Bytes large_page_for(Lane& lane, Bytes size);
   Plan plan(Lane& lane, const Need& need);
   /// Where `size` bytes of pages can go, if they need not lie beside any hole.
   Extension any_extension(Lane& lane, const Need& need, Bytes size);

@@ -14,9 +14,15 @@ class Heaps {
         tuning_(tuning),
         storage_(pages, std::move(name_of)),
         main_(kMainHeap, kMainTraits, std::move(paged), storage_, tuning),
-        own_pages_(kOwnPagesHeap, kOwnPagesTraits, std::move(lone), storage_, tuning) {}
+        own_pages_(kOwnPagesHeap, kOwnPagesTraits, std::move(lone), storage_, tuning),
+        fitted_(open_trading(main_.source(), kFittedTraits)) {}
 
   Heap& main() { return main_; }
+  /// The main heap's blocks that have a page of their own size.
+  Heap& fitted() { return fitted_; }
+  [[nodiscard]] bool is_main_or_fitted(const Heap& heap) const {
+    return &heap == &main_ || &heap == &fitted_;
+  }
   Heap& own_pages() { return own_pages_; }
   AddressIndex<Block>& live() { return live_; }
   /// The live block that contains `address`, or null.
@@ -82,10 +88,11 @@ class Heaps {
     untagged_ = &open_trading(source);
   }
   /// The fast path does not serve such a heap.
-  Heap& open_trading(const std::shared_ptr<PageSource>& source) {
+  Heap& open_trading(const std::shared_ptr<PageSource>& source,
+                     const HeapTraits& traits = kTradingTraits) {
     --last_trading_id_;
     return trading_
-        .try_emplace(last_trading_id_, last_trading_id_, kTradingTraits, source, storage_, tuning_)
+        .try_emplace(last_trading_id_, last_trading_id_, traits, source, storage_, tuning_)
         .first->second;
   }
   /// The main heap first. `visit` may unlock the pool.
@@ -139,6 +146,7 @@ class Heaps {
   std::vector<Heap*> closed_;
   HeapId last_id_ = 0;
   HeapId last_trading_id_ = kOwnPagesHeap;  ///< Counts down, while private pools' numbers count up.
+  Heap& fitted_;
 };
 
 }  // namespace millpond::core

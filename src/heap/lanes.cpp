@@ -23,6 +23,7 @@ Lane& Lanes::get(const StreamRef& stream, Library library) {
     lane->holes_ = std::make_unique<PerClass<HoleSet>>();
     lane->heap_ = &heap_;
     lane->area_ = 0;
+    lane->large_page_ = 0;
     lane->least_idle_ = kUnlimited;
     lane->oldest_freed_ = Lane::kNoPeriod;
     found = lanes_.emplace(key, lane).first;

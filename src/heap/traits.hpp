@@ -13,15 +13,14 @@ struct HeapTraits {
   bool has_lone_blocks = false;  ///< Each fills a region exactly, in steps of a small page.
   bool lists_lanes = false;      ///< The fast path finds its lanes.
   bool has_areas = false;        ///< Each stream's largest blocks get their new pages side by side.
-  bool may_have_wide_pages = false;
-  bool splits = true;          ///< Else each block has a region to itself.
-  bool grows_regions = true;   ///< Else new pages go only in new regions.
-  bool reuses_joined = false;  ///< A capture may use a block again once its streams have joined.
+  bool splits = true;            ///< Else each block has a region to itself.
+  bool grows_regions = true;     ///< Else new pages go only in new regions.
+  bool reuses_joined = false;    ///< A capture may use a block again once its streams have joined.
 };
 
-constexpr HeapTraits kMainTraits{
-    .trades_holes = true, .lists_lanes = true, .has_areas = true, .may_have_wide_pages = true};
+constexpr HeapTraits kMainTraits{.trades_holes = true, .lists_lanes = true, .has_areas = true};
 constexpr HeapTraits kTradingTraits{.trades_holes = true};
+constexpr HeapTraits kFittedTraits{.trades_holes = true, .has_lone_blocks = true, .splits = false};
 constexpr HeapTraits kOwnPagesTraits{.has_lone_blocks = true, .splits = false};
 constexpr HeapTraits private_heap_with(unsigned flags) {
   return {.keeps_holes = true,

@@ -43,7 +43,7 @@ void Ledger::make_room(Tally& asking, Amount needed, std::uint64_t& peak, const 
   room_of(asking) += spare % count;
 }
 
-bool Ledger::rebalance_and_count(PoolLock& lock, const Lane& lane, Bytes size, Bytes requested) {
+bool Ledger::rebalance_and_count(PoolLock& lock, const Lane& lane, Bytes requested) {
   Tally& own = tallies_[lane.shard()];
   for (Tally* other : counting_) {
     // A single unit stays: it is often that of a thread between a free and its next allocation.
@@ -58,7 +58,7 @@ bool Ledger::rebalance_and_count(PoolLock& lock, const Lane& lane, Bytes size, B
         even_out(room_in(lane.library(), usage, measure));
       });
     });
-    if (try_to_count(lane, size, requested)) return true;
+    if (try_to_count(lane, requested)) return true;
   }
   return false;
 }
@@ -67,13 +67,13 @@ void Ledger::make_room_and_count(const Block& block) {
   const Lane& lane = *block.lane;
   Tally& asking = tallies_[lane.shard()];
   add_once(counting_, &asking);
-  const Amounts amounts = amounts_of(block.size, block.requested);
+  const Amounts amounts = amounts_of(block.requested);
   make_room(asking, amounts[kRequested], live_peak_, kLiveRoom);
   for_each_gauge(libraries_[lane.library()], [&](auto& gauge, auto usage, auto measure) {
-    if (usage != kAll && usage != size_class_of(block.size)) return;
+    if (usage != kAll && usage != size_class_of(block.requested)) return;
     make_room(asking, amounts[measure], gauge.peak, room_in(lane.library(), usage, measure));
   });
-  try_to_count(lane, block.size, block.requested);
+  try_to_count(lane, block.requested);
 }
 
 PageTable::Totals Ledger::held(std::size_t usage) const {
@@ -86,7 +86,7 @@ Bytes Ledger::bytes_allocated() const {
   Amount bytes = 0;
   for (const Tally* tally : counting_) {
     for (const Shares& shares : tally->libraries) {
-      bytes += shares.added[kSmall][kBytes] + shares.added[kLarge][kBytes];
+      bytes += shares.added[kSmall][kRequested] + shares.added[kLarge][kRequested];
     }
   }
   return bytes;

@@ -15,18 +15,16 @@ class Ledger {
  public:
   explicit Ledger(const PageTable& pages) : pages_(pages) {}
 
-  /// Libraries count in steps of 512 bytes, so the rest of a block's last host page is left out.
-  static Bytes counted_bytes(Bytes size, Bytes requested) {
-    return size - requested < kHostPage ? round_up(requested, kAlignment) : size;
-  }
+  /// Libraries count in steps of 512 bytes, whatever else a block has been rounded up to.
+  static Bytes counted_bytes(Bytes requested) { return round_up(requested, kAlignment); }
 
   /// These two need only the lock of the lane's shard. The first fails, and counts nothing, if the
   /// block may make a new peak.
-  bool try_to_count(const Lane& lane, Bytes size, Bytes requested) {
+  bool try_to_count(const Lane& lane, Bytes requested) {
     Tally& tally = tallies_[lane.shard()];
     Shares& shares = tally.libraries[lane.library()];
-    const SizeClass size_class = size_class_of(size);
-    const Amounts amounts = amounts_of(size, requested);
+    const SizeClass size_class = size_class_of(requested);
+    const Amounts amounts = amounts_of(requested);
     Amounts& class_room = shares.room[size_class];
     if (tally.live_room < amounts[kRequested] || !covers(shares.room[kAll], amounts) ||
         !covers(class_room, amounts)) {
@@ -42,19 +40,19 @@ class Ledger {
   void on_free(const Block& block) {
     Tally& tally = tallies_[block.lane->shard()];
     Shares& shares = tally.libraries[block.lane->library()];
-    const Amounts amounts = amounts_of(block.size, block.requested);
+    const Amounts amounts = amounts_of(block.requested);
     tally.live_room += amounts[kRequested];
     add(shares.room[kAll], amounts, 1);
-    add(shares.room[size_class_of(amounts[kBytes])], amounts, 1);
+    add(shares.room[size_class_of(block.requested)], amounts, 1);
     ++tally.frees;
   }
 
   /// The same, after it has taken room from the other shards that are not locked.
-  [[gnu::noinline]] bool rebalance_and_count(PoolLock& lock, const Lane& lane, Bytes size,
+  [[gnu::noinline]] bool rebalance_and_count(PoolLock& lock, const Lane& lane,
                                              Bytes requested) NEEDS_SHARD;
 
   void on_allocate(const Block& block) {
-    if (!try_to_count(*block.lane, block.size, block.requested)) make_room_and_count(block);
+    if (!try_to_count(*block.lane, block.requested)) make_room_and_count(block);
   }
   void on_growth();
   void on_failure(Library library) { ++libraries_[library].failures; }
@@ -70,7 +68,9 @@ class Ledger {
   [[nodiscard]] std::uint64_t allocations(ShardIndex shard) const {
     return tallies_[shard].allocations;
   }
+  /// These two are totals of requested bytes.
   [[nodiscard]] Bytes bytes_allocated() const;
+  [[nodiscard]] Bytes bytes_freed() const { return excess(bytes_allocated(), live()); }
   [[nodiscard]] std::uint64_t frees() const {
     return sum([](const Tally& tally) { return tally.frees; });
   }
@@ -106,8 +106,8 @@ class Ledger {
     std::array<Shares, MILLPOND_MAX_LIBRARIES> libraries{};
   };
 
-  static Amounts amounts_of(Bytes size, Bytes requested) {
-    return {1, static_cast<Amount>(counted_bytes(size, requested)), static_cast<Amount>(requested)};
+  static Amounts amounts_of(Bytes requested) {
+    return {1, static_cast<Amount>(counted_bytes(requested)), static_cast<Amount>(requested)};
   }
   static bool covers(const Amounts& room, const Amounts& amounts) {
     return room[kBlocks] >= amounts[kBlocks] && room[kBytes] >= amounts[kBytes] &&

@@ -21,6 +21,7 @@ using PerClass = std::array<T, kSizeClasses.size()>;
 using HeapId = std::uint64_t;
 constexpr HeapId kMainHeap = 0;
 constexpr HeapId kOwnPagesHeap = ~HeapId{0};
+constexpr HeapId kFittedHeap = kOwnPagesHeap - 1;
 using PageId = std::uint32_t;
 constexpr PageId kNoPage = std::numeric_limits<PageId>::max();
 
@@ -45,10 +46,6 @@ struct Page {
     View* view;
     std::size_t slot;
   };
-
-  [[nodiscard]] bool is_wide() const {
-    return home.size == kWidePage && !is_lone && residence == Residence::kMapped;
-  }
 
   Range home;
   PageHandle handle{};  ///< Of a segment, its address.

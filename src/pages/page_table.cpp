@@ -141,7 +141,6 @@ void PageTable::count(const Page& page, Direction direction) {
   if (is_held(page.residence)) {
     (direction == kIn ? totals_[page.size_class].added : totals_[page.size_class].removed) += size;
     if (change(by_heap_[page.heap]) == 0) by_heap_.erase(page.heap);
-    if (page.is_wide()) change(wide_);
   } else if (page.residence == Residence::kPaused) {
     change(paused_);
     if (change(paused_by_heap_[page.heap]) == 0) paused_by_heap_.erase(page.heap);

@@ -24,8 +24,6 @@ class PageTable {
   [[nodiscard]] const PerClass<Totals>& totals() const { return totals_; }
   [[nodiscard]] Bytes held() const { return totals_[kSmall].held() + totals_[kLarge].held(); }
   [[nodiscard]] Bytes held_by(HeapId heap) const;
-  /// The part of the main heap's that is in wide pages.
-  [[nodiscard]] Bytes wide() const { return wide_; }
   /// These four are not held. Offloaded pages are among those on the host.
   [[nodiscard]] Bytes on_host() const { return on_host_; }
   [[nodiscard]] Bytes offloaded() const { return offloaded_; }
@@ -133,7 +131,6 @@ class PageTable {
   PerClass<Totals> totals_;
   std::map<HeapId, Bytes> by_heap_;
   std::map<HeapId, Bytes> paused_by_heap_;
-  Bytes wide_ = 0;
   Bytes on_host_ = 0;
   Bytes offloaded_ = 0;
   Bytes paused_ = 0;

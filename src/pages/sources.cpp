@@ -60,12 +60,9 @@ PageSource::Traits DevicePages::traits() const {
 
 Supply DevicePages::supply(const Growth& growth) {
   if (growth.on_host == 0 && growth.size >= tuning_.ask_device_from &&
-      device_.traits().knows_free_memory) {
-    const Bytes spared = growth.page_size == kWidePage
-                             ? share_of(device_.traits().capacity, tuning_.wide_room_share)
-                             : 0;
+      growth.size > growth.page_size && device_.traits().knows_free_memory) {
     const Bytes room = device_.free_memory();
-    if (room < growth.size + spared) return {.device_room = room};
+    if (room < growth.size) return {.device_room = room};
   }
   Supply supply;
   if (maps()) {
@@ -113,7 +110,7 @@ Range DevicePages::reserve(const Growth& growth) {
   const Bytes page = growth.page_size;
   const auto up_to = [&](Bytes most) {
     const Bytes size = std::max(growth.size, round_up(std::min(growth.region, most), page));
-    return try_to_reserve(device_, size, page);
+    return try_to_reserve(device_, size, page % kLargePage == 0 ? kLargePage : kSmallPage);
   };
   Range region;
   if (!has_few_addresses_ && !has_address_limit(device_.traits().capacity)) {

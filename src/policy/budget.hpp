@@ -18,20 +18,6 @@ class Budget {
     return live_peak_ + share_of(live_peak_, tuning_.contention_share);
   }
 
-  /// A trim has given back `bytes`, and left `pinned` idle beside survivors.
-  void note_trim(Time now, Bytes bytes, Bytes pinned) {
-    if (bytes < tuning_.wide_regrowth) return;
-    const Time cycle = std::chrono::duration_cast<Time>(
-        2 * allowance_.time_for(bytes / kLargePage) / tuning_.regrowth_share);
-    const bool repeats = now < next_trim_by_ && pinned <= share_of(bytes, tuning_.pinned_share);
-    next_trim_by_ = now + cycle;
-    regrows_until_ = repeats ? next_trim_by_ : Time::min();
-  }
-  /// Whether the time that wide pages save is worth the memory that they may pin.
-  [[nodiscard]] bool wants_wide_pages(Time now, Bytes held, Bytes live) const {
-    return now < regrows_until_ || excess(held, aim(live)) >= tuning_.wide_surplus;
-  }
-
   /// The pool has grown by this much for want of allowance.
   void widen(Bytes bytes) { widened_ += bytes; }
   [[nodiscard]] bool is_widened() const { return widened_ > 0; }
@@ -61,8 +47,6 @@ class Budget {
   Bytes live_peak_ = 0;
   Bytes widened_ = 0;
   Time decayed_at_{};
-  Time next_trim_by_ = Time::min();
-  Time regrows_until_ = Time::min();
 };
 
 }  // namespace millpond::core

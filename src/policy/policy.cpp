@@ -75,6 +75,25 @@ struct Stages {
                 is_far_ahead || (pool.only_host_can_fence && is_useful(pool.pending)));
   }
 
+  /// A block gets a fitted page where large ones would not make the pool smaller.
+  [[nodiscard]] Choice use_fitted_pages() const {
+    if (const Choice take =
+            once(Step::kTakeFitted, pool.idle_fitted >= request.size() &&
+                                        request.size() >= kMediumBlock && may_fence())) {
+      return take;
+    }
+    const Bytes page = pool.fitted_page;
+    const bool costs_nothing =
+        page <= room_under(pool.budget) ||
+        (page <= least_growth().bytes + tuning.slack && pool.elsewhere <= tuning.slack);
+    if (const Choice grow =
+            once(Step::kGrowFitted, page > 0 && page <= room() && costs_nothing, page)) {
+      return grow;
+    }
+    const Bytes over = excess(pool.extension, room_under(pool.budget));
+    return once(Step::kReleaseFitted, pool.idle_fitted > 0 && over > 0 && may_fence(), over);
+  }
+
   /// Stitches or shrinks, where that makes the pool smaller than an extension would.
   [[nodiscard]] Choice save_memory() const {
     const Decision growth = least_growth();
@@ -160,7 +179,9 @@ void BlockRequest::note_step(Step step) {
     for (const Step again : steps) tried_.reset(static_cast<std::size_t>(again));
     device_room_ = kUnlimited;
   };
-  if (step == Step::kShrink || step == Step::kReleaseExpired) retry_device_and({});
+  if (step == Step::kShrink || step == Step::kReleaseExpired || step == Step::kReleaseFitted) {
+    retry_device_and({});
+  }
   if (step == Step::kAskOthers) {
     retry_device_and({Step::kStartDevice, Step::kReclaim, Step::kFenceContext, Step::kWaitOnDevice,
                       Step::kWaitOnHost});
@@ -173,8 +194,6 @@ void BlockRequest::note_step(Step step) {
   }
   if (step == Step::kTrim) retry_device_and({Step::kResume});
   if (step == Step::kUseSmallPages) *this = {size_, kSmallPage};
-  if (step == Step::kUseLargePages) *this = {size_, kLargePage};
-  if (step == Step::kUseWidePages) *this = {size_, kWidePage};
 }
 
 void BlockRequest::note_host_holes() {
@@ -204,26 +223,14 @@ Bytes room_under_limits(const Snapshot& pool, const BlockRequest& request) {
                   is_capped ? excess(pool.cap, pool.account) : kUnlimited);
 }
 
-/// A request may begin on wide pages, and starts over on large ones once those will not do.
-std::optional<Step> change_of_page_size(const Snapshot& pool, const BlockRequest& request,
-                                        const Tuning& tuning) {
-  const Bytes room = room_under_limits(pool, request);
-  const bool is_wide =
-      pool.wants_wide_pages && request.size() > kLargePage &&
-      excess(room, request.size()) >= share_of(pool.capacity, tuning.wide_room_share);
-  if (is_wide && request.is_new()) return Step::kUseWidePages;
-  if (!is_wide && request.page_size() == kWidePage) return Step::kUseLargePages;
-  return {};
-}
-
 Decision next_step(const Snapshot& pool, const BlockRequest& request, const Tuning& tuning) {
   const Stages stages{pool, request, tuning};
-  if (const auto change = change_of_page_size(pool, request, tuning)) return {*change};
   if (pool.has_place) return {Step::kTake};
   if (request.goal() == BlockRequest::kResumedPages) return stages.make_room_to_resume();
   if (excess(request.size(), pool.limit) > pool.most_on_host) return {Step::kRefuse};
   if (const Choice start = stages.once(Step::kStartDevice, !pool.has_started)) return *start;
-  for (const auto stage : {&Stages::avoid_contention, &Stages::reuse_freed_memory, &Stages::grow}) {
+  for (const auto stage : {&Stages::avoid_contention, &Stages::reuse_freed_memory,
+                           &Stages::use_fitted_pages, &Stages::grow}) {
     if (const Choice choice = (stages.*stage)()) return *choice;
   }
   return stages.make_room();

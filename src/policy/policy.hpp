@@ -17,6 +17,9 @@ enum class Step : std::uint8_t {
   kTakeFromStream,  ///< Take other libraries' holes on the same stream, which need not wait.
   kFenceContext,    ///< Record a context-wide event for blocks parked on borrowed streams.
   kReleaseExpired,  ///< Give back the idle pages of closed private pools.
+  kGrowFitted,      ///< Give the block a page of its own size, which is `bytes`.
+  kTakeFitted,      ///< Take such a page that another lane has freed, if one has that size.
+  kReleaseFitted,   ///< Give back `bytes` of those that are idle.
   kExtend,          ///< Add `bytes` of pages, so that the block fits in one piece.
   kGrowForView,     ///< Add the `bytes` of pages that a view lacks.
   kStitch,          ///< Map idle pages as a view.
@@ -31,8 +34,6 @@ enum class Step : std::uint8_t {
   kAskNeighbours,   ///< Ask other processes for room for `bytes` on the device.
   kExceedCap,       ///< Let pages that live blocks touch take the account above its cap.
   kUseSmallPages,   ///< Start over on 2 MiB pages.
-  kUseLargePages,   ///< Start over on 16 MiB pages.
-  kUseWidePages,    ///< Start over on 64 MiB pages.
   kUseHostHoles,    ///< Let the request have `bytes` of the holes on the host.
   kEvict,           ///< Move cold pages to the host, until the pool can grow by `bytes`.
   kGrowOnHost,      ///< Add `bytes` of pages: the host's, as far as the device has no room.
@@ -60,7 +61,6 @@ class BlockRequest {
   [[nodiscard]] Bytes size() const { return size_; }
   [[nodiscard]] Bytes page_size() const { return page_size_; }
   [[nodiscard]] bool has_tried(Step step) const { return tried_[static_cast<std::size_t>(step)]; }
-  [[nodiscard]] bool is_new() const { return tried_.none() && page_size_ == kLargePage; }
   [[nodiscard]] int rounds() const { return rounds_; }
   /// What the device had left when it last refused, unless it may have more by now.
   [[nodiscard]] Bytes device_room() const { return device_room_; }
@@ -101,7 +101,9 @@ struct Snapshot {
   bool can_afford = true;  ///< There is allowance left for saving memory.
   bool can_fence = true;   ///< The same for a fence.
 
-  bool wants_wide_pages = false;  ///< Its heap can have them, and the `Budget` finds that they pay.
+  Bytes fitted_page = 0;  ///< The size of the one that `Fitting` would give the block, if any.
+  Bytes idle_fitted = 0;  ///< The part of `elsewhere` on such pages.
+
   std::optional<Bytes> room_on_host;  ///< Under the limit on spilling. Empty if it may not spill.
   Bytes most_on_host = 0;             ///< That limit.
   bool may_lie_on_host = false;       ///< The request's own pages may.
@@ -134,11 +136,6 @@ struct Snapshot {
 
 /// How much the pool may grow for the request, within its own limit and the library's.
 Bytes room_under_limits(const Snapshot& pool, const BlockRequest& request);
-
-/// The step by which `next_step` changes the request's page size, if it will. That needs no plan,
-/// and would waste one.
-std::optional<Step> change_of_page_size(const Snapshot& pool, const BlockRequest& request,
-                                        const Tuning& tuning);
 
 /// With room, time comes first: no stream waits, and saving memory keeps within its allowance.
 /// With none, fitting comes first.

@@ -93,16 +93,17 @@ struct Tuning {
 
   /// From this size on, growth asks the device first, and so makes no pages only to undo them.
   Bytes ask_device_from = 64 * kMiB;
-  /// A wide page takes 120 us to make and give back, and four large ones 408. But it pins more, so
-  /// it needs this share of the card to stay free, and one of the next two reasons.
-  double wide_room_share = 0.5;
-  /// The pool holds this much more than its aim, so that a page's rounding no longer counts.
-  Bytes wide_surplus = 2 * kGiB;
-  /// Or the job trims this much so often that growing again takes `regrowth_share` of its time,
-  /// and its survivors pin at most `pinned_share` of what it trims.
-  Bytes wide_regrowth = kGiB;
+  /// While a job has freed next to nothing since its last trim, as when it loads weights, blocks
+  /// get fitted pages once the pool holds this much. Less takes under 4 ms to make in large pages.
+  Bytes fitted_from = kGiB;
+  /// They also do if the job trims so often that growing again would take this share of its time.
   double regrowth_share = 0.05;
-  double pinned_share = 0.05;
+  /// What a block may leave unused of a fitted page, as a share of itself. In a job that trims so
+  /// often it may be up to a small page, while all those together are this share of the card.
+  double unused_share = 0.005;
+  /// A private pool's pages suit the size of its first large block, and so may be small. One that
+  /// only piles up blocks goes on with large pages from here.
+  Bytes small_private_pool = 256 * kMiB;
   /// The addresses reserved at a time: for blocks of up to a page, and where addresses are scarce.
   Bytes region = kGiB;
   Bytes scarce_region = 64 * kMiB;

@@ -116,7 +116,7 @@ bool SlowPath::is_host_wait_bounded() {
 /// The front of the growth gets what the device has left. A page that is made on the host needs no
 /// standstill, so this also works during a capture and beside a stalled stream.
 void SlowPath::grow_on_host(Attempt& attempt, Bytes growth) {
-  const Bytes room = round_down(ask_for_room(), attempt.request.page_size());
+  const Bytes room = round_down(ask_for_room(), attempt.need.page_size);
   for (const Bytes on_device : {std::min(room, growth), Bytes{0}}) {
     begin_round(attempt);
     if (attempt.plan.place) return;

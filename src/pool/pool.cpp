@@ -33,7 +33,7 @@ Pool::Pool(std::unique_ptr<Device> device, const Settings& settings, Surrounding
       handover_(lock_, *device_, order_, heaps_, parking_, possible_users_),
       residency_(parts(), host_pages_, settings),
       spilling_(parts(), settings.spill.of(settings.spill.is_share() ? host_memory::total() : 0)),
-      slow_path_(parts(), residency_, spilling_, settings.waits) {
+      slow_path_(parts(), residency_, spilling_, settings) {
   if (settings.context_fences) surroundings_.gpus->set_sight(Gpus::Sight::kPartial);
 }
 
@@ -86,7 +86,7 @@ Address Pool::allocate_slowly(Allocation allocation) {
 Address Pool::try_to_allocate(const Allocation& allocation) {
   Bytes size = block_size(allocation.size);
   if (allocation.heap == kOwnPagesHeap) size = round_up(size, kSmallPage);
-  const Bytes counted = Ledger::counted_bytes(size, allocation.size);
+  const Bytes counted = Ledger::counted_bytes(allocation.size);
   const Bytes padded = allocation.is_guarded ? size + Checker::kPadding : size;
   const bool is_capturing = allocation.capture.state != Capture::kNone;
 
@@ -201,6 +201,7 @@ bool Pool::free_slowly(Address address, std::optional<StreamHandle> stream) {
   }
   possible_users_.record_streams(*block);
   observer_.on_free(*block);
+  if (&block->lane->heap() == &heaps_.fitted()) slow_path_.note_fitted_free();
   block->peer_uses.empty() ? parking_.retire(block) : handover_.retire_after_peers(block);
   return true;
 }
@@ -274,7 +275,7 @@ std::optional<Range> Pool::allocation_at(Address address) {
   }
   const Block* block = heaps_.block_at(address);
   if (block == nullptr || !block->lane->heap().source()->traits().is_paged) return {};
-  return Range{block->begin, block->size};
+  return Range{block->begin, std::min(block->size, block_size(block->requested))};
 }
 
 std::optional<Backing> Pool::backing_of_allocation(Range range) {

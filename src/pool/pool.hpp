@@ -272,8 +272,8 @@ inline Address Pool::allocate_quickly(Bytes requested, StreamHandle stream, Libr
     return 0;
   }
   Published<Block>* slot = heaps_.live().ready_slot({hole->begin, size});
-  if (slot == nullptr || !(ledger.try_to_count(*lane, size, requested) ||
-                           ledger.rebalance_and_count(lock_, *lane, size, requested))) {
+  if (slot == nullptr || !(ledger.try_to_count(*lane, requested) ||
+                           ledger.rebalance_and_count(lock_, *lane, requested))) {
     return 0;
   }
   Block* block = heap.take_front(*lane, size_class, hole, size);

@@ -22,7 +22,7 @@ bool Pool::keeps_its_range(Address address) {
   const Locked locked(lock_);
   const Block* block = heaps_.block_at(address);
   return heaps_.paged_private_heap_at(address) != nullptr ||
-         (serves_segments_ && block != nullptr && &block->lane->heap() == &heaps_.main());
+         (serves_segments_ && block != nullptr && heaps_.is_main_or_fitted(block->lane->heap()));
 }
 
 void Pool::keep_in_place(Range range) {

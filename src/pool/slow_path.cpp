@@ -6,6 +6,7 @@ namespace millpond::core {
 Block* SlowPath::take_at_hand(Lane& lane, Bytes size, bool is_capturing) {
   parking_.collect_if_due();
   if (is_capturing) parking_.collect_joined(lane);
+  if (Block* block = has_idle_fitted_ ? take_idle_fitted(lane, size) : nullptr) return block;
   Heap& heap = lane.heap();
   const SizeClass size_class = size_class_of(size);
   Extent* hole = heap.best_hole(lane, size_class, size, may_use_shared(lane));
@@ -34,9 +35,10 @@ Block* SlowPath::serve(Lane& lane, Bytes size, bool is_capturing) {
   Heap& heap = lane.heap();
   const SizeClass size_class = heap.traits().has_lone_blocks ? kSmall : size_class_of(size);
   Attempt attempt{{size, page_size_of(size_class)}, Heap::pin(lane)};
-  if (heaps_.supersedes_main(heap) && pages_.held_by(kMainHeap) > 0) {
+  for (const HeapId id : {kMainHeap, kFittedHeap}) {
+    if (!heaps_.supersedes_main(heap) || pages_.held_by(id) == 0) continue;
     order_.fences().advance();
-    shrink_all(kMainHeap);
+    shrink_all(id);
   }
   private_pools_.collect();
   parking_.collect();
@@ -45,7 +47,7 @@ Block* SlowPath::serve(Lane& lane, Bytes size, bool is_capturing) {
   if (pages_.on_host() > 0 && heap.traits().trades_holes) heap.set_aside_on_host();
   contention_.note_stalls(static_cast<std::int64_t>(lock_.stalls()),
                           static_cast<std::int64_t>(observer_.ledger().allocations()));
-  if (!make_room(attempt)) return nullptr;
+  if (!make_room(attempt) || attempt.block != nullptr) return attempt.block;
   Lane& taker = *attempt.lane;
   taker.heap().refuse_if_paused();  // A pause may have begun while the pool was unlocked.
   if (taker.stream() && !is_capturing) order_.fences().catch_up(*taker.stream());
@@ -66,7 +68,7 @@ bool SlowPath::serve_resume(const Residency::Move& move) {
 
 /// False if the policy refuses.
 bool SlowPath::make_room(Attempt& attempt) {
-  while (true) {
+  while (attempt.block == nullptr) {
     const Snapshot pool = begin_round(attempt);
     const Decision decision = next_step(pool, attempt.request, tuning_);
     if (decision.step == Step::kTake || decision.step == Step::kRefuse) return pool.has_place;
@@ -74,6 +76,7 @@ bool SlowPath::make_room(Attempt& attempt) {
     note_cause_of_growth(decision, pool);
     carry_out(decision, attempt);
   }
+  return true;
 }
 
 /// Growth past the budget goes back later, if time or a busy stream was its cause.
@@ -83,7 +86,7 @@ void SlowPath::note_cause_of_growth(const Decision& decision, const Snapshot& po
   const Bytes over = std::min(decision.bytes, excess(pool.held + decision.bytes, pool.budget));
   if (decision.widens_budget) {
     budget_.widen(decision.bytes);
-  } else if (over > 0 && pool.pending >= over) {
+  } else if (over > 0 && pool.pending + pool.idle_fitted >= over) {
     lag_.note_growth(device_.now(), over);
   }
 }
@@ -111,16 +114,16 @@ Snapshot SlowPath::begin_round(Attempt& attempt) {
   }
   pool.cap = accounts_.limit(lane.library());
   if (pool.cap != kUnlimited) pool.account = accounts_.update(lane.library());
-  pool.wants_wide_pages = wants_wide_pages(lane.heap(), request.size());
-  if (change_of_page_size(pool, request, tuning_)) return pool;
 
   if (needs_idle_memory(lane)) order_.fences().poll_barriers();
   pool.budget = budget_.ceiling(resident() + request.size());
-  const bool has_no_room = round_up(request.size(), request.page_size()) >
+  const bool is_small = request.page_size() == kSmallPage;
+  const Bytes page_size = is_small ? kSmallPage : lane.heap().large_page_for(lane, request.size());
+  const bool has_no_room = round_up(request.size(), page_size) >
                            std::min(room_under_limits(pool, request), request.device_room());
   attempt.need = {.size = request.size(),
-                  .size_class = request.page_size() == kSmallPage ? kSmall : kLarge,
-                  .page_size = request.page_size(),
+                  .size_class = is_small ? kSmall : kLarge,
+                  .page_size = page_size,
                   .may_use_shared = may_use_shared(lane),
                   .may_stitch = attempt.may_stitch,
                   .is_over_budget = has_no_room || pool.held + request.page_size() > pool.budget,
@@ -169,7 +172,12 @@ void SlowPath::add_ways_to_make_room(const Attempt& attempt, Snapshot& pool) {
           need.has_no_room ? heap.idle_bytes(size_class) : heap.idle_pages_bytes(size_class);
     });
   }
-  pool.elsewhere += idle_on_wide_pages(lane, need);
+  pool.idle_fitted = idle_on_fitted_pages();
+  if (may_be_fitted(lane, need.size)) {
+    fitting_.note_grower(lane.stream() ? lane.stream()->serial() : 0);
+
+    pool.fitted_page = fitting_.page_for(situation_for(need.size));
+  }
   const auto count_expired = [&](Heap& heap) {
     if (!heap.source()->traits().synchronizes) pool.expired += heap.orphan_bytes();
     if (need.has_no_room) pool.elsewhere += heap.idle_bytes(kSmall) + heap.idle_bytes(kLarge);
@@ -216,6 +224,13 @@ void SlowPath::carry_out(const Decision& decision, Attempt& attempt) {
       return;
     case Step::kReleaseExpired:
       return release_expired(false);
+    case Step::kGrowFitted:
+      return grow_fitted(attempt, decision.bytes);
+    case Step::kTakeFitted:
+      attempt.block = take_freed_fitted(*lane, need.size);
+      return;
+    case Step::kReleaseFitted:
+      return release_fitted(decision.bytes);
     case Step::kExtend:
       grow(attempt, attempt.plan.extension);
       return;
@@ -270,8 +285,6 @@ void SlowPath::carry_out(const Decision& decision, Attempt& attempt) {
       return trim({});
     case Step::kExceedCap:
     case Step::kUseSmallPages:
-    case Step::kUseLargePages:
-    case Step::kUseWidePages:
     case Step::kTake:
     case Step::kRefuse:
       return;
@@ -295,21 +308,6 @@ bool SlowPath::is_out_of_reach(const Heap& heap, SizeClass size_class, const Lan
                                const Heap::Need& need) {
   return size_class != need.size_class || &lane.heap() != &heap || !need.may_stitch ||
          !lane.heap().source()->traits().is_paged;
-}
-
-/// The most that the request's own heap and class may have on pages that it cannot stitch.
-Bytes SlowPath::idle_on_wide_pages(const Lane& lane, const Heap::Need& need) const {
-  Heap& main = heaps_.main();
-  const Bytes wide = need.page_size == kWidePage ? 0 : pages_.wide();
-  if (wide == 0 || is_out_of_reach(main, kLarge, lane, need)) return 0;
-  return std::min(wide, main.idle_bytes(kLarge) + parking_.bytes(kLarge));
-}
-
-bool SlowPath::wants_wide_pages(const Heap& heap, Bytes size) const {
-  return size > kLargePage && heap.traits().may_have_wide_pages && has_room_for_wide_pages_ &&
-         heap.source()->traits().is_paged && may_save_memory() &&
-         device_.traits().knows_free_memory &&
-         budget_.wants_wide_pages(device_.now(), pages_.held_by(heap.id()), resident() + size);
 }
 
 /// Memory for any stream takes the place of cuMemAlloc's, whose free waits for the whole device.

@@ -2,6 +2,7 @@
 
 #include "policy/budget.hpp"
 #include "policy/contention.hpp"
+#include "policy/fitting.hpp"
 #include "policy/lag.hpp"
 #include "policy/policy.hpp"
 #include "pool/residency.hpp"
@@ -24,9 +25,12 @@ struct Trim {
 /// the driver with the pool unlocked, and commits the result.
 class SlowPath : Parts {
  public:
-  /// With `waits`, streams wait for each other before the pool grows.
-  SlowPath(const Parts& parts, Residency& residency, Spilling& spilling, bool waits)
-      : Parts(parts), residency_(residency), spilling_(spilling), waits_(waits) {}
+  SlowPath(const Parts& parts, Residency& residency, Spilling& spilling, const Settings& settings)
+      : Parts(parts),
+        residency_(residency),
+        spilling_(spilling),
+        waits_(settings.waits),
+        is_checked_(settings.checks) {}
 
   /// A block over a hole that `lane` has at hand, or null. It never unlocks.
   Block* take_at_hand(Lane& lane, Bytes size, bool is_capturing) NEEDS_LOCK;
@@ -36,9 +40,11 @@ class SlowPath : Parts {
   bool serve_resume(const Residency::Move& move) NEEDS_LOCK;
   void note_allocation() NEEDS_LOCK { budget_.note_live(resident()); }
 
-  /// Whether `decay` should be called now and then.
+  void note_fitted_free() NEEDS_LOCK { has_idle_fitted_ = true; }
+
+  /// Whether `decay` should be called now and then, and large blocks be left to `take_at_hand`.
   [[nodiscard]] bool is_decaying() const NEEDS_SHARD {
-    return budget_.is_widened() || lag_.surplus() > 0;
+    return has_idle_fitted_ || budget_.is_widened() || lag_.surplus() > 0;
   }
   /// Gives back some of what the pool grew by for want of time or behind busy streams, if it is
   /// time to.
@@ -116,6 +122,7 @@ class SlowPath : Parts {
     BlockRequest request;
     Heap::Pin lane{nullptr, nullptr};
     const Residency::Move* resume = nullptr;  ///< In place of a lane.
+    Block* block = nullptr;                   ///< On a fitted page, which needs no plan.
     bool is_resumed = false;
     bool may_stitch = true;
     bool device_has_refused = false;
@@ -131,7 +138,6 @@ class SlowPath : Parts {
     kAll,
     /// Those that lie within one hole. Smaller holes stay with their lanes, where they can merge.
     kWithinHoles,
-    kWide,
     kOnHost,
   };
   struct Released {
@@ -170,6 +176,16 @@ class SlowPath : Parts {
   void wait_for_other_threads() NEEDS_LOCK;
   Bytes ask_for_free_memory() NEEDS_LOCK;
 
+  [[nodiscard]] bool may_be_fitted(const Lane& lane, Bytes size) const NEEDS_LOCK;
+  [[nodiscard]] Fitting::Situation situation_for(Bytes size) const NEEDS_LOCK;
+  [[nodiscard]] Bytes idle_on_fitted_pages() const NEEDS_LOCK;
+  Block* take_fitted(const Lane& lane, Bytes size, Bytes most_unused) NEEDS_LOCK;
+  Block* take_idle_fitted(const Lane& lane, Bytes size) NEEDS_LOCK;
+  Block* take_freed_fitted(const Lane& lane, Bytes size) NEEDS_LOCK;
+  void grow_fitted(Attempt& attempt, Bytes page) NEEDS_LOCK;
+  void release_fitted(Bytes wanted) NEEDS_LOCK;
+  Bytes ask_for_known_room() NEEDS_LOCK;
+
   [[nodiscard]] bool can_move_unasked() const NEEDS_LOCK;
   Standstill::Outcome at_standstill(Time patience, const std::function<void()>& body) NEEDS_LOCK;
   void at_asked_standstill(const std::function<void()>& body) NEEDS_LOCK;
@@ -189,8 +205,6 @@ class SlowPath : Parts {
   }
   static bool is_out_of_reach(const Heap& heap, SizeClass size_class, const Lane& lane,
                               const Heap::Need& need);
-  [[nodiscard]] Bytes idle_on_wide_pages(const Lane& lane, const Heap::Need& need) const NEEDS_LOCK;
-  [[nodiscard]] bool wants_wide_pages(const Heap& heap, Bytes size) const NEEDS_LOCK;
   [[nodiscard]] bool wants_waits(const Lane& lane) const NEEDS_LOCK;
   [[nodiscard]] bool can_fence(const Lane& lane, const Heap::Need& need) const NEEDS_LOCK;
   [[nodiscard]] bool may_save_memory() const NEEDS_LOCK;
@@ -200,14 +214,17 @@ class SlowPath : Parts {
 
   Residency& residency_;
   Spilling& spilling_;
-  const bool waits_;
+  const bool waits_;  ///< Streams wait for each other before the pool grows.
+  const bool is_checked_;
   Allowance allowance_{tuning_};
   Budget budget_{tuning_, allowance_};
   Contention contention_{tuning_};
+  Fitting fitting_{tuning_, allowance_};
   Lag lag_{tuning_};
   Bytes limit_ = kUnlimited;
   bool has_started_ = false;
-  bool has_room_for_wide_pages_ = true;  ///< Until the device says no, and again after a trim.
+  bool has_idle_fitted_ = false;  ///< May stay set when there is none.
+  Bytes known_room_ = 0;  ///< What the pool held and the device had free, when it last asked.
   std::atomic<bool> has_reported_fallback_ = false;
   std::uint64_t shrinks_ = 0;
   InFlight driver_calls_;

@@ -90,14 +90,12 @@ bool SlowPath::grow(Attempt& attempt, Extension extension, Bytes on_host) {
     ticket.reset();
   });
   allowance_.note_pages(pages_.page_count());
-  if (supply.handles.empty() && need.page_size == kWidePage) {
-    has_room_for_wide_pages_ = false;
-  } else if (supply.handles.empty()) {
+  if (supply.handles.empty()) {
     attempt.request.note_refusal(supply.device_room);
     attempt.device_has_refused = true;
   } else if (on_host > 0) {
     spilling_.note_move(0, {}, taken);
-  } else if (source.traits().is_paged) {
+  } else if (source.traits().is_paged && !heap.traits().has_lone_blocks) {
     allowance_.note_growth(supply.handles.size(), taken);
   }
   return !supply.handles.empty();
@@ -145,7 +143,6 @@ SlowPath::Released SlowPath::shrink(Heap& heap, SizeClass size_class, Bytes want
   heap.promote_safe_holes(size_class, order_.fences().safe(),
                           search == kWithinHoles ? page_size_of(size_class) : 0);
   bool (*is_chosen)(const Page&) = nullptr;
-  if (search == kWide) is_chosen = [](const Page& page) { return page.is_wide(); };
   if (search == kOnHost) is_chosen = [](const Page& page) { return is_on_host(page.residence); };
   const Heap::Shrinking shrinking = heap.begin_shrinking(pages_, size_class, wanted, is_chosen);
   const std::vector<Page>& pages = shrinking.removal.pages;
@@ -191,9 +188,6 @@ void SlowPath::shrink_for(const Lane& lane, const Heap::Need& need, Bytes wanted
   }
   // An extension that the device refused may have lacked addresses, not memory.
   if (!may_save_memory()) evict_views(0);
-  if (idle_on_wide_pages(lane, need) > 0) {
-    wanted = shrink_on_allowance(heaps_.main(), kLarge, wanted, kWide);
-  }
   for (const SizeClass size_class : {kLarge, kSmall}) {
     heaps_.for_each_trading([&](Heap& heap) NOT_ANALYSED {
       if (!is_out_of_reach(heap, size_class, lane, need)) return;

@@ -45,8 +45,10 @@ void SlowPath::trim(const Trim& order) {
   if (order.floor == 0) evict_views(0);
   wait_for_other_threads();
   restart_budget(order.floor);
-  budget_.note_trim(device_.now(), excess(before, pages_.held()), heaps_.main().idle_bytes(kLarge));
-  has_room_for_wide_pages_ = true;
+  if (order.floor > 0) return;
+  const Time now = device_.now();
+  fitting_.note_trim(now, excess(before, pages_.held()), observer_.ledger().bytes_freed());
+  if (pages_.held() < before && fitting_.is_regrowing(now)) ask_for_known_room();
 }
 
 /// A block may have lain partly on paused pages, and partly on others that the pause has left.
@@ -79,6 +81,7 @@ void SlowPath::withhold_holes_in_use() {
 /// Gives back the idle pages whose work is over by now.
 void SlowPath::release_idle(const Trim& order) {
   const bool may_synchronize = order.waiting != Trim::kNever;
+  thaw_holes();
   release_expired(may_synchronize);
   thaw_holes();
   if (!may_synchronize && heaps_.main().source()->traits().synchronizes) return;

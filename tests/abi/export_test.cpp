@@ -182,6 +182,7 @@ TEST_F(Exports, MorePagesThanDescriptorsLeaveTheProgramItsOwn) {
   const rlimit limit{128, 128};
   ASSERT_EQ(setrlimit(RLIMIT_NOFILE, &limit), 0);
   Receiver receiver;
+  churn(400 * kPage, StreamView(0));
   Exported large(400 * kPage);
   const Exported::Fields fields = large.send();
   EXPECT_GE(fields.read<int>(26), 64);
@@ -189,9 +190,15 @@ TEST_F(Exports, MorePagesThanDescriptorsLeaveTheProgramItsOwn) {
   EXPECT_EQ(receiver.open(fields).mappings, 400);
 }
 
+TEST_F(Exports, WeightsGoAsOnePage) {
+  Receiver receiver;
+  EXPECT_EQ(receiver.open(Exported(400 * kPage + 2 * kMiB).send()).mappings, 1);
+}
+
 TEST_F(Exports, ASoftLimitOnDescriptorsIsRaised) {
   const rlimit limit{64, 2048};
   ASSERT_EQ(setrlimit(RLIMIT_NOFILE, &limit), 0);
+  churn(400 * kPage, StreamView(0));
   EXPECT_GE(Exported(400 * kPage).send().read<int>(26 + 4 * 399), 1024);
 }
 

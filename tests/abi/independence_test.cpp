@@ -366,6 +366,7 @@ TEST_F(Independence, ALibrarysLimitCountsItsPrivatePoolsButNotTheSizeOfPages) {
 TEST_F(Independence, ALaunchThatLacksMemoryGetsIt) {
   sim::reset({.room_for_launch = 256 * kMiB});
   enter(0);
+  for (int round = 0; round < 7; ++round) check(millpond_free(written(kGiB / 2)));
   check(millpond_free(written(3 * kGiB)));
   sim::set_foreign_bytes(kGiB);
   call("cuLaunchKernel", cu::Function{}, 1U, 1U, 1U, 1U, 1U, 1U, 0U, cu::Stream{}, nullptr,

@@ -21,6 +21,11 @@ class Abi : public testing::Test {
   }
   void TearDown() override { EXPECT_THAT(sim::take_violations(), testing::IsEmpty()); }
 
+  /// A job that has freed this much gets large pages for a block of that size, and no fitted one.
+  static void churn(std::uint64_t size, StreamView stream) {
+    for (std::uint64_t freed = 0; freed < size; freed += 512 * kMiB) Buffer(512 * kMiB, stream);
+  }
+
   static void use(const Buffer& buffer, StreamView stream, std::uint64_t owner) {
     const core::Range range{reinterpret_cast<core::Address>(buffer.data()), buffer.size()};
     sim::touch(static_cast<cu::Stream>(stream.handle()), range, owner);

@@ -67,6 +67,7 @@ class Tapped : public Abi {
   /// Leaves that much in the pool, freed but with a kernel on it that has not finished.
   static void leave_idle(Bytes size, int gpu = 0) {
     const Stream stream(gpu);
+    if (size >= core::kGiB) churn(size, stream);
     const Buffer buffer(size, stream);
     use(buffer, stream, sim::new_owner());
   }

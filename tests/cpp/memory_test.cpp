@@ -215,59 +215,6 @@ TEST_F(Memory, OneLibraryExtendsTheHoleThatAnotherLeftOnItsStream) {
   EXPECT_EQ(held(), 160 * kMiB);
 }
 
-class WidePages : public Memory {
- protected:
-  WidePages() { restart({}, {}, {}, {.burst = std::chrono::hours(1), .wide_surplus = 0}); }
-  Bytes page_size_under(Range block) {
-    return pool->backing_of(block).value_or(Backing{}).page_size;
-  }
-};
-
-TEST_F(WidePages, ServeLargeBlocksOnlyWhileHalfTheCardStaysFree) {
-  EXPECT_EQ(page_size_under(written(kLargePage)), kLargePage);
-  EXPECT_EQ(page_size_under(written(kGiB)), kWidePage);
-  EXPECT_EQ(page_size_under(written(kGiB)), kLargePage);
-  EXPECT_EQ(held(), 2 * kGiB + kLargePage);
-}
-
-TEST_F(WidePages, AreNotMadeUnderALimitThatIsNear) {
-  pool->set_limit(2 * kGiB);
-  EXPECT_EQ(page_size_under(written(256 * kMiB)), kLargePage);
-}
-
-TEST_F(WidePages, AreStitchedWithEachOther) {
-  const std::array blocks{written(kWidePage), written(kWidePage), written(kWidePage)};
-  pool->free(blocks[0].begin);
-  pool->free(blocks[2].begin);
-  EXPECT_EQ(page_size_under(written(2 * kWidePage)), kWidePage);
-  EXPECT_EQ(held(), 3 * kWidePage);
-}
-
-TEST_F(WidePages, GiveWayWhenThereIsNoRoom) {
-  const std::array blocks{written(kWidePage), written(kWidePage), written(kWidePage)};
-  pool->set_limit(3 * kWidePage);
-  pool->free(blocks[0].begin);
-  pool->free(blocks[2].begin);
-  EXPECT_EQ(page_size_under(written(2 * kWidePage)), kLargePage);
-}
-
-TEST(Regrowth, AJobThatTrimsAfterEachShortStepMapsAQuarterOfThePages) {
-  Pool pool(make_dry_device(), {});
-  const auto pages_of_step = [&] {
-    const std::uint64_t before = pool.stats().pages_mapped;
-    std::vector<Address> blocks(16);
-    for (Address& block : blocks) block = pool.allocate(128 * kMiB, kLegacy, 0);
-    for (const Address block : blocks) pool.free(block);
-    pool.trim();
-    EXPECT_EQ(pool.stats().held_bytes, 0U);
-    return pool.stats().pages_mapped - before;
-  };
-  EXPECT_THAT((std::array{pages_of_step(), pages_of_step(), pages_of_step(), pages_of_step()}),
-              testing::ElementsAre(128, 128, 32, 32));
-  pool.device().sleep(kLegacy, 1'000'000'000);
-  EXPECT_EQ(pages_of_step(), 128U);
-}
-
 TEST(Allowance, SizesThatNeverRepeatGrowThePoolAndItShrinksOnceTheyHavePassed) {
   Pool pool(make_dry_device(), {});
   Address last = 0;

@@ -5,6 +5,7 @@
 
 #include "policy/budget.hpp"
 #include "policy/contention.hpp"
+#include "policy/fitting.hpp"
 #include "policy/lag.hpp"
 
 namespace millpond::core {
@@ -184,14 +185,16 @@ TEST(Policy, TheLastFewMegabytesAreHadOnSmallPages) {
   EXPECT_EQ(std::ranges::count(steps(pool), kUseSmallPages), 1);
 }
 
-TEST(Policy, ALargeRequestBeginsOnWidePagesAndLeavesThemWhenRoomRunsShort) {
+TEST(Policy, ABlockGetsAFittedPageOnlyIfLargeOnesWouldSaveNothing) {
   Snapshot pool = kAtBudget;
-  pool.wants_wide_pages = true;
-  EXPECT_THAT(steps(pool), ElementsAre(kUseWidePages, kExtend));
-  EXPECT_THAT(steps(pool, kLargePage), ElementsAre(kExtend));
-  pool.limit = 2 * kGiB;
-  EXPECT_THAT(steps(pool), ElementsAre(kExtend));
-  EXPECT_EQ(next_step(pool, {256 * kMiB, kWidePage}, kTuning), Decision{kUseLargePages});
+  pool.fitted_page = pool.extension;
+  const auto first_step = [&] { return next_step(pool, {256 * kMiB, kLargePage}, kTuning).step; };
+  EXPECT_EQ(first_step(), kGrowFitted);
+  pool.idle_fitted = pool.elsewhere = 64 * kMiB;
+  EXPECT_EQ(first_step(), kReleaseFitted);
+  pool.idle_fitted = pool.elsewhere = 0;
+  pool.view_shortfall = 128 * kMiB;
+  EXPECT_EQ(first_step(), kGrowForView);
 }
 
 TEST(Policy, ABlockSpillsOnlyInPlaceOfARefusalAndWithinTheHostsRoom) {
@@ -313,30 +316,33 @@ TEST(Allowance, LooksTakeTheirShareOfTheTimeAndLeaveTheAllowanceAlone) {
   EXPECT_TRUE(allowance.can_afford({}));
 }
 
-TEST(Budget, WidePagesAreForAPoolFarOverItsAim) {
+TEST(Fitting, PagesAreForAJobThatLoadsUntilItFreesOrWantsOtherSizes) {
   const Allowance allowance(kTuning);
-  Budget budget(kTuning, allowance);
-  budget.note_live(8 * kGiB);
-  EXPECT_FALSE(budget.wants_wide_pages({}, 10 * kGiB, kGiB));
-  EXPECT_TRUE(budget.wants_wide_pages({}, 11 * kGiB, kGiB));
-  EXPECT_FALSE(budget.wants_wide_pages({}, 11 * kGiB, 9 * kGiB));
+  Fitting fitting(kTuning, allowance);
+  EXPECT_EQ(fitting.page_for({.size = 64 * kMiB}), 0U);
+  EXPECT_EQ(fitting.page_for({.size = 64 * kMiB, .held = kGiB}), 64 * kMiB);
+  EXPECT_EQ(fitting.page_for({.size = 64 * kMiB, .held = kGiB, .freed = kGiB}), 0U);
+  fitting.note_page(kGiB);
+  EXPECT_EQ(fitting.note_misfits(kGiB), 64 * kPageTime);
+  EXPECT_EQ(fitting.note_misfits(kGiB), Time{});
+  EXPECT_EQ(fitting.page_for({.size = 2 * kGiB}), 0U);
+  fitting.note_trim({}, kGiB, kGiB);
+  EXPECT_EQ(fitting.page_for({.size = 64 * kMiB, .held = kGiB, .freed = kGiB}), 64 * kMiB);
 }
 
-TEST(Budget, WidePagesAreForAJobThatTrimsOftenAndLeavesLittlePinned) {
-  const auto wants_after = [](Time cycle, Bytes trimmed, Bytes pinned, Time later = {}) {
+TEST(Fitting, AJobRegrowsIfItTrimsOften) {
+  const auto regrows_after = [](Time cycle, Time later = {}) {
     const Allowance allowance(kTuning);
-    Budget budget(kTuning, allowance);
-    budget.note_trim({}, trimmed, pinned);
-    EXPECT_FALSE(budget.wants_wide_pages({}, 0, 0));
-    budget.note_trim(cycle, trimmed, pinned);
-    budget.note_trim(cycle, 0, pinned);  // As from a second call of empty_cache().
-    return budget.wants_wide_pages(cycle + later, 0, 0);
+    Fitting fitting(kTuning, allowance);
+    fitting.note_trim({}, 4 * kGiB, 0);
+    EXPECT_FALSE(fitting.is_regrowing({}));
+    fitting.note_trim(cycle, 4 * kGiB, 0);
+    fitting.note_trim(cycle, 0, 0);  // As from a second call of empty_cache().
+    return fitting.is_regrowing(cycle + later);
   };
-  EXPECT_TRUE(wants_after(milliseconds(20), 4 * kGiB, 16 * kMiB));
-  EXPECT_FALSE(wants_after(seconds(1), 4 * kGiB, 16 * kMiB));
-  EXPECT_FALSE(wants_after(milliseconds(20), 512 * kMiB, 0));
-  EXPECT_FALSE(wants_after(milliseconds(20), 4 * kGiB, 512 * kMiB));
-  EXPECT_FALSE(wants_after(milliseconds(20), 4 * kGiB, 0, seconds(1)));
+  EXPECT_TRUE(regrows_after(milliseconds(20)));
+  EXPECT_FALSE(regrows_after(seconds(1)));
+  EXPECT_FALSE(regrows_after(milliseconds(20), seconds(1)));
 }
 
 TEST(Budget, ContendedThreadsMayAddThreeQuartersOfWhatIsLiveAfterATrim) {

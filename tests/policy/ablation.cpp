@@ -45,7 +45,7 @@ constexpr std::array kOnTraces{
     WITH(.largest_unstitched = kMiB),
     WITH(.holes_searched = 1 << 30, .holes_stitched = 1 << 30),
     WITH(.views_per_page = 0, .spare_view_pages = 0),
-    WITH(.wide_surplus = kUnlimited),
+    WITH(.fitted_from = 0),
 };
 
 constexpr std::array kOnScenarios{
@@ -68,10 +68,12 @@ constexpr std::array kOnScenarios{
     ON(a_large_job_repeats, .views_per_page = 0),
     ON(a_small_job_repeats, .spare_view_pages = 0),
     ON(requests_that_cannot_fit, .ask_device_from = kUnlimited),
-    ON(large_trims_on_a_small_card, .wide_room_share = 0),
-    ON(small_trims, .wide_regrowth = 0),
-    ON(large_trims, .regrowth_share = 1),
-    ON(large_trims_with_survivors, .pinned_share = 1),
+    ON(weights_are_loaded, .fitted_from = kUnlimited),
+    ON(a_small_job_changes_sizes, .fitted_from = 0),
+    ON(weights_are_loaded, .unused_share = 0.1),
+    ON(trims_with_survivors, .unused_share = 0),
+    ON(trims_with_survivors, .regrowth_share = 1),
+    ON(a_private_pool_piles_up, .small_private_pool = kUnlimited),
     ON(small_blocks_pile_up, .region = 0),
     ON(small_blocks_with_scarce_addresses, .scarce_region = 0),
     ON(graphs_on_a_small_card, .most_addresses = 0),

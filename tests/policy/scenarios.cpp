@@ -73,6 +73,12 @@ struct Job {
   std::mt19937_64 random{1};
 };
 
+/// For a job that stands for one whose idle pages are scattered, and makes them in a simpler way.
+Tuning without_fitted_pages(Tuning tuning) {
+  tuning.fitted_from = kUnlimited;
+  return tuning;
+}
+
 /// No size repeats, so no view is used twice. All blocks are freed at the end.
 void drift(Job& job) {
   std::vector<Address> blocks(40);
@@ -92,7 +98,7 @@ Figures drift_on(const Card& card, const Tuning& tuning) {
 /// Every call of the job is the same. Its idle pages are scattered, and there is time for all the
 /// views that it wants.
 Figures repeat(Bytes least, const Tuning& tuning) {
-  Job job(tuning);
+  Job job(without_fitted_pages(tuning));
   std::vector<Address> weights(least / kMiB);
   for (Address& block : weights) block = job.written(32 * kMiB);
   for (std::size_t index = 0; index < weights.size(); index += 2) job.pool.free(weights[index]);
@@ -110,7 +116,7 @@ Figures repeat(Bytes least, const Tuning& tuning) {
 
 /// Fills `blocks` blocks, frees every other, and asks for a third as many bytes in larger ones.
 Figures outgrow_holes(std::size_t blocks, Bytes least, Bytes most, const Tuning& tuning) {
-  Job job(tuning, {.capacity = 140 * kGiB});
+  Job job(without_fitted_pages(tuning), {.capacity = 140 * kGiB});
   std::vector<Address> all(blocks);
   for (Address& block : all) block = job.written(job.size_between(least, most));
   for (std::size_t index = 0; index < blocks; index += 2) job.pool.free(all[index]);
@@ -127,24 +133,6 @@ Figures take_turns(std::size_t streams, Bytes size, const Tuning& tuning) {
     job.pool.free(job.written(size, all[turn % streams]));
   }
   return {job.peak_held(), job.events(), job.addresses()};
-}
-
-/// Each of 20 steps fills `blocks` blocks, frees them and trims. In the last
-/// `steps_with_survivors`, each of those has a smaller one beside it, which lives until the next
-/// step.
-Figures trim_each_step(Job job, int blocks, int steps_with_survivors = 0) {
-  std::vector<Address> survivors;
-  for (int step = 0; step < 20; ++step) {
-    for (const Address survivor : std::exchange(survivors, {})) job.pool.free(survivor);
-    std::vector<Address> temporaries;
-    for (int index = 0; index < blocks; ++index) {
-      temporaries.push_back(job.written(100 * kMiB));
-      if (step >= 20 - steps_with_survivors) survivors.push_back(job.written(17 * kMiB));
-    }
-    for (const Address block : temporaries) job.pool.free(block);
-    job.pool.trim();
-  }
-  return {job.peak_held(), survivors.empty() ? job.pages_mapped() : job.held()};
 }
 
 Figures pile_up(const Card& card, const Tuning& tuning) {
@@ -289,17 +277,50 @@ Figures requests_that_cannot_fit(const Tuning& tuning) {
   return {{"pages made in vain", job.device.calls().pages_made - before}};
 }
 
-Figures large_trims(const Tuning& tuning) { return trim_each_step(Job(tuning), 40); }
-
-Figures large_trims_with_survivors(const Tuning& tuning) {
-  return trim_each_step(Job(tuning), 40, 20);
+/// Each layer has a block that fills its small pages, and one that does not.
+Figures weights_are_loaded(const Tuning& tuning) {
+  Job job(tuning);
+  for (int layer = 0; layer < 128; ++layer) {
+    job.written(86 * kMiB);
+    for (int part = 0; part < 4; ++part) job.written(24 * kMiB + 512 * kKiB);
+  }
+  return {job.peak_held(), job.pages_mapped()};
 }
 
-Figures large_trims_on_a_small_card(const Tuning& tuning) {
-  return trim_each_step(Job(tuning, {.capacity = 2 * kGiB}), 13, 1);
+/// Its first blocks are still in use when it wants others.
+Figures a_small_job_changes_sizes(const Tuning& tuning) {
+  Job job(tuning, {.lag = 20ms});
+  const Address first = job.written(512 * kMiB);
+  job.device.sleep(kLegacy, 10'000'000);
+  job.pool.free(first);
+  for (int count = 0; count < 8; ++count) job.written(64 * kMiB);
+  return {job.peak_held()};
 }
 
-Figures small_trims(const Tuning& tuning) { return trim_each_step(Job(tuning), 2); }
+/// Each step ends in a trim, and the smallest of its blocks stays for good.
+Figures trims_with_survivors(const Tuning& tuning) {
+  Job job(tuning);
+  for (int step = 0; step < 40; ++step) {
+    std::multimap<Bytes, Address> blocks;
+    while (blocks.size() < 40) {
+      const Bytes size = job.size_between(18 * kMiB, 200 * kMiB);
+      blocks.emplace(size, job.written(size));
+    }
+    blocks.erase(blocks.begin());
+    for (const auto& [size, block] : blocks) job.pool.free(block);
+    job.pool.trim();
+  }
+  return {job.held(), job.pages_mapped()};
+}
+
+Figures a_private_pool_piles_up(const Tuning& tuning) {
+  Job job(tuning);
+  const HeapId id = job.pool.open_private(nullptr);
+  for (int count = 0; count < 200; ++count) {
+    job.pool.allocate_privately(id, 22 * kMiB, kLegacy, 0, true);
+  }
+  return {job.peak_held(), job.pages_mapped()};
+}
 
 Figures small_blocks_pile_up(const Tuning& tuning) { return pile_up({}, tuning); }
 

@@ -408,9 +408,10 @@ std::vector<std::string> run_random_program(const Scenario& scenario) {
       .spill = Limit(scenario.pauses && scenario.seed % 2 == 1 ? 128 * kMiB : 0)};
   Tuning tuning =
       std::array{kAlwaysSaves, kAlwaysSaves, kNeverSaves, kAlwaysContended}[random() % 4];
-  if (scenario.seed % 3 == 0) {  // Pages are wide until the pool is near its limit.
-    tuning.wide_surplus = 0;
-    tuning.wide_room_share = 0.02;
+  if (scenario.seed % 3 == 0) {  // Most large blocks may get fitted pages.
+    tuning.fitted_from = 0;
+    tuning.unused_share = 0.1;
+    tuning.regrowth_share = 1e-6;
   }
   const Bytes limit = (192 * kMiB << random() % 4) + random() % 8 * kSmallPage;
   std::atomic<bool> saw_overrun = false;

@@ -82,17 +82,12 @@ def live_bytes():
 
 
 @pytest.mark.exclusive
-def test_a_tensor_on_wide_pages_is_sent_and_paused(receiver, fresh_pool):
-    streams = [millpond.new_stream() for _ in range(4)]
-    with contextlib.ExitStack() as gates:
-        for stream in streams:  # None can have the others' memory, so the pool is far over its aim.
-            gates.enter_context(held(stream))
-            before = millpond.stats(0).pages_mapped
-            with millpond.use_stream(stream):
-                tensor = None
-                tensor = torch.empty(2048 * MIB, dtype=torch.uint8, device="cuda")
-        assert millpond.stats(0).pages_mapped - before == 32
-    torch.cuda.synchronize()
+def test_a_tensor_on_a_fitted_page_is_sent_and_paused(receiver, fresh_pool):
+    torch.empty(2048 * MIB, dtype=torch.uint8, device="cuda")
+    millpond.trim()  # The job has freed nothing since.
+    before = millpond.stats(0).pages_mapped
+    tensor = torch.empty(2047 * MIB, dtype=torch.uint8, device="cuda")
+    assert millpond.stats(0).pages_mapped - before == 1
     tensor.fill_(3)
     millpond.pause(), millpond.resume()
     assert receiver("values(t)", t=tensor) == (3, 3)
