@@ -47,6 +47,20 @@ cudaStream_t Blocks::announce_side_stream(c10::cuda::CUDAStream stream) {
   return handle;
 }
 
+void* Blocks::allocate_observed(DeviceIndex device, size_t size, cudaStream_t stream,
+                                bool is_shared) {
+  void* block = nullptr;
+  const Pools::Target target =
+      pools.has_routes() ? pools.route(device, stream, is_shared) : Pools::Target{};
+  const millpond_status status =
+      target.pool == 0
+          ? millpond_allocate(device, size, stream, library_, &block)
+          : millpond_private_allocate(device, target.pool, size, stream, library_, 1, &block);
+  if (status != MILLPOND_OK) return recover(status, device, size, stream, target.pool == 0);
+  report_allocation(block, target.name);
+  return block;
+}
+
 void* Blocks::recover(millpond_status status, DeviceIndex device, size_t size, cudaStream_t stream,
                       bool may_use_reserves) {
   if (status != MILLPOND_OUT_OF_MEMORY) require(status);
@@ -79,8 +93,11 @@ void Blocks::revive(DeviceIndex device, MempoolId_t pool, void* block, size_t si
 }
 
 void Blocks::deleter(void* block) {
-  // Destructors come here, so it cannot throw.
-  if (get().free(block) == MILLPOND_OK) return;
+  if (get().free(block) != MILLPOND_OK) free_unknown(block);
+}
+
+/// Destructors come here, so it cannot throw.
+void Blocks::free_unknown(void* block) {
   if (Predecessor::get() == nullptr || !Predecessor::get()->free(block)) {
     TORCH_WARN("millpond: ", millpond_last_error());
   }

@@ -22,17 +22,13 @@ class Blocks {
   }
 
   /// `is_shared` is for state that every model uses.
-  void* allocate(DeviceIndex device, size_t size, cudaStream_t stream, bool is_shared = false) {
+  [[gnu::always_inline]] void* allocate(DeviceIndex device, size_t size, cudaStream_t stream,
+                                        bool is_shared = false) {
+    if (pools.has_routes() || is_watched())
+      return allocate_observed(device, size, stream, is_shared);
     void* block = nullptr;
-    const Pools::Target target =
-        pools.has_routes() ? pools.route(device, stream, is_shared) : Pools::Target{};
-    const millpond_status status =
-        target.pool == 0
-            ? millpond_allocate(device, size, stream, library_, &block)
-            : millpond_private_allocate(device, target.pool, size, stream, library_, 1, &block);
-    if (status != MILLPOND_OK) return recover(status, device, size, stream, target.pool == 0);
-    if (is_watched()) report_allocation(block, target.name);
-    return block;
+    const millpond_status status = millpond_allocate(device, size, stream, library_, &block);
+    return status == MILLPOND_OK ? block : recover(status, device, size, stream, true);
   }
   /// The same at a given address, which is certain to succeed only in a private pool.
   void allocate_at(DeviceIndex device, size_t size, cudaStream_t stream, void* address);
@@ -57,16 +53,20 @@ class Blocks {
 
  private:
   static cudaStream_t announce_side_stream(c10::cuda::CUDAStream stream);
+  [[gnu::noinline]] static void free_unknown(void* block);
   [[nodiscard]] bool is_watched() const {
     return history.is_listening() || c10::impl::GPUTrace::haveState ||
            c10::memoryProfilingEnabled();
   }
+  /// For a request that may go to a private pool, or that someone wants to hear of.
+  [[gnu::noinline]] void* allocate_observed(DeviceIndex device, size_t size, cudaStream_t stream,
+                                            bool is_shared);
   /// After a failed request: a block from a pool made with `use_on_oom`, if `may_use_reserves`, or
   /// else an error.
-  void* recover(millpond_status status, DeviceIndex device, size_t size, cudaStream_t stream,
-                bool may_use_reserves);
+  [[gnu::noinline]] void* recover(millpond_status status, DeviceIndex device, size_t size,
+                                  cudaStream_t stream, bool may_use_reserves);
   void report_allocation(void* pointer, MempoolId_t pool);
-  void report_free(void* pointer);
+  [[gnu::noinline]] void report_free(void* pointer);
   void tell_profiler(const millpond_block& block, bool is_freed);
   [[noreturn]] void fail_for_memory(DeviceIndex device, size_t size, cudaStream_t stream,
                                     const std::string& reason);

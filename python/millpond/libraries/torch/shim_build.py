@@ -97,7 +97,7 @@ def compile_shim(project: Path, target: Target, more: list[str]) -> None:
     command = [
         *shlex.split(os.environ.get("CXX") or "c++"),
         *flags(project, target),
-        *["-O2", "-fPIC", "-fno-plt", "-fvisibility=hidden"],
+        *["-O2", "-DNDEBUG", "-fPIC", "-fno-plt", "-fvisibility=hidden"],
         *[f"-I{project / 'shims/torch'}", "-xc++", "-"],
         *more,
     ]
