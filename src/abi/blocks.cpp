@@ -19,11 +19,26 @@ namespace {
        format_address(address_of(block.base)));
 }
 
-void free_block(void* pointer, std::optional<StreamHandle> stream) {
+[[gnu::noinline]] void free_in_any_pool(void* pointer, std::optional<StreamHandle> stream) {
   const auto frees = [&](int /*device*/, Pool& pool) {
     return pool.free(address_of(pointer), stream);
   };
   if (pointer != nullptr && !Process::get().any_pool(frees)) refuse_to_free(pointer);
+}
+
+/// Most processes use one pool. Without a loop around it, its fast path keeps all in registers.
+void free_block(void* pointer, std::optional<StreamHandle> stream) {
+  Pool* first = nullptr;
+  Process::get().any_pool([&](int /*device*/, Pool& pool) {
+    first = &pool;
+    return true;
+  });
+  const Pool::Freed freed =
+      first != nullptr ? first->free_quickly(address_of(pointer), stream) : Pool::Freed::kNotOurs;
+  if (freed == Pool::Freed::kYes) [[likely]]
+    return;
+  if (freed == Pool::Freed::kDeclined && first->free_slowly(address_of(pointer), stream)) return;
+  free_in_any_pool(pointer, stream);
 }
 
 }  // namespace
@@ -45,7 +60,7 @@ extern "C" {
   return guarded([&] { free_block(pointer, {}); });
 }
 
-millpond_status millpond_free_on(void* pointer, millpond_stream stream) {
+[[gnu::flatten]] millpond_status millpond_free_on(void* pointer, millpond_stream stream) {
   return guarded([&] { free_block(pointer, handle_of(stream)); });
 }
 

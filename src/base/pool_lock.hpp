@@ -1,7 +1,9 @@
 #pragma once
 
+#include <algorithm>
 #include <exception>
 #include <optional>
+#include <span>
 
 #include "base/blocking.hpp"
 #include "base/containers.hpp"
@@ -12,6 +14,12 @@ namespace millpond::core {
 
 constexpr std::size_t kShards = 16;
 using ShardIndex = std::uint8_t;
+
+inline constinit std::atomic<std::size_t> threads_with_a_shard = 0;
+inline ShardIndex this_threads_shard() {
+  thread_local const auto own = static_cast<ShardIndex>(threads_with_a_shard++ % kShards);
+  return own;
+}
 
 /// Whether a call may wait for the device, so that an interpreter should unlock around it.
 enum class MayBlock : bool { kNo, kYes };
@@ -64,19 +72,19 @@ class PoolLock {
 
   void lock() MILLPOND_ANNOTATION(acquire_capability(pool_lock)) NOT_ANALYSED {
     whole_.lock();
-    for (const SpinLock& shard : shards_) {
+    const std::size_t in_use = std::clamp<std::size_t>(threads_with_a_shard, 1, kShards);
+    for (const SpinLock& shard : std::span(shards_).first(in_use)) {
       if (shard.is_locked()) [[unlikely]]
         shard.wait_until_unlocked();
     }
   }
   void unlock() MILLPOND_ANNOTATION(release_capability(pool_lock)) NOT_ANALYSED { whole_.unlock(); }
 
-  void lock(ShardIndex shard) {
-    shards_[shard].lock();
+  void lock(SpinLock& shard) {
+    shard.lock();
     if (whole_.is_locked()) [[unlikely]]
-      step_aside(shards_[shard]);
+      step_aside(shard);
   }
-  void unlock(ShardIndex shard) { shards_[shard].unlock(); }
 
   [[gnu::noinline]] void step_aside(SpinLock& shard) {
     do {
@@ -111,20 +119,18 @@ class MILLPOND_ANNOTATION(scoped_lockable) Locked {
 class MILLPOND_ANNOTATION(scoped_lockable) ShardLocked {
  public:
   explicit ShardLocked(PoolLock& lock) MILLPOND_ANNOTATION(acquire_shared_capability(pool_lock))
-      : lock_(lock) {
-    lock_.lock(shard_);
+      : held_(lock.shards_[shard_]) {
+    lock.lock(held_);
   }
-  ~ShardLocked() MILLPOND_ANNOTATION(release_capability()) { lock_.unlock(shard_); }
+  ~ShardLocked() MILLPOND_ANNOTATION(release_capability()) { held_.unlock(); }
   ShardLocked(const ShardLocked&) = delete;
   ShardLocked& operator=(const ShardLocked&) = delete;
 
-  /// False if that took unlocking, so that what was looked up is stale.
-  bool switch_to(ShardIndex wanted) {
+  /// Whether this is the one. If not, the thread's next call begins with that.
+  [[nodiscard]] bool is_on(ShardIndex wanted) const {
     if (wanted == shard_) [[likely]]
       return true;
-    lock_.unlock(shard_);
     last_shard().store(wanted, std::memory_order_relaxed);
-    lock_.lock(shard_ = wanted);
     return false;
   }
 
@@ -137,8 +143,8 @@ class MILLPOND_ANNOTATION(scoped_lockable) ShardLocked {
                                   kBits)];
   }
 
-  PoolLock& lock_;
-  ShardIndex shard_ = last_shard().load(std::memory_order_relaxed);
+  const ShardIndex shard_ = last_shard().load(std::memory_order_relaxed);
+  SpinLock& held_;
 };
 
 }  // namespace millpond::core

@@ -29,6 +29,10 @@ inline Bytes block_size(Bytes requested) {
   return requested <= kMiB ? round_up(requested, kAlignment) : round_up(requested, kHostPage);
 }
 
+/// Stands for the handle of this thread's per-thread stream, which is the same on all. It is above
+/// every address.
+inline StreamHandle key_of_per_thread_stream() { return StreamHandle{~this_thread_number()}; }
+
 /// One library on one stream, in one heap. What it frees, it may use again at once.
 class alignas(kCacheLine) Lane {
  public:
@@ -38,6 +42,12 @@ class alignas(kCacheLine) Lane {
   [[nodiscard]] Library library() const { return library_; }
   /// Its lock guards the lane's holes and live blocks.
   [[nodiscard]] ShardIndex shard() const { return shard_; }
+  /// A stream is often tried out by the thread that has made it, and then given to another. So a
+  /// lane moves to the shard of the second thread that uses it. Needs the whole lock.
+  void follow_this_thread() {
+    if (has_moved_ || handle_ == StreamHandle::kLegacy) return;
+    has_moved_ = std::exchange(shard_, this_threads_shard()) != this_threads_shard();
+  }
   [[nodiscard]] Heap& heap() const { return *heap_; }
   [[nodiscard]] bool is_retired() const { return !holes_; }
   [[nodiscard]] Bytes idle_bytes() const {
@@ -46,8 +56,12 @@ class alignas(kCacheLine) Lane {
     };
     return bytes_in(holes_) + bytes_in(withheld_);
   }
-  /// Whether Heap::find_lane finds it. Only the main heap lists its lanes.
-  [[nodiscard]] bool is_listed() const { return is_listed_; }
+  /// Whether Heap::find_lane finds it by its handle. Only the main heap lists its lanes.
+  [[nodiscard]] bool is_listed() const { return listed_as_ == handle_; }
+  /// The same for `key_of_per_thread_stream`, on this thread.
+  [[nodiscard]] bool is_listed_for_this_thread() const {
+    return listed_as_ == key_of_per_thread_stream();
+  }
 
   /// Its large holes are no more than this now. See Heap::set_aside_idle_pages.
   void note_idle() {
@@ -78,7 +92,8 @@ class alignas(kCacheLine) Lane {
   StreamHandle handle_ = StreamHandle::kLegacy;
   Library library_ = 0;
   ShardIndex shard_ = 0;
-  bool is_listed_ = false;
+  bool has_moved_ = false;
+  StreamHandle listed_as_{};
   Submissions::Period oldest_freed_ = kNoPeriod;
   Lane* next_listed_ = nullptr;
   Holes holes_;             ///< Null once the lane is retired; its blocks are then freed to nobody.

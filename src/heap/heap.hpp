@@ -100,57 +100,63 @@ class Heap {
                                   bool may_use_shared) const {
     if (!traits_.splits && !traits_.trades_holes) [[unlikely]]
       return whole_region_for(lane, size_class, size);
-    Extent* own = (*lane.holes_)[size_class].best_fit(size);
+    Extent* own = own_hole(lane, size_class, size);
     if (!may_use_shared || (own != nullptr && (size_class == kSmall || own->size == size))) {
       return own;
     }
     Extent* other = shared_[size_class].best_fit(size);
     return own == nullptr || (other != nullptr && other->size < own->size) ? other : own;
   }
+  [[nodiscard]] static Extent* own_hole(const Lane& lane, SizeClass size_class, Bytes size) {
+    return (*lane.holes_)[size_class].best_fit(size);
+  }
+  /// Whether `best_hole` would prefer one to this large hole of a lane's.
+  [[nodiscard]] bool has_tighter_shared_hole(const Extent& own, Bytes size) const {
+    const Extent* other =
+        shared_[kLarge].bytes() >= size ? shared_[kLarge].best_fit(size) : nullptr;
+    return other != nullptr && other->size < own.size;
+  }
   [[nodiscard]] bool is_shared(const Extent& hole, SizeClass size_class) const {
     return hole.set == &shared_[size_class];
   }
 
-  /// The one way to take holes. `pieces` go from the top down, and make up `range`.
+  /// The two ways to take holes. `pieces` go from the top down, and make up `range`.
   Block* take(Lane& lane, SizeClass size_class, Range range, std::span<const Run> pieces) {
-    HeapStorage::Shard& shard = storage_.shards_[lane.shard_];
-    Block* block = shard.blocks.take();
-    static_cast<Range&>(*block) = range;
-    block->lane = &lane;
-    block->pieces = nullptr;
-    block->view = nullptr;
-    block->size_class = size_class;
-    block->reuse = Block::kAtOnce;
-    block->seen = Block::kNever;
-    block->may_be_busy = false;
-    block->site = nullptr;
+    Extent* chain = nullptr;
     for (const Run& piece : pieces) {
-      Extent* taken = shard.extents.take(piece.from, piece);
-      taken->next = std::exchange(block->pieces, taken);
+      Extent* taken = shard_of(lane).extents.take(piece.from, piece);
+      taken->next = std::exchange(chain, taken);
     }
-    ++lane.blocks_;
-    return block;
+    return make_block(lane, shard_of(lane), size_class, range, chain);
   }
   Block* take_front(Lane& lane, SizeClass size_class, Extent* hole, Bytes size) {
-    const Run piece{{hole->begin, size}, hole};
-    return take(lane, size_class, piece, {&piece, 1});
+    HeapStorage::Shard& shard = shard_of(lane);
+    Extent* taken = shard.extents.take_front(hole, size);
+    return make_block(lane, shard, size_class, *taken, taken);
   }
   /// A block over a freed range of a private heap, in the lane of its region. Null if not free.
   Block* take_at(Range range);
 
-  /// The one way to return them. No recorded stream may still use the block.
+  /// The two ways to return them. No recorded stream may still use the block.
   void give_back(Block* block) {
     Lane& lane = *block->lane;
     HoleSet& holes = block->reuse == Block::kAtOnce && lane.holes_ && !is_frozen_
                          ? (*lane.holes_)[block->size_class]
                          : unusual_holes_for(*block);
-    HeapStorage::Shard& shard = storage_.shards_[lane.shard_];
     for (Extent* piece = block->pieces; piece != nullptr;) {
-      shard.extents.release(std::exchange(piece, piece->next), holes, block->freed);
+      shard_of(lane).extents.release(std::exchange(piece, piece->next), holes, block->freed);
     }
-    lane.oldest_freed_ = std::min(lane.oldest_freed_, block->allocated_in);
+    end_block(lane, shard_of(lane), block);
     lanes_.drop_block(lane);
-    shard.blocks.give_back(block);
+  }
+  /// For a block in one piece, which its lane may use again at once.
+  void give_back_plain(Lane& lane, Block* block, Epoch freed) {
+    HeapStorage::Shard& shard = shard_of(lane);
+    Extent* piece = block->pieces;
+    HoleSet& holes = (*lane.holes_)[block->size_class];
+    end_block(lane, shard, block);
+    --lane.blocks_;
+    shard.extents.release(piece, holes, freed);
   }
 
   // ---- Holes that change hands
@@ -257,6 +263,26 @@ class Heap {
   Bytes check_invariants(const PageTable& pages);
 
  private:
+  HeapStorage::Shard& shard_of(const Lane& lane) { return storage_.shards_[lane.shard_]; }
+  static Block* make_block(Lane& lane, HeapStorage::Shard& shard, SizeClass size_class, Range range,
+                           Extent* pieces) {
+    Block* block = shard.blocks.take();
+    static_cast<Range&>(*block) = range;
+    block->lane = &lane;
+    block->pieces = pieces;
+    block->view = nullptr;
+    block->size_class = size_class;
+    block->reuse = Block::kAtOnce;
+    block->seen = Block::kNever;
+    block->may_be_busy = false;
+    block->site = nullptr;
+    ++lane.blocks_;
+    return block;
+  }
+  static void end_block(Lane& lane, HeapStorage::Shard& shard, Block* block) {
+    lane.oldest_freed_ = std::min(lane.oldest_freed_, block->allocated_in);
+    shard.blocks.give_back(block);
+  }
   [[nodiscard]] Extent* whole_region_for(const Lane& lane, SizeClass size_class, Bytes size) const;
   std::vector<HoleSet*> other_sets_on_stream(const Lane& lane, SizeClass size_class);
   [[gnu::noinline]] HoleSet& unusual_holes_for(Block& block);

@@ -19,7 +19,8 @@ Lane& Lanes::get(const StreamRef& stream, Library library) {
     lane->stream_ = stream;
     lane->handle_ = stream ? stream->handle() : StreamHandle::kLegacy;
     lane->library_ = library;
-    lane->shard_ = stream ? stream->shard() : 0;
+    lane->shard_ = stream ? this_threads_shard() : 0;
+    lane->has_moved_ = false;
     lane->holes_ = std::make_unique<PerClass<HoleSet>>();
     lane->heap_ = &heap_;
     lane->area_ = 0;
@@ -29,7 +30,11 @@ Lane& Lanes::get(const StreamRef& stream, Library library) {
     found = lanes_.emplace(key, lane).first;
   }
   Lane& lane = *found->second;
-  if (stream && stream->is_registered() && !listed_.empty() && !lane.is_listed_) list(lane);
+  if (!stream || listed_.empty() || lane.listed_as_ != StreamHandle{}) return lane;
+  if (stream->is_registered()) list(lane, lane.handle_);
+  if (stream->is_borrowed() && stream->thread() == this_thread_number()) {
+    list(lane, key_of_per_thread_stream());
+  }
   return lane;
 }
 
@@ -102,14 +107,14 @@ Lanes::Map::iterator Lanes::retire(Map::iterator entry, Epoch epoch) {
   return lanes_.erase(entry);
 }
 
-void Lanes::list(Lane& lane) {
-  lane.is_listed_ = true;
-  lane.next_listed_ = std::exchange(listed_[bucket_of(lane.handle_)], &lane);
+void Lanes::list(Lane& lane, StreamHandle key) {
+  lane.listed_as_ = key;
+  lane.next_listed_ = std::exchange(listed_[bucket_of(key)], &lane);
 }
 
 void Lanes::unlist(Lane& lane) {
-  if (!std::exchange(lane.is_listed_, false)) return;
-  Lane** link = &listed_[bucket_of(lane.handle_)];
+  if (lane.listed_as_ == StreamHandle{}) return;
+  Lane** link = &listed_[bucket_of(std::exchange(lane.listed_as_, {}))];
   while (*link != &lane) link = &(*link)->next_listed_;
   *link = lane.next_listed_;
 }

@@ -23,10 +23,11 @@ class Lanes {
         lanes_(Order{&name_of}),
         sweeps_(sweeps) {}
 
-  /// A lane that `get` has made for a registered stream, or null. Only if the heap lists its lanes.
+  /// A lane that `get` has made for a registered or a per-thread stream, or null. Only if the heap
+  /// lists its lanes.
   [[nodiscard]] Lane* find(StreamHandle handle, Library library) const {
     Lane* lane = listed_[bucket_of(handle)];
-    while (lane != nullptr && (lane->handle_ != handle || lane->library_ != library)) {
+    while (lane != nullptr && (lane->listed_as_ != handle || lane->library_ != library)) {
       lane = lane->next_listed_;
     }
     return lane;
@@ -84,7 +85,7 @@ class Lanes {
   void sweep();
   Map::iterator retire(Map::iterator entry, Epoch epoch);
   static bool is_spent(const Lane& lane) { return lane.blocks_ == 0 && lane.idle_bytes() == 0; }
-  void list(Lane& lane);
+  void list(Lane& lane, StreamHandle key);
   void unlist(Lane& lane);
   void recycle(Lane& lane);
 

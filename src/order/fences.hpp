@@ -22,10 +22,8 @@ class Fences {
     is_stamped_ = true;
     return current_;
   }
-  /// The same, if stamping would change nothing.
-  [[nodiscard]] std::optional<Epoch> stamped_epoch() const {
-    return is_stamped_ ? std::optional(current_) : std::nullopt;
-  }
+  /// The same if stamping would change nothing, and else 0.
+  [[nodiscard]] Epoch stamped_epoch() const { return is_stamped_ ? current_ : 0; }
 
   /// Closes the epoch with a fence if anything was freed in it, and polls the fences. Says
   /// whether it made one.

@@ -37,11 +37,17 @@ class Order {
     return registered != nullptr ? *registered : visit(handle, device_.capture_of(handle));
   }
 
-  /// For a registered stream. It asks the driver only if it must, and changes nothing.
-  bool is_capturing(const Stream& stream) {
+  /// Whether a registered stream, or this thread's per-thread one, is capturing or needs a `visit`.
+  /// It asks the driver only if it must, and changes nothing.
+  bool needs_visit(const Stream& stream) {
+    if (!fences_.is_caught_up(stream)) return true;
     // Nobody can capture the legacy stream.
     if (stream.handle() == StreamHandle::kLegacy) return false;
-    if (stream.announces_captures() && !gate_.has_announced_capture()) return false;
+    const bool is_per_thread = stream.thread() != 0;
+    if (is_per_thread && StreamRegistry::owes_event(stream)) return true;
+    const bool announces =
+        is_per_thread ? streams_.sees_threads_end() : stream.announces_captures();
+    if (announces && !gate_.has_announced_capture()) return false;
     return !device_.may_touch(stream.handle());
   }
 

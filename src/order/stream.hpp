@@ -37,13 +37,6 @@ class Stream {
   /// Its work may wait for the host or for another process.
   [[nodiscard]] bool may_stall() const { return may_stall_; }
 
-  /// That of the thread which asks first, so that a thread's streams share one.
-  ShardIndex shard() {
-    static std::atomic<std::size_t> threads = 0;
-    thread_local const auto own = static_cast<ShardIndex>(threads++ % kShards);
-    return *(shard_ = shard_.value_or(own));
-  }
-
  private:
   friend class StreamRegistry;
   friend class Fences;
@@ -59,7 +52,6 @@ class Stream {
   bool announces_captures_ = false;
   bool is_draining_ = false;
   bool may_stall_ = false;
-  std::optional<ShardIndex> shard_;
   int registrations_ = 0;
   bool joins_blocking_streams_ = false;  ///< Its next event goes on the legacy stream itself.
   std::uint64_t thread_ = 0;

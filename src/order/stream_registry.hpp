@@ -92,6 +92,10 @@ class StreamRegistry {
   [[nodiscard]] const StreamRef& context() const { return context_; }
   /// Makes the next `mark_all` cover the whole context.
   void note_unregistered_work() { unregistered_work_ = ask(context_).tick; }
+  /// Whether that would change nothing.
+  [[nodiscard]] bool has_noted_unregistered_work() const {
+    return !context_->timeline_.is_recorded(unregistered_work_);
+  }
   /// While work may go to streams that cannot be registered, every `mark_all` does.
   void count_unregistered_user(bool arriving);
   [[nodiscard]] bool has_unregistered_users() const {

@@ -28,6 +28,13 @@ class Extents {
     return is_front ? take_front(from, range.size) : take_inside(from, range);
   }
 
+  Extent* take_front(Extent* hole, Bytes size) {
+    HoleSet& set = *hole->set;
+    set.erase(hole);
+    if (size < hole->size) set.insert(split(hole, size));
+    return hole;
+  }
+
   /// Makes a taken extent a hole of `set`.
   void release(Extent* extent, HoleSet& set, Epoch freed) {
     extent->freed = freed;
@@ -49,12 +56,6 @@ class Extents {
  private:
   explicit Extents(Recycler<Extent> nodes) : nodes_(std::move(nodes)) {}
 
-  Extent* take_front(Extent* hole, Bytes size) {
-    HoleSet& set = *hole->set;
-    set.erase(hole);
-    if (size < hole->size) set.insert(split(hole, size));
-    return hole;
-  }
   [[gnu::noinline]] Extent* take_inside(Extent* from, Range range);
 
   /// A spare node is in no set.

@@ -38,31 +38,36 @@ class alignas(kCacheLine) HoleSet {
 
   void insert(Extent* hole) {
     const std::size_t bin = bin_of(hole->size);
-    hole->set = this;
-    hole->previous = nullptr;
-    hole->next = heads_[bin];
-    if (hole->next != nullptr) hole->next->previous = hole;
-    heads_[bin] = hole;
-    filled_[bin / kWordBits] |= bit(bin % kWordBits);
-    filled_words_ |= bit(bin / kWordBits);
+    Extent* const next = std::exchange(heads_[bin], hole);
     bytes_ += hole->size;
     oldest_ = std::min(oldest_, hole->freed);
+    hole->previous = nullptr;
+    hole->next = next;
+    if (next != nullptr) {
+      next->previous = hole;
+    } else {
+      filled_[bin / kWordBits] |= bit(bin % kWordBits);
+      filled_words_ |= bit(bin / kWordBits);
+    }
+    hole->set = this;
   }
 
   void erase(Extent* hole) {
-    if (hole->next != nullptr) hole->next->previous = hole->previous;
-    if (hole->previous != nullptr) {
-      hole->previous->next = hole->next;
+    Extent* const next = std::exchange(hole->next, nullptr);
+    Extent* const previous = hole->previous;
+    const Bytes size = hole->size;
+    bytes_ -= size;
+    if (next != nullptr) next->previous = previous;
+    if (previous != nullptr) {
+      previous->next = next;
     } else {
-      const std::size_t bin = bin_of(hole->size);
-      heads_[bin] = hole->next;
-      if (hole->next == nullptr && (filled_[bin / kWordBits] &= ~bit(bin % kWordBits)) == 0) {
-        filled_words_ &= ~bit(bin / kWordBits);
+      const std::size_t bin = bin_of(size);
+      heads_[bin] = next;
+      if (next == nullptr && (filled_[bin / kWordBits] ^= bit(bin % kWordBits)) == 0) {
+        filled_words_ ^= bit(bin / kWordBits);
       }
     }
     hole->set = nullptr;
-    hole->next = nullptr;
-    bytes_ -= hole->size;
   }
 
   /// A hole of at least `size`, within 3% of the smallest, in constant time. The request's own
@@ -136,10 +141,10 @@ class alignas(kCacheLine) HoleSet {
   static constexpr std::uint64_t bit(std::size_t index) { return std::uint64_t{1} << index; }
 
   static constexpr std::size_t bin_of(Bytes size) {
-    const Bytes units = size / kAlignment;
-    const auto shift =
-        static_cast<std::size_t>(std::bit_width(units | bit(kBinBits)) - 1 - kBinBits);
-    return (shift << kBinBits) + (units >> shift);
+    constexpr std::size_t kLeastShift = std::countr_zero(kAlignment);
+    const std::size_t top_bit = 63U ^ __builtin_clzll(size | kAlignment << kBinBits);
+    const std::size_t shift = top_bit - kBinBits;
+    return ((shift - kLeastShift) << kBinBits) + (size >> shift);
   }
   static std::size_t bin_for_request(Bytes size) {
     static_assert(bin_of(kBeyondAll) < kBins);
@@ -154,7 +159,7 @@ class alignas(kCacheLine) HoleSet {
     const std::uint64_t words = filled_words_ >> (word + 1);
     if (words == 0) return kBins;
     word += 1 + std::countr_zero(words);
-    return word * kWordBits + std::countr_zero(filled_[word]);
+    return word * kWordBits + __builtin_ctzll(filled_[word]);
   }
 
   /// The last filled bin below `end`, or kBins.

@@ -69,6 +69,25 @@ Address Pool::allocate_privately(HeapId pool, Bytes size, StreamHandle stream, L
                    : allocate_slowly({size, library, stream, capture_of(stream), pool, may_grow});
 }
 
+Address Pool::allocate_after(Address quick, Bytes size, StreamHandle stream, Library library) {
+  const Address again = quick == kOnOtherShard ? allocate_quickly(size, stream, library) : 0;
+  if (again != 0 && again != kOnOtherShard) return again;
+  return allocate_slowly({size, library, stream, capture_of(stream)});
+}
+
+bool Pool::free(Address address, std::optional<StreamHandle> stream) {
+  Freed freed = free_quickly(address, stream);
+  if (freed == Freed::kOnOtherShard) freed = free_quickly(address, stream);
+  return freed == Freed::kYes || (freed != Freed::kNotOurs && free_slowly(address, stream));
+}
+
+/// Whether the lane is that of this thread's per-thread stream, and the next fence covers that.
+bool Pool::may_free_quickly_on_own_thread(const Lane& lane) {
+  const StreamRegistry& streams = order_.streams();
+  return lane.is_listed_for_this_thread() && streams.sees_threads_end() &&
+         streams.has_noted_unregistered_work();
+}
+
 Address Pool::allocate_slowly(Allocation allocation) {
   const Errand errand(Errand::kRequest, surroundings_.device, allocation.size);
   if (const char* transport = surroundings_.transport()) serve_segments_for(transport);
@@ -121,7 +140,10 @@ inline Lane& Pool::lane_for(const Allocation& allocation) {
     if (!allocation.stream) return heap.lane(nullptr, allocation.library);
     Lane* lane = heap.traits().lists_lanes ? heap.find_lane(*allocation.stream, allocation.library)
                                            : nullptr;
-    if (lane != nullptr) return *lane;
+    if (lane != nullptr) {
+      lane->follow_this_thread();
+      return *lane;
+    }
     return heap.lane(order_.visit(*allocation.stream, allocation.capture), allocation.library);
   }
   if (allocation.heap == kMainHeap && state == Capture::kForbidden) {

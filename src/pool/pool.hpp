@@ -33,6 +33,11 @@ class Pool {
   Address allocate_privately(HeapId pool, Bytes size, StreamHandle stream, Library library,
                              bool may_grow) WITHOUT_LOCK;
   void revive(HeapId pool, Address address, Bytes size) WITHOUT_LOCK;
+  enum class Freed : std::uint8_t { kYes, kNotOurs, kOnOtherShard, kDeclined };
+  /// The two parts of `free`. Unless the first says yes, nothing has changed.
+  Freed free_quickly(Address address, std::optional<StreamHandle> stream) WITHOUT_LOCK;
+  [[gnu::noinline]] bool free_slowly(Address address,
+                                     std::optional<StreamHandle> stream) WITHOUT_LOCK;
   /// These five return nothing, and change nothing, if the address is not this pool's.
   bool free(Address address, std::optional<StreamHandle> stream = {}) WITHOUT_LOCK;
   bool record_stream(Address address, StreamHandle stream) WITHOUT_LOCK;
@@ -168,7 +173,8 @@ class Pool {
     Site site = nullptr;
     bool is_guarded = false;
   };
-  enum class Freed : std::uint8_t { kYes, kNotOurs, kDeclined };
+  /// From `allocate_quickly`, for a call that is worth making again. No block has this address.
+  static constexpr Address kOnOtherShard = 1;
 
   /// Nobody can capture the legacy stream.
   Capture capture_of(StreamHandle stream) {
@@ -176,8 +182,10 @@ class Pool {
   }
   Parts parts() NOT_ANALYSED;
   Address allocate_quickly(Bytes requested, StreamHandle stream, Library library) WITHOUT_LOCK;
-  Freed free_quickly(Address address, std::optional<StreamHandle> stream) WITHOUT_LOCK;
+  [[gnu::noinline]] bool may_free_quickly_on_own_thread(const Lane& lane) NEEDS_SHARD;
 
+  [[gnu::noinline]] Address allocate_after(Address quick, Bytes size, StreamHandle stream,
+                                           Library library) WITHOUT_LOCK;
   [[gnu::noinline]] Address allocate_slowly(Allocation allocation) WITHOUT_LOCK;
   Address try_to_allocate(const Allocation& allocation) WITHOUT_LOCK;
   [[gnu::noinline]] Address allocate_checked(Allocation allocation) WITHOUT_LOCK;
@@ -187,8 +195,6 @@ class Pool {
   [[gnu::noinline]] void guard(Block* block, Bytes requested) NEEDS_LOCK;
   Address make_live(Block* block, Bytes requested, Site site) NEEDS_LOCK;
   [[noreturn]] void refuse(const Allocation& allocation) WITHOUT_LOCK;
-  [[gnu::noinline]] bool free_slowly(Address address,
-                                     std::optional<StreamHandle> stream) WITHOUT_LOCK;
   void end_lanes(const StreamRef& ended) NEEDS_LOCK;
   void order_free_on(Block& block, StreamHandle handle) NEEDS_LOCK;
   void inspect(Checker::Scope scope) WITHOUT_LOCK;
@@ -241,23 +247,23 @@ inline Address Pool::allocate(Bytes size, StreamHandle stream, Library library) 
   const bool is_tagged = are_tags_in_use.load(std::memory_order_relaxed) && current_tag != nullptr;
   const bool is_elsewhere = is_tagged || serves_segments_.load(std::memory_order_relaxed);
   const Address address = is_elsewhere ? 0 : allocate_quickly(size, stream, library);
-  return address != 0 ? address : allocate_slowly({size, library, stream, capture_of(stream)});
+  if (address > kOnOtherShard) [[likely]]
+    return address;
+  return allocate_after(address, size, stream, library);
 }
 
 inline Address Pool::allocate_quickly(Bytes requested, StreamHandle stream, Library library) {
   const Bytes size = block_size(requested);
-  ShardLocked locked(lock_);
+  const StreamHandle key = stream == StreamHandle::kPerThread ? key_of_per_thread_stream() : stream;
+  const ShardLocked locked(lock_);
   Heap& heap = heaps_.main();
-  Lane* lane = nullptr;
-  do {
-    lane = heap.find_lane(stream, library);
-    if (lane == nullptr) return 0;
-  } while (!locked.switch_to(lane->shard()));
-  const Stream& own = *lane->stream();
+  Lane* lane = heap.find_lane(key, library);
+  if (lane == nullptr) return 0;
+  if (!locked.is_on(lane->shard())) return kOnOtherShard;
   Ledger& ledger = observer_.ledger();
   // A block that makes no new peak is within the library's limit if the peak is.
   if (notes_sites_.load(std::memory_order_relaxed) || !parking_.is_at_rest() ||
-      !order_.fences().is_caught_up(own) || ledger.peak_live(library) > accounts_.limit(library)) {
+      ledger.peak_live(library) > accounts_.limit(library) || order_.needs_visit(*lane->stream())) {
     return 0;
   }
   if (is_decaying() && (size > kLargePage ||
@@ -265,16 +271,19 @@ inline Address Pool::allocate_quickly(Bytes requested, StreamHandle stream, Libr
     return 0;
   }
   const SizeClass size_class = size_class_of(size);
-  Extent* hole =
-      heap.best_hole(*lane, size_class, size, order_.fences().was_quiet() || !own.is_host());
-  if (hole == nullptr || heap.is_shared(*hole, size_class) ||
-      is_loose_fit(hole->size, size, tuning_) || order_.is_capturing(own)) {
-    return 0;
+  Extent* hole = Heap::own_hole(*lane, size_class, size);
+  if (hole == nullptr) return 0;
+  if (size_class == kLarge && hole->size != size) {
+    const bool may_use_shared = order_.fences().was_quiet() || !lane->stream()->is_host();
+    if (is_loose_fit(hole->size, size, tuning_) ||
+        (may_use_shared && heap.has_tighter_shared_hole(*hole, size))) {
+      return 0;
+    }
   }
   Published<Block>* slot = heaps_.live().ready_slot({hole->begin, size});
-  if (slot == nullptr || !(ledger.try_to_count(*lane, requested) ||
-                           ledger.rebalance_and_count(lock_, *lane, requested))) {
-    return 0;
+  if (slot == nullptr) return 0;
+  if (!ledger.try_to_count(*lane, requested)) [[unlikely]] {
+    if (!ledger.rebalance_and_count(lock_, *lane, requested)) return 0;
   }
   Block* block = heap.take_front(*lane, size_class, hole, size);
   block->requested = requested;
@@ -284,33 +293,25 @@ inline Address Pool::allocate_quickly(Bytes requested, StreamHandle stream, Libr
   return block->begin;
 }
 
-inline bool Pool::free(Address address, std::optional<StreamHandle> stream) {
-  const Freed freed = free_quickly(address, stream);
-  return freed == Freed::kDeclined ? free_slowly(address, stream) : freed == Freed::kYes;
-}
-
 inline Pool::Freed Pool::free_quickly(Address address, std::optional<StreamHandle> stream) {
-  ShardLocked locked(lock_);
-  Published<Block>* slot = nullptr;
-  Block* block = nullptr;
-  do {
-    slot = heaps_.live().likely_slot(address);
-    block = slot != nullptr ? *slot : static_cast<Block*>(nullptr);
-    if (block == nullptr) return Freed::kNotOurs;
-  } while (!locked.switch_to(block->lane->shard()));
+  const ShardLocked locked(lock_);
+  Published<Block>* slot = heaps_.live().likely_slot(address);
+  Block* block = slot != nullptr ? *slot : static_cast<Block*>(nullptr);
+  if (block == nullptr) return Freed::kNotOurs;
+  Lane& lane = *block->lane;
+  if (!locked.is_on(lane.shard())) return Freed::kOnOtherShard;
   if (block->begin != address) return Freed::kNotOurs;
-  const Lane& lane = *block->lane;
-  const std::optional<Epoch> epoch = order_.fences().stamped_epoch();
+  const Epoch epoch = order_.fences().stamped_epoch();
   const bool is_plain = block->view == nullptr && block->reuse == Block::kAtOnce &&
                         !block->is_guarded && block->uses.empty() && block->peer_uses.empty();
-  if (!is_plain || !epoch || !lane.is_listed() || heaps_.main().is_frozen() ||
-      (stream && *stream != lane.handle())) {
+  if (!is_plain || epoch == 0 || heaps_.main().is_frozen() ||
+      (stream && *stream != lane.handle()) ||
+      !(lane.is_listed() || may_free_quickly_on_own_thread(lane))) {
     return Freed::kDeclined;
   }
   *slot = nullptr;
   observer_.on_free(*block);
-  block->freed = *epoch;
-  heaps_.main().give_back(block);
+  heaps_.main().give_back_plain(lane, block, epoch);
   return Freed::kYes;
 }
 

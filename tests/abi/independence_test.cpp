@@ -265,6 +265,26 @@ TEST_F(Independence, AStreamThatALibraryUsedOnceKeepsNoLibraryFromAnothersMemory
   EXPECT_EQ(stats(0).peak_held_bytes, 16 * kFrame + 2 * kMiB);
 }
 
+TEST_F(Independence, EachThreadsPerThreadStreamReusesItsOwnMemoryWithNoDriverCall) {
+  const auto churn_on_own_stream = [] {
+    enter(0);
+    const StreamView own(0, MILLPOND_STREAM_PER_THREAD);
+    const auto step = [&] {
+      const Buffer buffer(kMiB, own);
+      use(buffer, own, sim::new_owner());
+      return buffer.data();
+    };
+    void* const first = step();
+    step();
+    const std::uint64_t calls = sim::calls();
+    for (int round = 0; round < 10; ++round) EXPECT_EQ(Buffer(kMiB, own).data(), first);
+    EXPECT_EQ(sim::calls(), calls);
+    return first;
+  };
+  void* const ours = churn_on_own_stream();
+  std::thread([&] { EXPECT_NE(churn_on_own_stream(), ours); }).join();
+}
+
 TEST_F(Independence, ATrimWithNothingToGiveBackWaitsForNothing) {
   written(kMiB / 2);
   check(millpond_free(written(kMiB / 2)));

@@ -3,6 +3,8 @@
 
 #include <gmock/gmock.h>
 
+#include "device/dry/dry_device.hpp"
+
 namespace millpond::core {
 namespace {
 
@@ -124,6 +126,24 @@ TEST_F(HeapTest, AnEmptyRegionIsGivenBack) {
 TEST_F(HeapTest, TheCheckNoticesAHoleWithNoPageUnderIt) {
   free(allocate(kLargePage), 1);
   EXPECT_THROW(heap.check_invariants(PageTable()), Error);
+}
+
+TEST_F(HeapTest, ALaneMovesOnceToTheShardOfAnotherThread) {
+  const std::unique_ptr<Device> device = make_dry_device();
+  EventPool events(*device);
+  Lane& moving =
+      heap.lane(std::make_shared<Stream>(device->create_stream(), 1, *device, events), 0);
+  moving.follow_this_thread();
+  ShardIndex workers = this_threads_shard();
+  while (workers == this_threads_shard()) {
+    std::thread([&] {
+      moving.follow_this_thread();
+      workers = this_threads_shard();
+    }).join();
+  }
+  moving.follow_this_thread();
+  EXPECT_EQ(moving.shard(), workers);
+  heap.retire_all_lanes(0);  // The stream must not outlive its events.
 }
 
 TEST_F(HeapTest, HolesUnderTheSizeAskedForStayWithTheirLane) {

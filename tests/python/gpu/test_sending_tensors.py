@@ -14,7 +14,6 @@ import torch
 
 import millpond
 from support import MIB, program
-from support.gates import held
 from support.peers import Peer, ctrl_c_after, eventually, shared_bytes
 
 TOOLS = """
