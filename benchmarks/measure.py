@@ -24,10 +24,12 @@ import workloads
 import millpond
 
 LATENCY_CASES = {
-    "1 live block": (1, 1, False),
-    "2,000 live blocks": (1, 2000, False),
-    "4 KiB with `record_stream`": (1, 1, True),
-    "8 threads, own streams, 250 live each": (8, 250, False),
+    "1 live block": (1, 1, False, False),
+    "2,000 live blocks": (1, 2000, False, False),
+    "4 KiB with `record_stream`": (1, 1, True, False),
+    "A named stream": (1, 1, False, True),
+    "8 threads, own streams, 250 live each": (8, 250, False, False),
+    "8 threads, named streams, 250 live each": (8, 250, False, True),
 }
 
 
