@@ -27,8 +27,10 @@ ATOMICS_TOLERANCE = 1e-3
 SPEEDUPS = {
     "1 live block": 5,
     "2,000 live blocks": 5,
-    "4 KiB with `record_stream`": 3,
-    "8 threads, own streams, 250 live each": 40,
+    "4 KiB with `record_stream`": 5,
+    "A named stream": 5,
+    "8 threads, own streams, 250 live each": 60,
+    "8 threads, named streams, 250 live each": 20,
 }
 RMM_POOL_NS = 373
 # Each call, the stock call that it stands for, and the most of that call's time it may take.
