@@ -33,7 +33,9 @@ Block* SlowPath::take_fitted(const Lane& lane, Bytes size, Bytes most_unused) {
   Heap& heap = heaps_.fitted();
   Lane& taker = heap.lane(lane.stream(), lane.library());
   Extent* page = heap.best_hole(taker, kLarge, size, may_use_shared(taker));
-  if (page == nullptr || page->size - size > most_unused) return nullptr;
+  if (page == nullptr || page->size - size > most_unused ||
+      pages_.bytes_on_host(*page, nullptr) > 0)
+    return nullptr;
   if (lane.stream()) order_.fences().catch_up(*lane.stream());
   return heap.take_front(taker, kLarge, page, page->size);
 }

@@ -266,6 +266,7 @@ TEST_F(Independence, AStreamThatALibraryUsedOnceKeepsNoLibraryFromAnothersMemory
 }
 
 TEST_F(Independence, EachThreadsPerThreadStreamReusesItsOwnMemoryWithNoDriverCall) {
+  sim::reset();
   const auto churn_on_own_stream = [] {
     enter(0);
     const StreamView own(0, MILLPOND_STREAM_PER_THREAD);

@@ -89,6 +89,16 @@ TEST_F(FittedPages, GiveWayAtALimit) {
   EXPECT_EQ(held(), 192 * kMiB);
 }
 
+TEST_F(FittedPages, PauseAndResume) {
+  const Owned block = written(86 * kMiB);
+  const auto wait_for_work = [&] { pool->gpus().wait_for_work(pool->device()); };
+  pool->pause({{}, {}, [] { return std::vector<Address>(); }, wait_for_work});
+  EXPECT_EQ(held(), 0U);
+  pool->resume({});
+  EXPECT_EQ(page_size_under(block), block.size);
+  block.use_on(kLegacy);
+}
+
 TEST_F(FittedPages, AreNotMadeByAPoolThatMaySpill) {
   pool->spilling().set_limit(kGiB);
   EXPECT_EQ(page_size_under(written(64 * kMiB)), kLargePage);

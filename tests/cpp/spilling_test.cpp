@@ -316,6 +316,21 @@ TEST_F(LargerJobs, AnOffloadedTagStaysUsableAndOnTheHostUntilItIsResumed) {
   }
 }
 
+TEST_F(LargerJobs, AFittedPageIsOffloadedWholeAndNotUsedAgainOnTheHost) {
+  start(2 * kGiB, 0);
+  const std::vector<Array> cache = arrays(1, kGiB + 2 * kMiB);
+  ASSERT_EQ(pool->stats().pages_mapped, 1U);
+  pool->offload({});
+  EXPECT_EQ(held(), 0U);
+  read(cache);
+  pool->resume({});
+  EXPECT_EQ(held(), cache.front().size);
+  read(cache);
+  pool->offload({});
+  pool->free(cache.front().begin);
+  EXPECT_EQ(pool->bytes_on_host(written(cache.front().size).begin), 0U);
+}
+
 TEST_F(LargerJobs, AnOffloadGivesUpOnAStalledStream) {
   const std::vector<Array> all = arrays(2);
   sim::stall(raw(registered_stream()));
