@@ -51,6 +51,7 @@ Block* SlowPath::take_idle_fitted(const Lane& lane, Bytes size) {
 Block* SlowPath::take_freed_fitted(const Lane& lane, Bytes size) {
   if (!may_be_fitted(lane, size)) return nullptr;
   Lane& taker = heaps_.fitted().lane(lane.stream(), lane.library());
+  fence_on_allowance();
   reclaim(taker, kLarge);
   if (taker.heap().bytes_on_stream(taker, kLarge) > 0) take_from_stream(taker, kLarge);
   return take_idle_fitted(lane, size);
@@ -85,7 +86,7 @@ Bytes SlowPath::ask_for_known_room() {
 void SlowPath::release_fitted(Bytes wanted) {
   Fences& fences = order_.fences();
   const auto try_to_release = [&]() NOT_ANALYSED {
-    fences.advance();
+    fence_on_allowance();
     wanted = excess(wanted, shrink(heaps_.fitted(), kLarge, wanted).bytes);
     return wanted == 0 || idle_on_fitted_pages() == 0;
   };

@@ -205,9 +205,7 @@ void SlowPath::carry_out(const Decision& decision, Attempt& attempt) {
       return start_device();
     case Step::kReclaim:
       if (wants_waits(*lane)) order_.fences().stamp();  // To learn which streams are busy now.
-      if (order_.fences().advance()) {
-        allowance_.spend_on_fence(device_.now(), order_.streams().registered().size());
-      }
+      fence_on_allowance();
       reclaim(*lane, need.size_class);
       return;
     case Step::kAdoptHole:

@@ -151,6 +151,7 @@ class SlowPath : Parts {
   void carry_out(const Decision& decision, Attempt& attempt) NEEDS_LOCK;
 
   void start_device() NEEDS_LOCK;
+  void fence_on_allowance() NEEDS_LOCK;
   bool reclaim(Lane& lane, SizeClass size_class) NEEDS_LOCK;
   bool look_for_tighter_hole(Lane& lane) NEEDS_LOCK;
   void take_from_stream(Lane& lane, SizeClass size_class) NEEDS_LOCK;

@@ -24,6 +24,11 @@ std::string SlowPath::fallback() const {
   return text;
 }
 
+void SlowPath::fence_on_allowance() {
+  if (!order_.fences().advance()) return;
+  allowance_.spend_on_fence(device_.now(), order_.streams().registered().size());
+}
+
 /// Says whether any hole changed hands.
 bool SlowPath::reclaim(Lane& lane, SizeClass size_class) {
   Fences& fences = order_.fences();
