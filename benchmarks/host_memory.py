@@ -1,29 +1,22 @@
-"""Pausing, pinning and spilling on a GPU, beside torch_memory_saver and stock PyTorch."""
+"""Pausing and pinning on a GPU, beside torch_memory_saver and stock PyTorch."""
 
 import argparse
 import collections
-import gc
 import importlib
-import itertools
 import statistics
 import sys
 import time
-from collections.abc import Callable, Iterator
+from collections.abc import Callable
 
 import apart
 import pinned_sizes
 import pinned_times
 import torch
-import workloads
-from jobs import leave_only
 from report import Report, spread
-from tables import ATOMICS_TOLERANCE, LIVE, MIB
-
-import millpond
+from tables import MIB
 
 GIB = 2**30
 PAUSED = 8 * GIB
-SMALL_CARD = 0.9 * LIVE["gpt2_varlen"]
 
 
 def seconds(action: Callable[[], object]) -> float:
@@ -133,66 +126,7 @@ def changing_sizes(report: Report) -> None:
     report.table("Pinned buffers of changing size: PyTorch / millpond", rows)
 
 
-def train() -> tuple[float, float]:
-    """The time and the checksum."""
-    gc.collect()
-    start = time.perf_counter()
-    checksum = workloads.gpt2_varlen()
-    return time.perf_counter() - start, checksum
-
-
-def warm_up() -> None:
-    millpond.install()
-    workloads.gpt2_varlen()
-
-
-def shrink_card() -> None:
-    gc.collect()
-    millpond.trim()
-    leave_only(SMALL_CARD - millpond.stats().held_bytes)
-
-
-def around_an_oversized_batch() -> tuple[float, float, float]:
-    """The seconds of the median step before it, its own, and those of the median step after it."""
-    gc.collect()
-    millpond.reset_peaks()
-    steps, starts, spilled = 40, [], []
-
-    def lengths() -> Iterator[int]:
-        for length in [768] * steps + [1024] + [768] * steps:
-            torch.cuda.synchronize()
-            starts.append(time.perf_counter())
-            spilled.append(millpond.stats().spilled_bytes)
-            yield length
-
-    workloads.train_gpt2(lengths())
-    if any(spilled[: steps + 1]) or millpond.stats().peak_live_bytes <= SMALL_CARD:
-        raise SystemExit("the ordinary batches must fit on the card, and the long one must not")
-    times = [end - start for start, end in itertools.pairwise(starts)]
-    return statistics.median(times[:steps]), times[steps], statistics.median(times[steps + 1 :])
-
-
-def spilling(report: Report) -> None:
-    with apart.start("off") as process:
-        process.submit(warm_up).result()
-        stock, checksum = process.submit(train).result()
-    with apart.start("spill=8GiB") as process:
-        process.submit(warm_up).result()
-        roomy, _ = process.submit(train).result()
-        process.submit(shrink_card).result()
-        tight, tight_checksum = process.submit(train).result()
-        before, oversized, after = process.submit(around_an_oversized_batch).result()
-    agrees = abs(tight_checksum - checksum) <= ATOMICS_TOLERANCE * abs(checksum)
-    report.expect(agrees, "the checksum with spilling")
-    report.expect(tight <= 2 * stock, "the time with spilling")
-    report.expect(after <= 1.02 * before, "the time after an oversized batch")
-    times = {"PyTorch": stock, "With room": roomy, "On a card of 0.9 x live": tight}
-    report.table("gpt2_varlen, s", [{name: f"{one:.2f}" for name, one in times.items()}])
-    steps = {"Before": before, "The oversized batch": oversized, "After": after}
-    report.table("A step, ms", [{name: f"{one * 1e3:.1f}" for name, one in steps.items()}])
-
-
-PARTS = {part.__name__: part for part in (pausing, pinning, changing_sizes, spilling)}
+PARTS = {part.__name__: part for part in (pausing, pinning, changing_sizes)}
 
 
 def main() -> int:

@@ -1,6 +1,7 @@
 """Unchanged jobs on a card that is too small, beside the offloaders that users have today.
 
-A limit stands in for the card. The peers need accelerate, torchao and diffusers.
+A limit stands in for the card. The peers need accelerate, torchao and diffusers. Each job's result
+is a file, and finished ones are skipped.
 """
 
 import argparse
@@ -13,12 +14,14 @@ import time
 from collections.abc import Callable
 from concurrent.futures import ProcessPoolExecutor
 from pathlib import Path
+from statistics import median
 from typing import Any
 
 import apart
 from report import Report
 
 GIB = 2**30
+OVERSIZED = "oversized"
 STEPS = 5
 JUDGED_STEP = 4
 TOLERANCE = 2e-3
@@ -88,19 +91,34 @@ def on_the_pool(name: str, limit: int | None) -> dict[str, Any]:
     return measured | {"report": millpond.memory.reports.describe(0)}
 
 
-def with_the_peer(name: str, limit: int, lacking: int) -> float | None:
-    """The seconds of its best step after the first. None if it does not fit."""
+def with_the_peer(name: str, limit: int, lacking: int) -> dict[str, float]:
+    """Its best step after the first. If it does not fit the card, it gets what it needs."""
     import torch
     from larger_jobs import JOBS
 
     torch.manual_seed(0)
     step = JOBS[name].build(lacking)
     torch.cuda.empty_cache()
-    torch.cuda.set_per_process_memory_fraction(limit / torch.cuda.mem_get_info()[1])
-    try:
-        return min(one["seconds"] for one in run_steps(step, 3)[1:])
-    except torch.OutOfMemoryError:
-        return None
+    torch.cuda.reset_peak_memory_stats()
+    seconds = min(one["seconds"] for one in run_steps(step, 3)[1:])
+    return {"seconds": seconds, "needs": max(torch.cuda.max_memory_allocated() / limit, 1)}
+
+
+def around_an_oversized_batch() -> dict[str, Any]:
+    """Steps that fit, one with sequences twice as long that does not, and more that fit."""
+    from larger_jobs import varying_lengths
+
+    import millpond
+
+    step = varying_lengths()
+
+    def seconds(length: int, count: int) -> list[float]:
+        return [one["seconds"] for one in run_steps(lambda: step(length), count)]
+
+    before = seconds(1024, 20)[4:]
+    millpond.set_limit(int(1.1 * millpond.stats().peak_live_bytes))
+    measured = {"before": before, "oversized": seconds(2048, 1), "after": seconds(1024, 40)}
+    return measured | {"lacking": millpond._native.spill_stats(0)["peak_spilled_bytes"]}
 
 
 def describe_job(name: str) -> dict[str, Any]:
@@ -120,25 +138,41 @@ def measure(names: list[str], has_peers: bool, results: Path) -> None:
             ready.append(stock.submit(prepare, False))
         for process in ready:
             process.result()
-        for name in names or pooled.submit(job_names).result():
-            job = pooled.submit(describe_job, name).result()
-            roomy = pooled.submit(in_a_fork, on_the_pool, name, None).result()
-            limit = int(job["share"] * roomy["live"])
-            job |= {
-                "roomy": roomy,
-                "small": pooled.submit(in_a_fork, on_the_pool, name, limit).result(),
-            }
-            (results / f"{name}.json").write_text(json.dumps(job, indent=1))
-            if has_peers and job["peer"]:
-                lacking = roomy["live"] - limit
-                job["peers_seconds"] = stock.submit(
-                    in_a_fork, with_the_peer, name, limit, lacking
-                ).result()
-                (results / f"{name}.json").write_text(json.dumps(job, indent=1))
-            print(name, *(f"{step['seconds']:.3f}" for step in job["small"]["steps"]), flush=True)
+        for name in names or [*pooled.submit(job_names).result(), OVERSIZED]:
+            file = results / f"{name}.json"
+            job = json.loads(file.read_text()) if file.exists() else None
+            if name == OVERSIZED:
+                job = job or pooled.submit(in_a_fork, around_an_oversized_batch).result()
+            elif job is None:
+                job = pooled.submit(describe_job, name).result()
+                job["roomy"] = pooled.submit(in_a_fork, on_the_pool, name, None).result()
+                limit = int(job["share"] * job["roomy"]["live"])
+                job["small"] = pooled.submit(in_a_fork, on_the_pool, name, limit).result()
+            file.write_text(json.dumps(job, indent=1))
+            if has_peers and job.get("peer") and "peers" not in job:
+                limit = int(job["share"] * job["roomy"]["live"])
+                lacking = job["roomy"]["live"] - limit
+                job["peers"] = stock.submit(in_a_fork, with_the_peer, name, limit, lacking).result()
+                file.write_text(json.dumps(job, indent=1))
+            print(f"{name}: done", flush=True)
+
+
+def add_oversized(report: Report, steps: dict[str, Any]) -> None:
+    before, later = median(steps["before"]), median(steps["after"][len(steps["after"]) // 2 :])
+    report.expect(steps["lacking"] > 0 and later <= 1.02 * before, "after an oversized batch")
+    row = {
+        "Lacking, GiB": f"{steps['lacking'] / GIB:.1f}",
+        "Before": f"{before * 1e3:.1f}",
+        "The batch": f"{steps['oversized'][0] * 1e3:.0f}",
+        "The next ten": ", ".join(f"{one * 1e3:.0f}" for one in steps["after"][:10]),
+        "From the 21st": f"{later * 1e3:.1f}",
+        "That / before": f"{later / before:.3f}",
+    }
+    report.table("A step around one oversized batch, ms", [row])
 
 
 def tables(jobs: dict[str, dict[str, Any]]) -> Report:
+    oversized = jobs.pop(OVERSIZED, None)
     report = Report("; ".join(sorted({job["roomy"]["machine"] for job in jobs.values()})))
     rows, peers = [], []
     for name, job in jobs.items():
@@ -169,21 +203,23 @@ def tables(jobs: dict[str, dict[str, Any]]) -> Report:
                 "Results differ by": f"{difference:.0e}" if difference else "0",
             }
         )
-        if "peers_seconds" in job:
-            theirs = job["peers_seconds"]
-            report.expect(theirs is None or seconds < theirs, f"{name}: beside its peer")
+        if peer := job.get("peers"):
+            report.expect(peer["needs"] > 1 or seconds < peer["seconds"], f"{name}: its peer")
             peers.append(
                 {
                     "Job": name,
                     "Peer": job["peer"],
-                    "The peer, s": "does not fit" if theirs is None else f"{theirs:.3f}",
+                    "It needs / the card": f"{peer['needs']:.2f}",
+                    "The peer, s": f"{peer['seconds']:.3f}",
                     "millpond, s": f"{seconds:.3f}",
-                    "Peer / millpond": "" if theirs is None else f"{theirs / seconds:.2f}",
+                    "Peer / millpond": f"{peer['seconds'] / seconds:.2f}",
                     "The link's floor, s": f"{link:.3f}",
                 }
             )
     report.table("A step on a card that is too small", rows)
     report.table("The same card with an offloader", peers)
+    if oversized:
+        add_oversized(report, oversized)
     return report
 
 

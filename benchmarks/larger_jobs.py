@@ -88,7 +88,7 @@ def _frozen_llama(lacking: int | None) -> Any:
     on_host = {index * layers // count for index in range(count)}
     places = {f"model.layers.{index}": "cpu" if index in on_host else 0 for index in range(layers)}
     others = "model.embed_tokens", "model.norm", "model.rotary_emb", "lm_head"
-    return dispatch_model(model, places | dict.fromkeys(others, 0))
+    return dispatch_model(model.cpu(), places | dict.fromkeys(others, 0))
 
 
 @job(0.5, slowdown=1.15)
@@ -149,6 +149,21 @@ def _saving_on_cpu(step: Step) -> Step:
             return step()
 
     return saving_step
+
+
+def varying_lengths() -> Callable[[int], Any]:
+    """A step of a small model's training, on sequences of a given length."""
+    model = _llama(2048, 8, 5632).train()
+    optimizer = torch.optim.AdamW(model.parameters(), 1e-5, fused=True)
+
+    def step(length: int) -> torch.Tensor:
+        batch = _tokens(8, length)
+        (loss := model(batch, labels=batch).loss).backward()
+        optimizer.step()
+        optimizer.zero_grad()
+        return loss.detach()
+
+    return step
 
 
 @job(0.6, slowdown=1.15, peer="diffusers' group offloading")

@@ -121,6 +121,7 @@ class Tables(Report):
                 ("warm / PyTorch's", "warm", _each(stock, "warm"), _most_warm(name)),
                 ("first / PyTorch's", "first", _each(stock, "first"), 1.03),
                 ("tight card / warm", "tight", _each(ours, "warm"), 1.05),
+                ("with `spill` / warm", "may spill", _each(ours, "warm"), 1.01),
                 ("recorded / warm", "recorded", _each(ours, "warm"), 1.03),
             ):
                 if call in ours[0]:

@@ -252,6 +252,7 @@ void SlowPath::carry_out(const Decision& decision, Attempt& attempt) {
     case Step::kWaitOnHost:
       attempt.changes_seen = changes();
       if (!spilling_.room_on_host() || is_host_wait_bounded()) wait_for_freed_memory();
+      thaw_holes();
       reclaim(*lane, need.size_class);
       return;
     case Step::kStartOver:
