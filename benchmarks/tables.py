@@ -143,7 +143,8 @@ class Tables(Report):
                 ratios = _ratios(ms["millpond"], ms["PyTorch"])
                 row["/ PyTorch"] = self._at_most(1.05, ratios, f"{name}: time", ".2f")
             row["Held, MiB"] = " / ".join(f"{value:,.0f}" for value in held.values())
-            rows.append(row | {"/ the better peer": f"{held['millpond'] / least:.2f}"})
+            ratio = f"{held['millpond'] / least:.2f}" if least else ""
+            rows.append(row | {"/ the better peer": ratio})
         self.table("Hard cases: PyTorch / expandable / millpond", rows)
 
     def _latency(self, runs: Runs) -> None:

@@ -14,6 +14,9 @@ struct Kernel {
   bool is_of_library = false;  ///< Its handle is a CUkernel, and no CUfunction.
   bool is_opaque = true;
   bool rereads = false;
+  /// Of its parameters, where no other code can come to have its handle and its name. Asking takes
+  /// as long as the launch.
+  std::shared_ptr<const std::vector<std::size_t>> sizes;
 };
 
 /// A handle may come to mean another kernel, so each has its name with it.
@@ -39,7 +42,20 @@ bool names_all_it_writes(std::string_view name, std::string_view file) {
   return file.starts_with("libcudnn") || std::ranges::any_of(kGenerated, is_prefix);
 }
 
-/// Empty if the driver cannot tell.
+/// Null if the driver cannot tell.
+std::shared_ptr<const std::vector<std::size_t>> parameter_sizes(cu::Function handle,
+                                                                bool is_of_library) {
+  const auto describe = is_of_library ? driver().cuKernelGetParamInfo : driver().cuFuncGetParamInfo;
+  auto sizes = std::make_shared<std::vector<std::size_t>>();
+  std::size_t offset = 0;
+  std::size_t size = 0;
+  cu::Result result = cu::kSuccess;
+  while ((result = describe(handle, sizes->size(), &offset, &size)) == cu::kSuccess)
+    sizes->push_back(size);
+  return result == cu::kInvalidValue ? sizes : nullptr;
+}
+
+/// Empty in that case too.
 std::optional<Kernel> kernel_of(cu::Function handle, const void* caller) {
   constexpr std::size_t kMostKernels = 1 << 14;
   if (driver().cuKernelGetParamInfo == nullptr || driver().cuFuncGetParamInfo == nullptr) return {};
@@ -64,6 +80,9 @@ std::optional<Kernel> kernel_of(cu::Function handle, const void* caller) {
   kernel.is_opaque = !names_all_it_writes(name, file);
   kernel.rereads =
       file.starts_with("libcudnn") || contains_any(name, {"flash", "fmha", "gemm", "triton_tem_"});
+  if (file.starts_with("libcublas") || (file == "libtorch_cuda.so" && !kernel.is_opaque)) {
+    kernel.sizes = parameter_sizes(handle, kernel.is_of_library);
+  }
   const Exclusive<KnownKernels> known;
   if (known->by_handle.size() == kMostKernels) known->by_handle.clear();
   known->by_handle[handle] = {name, kernel};
@@ -76,7 +95,7 @@ void add_addresses(std::span<const std::byte> bytes, float passes,
   for (; bytes.size() >= sizeof(core::Address); bytes = bytes.subspan(sizeof(core::Address))) {
     core::Address word = 0;
     std::memcpy(&word, bytes.data(), sizeof(word));
-    if (kAddresses.contains(word)) named.push_back({word, 0, passes});
+    if (kAddresses.contains(word)) named.push_back({word, 0, passes, true, InProduct::is_active()});
   }
 }
 
@@ -110,21 +129,16 @@ Accesses accesses_of_launch(std::uintptr_t function, std::uintptr_t parameters,
   const std::optional<Kernel> kernel = may_ask ? kernel_of(handle, caller) : std::nullopt;
   if (!kernel) return {};
   Accesses accesses{.is_opaque = kernel->is_opaque && !InProduct::is_active()};
-  const float passes = InProduct::is_active() ? 0
-                       : kernel->rereads      ? core::SpillTuning().rereading_passes
-                                              : 1;
+  const bool rereads = kernel->rereads && !InProduct::is_active();
+  const float passes = rereads ? core::SpillTuning().rereading_passes : 1;
   if (const auto* each = reinterpret_cast<const std::byte* const*>(parameters)) {
-    const auto describe =
-        kernel->is_of_library ? driver().cuKernelGetParamInfo : driver().cuFuncGetParamInfo;
-    std::size_t offset = 0;
-    std::size_t size = 0;
-    cu::Result result = cu::kSuccess;
-    for (std::size_t index = 0; (result = describe(handle, index, &offset, &size)) == cu::kSuccess;
-         ++index) {
-      add_addresses({each[index], size}, passes, accesses.named);
+    const auto sizes =
+        kernel->sizes ? kernel->sizes : parameter_sizes(handle, kernel->is_of_library);
+    if (!sizes) return {};
+    for (std::size_t index = 0; index < sizes->size(); ++index) {
+      add_addresses({each[index], (*sizes)[index]}, passes, accesses.named);
     }
-    discount_repeats(handle, accesses.named);
-    accesses.is_opaque |= result != cu::kInvalidValue;
+    if (!InProduct::is_active()) discount_repeats(handle, accesses.named);
     return accesses;
   }
   const std::byte* buffer = nullptr;

@@ -80,7 +80,9 @@ bool Spilling::note(const Submission& submission) {
     const bool is_repeated = access.size == 0 && std::ranges::count(seen, place) > 0;
     if (is_repeated) continue;
     seen.push_back(place);
-    note_use(*block, access, false);
+    const bool is_counted = access.is_of_product &&
+                            (block->seen != Block::kUsed || !block->lane->heap().may_lie_on_host());
+    note_use(*block, {access.address, access.size, is_counted ? 0 : access.passes}, false);
     if (access.may_write && pages_.bytes_on_host(*block, block->view) > 0)
       written.push_back(*block);
   }

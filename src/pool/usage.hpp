@@ -14,6 +14,9 @@ struct Access {
   Bytes size = 0;  ///< 0 if only the address is known.
   float passes = 1;
   bool may_write = true;
+  /// By a kernel of a product, whose operands and result are counted apart. That leaves its
+  /// workspace and its bias.
+  bool is_of_product = false;
 };
 
 /// Learns from the job's submissions which pages are cold, and chooses those that should move.

@@ -47,7 +47,7 @@ class SpillingThroughTheTap : public Tapped {
       before_product(weight);
       const std::array values{weight.value, input.value, result.value = sim::new_owner()};
       EXPECT_EQ(cublasSgemm_v2(nullptr, 0, 0, kWidth, kRows, kWidth, &values, weight.buffer.data(),
-                               kWidth, input.buffer.data(), kWidth, nullptr, result.buffer.data(),
+                               kWidth, input.buffer.data(), kWidth, workspace, result.buffer.data(),
                                kWidth),
                 0);
       input = std::move(result);
@@ -64,6 +64,7 @@ class SpillingThroughTheTap : public Tapped {
 
   const std::string small_card = "watch,limit=1GiB,spill=1GiB";
   std::vector<Matrix> weights;
+  const void* workspace = nullptr;
 };
 
 TEST_F(SpillingThroughTheTap, ProductsReadCopiesThatWereFetchedAhead) {
@@ -75,6 +76,15 @@ TEST_F(SpillingThroughTheTap, ProductsReadCopiesThatWereFetchedAhead) {
   EXPECT_EQ(costs().fetched_on_demand_bytes, before.fetched_on_demand_bytes);
   EXPECT_THAT(report(),
               testing::AllOf(HasSubstr("Live on the host: millpond "), HasSubstr("Time lost")));
+}
+
+TEST_F(SpillingThroughTheTap, TheWorkspaceOfProductsIsHot) {
+  build(small_card);
+  const Matrix used = std::move(one_on_host());
+  std::erase_if(weights, [](const Matrix& one) { return one.buffer.data() == nullptr; });
+  workspace = used.buffer.data();
+  forward();
+  EXPECT_EQ(used.on_host(), 0U);
 }
 
 TEST_F(SpillingThroughTheTap, AKernelThatMayHideItsPointersDropsEveryCopy) {

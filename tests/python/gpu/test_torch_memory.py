@@ -158,7 +158,8 @@ CONVOLUTIONS = """
     import torch
     torch.backends.cudnn.benchmark = True
     torch.manual_seed(0)
-    torch.empty(1 << 30, dtype=torch.uint8, device="cuda")
+    # A single block would get a fitted page, which goes back for other sizes by another rule.
+    [torch.empty(1 << 24, dtype=torch.uint8, device="cuda") for _ in range(64)]
     least_held, sums = 1 << 60, []
     for side in (32, 48, 64):
         layer = torch.nn.Conv2d(32, 64, 3).cuda()

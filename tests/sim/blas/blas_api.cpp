@@ -1,5 +1,5 @@
 // A stand-in for two of cuBLAS's functions. A handle is its stream, and alpha points to the values
-// that the product expects in A and B, and the one that it writes.
+// that the product expects in A and B, and the one that it writes. Beta is its workspace, if any.
 #include <array>
 
 #include "../sim.hpp"
@@ -17,15 +17,15 @@ extern "C" {
                                                   const std::array<std::uint64_t, 3>* values,
                                                   std::uint64_t a, int /*pitch_of_a*/,
                                                   std::uint64_t b, int /*pitch_of_b*/,
-                                                  const void* /*beta*/, std::uint64_t c,
+                                                  std::uint64_t workspace, std::uint64_t c,
                                                   int /*pitch_of_c*/) {
   const auto bytes = [](std::uint64_t rows, std::uint64_t columns) {
     return rows * columns * sizeof(float);
   };
-  return millpond::sim::run(handle,
-                            {"sgemm",
-                             {{{a, bytes(m, k)}, (*values)[0]}, {{b, bytes(k, n)}, (*values)[1]}},
-                             {{{c, bytes(m, n)}, (*values)[2]}}});
+  return millpond::sim::run(
+      handle, {"sgemm",
+               {{{a, bytes(m, k)}, (*values)[0]}, {{b, bytes(k, n)}, (*values)[1]}},
+               {{{c, bytes(m, n)}, (*values)[2]}, {{workspace, workspace != 0 ? 1U : 0U}, 0}}});
 }
 
 }  // extern "C"
