@@ -88,7 +88,7 @@ def on_the_pool(name: str, limit: int | None) -> dict[str, Any]:
     measured = {"steps": steps, "live": millpond.stats().peak_live_bytes}
     if limit is None:
         return measured | {"link": link_rate(), "machine": torch.cuda.get_device_name()}
-    return measured | {"report": millpond.memory.reports.describe(0)}
+    return measured
 
 
 def with_the_peer(name: str, limit: int, lacking: int) -> dict[str, float]:
@@ -226,7 +226,7 @@ def tables(jobs: dict[str, dict[str, Any]]) -> Report:
 def main() -> int:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("jobs", nargs="*", metavar="JOB")
-    parser.add_argument("--results", type=Path, default=Path(__file__).parent / "results/larger")
+    parser.add_argument("--results", type=Path, default=Path(__file__).parents[1] / "build/larger")
     parser.add_argument("--quick", action="store_true", help="without the peers")
     parser.add_argument("--tables", action="store_true", help="only write them, from the results")
     options = parser.parse_args()

@@ -10,6 +10,8 @@ PAGE = Path(__file__).parents[1] / "docs/benchmarks.md"
 
 def spread(values: list[float], style: str) -> str:
     """The median, then the least and the most."""
+    if len(values) == 1:
+        return f"{values[0]:{style}}"
     return f"{statistics.median(values):{style}} ({min(values):{style}} to {max(values):{style}})"
 
 

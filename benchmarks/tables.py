@@ -1,6 +1,9 @@
-"""The benchmark's tables, and its targets."""
+"""The benchmark's tables, and its targets. `tables.py FOLDER SECTION` writes those of results."""
 
+import json
 import math
+import sys
+from pathlib import Path
 from statistics import median
 from typing import Any
 
@@ -223,3 +226,9 @@ def _each(runs: list[Any], key: str) -> list[Any]:
 
 def _ratios(above: list[float], below: list[float]) -> list[float]:
     return [first / second for first, second in zip(above, below, strict=True)]
+
+
+if __name__ == "__main__":
+    folder, section = sys.argv[1:]
+    found = {file.stem: json.loads(file.read_text()) for file in Path(folder).glob("*.json")}
+    sys.exit(Tables(found).finish(section))

@@ -17,6 +17,7 @@ from collections.abc import Callable
 from pathlib import Path
 
 import ablation
+import spill_rules
 import churn
 from report import Report, spread
 from scaling import add_table, step_times
@@ -60,6 +61,10 @@ def built(target: str) -> Path:
 def rules(report: Report, options: argparse.Namespace) -> None:
     program = built("ablation") / "ablation"
     ablation.add_tables(report, program, sorted((HERE / "traces").iterdir()))
+
+
+def spilling(report: Report, options: argparse.Namespace) -> None:
+    spill_rules.add_table(report, built("larger") / "larger")
 
 
 def scaling(report: Report, options: argparse.Namespace) -> None:
@@ -158,7 +163,7 @@ def changing_sizes(report: Report, options: argparse.Namespace) -> None:
 
 PARTS = {
     part.__name__: part
-    for part in (changing_sizes, long_traces, traces, rules, recording, scaling, holes)
+    for part in (changing_sizes, long_traces, traces, spilling, rules, recording, scaling, holes)
 }
 
 
@@ -179,6 +184,9 @@ def main() -> int:
             if name == "rules":
                 rules(own := Report("the dry device, with a simulated clock"), options)
                 status = own.finish("rules")
+            elif name == "spilling":
+                spilling(own := Report("the simulated driver"), options)
+                own.finish("spill rules")
             else:
                 PARTS[name](report, options)
     if names == ["rules"]:

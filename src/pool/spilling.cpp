@@ -36,7 +36,7 @@ void Spilling::note_growth(Range fresh, Bytes room) {
 
 void Spilling::note_spill() {
   watch();
-  peak_spilled_ = std::max(peak_spilled_, spilled());
+  peak_spilled_ = std::max<Bytes>(peak_spilled_, spilled());
   pressure_.note_spill(device_.now());
   note_look(true);
 }
@@ -158,12 +158,8 @@ void Spilling::begin_product(Staging::Product& product, const StreamRef& stream,
 }
 
 void Spilling::warn() {
-  Bytes lacking = 0;
-  {
-    const Locked locked(lock_);
-    if (peak_spilled_ == 0 || std::exchange(has_warned_, true)) return;
-    lacking = peak_spilled_;
-  }
+  const Bytes lacking = peak_spilled_;
+  if (lacking == 0 || has_warned_.exchange(true)) return;
   surroundings_.on_fallback(concat("the job has lacked ", format_size(lacking),
                                    " so far, so that much goes to the host. The report says what "
                                    "that costs"));

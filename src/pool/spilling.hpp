@@ -103,7 +103,7 @@ class Spilling : Parts {
   /// With `is_needed`, another follows in time.
   void note_look(bool is_needed) NEEDS_LOCK;
 
-  /// Says once how much was lacking, if anything was.
+  /// Says once how much was lacking, if anything was. It takes no lock, since the exit calls it.
   void warn() WITHOUT_LOCK;
   [[nodiscard]] millpond_spill_stats stats() const NEEDS_LOCK;
 
@@ -129,8 +129,8 @@ class Spilling : Parts {
   Bytes watched_peak_ GUARDED = 0;
   std::uint64_t submissions_left_ GUARDED = 0;
   Time next_asking_ GUARDED{};
-  Bytes peak_spilled_ GUARDED = 0;
-  bool has_warned_ GUARDED = false;
+  std::atomic<Bytes> peak_spilled_ = 0;
+  std::atomic<bool> has_warned_ = false;
 
   Bytes direct_ GUARDED = 0;
   Bytes traffic_since_look_ GUARDED = 0;
