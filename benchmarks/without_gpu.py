@@ -17,8 +17,8 @@ from collections.abc import Callable
 from pathlib import Path
 
 import ablation
-import spill_rules
 import churn
+import spill_rules
 from report import Report, spread
 from scaling import add_table, step_times
 

@@ -28,7 +28,7 @@ void wait_for_captures(Pool& pool) {
 Bytes give_back(Pool& pool, Bytes wanted, Bytes lowest) {
   wait_for_captures(pool);
   const Bytes held = pool.stats().held_bytes;
-  pool.trim(std::max(excess(held, wanted), lowest));
+  pool.trim({.floor = std::max(excess(held, wanted), lowest), .keeps_floor = true});
   return excess(held, pool.stats().held_bytes);
 }
 

@@ -18,6 +18,8 @@ struct Trim {
   Bytes floor = 0;  ///< It stops once no more than this is held.
   Waiting waiting = kForAll;
   StreamHandle stream = StreamHandle::kLegacy;
+  /// Where a fitted page takes it far below the floor, it makes large pages up to that again.
+  bool keeps_floor = false;
 };
 
 /// Makes room for resumes and for the requests that the fast path declines, and gives idle memory
@@ -167,6 +169,7 @@ class SlowPath : Parts {
   void thaw_holes() NEEDS_LOCK;
   void withhold_holes_in_use() NEEDS_LOCK;
   void release_idle(const Trim& order) NEEDS_LOCK;
+  void grow_idle(Bytes size) NEEDS_LOCK;
   void wait_for_stream(StreamHandle handle) NEEDS_LOCK;
   Bytes give_back_surplus(Bytes surplus) NEEDS_LOCK;
   void note_cause_of_growth(const Decision& decision, const Snapshot& pool) NEEDS_LOCK;

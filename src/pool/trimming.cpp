@@ -29,6 +29,7 @@ SlowPath::IdlePages SlowPath::find_idle_pages() {
 
 void SlowPath::trim(const Trim& order) {
   const Bytes before = pages_.held();
+  const Bytes fitted = pages_.held_by(kFittedHeap);
   if (order.waiting == Trim::kForAll) withhold_holes_in_use();
   const auto wants_more = [&]() NEEDS_LOCK {
     return (order.floor == 0 || pages_.committed() > order.floor) && find_idle_pages().count > 0;
@@ -41,6 +42,9 @@ void SlowPath::trim(const Trim& order) {
     }
   } else if (order.waiting != Trim::kNever) {
     drop_ended_sources();
+  }
+  if (order.keeps_floor && pages_.held_by(kFittedHeap) < fitted) {
+    grow_idle(round_down(excess(order.floor, pages_.committed()), kLargePage));
   }
   if (order.floor == 0) evict_views(0);
   wait_for_other_threads();
@@ -81,7 +85,6 @@ void SlowPath::withhold_holes_in_use() {
 /// Gives back the idle pages whose work is over by now.
 void SlowPath::release_idle(const Trim& order) {
   const bool may_synchronize = order.waiting != Trim::kNever;
-  thaw_holes();
   release_expired(may_synchronize);
   thaw_holes();
   if (!may_synchronize && heaps_.main().source()->traits().synchronizes) return;
@@ -92,6 +95,15 @@ void SlowPath::release_idle(const Trim& order) {
              order.floor == 0 ? kUnlimited : excess(pages_.committed(), order.floor));
     });
   }
+}
+
+void SlowPath::grow_idle(Bytes size) {
+  if (size == 0) return;
+  Heap& heap = heaps_.main();
+  Attempt attempt{.request = {size, kLargePage},
+                  .lane = Heap::pin(heap.lane(order_.identify(StreamHandle::kLegacy), 0)),
+                  .need = {.size = size, .size_class = kLarge}};
+  grow(attempt, heap.any_extension(*attempt.lane, attempt.need, size));
 }
 
 /// Blocks until the stream's work so far is complete, if that work can be on idle memory.

@@ -270,13 +270,16 @@ def test_either_side_is_killed_at_50_seeded_points(card, victim):
         doom = f"driver().simSignalAt(b'{function}', {chance.randint(1, most)}, signal.SIGKILL)"
         if victim == "lender":
             survivor("millpond.trim()")
-            doomed = card.process("lend", idle=1600)
+            doomed = card.process("lend")
+            doomed("churn(), use(1600)")
             doomed(doom)
             survivor.start("fits(1200) and drop()")
             answer(survivor)  # It may look before the dying process has let go.
         else:
             survivor("use(1600)")
             doomed = card.process()
+            if most > 16:  # Such a point lies among the pages of the request.
+                doomed("churn()")
             doomed(doom)
             doomed.start("fits(1200)")
         doomed.process.join(30)
@@ -319,7 +322,7 @@ def test_the_ray_hook_makes_a_running_worker_lend(card):
     worker = card.process(idle=3000)
     hook = cloudpickle.dumps(millpond.ray.setup_hook([], lend=True, keep="1GiB"))
     worker("loads(hook)()", loads=pickle.loads, hook=hook)
-    assert figures_of(worker)["lendable_bytes"] == (3008 - 1024) << 20
+    assert figures_of(worker)["lendable_bytes"] == (3000 - 1024) << 20
 
 
 def test_two_dask_workers_finish_a_job_that_fails_without_lending(card):

@@ -94,6 +94,12 @@ def use(size, device=0):
         drop()
 
 
+def churn():
+    """A job that has freed this much gets no fitted pages until its next trim."""
+    for _ in range(SIMULATED_CAPACITY // (16 * MIB)):
+        use(16)
+
+
 def fits(size, device=0):
     try:
         hold(size, device)
