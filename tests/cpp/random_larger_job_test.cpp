@@ -41,7 +41,7 @@ class RandomModel : Chooser {
       Array input = job_.compute(size(), {}, stream_);
       for (std::size_t layer = 0; layer < weights_.size(); ++layer) {
         if (chance(calm)) disturb(weights_[(layer + below(3)) % weights_.size()]);
-        Array result = job_.empty(size(), stream_);
+        Array result = job_.allocate(size(), stream_);
         job_.multiply(weights_[layer], input, result, stream_, chance(16) ? 8 : 4096);
         drop(std::exchange(input, result));
       }
@@ -126,6 +126,7 @@ std::vector<std::string> faults_of(std::uint64_t seed, int threads, LargerJob::C
   pool->set_limit(limit);
   {
     std::vector<std::jthread> all;
+    all.reserve(threads);
     for (int thread = 0; thread < threads; ++thread) {
       all.emplace_back([&, thread] {
         RandomModel(*pool, seed, thread, hidden_writers).run(3 * limit / 2 / threads);

@@ -22,7 +22,7 @@ class LargerJobs : public OnSimulatedGpu {
     restart(options, {.spill = Limit(spill)}, {.on_fallback = note},
             {.burst = std::chrono::hours(1), .spill = kByTheJobsPace});
     pool->set_limit(limit);
-    job.emplace(*pool);
+    job = std::make_unique<LargerJob>(*pool);
   }
 
   std::vector<Array> arrays(std::size_t count, Bytes size = kWeight) {
@@ -38,7 +38,7 @@ class LargerJobs : public OnSimulatedGpu {
     int direct = 0;
     Array input = job->compute(16 * kMiB, {}, stream);
     for (const Array& weight : weights) {
-      Array result = job->empty(input.size, stream);
+      Array result = job->allocate(input.size, stream);
       direct += job->multiply(weight, input, result, stream) && on_host(weight) > 0 ? 1 : 0;
       job->free(std::exchange(input, result));
     }
@@ -57,7 +57,7 @@ class LargerJobs : public OnSimulatedGpu {
     return *std::ranges::find_if(all, [&](const Array& array) { return on_host(array) > 0; });
   }
 
-  std::optional<LargerJob> job;
+  std::unique_ptr<LargerJob> job;
   std::vector<std::string> warnings;
 };
 
@@ -78,7 +78,8 @@ TEST_F(LargerJobs, NothingMovesWhileTheJobFitsAndThenOnlyWhatIsLacking) {
 TEST_F(LargerJobs, PastTheSettingTheErrorSaysSoAndNothingIsLost) {
   start(512 * kMiB, 64 * kMiB);
   const std::vector<Array> all = arrays(18);
-  expect_failure(MILLPOND_OUT_OF_MEMORY, "spill more than 64.00 MiB", [&] { job->empty(kWeight); });
+  expect_failure(MILLPOND_OUT_OF_MEMORY, "spill more than 64.00 MiB",
+                 [&] { job->allocate(kWeight); });
   EXPECT_EQ(spilled(), 64 * kMiB);
   read(all);
 }
@@ -176,7 +177,7 @@ TEST_F(LargerJobs, ProductsGetCopiesThatAreFetchedAheadOnceTheOrderRepeats) {
 
 TEST_F(LargerJobs, AProductWithFewRowsReadsTheHostItself) {
   std::vector<Array> weights = arrays(24);
-  Array result = job->empty(kMiB);
+  Array result = job->allocate(kMiB);
   EXPECT_TRUE(job->multiply(one_on_host(weights), job->compute(kMiB), result, kLegacy, 8));
   EXPECT_EQ(pool->spill_stats().stage_bytes, 0U);
 }
@@ -234,7 +235,7 @@ TEST_F(LargerJobs, ACaptureIsNotRuinedAndItsPoolComesHomeAfterwards) {
   announce_capture(*pool);
   cuda.begin_capture(origin);
   const Array input = job->compute(64 * kMiB, {}, origin);
-  Array result = job->empty(kMiB, origin);
+  Array result = job->allocate(kMiB, origin);
   EXPECT_TRUE(job->multiply(one_on_host(weights), input, result, origin));
   const Cuda::Graph graph = cuda.end_capture(origin);
   pool->gate().announce_end();
@@ -267,7 +268,7 @@ TEST_F(LargerJobs, AnotherThreadsKernelWaitsUntilThePagesHaveMoved) {
     });
     EXPECT_EQ(writer.wait_for(std::chrono::milliseconds(50)), std::future_status::timeout);
   });
-  job->empty(64 * kMiB);
+  job->allocate(64 * kMiB);
   writer.get();
   sim::before_call("cuMemUnmap", {});
   read(all);
@@ -279,7 +280,7 @@ TEST_F(LargerJobs, WhicheverDriverCallFailsNothingIsLost) {
     const std::vector<Array> all = arrays(4);
     sim::fail_call(nth);
     try {
-      job->empty(kWeight);
+      job->allocate(kWeight);
     } catch (const Error& error) {
       EXPECT_EQ(error.status(), MILLPOND_DEVICE_ERROR) << error.what();
     }

@@ -125,7 +125,7 @@ class Replay {
 
 }  // namespace
 
-int main(int count, char** arguments) {
+int main(int count, char** arguments) {  // NOLINT(bugprone-exception-escape)
   if (count < 2) {
     for (const auto& [name, vary] : kVariants) std::cout << name << '\n';
     return 0;

@@ -26,12 +26,12 @@ class LargerJob {
 
   explicit LargerJob(Pool& pool) : pool_(pool) { pool.gpus().submissions().note_all_are_seen(); }
 
-  Array empty(Bytes size, StreamHandle stream = kLegacy) {
+  Array allocate(Bytes size, StreamHandle stream = kLegacy) {
     return {{pool_.allocate(size, stream, 0), size}};
   }
   /// A new array that a kernel computes from these.
   Array compute(Bytes size, const std::vector<Array>& inputs = {}, StreamHandle stream = kLegacy) {
-    Array result = empty(size, stream);
+    Array result = allocate(size, stream);
     run(inputs, {&result}, stream);
     return result;
   }
