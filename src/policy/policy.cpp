@@ -140,8 +140,10 @@ struct Stages {
                             : Choice();
     const bool may_retry = pool.others_are_active && request.rounds() < tuning.most_rounds;
     const Bytes growth = least_growth().bytes;
-    const bool can_spill = pool.has_started && lacking <= pool.room_on_host;
-    // Neither of these two would spare a job that is far too large the host.
+    const bool can_spill =
+        pool.has_started && round_up(lacking, request.page_size()) <= pool.room_on_host &&
+        !request.has_tried(pool.may_lie_on_host ? Step::kGrowOnHost : Step::kEvict);
+    // Nothing else is worth its time for a job that is far too large, unless the host fails it.
     const bool hopes_to_fit = !can_spill || !pool.is_spilling;
     const bool is_near = request.page_size() > kSmallPage && lacking < 2 * request.page_size();
     const bool lacks_device_only = (!pool.has_started || request.device_room() != kUnlimited) &&

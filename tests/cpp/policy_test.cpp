@@ -205,7 +205,8 @@ TEST(Policy, ABlockSpillsOnlyInPlaceOfARefusalAndWithinTheHostsRoom) {
   EXPECT_THAT(steps(pool), ElementsAre(kAskOthers, kWaitOnHost, kEvict, kRefuse));
   pool.may_lie_on_host = pool.is_spilling = true;
   pool.is_time_to_ask_others = false;
-  EXPECT_THAT(steps(pool), ElementsAre(kWaitOnHost, kEvict, kGrowOnHost, kRefuse));
+  EXPECT_THAT(steps(pool),
+              ElementsAre(kWaitOnHost, kEvict, kGrowOnHost, kAskOthers, kWaitOnHost, kRefuse));
   pool.room_on_host = 0;
   EXPECT_THAT(steps(pool), ElementsAre(kAskOthers, kWaitOnHost, kRefuse));
   EXPECT_THAT(steps(pool, 2 * kGiB), ElementsAre(kRefuse));

@@ -84,6 +84,12 @@ TEST_F(LargerJobs, PastTheSettingTheErrorSaysSoAndNothingIsLost) {
   read(all);
 }
 
+TEST_F(LargerJobs, WhenTheHostHasNoRoomForAPageTheDevicesLastSmallOnesServe) {
+  start(518 * kMiB, 44 * kMiB);
+  arrays(17);
+  EXPECT_EQ(on_host(job->compute(2 * kMiB)), 0U);
+}
+
 TEST_F(LargerJobs, ABlockThatIsLargerThanTheCardLiesOnItAsFarAsThereIsRoom) {
   start(kUnlimited, kGiB, {.capacity = 256 * kMiB});
   const Array large = job->compute(352 * kMiB);
