@@ -48,7 +48,9 @@ def test_the_main_job_runs(source, tmp_path):
         shutil.copytree(PROJECT / folder, tmp_path / folder)
     assert " held " in run(programs / "millpond", "run", "examples/demo.py", cwd=tmp_path)
     assert "millpond" in run(programs / "millpond", "doctor", cwd=tmp_path)
-    has_started = [programs / "python", "-c", "import sys; print('millpond' in sys.modules)"]
+    # A Python starts millpond once it loads native code, as ctypes does.
+    probe = "import ctypes, sys; print('millpond' in sys.modules)"
+    has_started = [programs / "python", "-c", probe]
     assert run(*has_started, cwd=tmp_path, MILLPOND="on") == "True\n"
     assert run(*has_started, cwd=tmp_path, MILLPOND="limit=1GiB") == "False\n"
 
