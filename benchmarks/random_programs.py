@@ -16,15 +16,28 @@ from without_gpu import MIB, built
 
 WHOLE_RUN = 100_000
 BATCH = 250
+PROGRAMS_PER_SPILLING_ONE = 5
 
 
-def lines_of(program: Path, count: int) -> list[str]:
+def lines_of(program: Path, count: int, *kind: str) -> list[str]:
     def batch(first: int) -> str:
         last = min(first + BATCH - 1, count)
-        return subprocess.check_output([program, str(first), str(last)], text=True)
+        return subprocess.check_output([program, str(first), str(last), *kind], text=True)
 
     with ThreadPoolExecutor(os.cpu_count()) as threads:
         return "".join(threads.map(batch, range(1, count + 1, BATCH))).splitlines()
+
+
+def add_spilling(report: Report, program: Path, count: int) -> None:
+    lines = [line.split(" ", 2) for line in lines_of(program, count, "spilling")]
+    faults = [f"spilling seed {seed}: {text}" for kind, seed, text in lines if kind == "fault"]
+    for fault in faults:
+        report.expect(False, fault)
+    traffic = [text.split() for kind, _, text in lines if kind == "traffic"]
+    row = {"Programs": count, "Faults": len(faults)}
+    row["That moved live pages"] = sum(moved != "0" for moved, _ in traffic)
+    row["That fetched operands ahead"] = sum(ahead != "0" for _, ahead in traffic)
+    report.table("Programs that spill", [{name: f"{value:,}" for name, value in row.items()}])
 
 
 def main() -> int:
@@ -33,7 +46,8 @@ def main() -> int:
     count = parser.parse_args().count
     report = Report("two simulated GPUs")
     peaks = []
-    for line in lines_of(built("against_stock") / "against_stock", count):
+    program = built("against_stock") / "against_stock"
+    for line in lines_of(program, count):
         kind, seed, details = line.split(" ", 2)
         report.expect(kind != "fault", f"seed {seed}: {details}")
         if kind == "held":
@@ -52,6 +66,7 @@ def main() -> int:
     row |= {"99%": cuts[989], "99.9%": cuts[998], "Most": max(ratios)}
     row["Most, less 64 MiB"] = max((held - 64 * MIB) / model for _, held, model in peaks)
     report.table("Peak held / the model's", [{name: f"{ratio:.2f}" for name, ratio in row.items()}])
+    add_spilling(report, program, count // PROGRAMS_PER_SPILLING_ONE)
     return report.finish("random programs" if count >= WHOLE_RUN else None)
 
 

@@ -39,7 +39,7 @@ add_executable(ablation EXCLUDE_FROM_ALL policy/ablation.cpp policy/scenarios.cp
 target_link_libraries(ablation PRIVATE millpond_core)
 add_executable(against_stock EXCLUDE_FROM_ALL policy/against_stock.cpp ${program_sources})
 target_compile_definitions(against_stock PRIVATE MILLPOND_SIM_PATH="$<TARGET_FILE:millpond_sim>")
-target_link_libraries(against_stock PRIVATE millpond millpond_sim)
+target_link_libraries(against_stock PRIVATE millpond millpond_sim cublas)
 add_executable(larger EXCLUDE_FROM_ALL policy/larger.cpp)
 target_compile_definitions(larger PRIVATE MILLPOND_SIM_PATH="$<TARGET_FILE:millpond_sim>")
 target_link_libraries(larger PRIVATE millpond_core millpond_sim)

@@ -19,7 +19,7 @@ std::vector<PageHandle> HostPageStore::take(std::span<const Bytes> sizes) {
   Bytes lacking = 0;
   for (const Bytes size : sizes) lacking += pages.emplace_back(take_spare(size)) ? 0 : size;
   // What is still spare has other sizes, and must not take the pool past its bound on the host.
-  if (lacking > 0) release_spare(Time::max());
+  if (lacking > 0) release_all();
   if (lacking > 0 && has_released_.exchange(false)) ++regrets_;
   bool has_all = lacking == 0 || lacking <= host_memory::available();
   for (std::size_t index = 0; has_all && index < sizes.size(); ++index) {

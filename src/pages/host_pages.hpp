@@ -12,7 +12,7 @@ namespace millpond::core {
 class HostPageStore {
  public:
   HostPageStore(Device& device, Time spare_time) : device_(device), spare_time_(spare_time) {}
-  ~HostPageStore() { release_spare(Time::max()); }
+  ~HostPageStore() { release_all(); }
   HostPageStore(const HostPageStore&) = delete;
   HostPageStore& operator=(const HostPageStore&) = delete;
 
@@ -23,6 +23,7 @@ class HostPageStore {
   /// Destroys those that have been spare for long, or at a trim all. Once pages have had to be made
   /// again for that, it waits longer, and a trim is no reason.
   void release_unneeded(bool is_trim) noexcept WITHOUT_LOCK;
+  void release_all() noexcept WITHOUT_LOCK { release_spare(Time::max()); }
   [[nodiscard]] Bytes spare_bytes() const { return spare_bytes_; }
   [[nodiscard]] bool has_made_any() const { return has_made_any_; }
 

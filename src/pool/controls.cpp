@@ -62,6 +62,7 @@ void Pool::prepare_for_capture() {
 }
 
 void Pool::lose_context() {
+  host_pages_.release_all();
   has_lost_context_ = true;
   gate().forget_device(*device_);
 }

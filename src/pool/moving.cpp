@@ -100,8 +100,8 @@ Bytes SlowPath::lacking_for(Bytes growth) {
   return std::max(on_device, excess(pages_.committed() + growth, limit_));
 }
 
-/// Whether the work so far has ended in time. A request that can spill must not wait for a stream
-/// that may be waiting for it.
+/// Whether the work so far has ended in time, which cannot be told during a capture. A request that
+/// can spill must not wait for a stream that may be waiting for it.
 bool SlowPath::is_host_wait_bounded() {
   if (!device_.traits().has_context_event) return true;
   const std::array<Device*, 1> own{&device_};
@@ -110,7 +110,7 @@ bool SlowPath::is_host_wait_bounded() {
   lock_.call_unlocked(MayBlock::kYes, [&] {
     outcome = residency_.standstill().await_work(own, tuning_.spill.patience);
   });
-  return outcome != Standstill::kBusy;
+  return outcome == Standstill::kReached;
 }
 
 /// The front of the growth gets what the device has left. A page that is made on the host needs no
@@ -260,17 +260,26 @@ void SlowPath::offload(const std::set<HeapId>& heaps) {
   });
 }
 
+/// Spilled pages come home by themselves in time, so only offloaded ones are worth an error.
 void SlowPath::bring_heaps_home(const std::set<HeapId>& heaps) {
   const auto is_wanted = [&](const Page& page) { return heaps.contains(page.heap); };
   const auto wanted = [&]() NOT_ANALYSED {
     return pages_.bytes_of(spilling_.usage().choose_coming(kUnlimited, is_wanted));
   };
   if (pages_.on_host() == 0 || wanted() == 0) return;
-  at_asked_standstill([&]() NOT_ANALYSED {
+  const auto move = [&]() NOT_ANALYSED {
     make_room_at_standstill(0);  // What is idle need not come home.
     bring_home(make_room_at_standstill(wanted()), is_wanted);
     pages_.set_offloaded(heaps, false);
-  });
+  };
+  const auto is_offloaded = [&](const Page& page) {
+    return is_wanted(page) && page.residence == Residence::kOffloaded;
+  };
+  if (spilling_.usage().choose_coming(kUnlimited, is_offloaded).empty()) {
+    at_standstill(tuning_.spill.patience, move);
+  } else {
+    at_asked_standstill(move);
+  }
 }
 
 }  // namespace millpond::core

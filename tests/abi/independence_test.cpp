@@ -21,7 +21,7 @@ class Independence : public Tapped {
   }
   void TearDown() override {
     const sim::Delays delays = sim::take_delays();
-    EXPECT_EQ(delays.hangs, 0);
+    EXPECT_THAT(delays.hangs, testing::IsEmpty());
     Tapped::TearDown();
   }
 

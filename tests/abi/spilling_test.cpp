@@ -1,9 +1,6 @@
 #include "millpond/pause.h"
+#include "sim/blas/blas.hpp"
 #include "tapped.hpp"
-
-extern "C" int cublasSgemm_v2(void* handle, int transposes_a, int transposes_b, int m, int n, int k,
-                              const void* values, const void* a, int pitch_of_a, const void* b,
-                              int pitch_of_b, const void* beta, void* c, int pitch_of_c);
 
 namespace millpond {
 namespace {
@@ -46,8 +43,8 @@ class SpillingThroughTheTap : public Tapped {
       Matrix result = matrix(kRows);
       before_product(weight);
       const std::array values{weight.value, input.value, result.value = sim::new_owner()};
-      EXPECT_EQ(cublasSgemm_v2(nullptr, 0, 0, kWidth, kRows, kWidth, &values, weight.buffer.data(),
-                               kWidth, input.buffer.data(), kWidth, workspace, result.buffer.data(),
+      EXPECT_EQ(cublasSgemm_v2(nullptr, 0, 0, kWidth, kRows, kWidth, &values, weight.range().begin,
+                               kWidth, input.range().begin, kWidth, workspace, result.range().begin,
                                kWidth),
                 0);
       input = std::move(result);
@@ -64,7 +61,7 @@ class SpillingThroughTheTap : public Tapped {
 
   const std::string small_card = "watch,limit=1GiB,spill=1GiB";
   std::vector<Matrix> weights;
-  const void* workspace = nullptr;
+  core::Address workspace = 0;
 };
 
 TEST_F(SpillingThroughTheTap, ProductsReadCopiesThatWereFetchedAhead) {
@@ -82,7 +79,7 @@ TEST_F(SpillingThroughTheTap, TheWorkspaceOfProductsIsHot) {
   build(small_card);
   const Matrix used = std::move(one_on_host());
   std::erase_if(weights, [](const Matrix& one) { return one.buffer.data() == nullptr; });
-  workspace = used.buffer.data();
+  workspace = used.range().begin;
   forward();
   EXPECT_EQ(used.on_host(), 0U);
 }
@@ -143,6 +140,18 @@ TEST_F(SpillingThroughTheTap, LiveMemoryYieldsToALibrarysOwnAllocation) {
   cu::Pointer pointer = 0;
   EXPECT_EQ(attempt("cuMemAlloc_v2", &pointer, kGiB), cu::kOutOfMemory);
   forward();
+}
+
+TEST_F(SpillingThroughTheTap, AResetGivesBackTheSpareHostPagesThatATrimKeeps) {
+  build(small_card);
+  weights.clear();
+  check(millpond_trim(0));
+  while (weights.size() < 24) weights.push_back(matrix(kWidth));
+  weights.clear();
+  check(millpond_trim(0));
+  ASSERT_GT(sim::census().host_pages, 0U);
+  call("cuDevicePrimaryCtxReset_v2", 0);
+  EXPECT_EQ(sim::census().host_pages, 0U);
 }
 
 TEST_F(SpillingThroughTheTap, WithoutTheTapNoLivePageMovesByItself) {

@@ -21,6 +21,13 @@ int programs_that_break(Verdict::Property property, WholeProgram::Control contro
   return programs_that(control, [&](const Verdict& verdict) { return verdict.breaks(property); });
 }
 
+bool any_that_spills_breaks(Verdict::Property property, WholeProgram::Control control) {
+  for (WholeProgram program{1, control, true}; program.seed <= 200; ++program.seed) {
+    if (run(program).breaks(property)) return true;
+  }
+  return false;
+}
+
 TEST(WholePrograms, AreSafeAndAddNoOrderWaitOrGrowth) {
   std::vector<double> ratios;
   for (auto [seed, last] = seeds(200); seed <= last; ++seed) {
@@ -40,6 +47,26 @@ TEST(WholePrograms, KeepALibrarysLimitWhereLittleIsPendingOrAShrinkFallsShort) {
   for (const std::uint64_t seed : {77420, 82472}) {
     EXPECT_FALSE(run({seed}).breaks(Verdict::kLimits)) << "seed " << seed;
   }
+}
+
+TEST(WholePrograms, ThatSpillReadRightValuesAndNeverHang) {
+  Verdict sum;
+  for (auto [seed, last] = seeds(60); seed <= last; ++seed) {
+    const Verdict verdict = run({.seed = seed, .spills = true});
+    for (const auto& fault : verdict.faults) ASSERT_STREQ(fault.data(), "") << "seed " << seed;
+    sum.moved += verdict.moved;
+    sum.fetched_ahead += verdict.fetched_ahead;
+  }
+  EXPECT_GT(sum.moved, 0U);
+  EXPECT_GT(sum.fetched_ahead, 0U);
+}
+
+TEST(WholePrograms, ThatSpillFailWhenAHiddenWriterIsTrusted) {
+  EXPECT_TRUE(any_that_spills_breaks(Verdict::kSafety, WholeProgram::kHiddenWriterTrusted));
+}
+
+TEST(WholePrograms, ThatSpillFailWhenTheHostWaitsForAStalledStream) {
+  EXPECT_TRUE(any_that_spills_breaks(Verdict::kNoAddedWait, WholeProgram::kTrimsUnasked));
 }
 
 TEST(WholePrograms, FailWhenMemoryIsReusedEarly) {

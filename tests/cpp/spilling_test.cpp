@@ -228,11 +228,40 @@ TEST_F(LargerJobs, BesideAStalledStreamTheRequestItselfGoesToTheHost) {
   sim::stall(raw(registered_stream()));
   const std::vector<Array> more = arrays(4);
   EXPECT_EQ(std::pair(on_host(all), on_host(more)), std::pair(Bytes{0}, 4 * kWeight));
-  EXPECT_EQ(sim::take_delays().hangs, 0);
+  EXPECT_THAT(sim::take_delays().hangs, testing::IsEmpty());
   sim::end_stalls();
   pool->gpus().wait_for_work(pool->device());
   for (int step = 0; step < 20; ++step) read(more);
   EXPECT_EQ(on_host(more), 0U);
+}
+
+TEST_F(LargerJobs, ARequestInACaptureWaitsForNoStalledStream) {
+  const std::vector<Array> all = arrays(15);
+  const StreamHandle origin = registered_stream();
+  const StreamHandle stalled = registered_stream();
+  sim::stall(raw(stalled));
+  job->free(job->compute(kWeight, {}, stalled));
+  announce_capture(*pool);
+  cuda.begin_capture(origin);
+  const Array input = job->compute(2 * kWeight, {}, origin);
+  EXPECT_NE(cuda.end_capture(origin), nullptr);
+  pool->gate().announce_end();
+  EXPECT_EQ(on_host(input), input.size);
+  EXPECT_THAT(sim::take_delays().hangs, testing::IsEmpty());
+}
+
+TEST_F(LargerJobs, AResumeBesideAStalledStreamLeavesSpilledPagesAndFailsOnlyForOffloadedOnes) {
+  const Tag tag = current_tag = tag_named("model");
+  const std::vector<Array> all = arrays(20);
+  const StreamHandle stalled = registered_stream();
+  sim::stall(raw(stalled));
+  pool->resume({&tag, 1});
+  EXPECT_EQ(on_host(all), 4 * kWeight);
+  sim::end_stalls();
+  pool->gpus().wait_for_work(pool->device());
+  pool->offload({&tag, 1});
+  sim::stall(raw(stalled));
+  EXPECT_THROW(pool->resume({&tag, 1}), Error);
 }
 
 TEST_F(LargerJobs, ACaptureIsNotRuinedAndItsPoolComesHomeAfterwards) {

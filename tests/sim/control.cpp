@@ -66,6 +66,10 @@ void end_stalls() {
   locked([](Machine& sim) { sim.stalls.clear(); });
 }
 
+bool has_stall() {
+  return locked([](Machine& sim) { return !sim.stalls.empty(); });
+}
+
 WorkRef work_on(cu::Stream stream) {
   return locked([&](Machine& sim) {
     const Stream& target = sim.stream_of(stream);

@@ -127,7 +127,7 @@ bool Machine::has_finished(const Clock& work) {
 void Machine::wait_on_host(const Clock& work, std::string_view name) {
   if (!seen.covers(work)) delays.host_waits.emplace_back(name);
   const auto is_awaited = [&](const auto& stall) { return work.at(stall.first) >= stall.second; };
-  if (std::erase_if(stalls, is_awaited) > 0) ++delays.hangs;
+  if (std::erase_if(stalls, is_awaited) > 0) delays.hangs.emplace_back(name);
   seen.join(work);
 }
 

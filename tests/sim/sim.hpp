@@ -74,6 +74,7 @@ bool is_ordered_after(cu::Stream waiter, cu::Stream target);
 /// Queues a kernel that does not end until `end_stalls`, or until the host waits for it.
 void stall(cu::Stream stream);
 void end_stalls();
+bool has_stall();
 
 /// A stream's work so far, and all that it comes after.
 using WorkRef = std::shared_ptr<const struct Work>;
@@ -95,7 +96,7 @@ struct Delays {
   /// Kernels that came after unfinished work which the program had not ordered before them.
   int added_orders = 0;
   std::vector<std::string> host_waits;  ///< The calls that blocked.
-  int hangs = 0;                        ///< Those of them that waited for a stalled kernel.
+  std::vector<std::string> hangs;       ///< Those of them that waited for a stalled kernel.
 };
 /// Since the last call.
 Delays take_delays();

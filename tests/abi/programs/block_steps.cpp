@@ -4,6 +4,7 @@
 #include "millpond/internal.h"
 #include "millpond/pause.h"
 #include "player.hpp"
+#include "virtual_time.hpp"
 
 namespace millpond::test {
 
@@ -14,15 +15,12 @@ void Player::launch(Party party, Actor& actor, const LiveBlock& block) {
 
 std::optional<LiveBlock> Player::new_block(Party party, const ActorRef& home, Bytes size,
                                            int pool) {
-  if (pool <= 0) {
-    for (const sim::WorkRef& read : std::exchange(home->rejoins.at(party), {}))
-      sim::follow(home->handle, read);
-  }
+  if (pool <= 0) home->rejoin(party);
   const Bytes held = stats(gpu_->ordinal).held_bytes;
   void* pointer = nullptr;
   const millpond_status status =
       millpond_allocate(gpu_->ordinal, size, home->handle, libraries_.at(party), &pointer);
-  if (status == MILLPOND_OUT_OF_MEMORY && !program_.has_room()) return {};
+  if (status == MILLPOND_OUT_OF_MEMORY && !program_.has_room() && !program_.spills) return {};
   check(status);
   if (stats(gpu_->ordinal).held_bytes > held) check_library_limit();
   LiveBlock block{{reinterpret_cast<core::Address>(pointer), size}, sim::new_owner(), party, home};
@@ -157,6 +155,7 @@ void Player::serve_requests() {
       continue;
     }
     std::thread([&] {
+      if (program_.spills) let_this_thread_drive_time();
       enter(*gpu_);
       serve(add_per_thread_actor());
     }).join();

@@ -5,6 +5,7 @@
 #include <map>
 #include <set>
 #include <stdexcept>
+#include <utility>
 
 #include "millpond/millpond.hpp"
 #include "stock_model.hpp"
@@ -32,6 +33,9 @@ struct Actor {
   [[nodiscard]] bool is_open_to(Party party) const { return party == kFirst || !is_private; }
   [[nodiscard]] bool can_end() const { return kind > kPerThread; }
   [[nodiscard]] sim::WorkRef work() const { return last_work ? last_work : sim::work_on(handle); }
+  void rejoin(Party party) {
+    for (const sim::WorkRef& read : std::exchange(rejoins.at(party), {})) sim::follow(handle, read);
+  }
 
   int number;  ///< Never reused, unlike the handle.
   Kind kind;
@@ -60,6 +64,15 @@ struct LiveBlock {
   [[nodiscard]] Party recipient() const { return party == kFirst ? kSecond : kFirst; }
 };
 
+/// An array whose contents the simulated kernels follow.
+struct Matrix {
+  core::Range range;
+  std::uint64_t owner;
+  std::uint64_t value = 0;
+
+  [[nodiscard]] void* pointer() const { return reinterpret_cast<void*>(range.begin); }
+};
+
 struct Graph {
   cu::Graph instance;
   int pool;
@@ -74,6 +87,8 @@ struct SimulatedGpu {
   std::vector<LiveBlock> blocks;
   std::vector<cu::Pointer> native_blocks;
   std::vector<Graph> graphs;
+  std::vector<Matrix> weights;
+  sim::WorkRef models_work;  ///< All so far on the weights.
   StockModel model;
   Bytes peak_before_resets = 0;
   Bytes limit = core::kUnlimited;

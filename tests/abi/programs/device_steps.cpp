@@ -55,9 +55,10 @@ void Player::trim_model() {
 void Player::trim() {
   const int device = chance(4) ? MILLPOND_PINNED : gpu_->ordinal;
   if (device != MILLPOND_PINNED && chance(3)) return trim_after(*pick(gpu_->actors));
-  const Bytes held = stats(device).held_bytes;
+  const auto kept = [&] { return stats(device).held_bytes + stats(device).spilled_bytes; };
+  const Bytes before = kept();
   check(millpond_trim(device));
-  may_wait_ = stats(device).held_bytes < held;
+  may_wait_ = kept() < before;
   if (device != MILLPOND_PINNED) trim_model();
 }
 
@@ -65,7 +66,7 @@ void Player::trim() {
 void Player::trim_after(const Actor& actor) {
   const bool may_hang = sim::is_stalled(actor.work());
   check(millpond_trim_after(gpu_->ordinal, actor.handle));
-  if (sim::take_delays().hangs > 0 && !may_hang) {
+  if (!sim::take_delays().hangs.empty() && !may_hang) {
     note_fault(verdict_, Verdict::kNoAddedWait, "a trim after one stream waited for another");
   }
 }
@@ -82,7 +83,7 @@ void Player::use_pinned() {
 
 void Player::call_natively() {
   cu::Pointer pointer = 0;
-  if (chance(3)) {
+  if (!program_.spills && chance(3)) {
     const Bytes held = stats(gpu_->ordinal).held_bytes;
     std::size_t free = 0;
     std::size_t total = 0;
@@ -96,7 +97,11 @@ void Player::call_natively() {
     may_wait_ = true;
     driver("cuMemFree_v2", take(gpu_->native_blocks));
   } else {
-    driver("cuMemAlloc_v2", &pointer, random_size());
+    may_wait_ = has_small_cards_;  // On stock, the call would have failed.
+    const cu::Result result = try_driver("cuMemAlloc_v2", &pointer, random_size());
+    // No live page can yield beside a stalled stream.
+    if (result == cu::kOutOfMemory && has_small_cards_ && sim::has_stall()) return;
+    if (result != cu::kSuccess) throw std::runtime_error("cuMemAlloc_v2");
     gpu_->native_blocks.push_back(pointer);
   }
 }

@@ -1,11 +1,13 @@
 // Choosing the steps of a whole program, and judging each.
 #include <cstdlib>
+#include <thread>
 
 #include "base/text.hpp"
 #include "millpond/internal.h"
 #include "millpond/native.h"
-#include "millpond/pinned.h"
+#include "millpond/pause.h"
 #include "player.hpp"
+#include "virtual_time.hpp"
 
 namespace millpond::test {
 
@@ -30,14 +32,20 @@ void Player::play() {
                                       {3, "native", &Player::call_natively},
                                       {1, "pause", &Player::pause},
                                       {1, "reset", &Player::reset}};
+  static constexpr Step kSpillingChoices[] = {{8, "run the model", &Player::run_model},
+                                              {1, "drop the model", &Player::drop_model},
+                                              {2, "offload", &Player::offload}};
   start();
+  std::vector<Step> choices(std::begin(kChoices), std::end(kChoices));
+  if (program_.spills) std::ranges::copy(kSpillingChoices, std::back_inserter(choices));
   std::vector<int> weights;
+  weights.reserve(choices.size());
   // Each program leans on steps of its own.
-  for (const Step& step : kChoices)
+  for (const Step& step : choices)
     weights.push_back(step.weight * (step.weight > 50 ? 2 : static_cast<int>(below(5))));
   std::discrete_distribution<> choose(weights.begin(), weights.end());
   for (int count = 0; count < kSteps; ++count) {
-    const Step& step = kChoices[choose(random_)];
+    const Step& step = choices[choose(random_)];
     enter(gpus_.at(chance(4) ? 1 : 0));
     may_wait_ = false;
     (this->*step.action)();
@@ -48,12 +56,18 @@ void Player::play() {
 }
 
 void Player::start() {
-  sim::reset({.capacity = 1024 * core::kGiB,
+  if (program_.spills) {
+    let_this_thread_drive_time();
+    // The simulator would take the copy of a weight that is just one page for a move.
+    width_ = 500 * static_cast<int>(3 + below(4));
+    has_small_cards_ = chance(2);
+  }
+  sim::reset({.capacity = has_small_cards_ ? 768 * core::kMiB : 1024 * core::kGiB,
               .pace = static_cast<sim::Pace>(below(3)),
               .seed = program_.seed,
               .events_lie = program_.control == WholeProgram::kEventsLie});
   const std::string settings =
-      core::concat("visible=off,driver=", MILLPOND_SIM_PATH,
+      core::concat("visible=off,driver=", MILLPOND_SIM_PATH, program_.spills ? ",spill=64GiB" : "",
                    program_.control == WholeProgram::kWaitsOn ? ",waits=on" : "",
                    program_.control == WholeProgram::kUnseenLaunches ? ",native=off" : "");
   setenv("MILLPOND", settings.c_str(), 1);  // NOLINT(concurrency-mt-unsafe)
@@ -65,14 +79,18 @@ void Player::start() {
     SimulatedGpu& gpu = gpus_.at(ordinal);
     gpu.ordinal = ordinal;
     open_context(gpu);
-    if (program_.has_room()) continue;
-    chance(2) ? gpu.limit = 256 * core::kMiB << below(3)
-              : gpu.first_librarys_limit = 128 * core::kMiB << below(3);
-    if (program_.control == WholeProgram::kLimitsUnset) continue;
-    check(millpond_set_limit(ordinal, gpu.limit));
-    check(millpond_set_library_limit(ordinal, libraries_[kFirst], gpu.first_librarys_limit));
+    if (!program_.has_room() && !has_small_cards_) choose_limits(gpu);
   }
   has_one_library_ = chance(4);
+}
+
+/// A library at its own limit does not spill.
+void Player::choose_limits(SimulatedGpu& gpu) {
+  program_.spills || chance(2) ? gpu.limit = 256 * core::kMiB << below(program_.spills ? 2 : 3)
+                               : gpu.first_librarys_limit = 128 * core::kMiB << below(3);
+  if (program_.control == WholeProgram::kLimitsUnset) return;
+  check(millpond_set_limit(gpu.ordinal, gpu.limit));
+  check(millpond_set_library_limit(gpu.ordinal, libraries_[kFirst], gpu.first_librarys_limit));
 }
 
 void Player::open_context(SimulatedGpu& gpu) {
@@ -88,6 +106,9 @@ void Player::judge(const std::string& where) {
   for (const std::string& rule : sim::take_violations())
     note_fault(verdict_, Verdict::kSafety, where + rule);
   const sim::Delays delays = sim::take_delays();
+  if (program_.spills && !may_wait_ && !delays.hangs.empty())
+    note_fault(verdict_, Verdict::kNoAddedWait,
+               where + delays.hangs.front() + " met a stalled stream");
   if (!program_.has_room()) return check_limits(where);
   if (delays.added_orders > 0) {
     note_fault(verdict_, Verdict::kNoAddedOrder,
@@ -124,14 +145,25 @@ void Player::finish() {
     verdict_.model.at(gpu.ordinal) = gpu.model.peak();
     drop_everything();
     check(millpond_trim(gpu.ordinal));
+    if (program_.spills) {  // Spare host pages may outlast a trim for some minutes.
+      std::this_thread::sleep_for(std::chrono::hours(1));
+      check(millpond_trim(gpu.ordinal));
+    }
     if (sim::census(gpu.ordinal).bytes != 0)
       note_fault(verdict_, Verdict::kSafety, "memory was left after the last trim");
+    millpond_spill_stats costs{.struct_size = sizeof(costs)};
+    check(millpond_get_spill_stats(gpu.ordinal, &costs));
+    verdict_.moved += costs.moved_bytes;
+    verdict_.fetched_ahead += costs.fetched_ahead_bytes;
   }
+  if (sim::census().host_pages != 0)
+    note_fault(verdict_, Verdict::kSafety, "host pages were left after the last trim");
   may_wait_ = true;
   judge("at the end: ");
 }
 
 void Player::drop_everything() {
+  drop_model();
   while (!gpu_->blocks.empty()) free_block(take(gpu_->blocks));
   while (!gpu_->graphs.empty()) drop_graph();
   while (!gpu_->native_blocks.empty()) driver("cuMemFree_v2", take(gpu_->native_blocks));

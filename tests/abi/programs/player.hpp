@@ -47,6 +47,7 @@ class Player : Chooser {
   // ---- Beginning, judging and ending (player.cpp)
 
   void start();
+  void choose_limits(SimulatedGpu& gpu);
   void open_context(SimulatedGpu& gpu);
   void enter(SimulatedGpu& gpu);
   void judge(const std::string& where);
@@ -96,6 +97,19 @@ class Player : Chooser {
   void pause();
   void reset();
 
+  // ---- Programs that spill (model_steps.cpp)
+
+  Matrix new_matrix(Actor& actor, int rows);
+  Matrix new_weight(Actor& actor);
+  static void free_weight(const Matrix& weight, const Actor& actor);
+  static void write(Matrix& matrix, const Actor& actor, const char* kernel,
+                    bool hides_pointer = false);
+  void disturb(Matrix& weight, Actor& actor);
+  ActorRef take_model_over();
+  void run_model();
+  void drop_model();
+  void offload();
+
   const WholeProgram& program_;
   Verdict& verdict_;
   std::array<millpond_library, kParties> libraries_{};
@@ -105,8 +119,11 @@ class Player : Chooser {
   int clock_ = 0;
   int actors_made_ = 0;
   int graphs_made_ = 0;
+  int width_ = 0;  ///< Of the weights, which are square.
   bool has_one_library_ = false;
+  bool has_small_cards_ = false;
   bool has_tag_ = false;
+  bool has_tagged_weights_ = false;
   bool is_capturing_ = false;
   bool may_wait_ = false;  ///< Stock would wait in this step too.
 };

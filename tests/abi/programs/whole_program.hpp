@@ -12,18 +12,22 @@ struct WholeProgram {
   /// Each breaks one property, to show that the check notices.
   enum Control : std::uint8_t {
     kNone,
-    kWaitsOn,         ///< The pool orders streams to stay small.
-    kTrimsUnasked,    ///< The host waits where stock does not.
-    kUnseenLaunches,  ///< With no tap, handed-over memory waits for every stream.
-    kLimitsUnset,     ///< The pool is not told of the limits.
-    kEventsLie,       ///< Memory is used again too early.
+    kWaitsOn,              ///< The pool orders streams to stay small.
+    kTrimsUnasked,         ///< The host waits where stock does not.
+    kUnseenLaunches,       ///< With no tap, handed-over memory waits for every stream.
+    kLimitsUnset,          ///< The pool is not told of the limits.
+    kEventsLie,            ///< Memory is used again too early.
+    kHiddenWriterTrusted,  ///< A kernel that hides its pointer has a name that the tap trusts.
   };
 
   /// One in four has limits that bind, and then only has to be safe and keep them.
-  [[nodiscard]] bool has_room() const { return seed % 4 != 0; }
+  [[nodiscard]] bool has_room() const { return !spills && seed % 4 != 0; }
 
   std::uint64_t seed = 1;
   Control control = kNone;
+  /// It is larger than its card or its limit, and has a model with matrix products. No request may
+  /// fail, and none may wait for a stalled stream without a bound.
+  bool spills = false;
 };
 
 struct Verdict {
@@ -41,6 +45,8 @@ struct Verdict {
   std::array<std::array<char, 256>, kProperties> faults{};  ///< The first of each kind.
   std::array<core::Bytes, 2> held{};                        ///< The peak on each GPU.
   std::array<core::Bytes, 2> model{};
+  core::Bytes moved = 0;  ///< Between the GPUs and the host.
+  core::Bytes fetched_ahead = 0;
 };
 
 /// Runs it in a fork, since pools last as long as their process. This one must not have any.

@@ -1,8 +1,4 @@
-// A stand-in for two of cuBLAS's functions. A handle is its stream, and alpha points to the values
-// that the product expects in A and B, and the one that it writes. Beta is its workspace, if any.
-#include <array>
-
-#include "../sim.hpp"
+#include "blas.hpp"
 
 extern "C" {
 
@@ -12,13 +8,10 @@ extern "C" {
   return 0;
 }
 
-[[gnu::visibility("default")]] int cublasSgemm_v2(millpond::cu::Stream handle, int /*transposes_a*/,
-                                                  int /*transposes_b*/, int m, int n, int k,
-                                                  const std::array<std::uint64_t, 3>* values,
-                                                  std::uint64_t a, int /*pitch_of_a*/,
-                                                  std::uint64_t b, int /*pitch_of_b*/,
-                                                  std::uint64_t workspace, std::uint64_t c,
-                                                  int /*pitch_of_c*/) {
+int cublasSgemm_v2(millpond::cu::Stream handle, int /*transposes_a*/, int /*transposes_b*/, int m,
+                   int n, int k, const std::array<std::uint64_t, 3>* values, std::uint64_t a,
+                   int /*pitch_of_a*/, std::uint64_t b, int /*pitch_of_b*/, std::uint64_t workspace,
+                   std::uint64_t c, int /*pitch_of_c*/) {
   const auto bytes = [](std::uint64_t rows, std::uint64_t columns) {
     return rows * columns * sizeof(float);
   };
