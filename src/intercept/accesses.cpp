@@ -13,7 +13,6 @@ namespace {
 struct Kernel {
   bool is_of_library = false;  ///< Its handle is a CUkernel, and no CUfunction.
   bool is_opaque = true;
-  bool rereads = false;
   /// Of its parameters, where no other code can come to have its handle and its name. Asking takes
   /// as long as the launch.
   std::shared_ptr<const std::vector<std::size_t>> sizes;
@@ -78,8 +77,6 @@ std::optional<Kernel> kernel_of(cu::Function handle, const void* caller) {
   std::string_view file = file_at(caller);
   if (file.starts_with("libcudart")) file = file_at(caller_behind(caller));
   kernel.is_opaque = !names_all_it_writes(name, file);
-  kernel.rereads =
-      file.starts_with("libcudnn") || contains_any(name, {"flash", "fmha", "gemm", "triton_tem_"});
   if (file.starts_with("libcublas") || (file == "libtorch_cuda.so" && !kernel.is_opaque)) {
     kernel.sizes = parameter_sizes(handle, kernel.is_of_library);
   }
@@ -89,13 +86,12 @@ std::optional<Kernel> kernel_of(cu::Function handle, const void* caller) {
   return kernel;
 }
 
-void add_addresses(std::span<const std::byte> bytes, float passes,
-                   std::vector<core::Access>& named) {
+void add_addresses(std::span<const std::byte> bytes, std::vector<core::Access>& named) {
   constexpr core::Range kAddresses{core::Address{1} << 32, core::Address{1} << 50};
   for (; bytes.size() >= sizeof(core::Address); bytes = bytes.subspan(sizeof(core::Address))) {
     core::Address word = 0;
     std::memcpy(&word, bytes.data(), sizeof(word));
-    if (kAddresses.contains(word)) named.push_back({word, 0, passes, true, InProduct::is_active()});
+    if (kAddresses.contains(word)) named.push_back({word, 0, 1, true, InProduct::is_active()});
   }
 }
 
@@ -129,14 +125,12 @@ Accesses accesses_of_launch(std::uintptr_t function, std::uintptr_t parameters,
   const std::optional<Kernel> kernel = may_ask ? kernel_of(handle, caller) : std::nullopt;
   if (!kernel) return {};
   Accesses accesses{.is_opaque = kernel->is_opaque && !InProduct::is_active()};
-  const bool rereads = kernel->rereads && !InProduct::is_active();
-  const float passes = rereads ? core::SpillTuning().rereading_passes : 1;
   if (const auto* each = reinterpret_cast<const std::byte* const*>(parameters)) {
     const auto sizes =
         kernel->sizes ? kernel->sizes : parameter_sizes(handle, kernel->is_of_library);
     if (!sizes) return {};
     for (std::size_t index = 0; index < sizes->size(); ++index) {
-      add_addresses({each[index], (*sizes)[index]}, passes, accesses.named);
+      add_addresses({each[index], (*sizes)[index]}, accesses.named);
     }
     if (!InProduct::is_active()) discount_repeats(handle, accesses.named);
     return accesses;
@@ -148,7 +142,7 @@ Accesses accesses_of_launch(std::uintptr_t function, std::uintptr_t parameters,
     if (*key == cu::kLaunchBuffer) buffer = reinterpret_cast<const std::byte*>(key[1]);
     if (*key == cu::kLaunchBufferSize) size = *reinterpret_cast<const std::size_t*>(key[1]);
   }
-  if (buffer != nullptr) add_addresses({buffer, size}, passes, accesses.named);
+  if (buffer != nullptr) add_addresses({buffer, size}, accesses.named);
   return accesses;
 }
 

@@ -20,8 +20,6 @@ struct SpillTuning {
   float rows_per_pass = 256;
   /// An operand that can be fetched ahead costs this much, since computation hides most of it.
   float staged_passes = 0.25F;
-  /// Attention, convolutions and products that get no copy read their inputs many times.
-  float rereading_passes = 8;
   /// A page's heat fades once it has been unused for this many times its longest pause so far.
   float fading_pauses = 1.5F;
   /// All heat is halved when the pages that cause the traffic have this much, and none has over

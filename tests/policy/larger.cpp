@@ -15,13 +15,14 @@ using namespace millpond;        // NOLINT(google-build-using-namespace)
 using namespace millpond::core;  // NOLINT(google-build-using-namespace)
 
 constexpr StreamHandle kStream = StreamHandle::kLegacy;
+/// Attention reads its inputs again for each block of queries.
+constexpr float kPassesOfAttention = 8;
 
 const std::map<std::string, void (*)(SpillTuning&)> kVariants{
     {"watch_from_share = 1", [](SpillTuning& tuning) { tuning.watch_from_share = 1; }},
     {"watched_submissions = 100", [](SpillTuning& tuning) { tuning.watched_submissions = 100; }},
     {"rows_per_pass = 100000", [](SpillTuning& tuning) { tuning.rows_per_pass = 1e5; }},
     {"staged_passes = 1", [](SpillTuning& tuning) { tuning.staged_passes = 1; }},
-    {"rereading_passes = 1", [](SpillTuning& tuning) { tuning.rereading_passes = 1; }},
     {"fading_pauses = 1000000", [](SpillTuning& tuning) { tuning.fading_pauses = 1e6; }},
     {"halving_passes = 8", [](SpillTuning& tuning) { tuning.halving_passes = 8; }},
     {"least_passes = 0", [](SpillTuning& tuning) { tuning.least_passes = 0; }},
@@ -75,15 +76,11 @@ class Replay {
     bool rereads = false;
     words >> rereads;
     std::vector<Access> accesses;
-    for (int array = 0; words >> array;) {
-      accesses.push_back(
-          {arrays_.at(array).begin, 0, rereads ? tuning_.spill.rereading_passes : 1});
-    }
+    for (int array = 0; words >> array;) accesses.push_back({arrays_.at(array).begin});
     pool_.look_at_spilled();
     const Spilling::Submitting submitting(pool_.spilling(), {kStream, accesses});
     for (const Access& access : accesses) {
-      direct_ += share_of(pool_.bytes_on_host(access.address),
-                          rereads ? SpillTuning().rereading_passes : 1);
+      direct_ += share_of(pool_.bytes_on_host(access.address), rereads ? kPassesOfAttention : 1);
     }
   }
 
