@@ -106,23 +106,33 @@ Code find_code(Address address) {
   return code;
 }
 
-/// A search takes 7 us with PyTorch loaded, which is ten times a cuMemAllocAsync.
-Code code_at(Address address) {
-  struct Recent {
-    std::array<Code, 8> found{};
-    std::size_t next = 0;
-    std::uint64_t unloads = 0;
-  };
-  thread_local constinit Recent recent;
-  any_object([](const Object& first) {
-    if (first.dlpi_subs != recent.unloads) recent = {.unloads = first.dlpi_subs};
-    return true;
-  });
-  for (const Code& code : recent.found) {
-    if (code.addresses.contains(address)) return code;
+/// The code that this thread has found of late. A search takes 7 us with PyTorch loaded, which is
+/// ten times a cuMemAllocAsync.
+class RecentCode {
+ public:
+  /// Empty if an object has been unloaded since the last call.
+  static RecentCode& get() {
+    thread_local constinit RecentCode recent;
+    any_object([](const Object& first) {
+      if (first.dlpi_subs != recent.unloads_) recent = {};
+      recent.unloads_ = first.dlpi_subs;
+      return true;
+    });
+    return recent;
   }
-  return recent.found.at(recent.next++ % recent.found.size()) = find_code(address);
-}
+
+  Code at(Address address) {
+    for (const Code& code : found_) {
+      if (code.addresses.contains(address)) return code;
+    }
+    return found_.at(next_++ % found_.size()) = find_code(address);
+  }
+
+ private:
+  std::array<Code, 8> found_{};
+  std::size_t next_ = 0;
+  std::uint64_t unloads_ = 0;
+};
 
 /// Where the stack has the return addresses of a call's way through one library, from the inside
 /// out. The last leads to that library's caller.
@@ -261,16 +271,17 @@ std::vector<const char*> exported_symbols(void* library) {
 
 std::string_view calling_file(const void* return_address) {
   const Address inner = address_of(return_address);
-  const Code code = code_at(inner);
+  RecentCode& recent = RecentCode::get();
+  const Code code = recent.at(inner);
   const Address outer = code.file.starts_with("libcudart") ? caller_of(code.addresses, inner) : 0;
-  return outer != 0 ? code_at(outer).file : code.file;
+  return outer != 0 ? recent.at(outer).file : code.file;
 }
 
-std::string_view file_at(const void* code) { return code_at(address_of(code)).file; }
+std::string_view file_at(const void* code) { return RecentCode::get().at(address_of(code)).file; }
 
 const void* caller_behind(const void* return_address) {
   const Address inner = address_of(return_address);
-  const Address outer = caller_of(code_at(inner).addresses, inner);
+  const Address outer = caller_of(RecentCode::get().at(inner).addresses, inner);
   return outer != 0 ? reinterpret_cast<const void*>(outer) : return_address;
 }
 

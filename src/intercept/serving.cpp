@@ -153,6 +153,7 @@ std::optional<cu::Result> serve_adopted(const Call& call, cu::Pointer* pointer, 
 }
 
 std::optional<cu::Result> take_back(cu::Pointer pointer, std::optional<cu::Stream> stream) {
+  if (blocks_served == 0) return {};
   auto entry = Served()->extract(pointer);
   if (!entry) return {};
   const ServedBlock& block = entry.mapped();
