@@ -10,6 +10,16 @@ add_library(cublas SHARED sim/blas/blas_api.cpp)
 set_target_properties(cublas PROPERTIES SOVERSION 13)
 target_link_libraries(cublas PRIVATE millpond_sim)
 
+# These run one thread at a time, so TSan could find nothing in them, and they are its slowest.
+set(tests_without_threads WholePrograms.Are* WholePrograms.Fail* WholePrograms.ThatSpill*
+  RandomPrograms.Fail* RandomPrograms.PassTheOrderChecker RandomPrograms.TagPauseAndSpill
+  RandomPrograms.RaiseNoFalseAlarmWhenChecked RandomLargerJobs.ReadOnlyRightValues)
+set(test_filter *)
+if(MILLPOND_SANITIZE STREQUAL "thread")
+  list(JOIN tests_without_threads : test_filter)
+  string(PREPEND test_filter -)
+endif()
+
 function(add_test_program name library)
   add_executable(${name} ${ARGN})
   compile_by_folder(${name})
@@ -20,7 +30,8 @@ function(add_test_program name library)
     # The tests' own code takes long to optimise, and their time goes to the core and the simulator.
     target_compile_options(${name} PRIVATE -Og)
   endif()
-  gtest_discover_tests(${name} DISCOVERY_TIMEOUT 60 NO_PRETTY_VALUES PROPERTIES TIMEOUT 300)
+  gtest_discover_tests(${name} DISCOVERY_TIMEOUT 60 NO_PRETTY_VALUES TEST_FILTER ${test_filter}
+    PROPERTIES TIMEOUT 300)
 endfunction()
 
 file(GLOB abi_tests CONFIGURE_DEPENDS abi/*.cpp)
