@@ -147,3 +147,45 @@ def test_a_finaliser_may_allocate_and_raise(machine):
         assert fits(96) and outcomes == [True, False]
     """
     assert "from a finaliser" in run(machine, source).stderr
+
+
+def test_threads_that_fail_together_wait_for_one_collection(machine):
+    source = """
+        class Slow:
+            def __del__(self):
+                time.sleep(0.2)
+        litter(Slow(), [empty(10) for _ in range(12)])
+        outcomes = []
+        threads = [threading.Thread(target=lambda: outcomes.append(fits(16))) for _ in range(4)]
+        [thread.start() for thread in threads], [thread.join() for thread in threads]
+        assert outcomes == [True] * 4
+    """
+    run(machine, source)
+
+
+def test_a_request_gives_up_on_a_finaliser_that_waits_for_its_lock(machine):
+    source = """
+        lock, outcomes = threading.RLock(), []
+        class Entry:
+            def __del__(self):
+                outcomes.append(lock.acquire(timeout=8))
+        litter(empty(96), Entry())
+        with lock:
+            assert not fits(96)
+        while not outcomes: time.sleep(0.01)
+        assert outcomes == [True]
+    """
+    run(machine, source)
+
+
+def test_a_finalisers_child_process_gets_signals(machine):
+    source = """
+        import signal
+        class Parent:
+            def __del__(self):
+                masks.append(signal.pthread_sigmask(signal.SIG_BLOCK, []))
+        masks = []
+        litter(empty(96), Parent())
+        assert fits(96) and masks == [set()]
+    """
+    run(machine, source)
