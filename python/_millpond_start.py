@@ -9,6 +9,7 @@ from __future__ import annotations
 
 import os
 import sys
+import time
 from _thread import get_ident
 from importlib import import_module
 from importlib.machinery import ExtensionFileLoader, ModuleSpec
@@ -23,11 +24,15 @@ STARTS_BEFORE = {
     *("millpond", "ctypes", "_ctypes"),
     # These load their extensions halfway through their import, which is too late to hook its end.
     *("torch", "cupy", "jax", "numba.cuda", "cuda.core", "rmm", "triton", "torch_memory_saver"),
+    # These put sys.modules back as it was, which would drop a package imported in between.
+    *("unittest.mock", "mock", "_pytest"),
 }
 
 _create_extension = ExtensionFileLoader.create_module
 _busy_threads: set[int] = set()
 _is_waiting = False
+_VARIABLES = "MILLPOND", "_MILLPOND_LAUNCH"
+_variables_at_start = {name: os.environ.get(name) for name in _VARIABLES}
 
 
 def _is_foreign(extension: str) -> bool:
@@ -39,17 +44,37 @@ def _start() -> None:
     import_module("millpond.startup.automatic")
 
 
+def _set_variables(values: dict[str, str | None]) -> None:
+    for name, value in values.items():
+        if value is None:
+            os.environ.pop(name, None)
+        else:
+            os.environ[name] = value
+
+
 def _stop_waiting() -> None:
+    """Starts with the settings that the process was given, whatever it has made of them since."""
     global _is_waiting
     _busy_threads.add(get_ident())
+    present = {name: os.environ.get(name) for name in _VARIABLES}
+    changed = [name for name in _VARIABLES if present[name] != _variables_at_start[name]]
+    _set_variables({name: _variables_at_start[name] for name in changed})
     try:
         _start()
     except ImportError:
         pass  # This Python cannot import the package, and so runs without the pool.
     finally:
+        _set_variables({name: present[name] for name in changed})
         _is_waiting = False
         # A new list, since another thread may be going through the old one.
         sys.meta_path = [finder for finder in sys.meta_path if finder is not _Finder]
+
+
+def _let_other_threads_finish() -> None:
+    """A forked child would wait for good for an import that a thread of its parent has begun."""
+    deadline = time.monotonic() + 10
+    while _is_waiting and _busy_threads - {get_ident()} and time.monotonic() < deadline:
+        time.sleep(0.001)
 
 
 def _is_due() -> bool:
@@ -100,10 +125,16 @@ def _start_and_create(self: ExtensionFileLoader, spec: ModuleSpec) -> ModuleType
 
 
 def _has_errands() -> bool:
-    """The command itself reports, and the first Python with new settings checks them."""
+    """The command itself reports, and the first Python with new settings checks them.
+
+    A relative folder for dumps must be resolved before the program can change its own.
+    """
+    settings = os.environ.get("MILLPOND", "").replace(" ", "").lower()
+    if settings.count("dump=") > settings.count("dump=/"):
+        return True
     launch = os.environ.get("_MILLPOND_LAUNCH")
     if launch is None:
-        return os.environ.get("MILLPOND", "").strip().lower() != "on"
+        return settings != "on"
     return f'"pid": {os.getpid()},' in launch.replace("}", ",") or '"witness":' in launch
 
 
@@ -120,5 +151,6 @@ if _has_errands() or _has_native_code():
     _start()
 else:
     _is_waiting = True
+    os.register_at_fork(before=_let_other_threads_finish)
     sys.meta_path.insert(0, _Finder)
     ExtensionFileLoader.create_module = _start_and_create  # type: ignore[method-assign]

@@ -245,3 +245,45 @@ def test_a_percentage_is_of_each_devices_own_capacity(machine):
         millpond.empty(capacities[0] // 7, "uint8", 0)
     """
     machine.run(source, MILLPOND="limit=12.5%")
+
+
+HAS_LIMIT = "import millpond; assert millpond.stats('cpu').limit == 1 << 30"
+
+
+@pytest.mark.parametrize(
+    "disturbance",
+    [
+        "import os; os.environ.clear(); import ctypes; assert 'MILLPOND' not in os.environ",
+        "import sys, unittest.mock\nwith unittest.mock.patch.dict(sys.modules): import ctypes",
+        """if True:
+            import importlib, os, signal, sys, threading, time
+            class Slow:
+                def find_spec(name, *_):
+                    if name == "millpond.arrays.array":
+                        is_importing.set()
+            def halt(frame, *_):
+                if is_importing.is_set() and frame.f_code.co_filename.endswith("array.py"):
+                    sys.settrace(None), time.sleep(0.3)
+            is_importing = threading.Event()
+            sys.meta_path.insert(0, Slow), threading.settrace(halt)
+            threading.Thread(target=importlib.import_module, args=("ctypes",)).start()
+            is_importing.wait(), time.sleep(0.1)
+            if os.fork() == 0:
+                signal.alarm(20), importlib.import_module("millpond"), os._exit(0)
+            assert os.wait()[1] == 0
+        """,
+    ],
+    ids=["a cleared environment", "a patch of sys.modules", "a fork in the middle"],
+)
+def test_a_childs_late_import_of_the_package_survives(disturbance):
+    command("run", "--limit", "1GiB", "-c", CHILD, f"{disturbance}\n{HAS_LIMIT}")
+
+
+def test_starting_hides_no_module_that_pytorch_leaves_to_the_program():
+    pytest.importorskip("torch")
+    source = "import sys, {}; print(*(name.partition('.')[0] for name in sys.modules))"
+    ours, theirs = (
+        set(program(source.format(module)).stdout.split())
+        for module in ("millpond.startup.automatic", "torch")
+    )
+    assert ours - theirs == {"millpond"}

@@ -1,7 +1,6 @@
 """Where the memory went: a report at any time, and recordings."""
 
 import contextlib
-import html
 import os
 import sys
 from collections.abc import Iterator
@@ -19,6 +18,8 @@ class Report(str):
     _shown_in_cell: int | None = None
 
     def _repr_html_(self) -> str:
+        import html  # At start-up, it would hide a program's own module of that name.
+
         return f"<pre>{html.escape(self)}</pre>"
 
     def _ipython_display_(self) -> None:
