@@ -26,6 +26,17 @@ NativeMode native_mode(std::string_view value) {
   fail(MILLPOND_INVALID_ARGUMENT, "native is off, watch or pool, not '", value, "'");
 }
 
+/// A shell leaves the tilde in the middle of a variable.
+std::filesystem::path dump_folder(std::string_view value) {
+  if (value.empty()) fail(MILLPOND_INVALID_ARGUMENT, "dump needs a folder, as in dump=/tmp/oom");
+  const char* home = value.starts_with("~/") ? std::getenv("HOME") : nullptr;
+  std::error_code error;
+  auto folder = std::filesystem::absolute(
+      home != nullptr ? std::string(home).append(value.substr(1)) : std::string(value), error);
+  if (error) fail(MILLPOND_INVALID_ARGUMENT, "dump=", value, " is in no folder: ", error.message());
+  return folder;
+}
+
 void apply(Settings& settings, std::string_view item) {
   const auto equals = item.find('=');
   const bool bare = equals == std::string_view::npos;
@@ -40,8 +51,9 @@ void apply(Settings& settings, std::string_view item) {
   } else if (bare && name == "leaks") {
     settings.finds_leaks = true;
   } else if (name == "dump") {
-    if (value.empty()) fail(MILLPOND_INVALID_ARGUMENT, "dump needs a folder, as in dump=/tmp/oom");
-    settings.dump_folder = std::filesystem::absolute(value);
+    settings.dump_folder = dump_folder(value);
+  } else if (value.empty() && (name == "limit" || name == "spill" || name == "keep")) {
+    fail(MILLPOND_INVALID_ARGUMENT, name, " needs a size, as in ", name, "=20GiB");
   } else if (name == "limit") {
     settings.limit = Limit::parse(value);
   } else if (name == "backing") {

@@ -16,6 +16,8 @@ TEST(Settings, AreReadAsPeopleWriteThem) {
 TEST(Settings, KeepTheFolderOfDumpsWhereItWasAtTheStart) {
   EXPECT_EQ(Settings::parse("dump=Logs/a b").dump_folder,
             std::filesystem::current_path() / "Logs/a b");
+  setenv("HOME", "/home/me", 1);  // NOLINT(concurrency-mt-unsafe)
+  EXPECT_EQ(Settings::parse("on,dump=~/oom").dump_folder, "/home/me/oom");
 }
 
 TEST(Settings, TakeALimitAsAPercentageOfTheCapacity) {
@@ -34,6 +36,7 @@ TEST(Settings, NameWhatIsWrong) {
         "fence=all", "driver=", "off=1", "0", "1", "limit=none", "dump", "dump=", "leaks=1"}) {
     expect_failure(MILLPOND_INVALID_ARGUMENT, "MILLPOND: ", [&] { Settings::parse(text); });
   }
+  expect_failure(MILLPOND_INVALID_ARGUMENT, "spill needs a size", [] { Settings::parse("spill"); });
 }
 
 }  // namespace

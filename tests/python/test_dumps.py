@@ -71,9 +71,30 @@ def test_pytorchs_error_is_written_once(machine, tmp_path):
 
 
 @pytest.mark.parametrize(
-    ("folder", "cause"), [("a,b", "comma"), ("", "folder"), (__file__, "file")]
+    ("folder", "cause"),
+    [("a,b", "comma"), ("", "folder"), (__file__, "file"), ("/dev/null", "file")],
 )
 def test_run_refuses_what_cannot_be_a_folder(capsys, monkeypatch, folder, cause):
     monkeypatch.setattr(os, "execve", lambda *_: pytest.fail("it started"))
     assert main(["run", "--dump", folder, "-c", "pass"]) == 1
     assert cause in capsys.readouterr().err
+
+
+def test_a_childs_relative_folder_is_where_the_child_started(tmp_path):
+    (tmp_path / "run").mkdir()
+    child = f"import os; os.chdir('run')\n{FAIL}fail()"
+    source = f"""if True:
+        import os, subprocess, sys
+        subprocess.run([sys.executable, "-c", {child!r}], cwd={str(tmp_path)!r}, check=True)
+    """
+    command("run", "-c", source, MILLPOND="limit=64MiB,dump=dumps")
+    assert len(list((tmp_path / "dumps").iterdir())) == 1
+
+
+def test_a_relative_folder_in_a_deleted_one_is_a_bad_setting(tmp_path):
+    source = f"""
+        import os, pytest, millpond
+        os.chdir({str(tmp_path)!r}), os.rmdir({str(tmp_path)!r})
+        pytest.raises(ValueError, millpond.install).match("dump=dumps is in no folder")
+    """
+    program(source, MILLPOND="dump=dumps")

@@ -91,7 +91,8 @@ def limit_setting(limit: str | None, name: str = "limit") -> str | None:
 def _dump_setting(folder: str | None) -> str | None:
     if folder is None:
         return None
-    if not folder.strip() or os.path.isfile(folder):
+    folder = os.path.expanduser(folder)
+    if not folder.strip() or (os.path.exists(folder) and not os.path.isdir(folder)):
         raise ValueError(
             f"--dump needs a folder, and {folder!r} is {'a file' if folder.strip() else 'empty'}"
         )
