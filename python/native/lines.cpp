@@ -95,14 +95,25 @@ std::string as_utf8(PyObject* text) {
   return bytes;
 }
 
+std::uint64_t ending_of(PyObject* text) {
+  constexpr Py_ssize_t kLetters = 12;
+  const Py_ssize_t length = PyUnicode_GET_LENGTH(text);
+  std::uint64_t number = 0;
+  for (Py_ssize_t index = std::max<Py_ssize_t>(length - kLetters, 0); index < length; ++index)
+    number = number * 31 + PyUnicode_READ_CHAR(text, index);
+  return number;
+}
+
 bool has_part(std::string_view file, std::string_view part) { return file.find(part) != file.npos; }
 
-bool is_installed(std::string_view file) { return has_part(file, "-packages/"); }
+bool is_installed(std::string_view file) {
+  return has_part(file, "/site-packages/") || has_part(file, "/dist-packages/");
+}
 
 /// Not the standard library's, and not written by Python or by a compiler of PyTorch's.
 bool is_users(std::string_view file) {
-  constexpr std::array kOthers{"/lib/python3", "/lib64/python3",  "<frozen ",
-                               "<shim>",       "<eval_with_key>", "/torchinductor_"};
+  constexpr std::array kOthers{"/lib/python3.", "/lib64/python3.", "<frozen ",
+                               "<shim>",        "<eval_with_key>", "/torchinductor_"};
   return !file.empty() && !is_installed(file) &&
          std::ranges::none_of(kOthers, [&](const char* part) { return has_part(file, part); });
 }
@@ -118,6 +129,8 @@ std::uint64_t number_of_stack() {
     const std::uint64_t place = reinterpret_cast<std::uintptr_t>(&code) ^
                                 reinterpret_cast<std::uintptr_t>(code.co_filename) << 16 ^
                                 std::uint64_t{static_cast<std::uint32_t>(offset)} << 44;
+    // A cell's code dies as soon as it has run, and the next one often gets both addresses.
+    if ((code.co_flags & CO_NEWLOCALS) == 0) number += ending_of(code.co_filename);
     number = (number + place + code.co_firstlineno) * 0x9e3779b97f4a7c15;
     number ^= number >> 32;
     return false;

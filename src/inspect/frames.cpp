@@ -16,7 +16,9 @@ std::string users_frame(const std::string& site) {
   std::istringstream frames(site);
   for (std::string frame; std::getline(frames, frame);) {
     const bool is_code = frame != kOtherThreadsFrame && !frame.ends_with("(<backward>:0)");
-    if (is_code && frame.find("-packages/") == std::string::npos) return innermost_frame(frame);
+    const bool is_installed = frame.find("/site-packages/") != std::string::npos ||
+                              frame.find("/dist-packages/") != std::string::npos;
+    if (is_code && !is_installed) return innermost_frame(frame);
   }
   return innermost_frame(site);
 }

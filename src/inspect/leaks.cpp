@@ -14,6 +14,8 @@ constexpr std::size_t kMostStacks = 1 << 16;
 
 constexpr std::uint64_t kLeastShareOfRun = 4;  ///< One in so many allocations.
 constexpr Bytes kLeastShareOfLive = 10;
+/// A process may take this long to end. One that allocates nothing for longer has stopped growing.
+constexpr std::chrono::seconds kTimeToEnd{10};
 
 /// In the shortest unit of time that makes it a KiB or more.
 std::string format_rate(double bytes_per_second) {
@@ -76,11 +78,14 @@ std::vector<Leak> LeakFinder::leaks(const NameOf& name_of, bool is_short_of_room
   std::vector<Leak> late;
   Bytes live = 0;
   Bytes live_in_late = 0;
+  const Time present = std::chrono::steady_clock::now().time_since_epoch();
+  const Instant now{now_.allocations, std::max(now_.time, present - kTimeToEnd)};
   for (const auto& [key, trend] : trends_) {
     live += trend.live();
-    const std::optional<Trend::Rise> rise = trend.rise(now_);
+    std::optional<Trend::Rise> rise = trend.rise(now);
+    const bool is_late = !rise || !has_lasted(*rise, now.allocations);
+    if (!rise && is_short_of_room) rise = trend.rise(now, 1);
     if (!rise) continue;
-    const bool is_late = !has_lasted(*rise, now_.allocations);
     if (is_late) live_in_late += trend.live();
     const std::chrono::duration<double> time = std::max(rise->time, Time{1});
     (is_late ? late : found)

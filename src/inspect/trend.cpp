@@ -12,8 +12,6 @@ constexpr std::size_t kLeastRises = 8;
 /// A growth is cut into this many stretches, and must go on in each of the later half. So an
 /// evaluation at the end of a job does not hide its leak, unless it fills a stretch.
 constexpr std::uint64_t kStretches = 8;
-/// A list that is emptied after each epoch grows for one epoch, and never for several.
-constexpr std::uint64_t kLeastCycles = 3;
 
 }  // namespace
 
@@ -51,9 +49,10 @@ void Trend::thin_out() {
   floors_.resize(kept);
 }
 
-std::optional<Trend::Rise> Trend::rise(Instant now) const {
+std::optional<Trend::Rise> Trend::rise(Instant now, std::uint64_t cycles) const {
   const std::uint64_t end = now.allocations - longest_broken_;
   for (std::size_t first = 0; first < floors_.size(); ++first) {
+    if (excess(end, floors_[first].since.allocations) < cycles * longest_broken_) break;
     if (const std::optional<Rise> found = rise_since(first, end, now)) return found;
   }
   return {};
@@ -68,7 +67,7 @@ std::optional<Trend::Rise> Trend::rise_since(std::size_t first, std::uint64_t en
   };
   const Instant begin = all.front().since;
   const std::uint64_t length = excess(end, begin.allocations);
-  if (reached_by(end) < kLeastRises || length < kLeastCycles * longest_broken_) return {};
+  if (reached_by(end) < kLeastRises) return {};
 
   const auto reached_in = [&](std::uint64_t stretches) {
     return reached_by(begin.allocations + length * stretches / kStretches);

@@ -28,12 +28,16 @@ class Trend {
     Bytes reached = 0;
   };
 
+  /// A list that is emptied after each epoch grows for one epoch, and never for several.
+  static constexpr std::uint64_t kUsualCycles = 3;
+
   void add(Bytes size, Instant now);
   void remove(Bytes size, Instant now);
 
   /// As of the group's last allocation, so that what a program drops at its end changes nothing.
-  /// `now` is the device's last allocation.
-  [[nodiscard]] std::optional<Rise> rise(Instant now) const;
+  /// `now` has the device's last allocation. A growth must outlast the longest one that has ended
+  /// by `cycles` times its length.
+  [[nodiscard]] std::optional<Rise> rise(Instant now, std::uint64_t cycles = kUsualCycles) const;
   [[nodiscard]] Bytes live() const { return live_; }
 
  private:

@@ -208,3 +208,26 @@ def test_a_stack_is_not_asked_for_without_the_option():
     result = command("run", "-c", source)
     assert "The largest live blocks" in result.stdout
     assert result.stderr == ""
+
+
+def test_an_out_of_memory_error_names_a_line_whose_list_was_once_emptied(run):
+    body = "for step in range(9999): kept = [*kept, empty(1 << 16)] if step != 400 else []"
+    errors = run(body, "--limit", "64MiB", status=1)
+    assert lines(errors[errors.index("OutOfMemoryError") : errors.index("Try: ")]) == [0]
+
+
+def test_a_cell_is_not_taken_for_an_earlier_one_at_its_address(run):
+    body = """
+        for cell in range(100):
+            env = {"empty": empty, "out": kept if cell == 99 else [], "n": 1 + cell // 99 * 999}
+            exec(compile("for _ in range(n): out.append(empty(9))", f"<cell {cell}>", "exec"), env)
+    """
+    (found,) = findings(run(body))
+    assert "(<cell 99>:1)" in found
+
+
+@pytest.mark.parametrize("folder", ["my-packages", "lib/python3-tools"])
+def test_a_folder_that_only_looks_like_an_installed_ones_is_the_users(run, tmp_path, folder):
+    (tmp_path / folder).mkdir(parents=True)
+    errors = run("for _ in range(99): kept.append(empty(8))", name=f"{folder}/job.py")
+    assert findings(errors)[0].startswith("main (job.py:")

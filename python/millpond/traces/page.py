@@ -4,6 +4,7 @@ import base64
 import hashlib
 import itertools
 import json
+import re
 import zlib
 from collections.abc import Iterable, Sequence
 from html import escape
@@ -237,6 +238,8 @@ def _summary(origin: str | int | range | None) -> str:
         return f"{origin.start:,} to {origin.stop - 1:,} bytes each"
     lines = origin.split("\n")
     frames = [line for line in lines if not line.endswith(_BACKWARD)]
-    users = [frame for frame in frames if ".py:" in frame and "-packages/" not in frame]
+    users = [
+        one for one in frames if ".py:" in one and not re.search("/(site|dist)-packages/", one)
+    ]
     nodes = [line.removesuffix(_BACKWARD) for line in lines if line.endswith(_BACKWARD)]
     return ", in ".join((users or frames)[:1] + nodes[:1])
