@@ -132,7 +132,8 @@ void leave_room_for_kernel() {
   const Bytes lacking = core::excess(kRoomForKernel, pool->device().free_memory());
   if (lacking == 0) return;
   const millpond_stats stats = pool->stats();
-  if (core::excess(stats.held_bytes, stats.live_bytes) < core::kLargePage) return;
+  const Bytes in_pages = stats.held_bytes + stats.paused_bytes + stats.spilled_bytes;
+  if (core::excess(in_pages, stats.live_bytes) < core::kLargePage) return;
   pool->trim({core::excess(stats.held_bytes, lacking), core::Trim::kNever});
 }
 

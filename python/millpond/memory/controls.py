@@ -59,6 +59,13 @@ def reset_peaks(device: object = None) -> None:
         _native.reset_peaks(index)
 
 
+def idle_bytes(device: int) -> int:
+    """What the pool holds and no block uses. Live bytes may also be paused, or on the host."""
+    found = _native.stats(device)
+    in_pages = found["held_bytes"] + found["paused_bytes"] + found["spilled_bytes"]
+    return int(max(0, min(in_pages - found["live_bytes"], found["held_bytes"])))
+
+
 def trim(device: object = None) -> None:
     """Wait for the work on freed memory and give back all idle pages, by default everywhere."""
     keepalive.collect()

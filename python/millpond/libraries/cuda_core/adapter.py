@@ -10,6 +10,7 @@ from ... import _native
 from ...interop.adapter import Adapter
 from ...interop.monkeypatch import Function, replace, wraps
 from ...interop.versions import require_version
+from ...memory.controls import idle_bytes
 from ..cuda_bindings import follow_peer_access
 from .resource import OLDEST_VERSION, MemoryResource
 
@@ -32,8 +33,7 @@ class _Attributes:
 
     @property
     def reserved_mem_current(self) -> int:
-        stats = _native.stats(self._gpu)
-        return int(self.used_mem_current + stats["held_bytes"] - stats["live_bytes"])
+        return self.used_mem_current + idle_bytes(self._gpu)
 
     @property
     def reserved_mem_high(self) -> int:

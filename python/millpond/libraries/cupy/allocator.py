@@ -20,6 +20,7 @@ from ...errors import InstallError
 from ...interop.late_start import LateStart
 from ...interop.monkeypatch import Function, replace, to_undo, wraps
 from ...interop.versions import require_version
+from ...memory.controls import idle_bytes
 
 _POOL = cupy.get_default_memory_pool()
 _stock_malloc = vars(memory.MemoryPool)["malloc"]
@@ -110,8 +111,7 @@ def _used_bytes(gpu: int) -> int:
 def _idle_bytes(gpu: int) -> int:
     """What CuPy has used since it last trimmed, as far as the pool still has that much idle."""
     used, peak = _native.library_bytes(gpu, "cupy")
-    stats = _native.stats(gpu)
-    return int(min(peak - used, stats["held_bytes"] - stats["live_bytes"]))
+    return min(peak - used, idle_bytes(gpu))
 
 
 def _total_bytes(gpu: int) -> int:
