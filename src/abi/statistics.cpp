@@ -53,6 +53,10 @@ millpond_status millpond_trim_to(int device, uint64_t bytes) {
   return guarded([&] {
     if (device != MILLPOND_PINNED) return pool_of(device).trim(bytes);
     PinnedPool::get().trim(bytes);
+    Process::get().any_pool([&](int /*device*/, Pool& pool) {
+      if (bytes == 0) pool.release_spare_host_pages();
+      return false;
+    });
   });
 }
 

@@ -211,7 +211,7 @@ void Heap::freeze() {
   }
 }
 
-void Heap::set_aside_on_host(Extent* hole) {
+void Heap::set_aside_on_host(SizeClass size_class, Extent* hole) {
   std::vector<Range> parts;
   storage_.pages_.for_each_under(*hole, [&](PageId id) {
     const Page& page = storage_.pages_[id];
@@ -219,32 +219,30 @@ void Heap::set_aside_on_host(Extent* hole) {
       parts.push_back({std::max(page.home.begin, hole->begin), overlap(page.home, *hole)});
   });
   std::ranges::reverse(parts);  // From the top down.
-  for (const Range& part : parts) move_part(hole, part, frozen_[kLarge]);
+  for (const Range& part : parts) move_part(hole, part, frozen_[size_class]);
 }
 
-void Heap::set_aside_on_host() {
+void Heap::set_aside_on_host(SizeClass size_class) {
   std::vector<Extent*> holes;
-  for_each_set(kLarge, [&](HoleSet& set, const Lane* /*lane*/) {
+  for_each_set(size_class, [&](HoleSet& set, const Lane* /*lane*/) {
     set.for_each([&](Extent* hole) { holes.push_back(hole); });
   });
-  for (Extent* hole : holes) set_aside_on_host(hole);
+  for (Extent* hole : holes) set_aside_on_host(size_class, hole);
 }
 
-void Heap::thaw_holes(Bytes wanted) {
+void Heap::thaw_holes(SizeClass size_class, Bytes wanted) {
   const PageTable& pages = storage_.pages_;
-  for (const SizeClass size_class : kSizeClasses) {
-    std::vector<Run> thawed;
-    frozen_[size_class].for_each([&](Extent* hole) {
-      pages.for_each_under(*hole, [&](PageId id) {
-        const Range home = pages[id].home;
-        if (pages[id].is_frozen || wanted == 0) return;
-        thawed.push_back({{std::max(home.begin, hole->begin), overlap(home, *hole)}, hole});
-        wanted = excess(wanted, thawed.back().size);
-      });
+  std::vector<Run> thawed;
+  frozen_[size_class].for_each([&](Extent* hole) {
+    pages.for_each_under(*hole, [&](PageId id) {
+      const Range home = pages[id].home;
+      if (pages[id].is_frozen || wanted == 0) return;
+      thawed.push_back({{std::max(home.begin, hole->begin), overlap(home, *hole)}, hole});
+      wanted = excess(wanted, thawed.back().size);
     });
-    std::ranges::reverse(thawed);  // Each hole from the top down.
-    for (const Run& part : thawed) move_part(part.from, part, lanes_.orphans(size_class));
-  }
+  });
+  std::ranges::reverse(thawed);  // Each hole from the top down.
+  for (const Run& part : thawed) move_part(part.from, part, lanes_.orphans(size_class));
 }
 
 bool Heap::keeps_bands(SizeClass size_class) const {

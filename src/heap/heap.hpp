@@ -206,6 +206,9 @@ class Heap {
 
   /// Whether any of its pages may be frozen. Its frees then need the whole lock.
   [[nodiscard]] bool is_frozen() const { return is_frozen_; }
+  /// From a pause until its resume, also if all of its pages were on the host and so stay there.
+  [[nodiscard]] bool is_paused() const { return is_paused_ || is_frozen_; }
+  void set_paused(bool is_paused) { is_paused_ = is_paused; }
   [[nodiscard]] bool lies_on_frozen_pages(const Block& block) const;
   /// Throws an error that says how to resume `what`, which is of this heap.
   [[noreturn]] void refuse_as_paused(const char* what) const;
@@ -216,14 +219,17 @@ class Heap {
   /// Sets aside its holes, and those that come back on frozen pages. A private heap's stay with
   /// their lanes, since graphs use them, so it must serve no request meanwhile.
   void freeze();
-  /// Sets aside the parts of a large hole that lie on the host, or of all such holes.
-  void set_aside_on_host(Extent* hole);
-  void set_aside_on_host();
+  /// Sets aside the parts of a hole that lie on the host, or of all holes of that class.
+  void set_aside_on_host(SizeClass size_class, Extent* hole);
+  void set_aside_on_host(SizeClass size_class);
   [[nodiscard]] Bytes bytes_set_aside(SizeClass size_class) const {
     return frozen_[size_class].bytes();
   }
   /// Makes orphans of `wanted` bytes of what was set aside, as far as its pages are not frozen.
-  void thaw_holes(Bytes wanted = kUnlimited);
+  void thaw_holes(SizeClass size_class, Bytes wanted);
+  void thaw_holes() {
+    for (const SizeClass size_class : kSizeClasses) thaw_holes(size_class, kUnlimited);
+  }
   /// The same, once no transfer is under way.
   void thaw() {
     thaw_holes();
@@ -304,6 +310,7 @@ class Heap {
   HeapStorage& storage_;
   HeapTraits traits_;
   bool is_frozen_ = false;
+  bool is_paused_ = false;
   const HeapId id_;
   const std::shared_ptr<PageSource> source_;
   const Tuning& tuning_;

@@ -156,14 +156,16 @@ std::string cost_of_spilling(const Inventory& pool) {
   for (const auto& [bytes, name, detail] : holders) {
     live += concat(live.empty() ? "" : ", ", name, " ", format_size(bytes));
   }
-  return concat("\nLive on the host: ", live.empty() ? "nothing" : live, ". At most ",
-                format_size(spill.peak_spilled_bytes), " was lacking", "\nTraffic: about ",
-                format_size(spill.direct_bytes), " by kernels, ",
-                format_size(spill.fetched_ahead_bytes + spill.fetched_on_demand_bytes),
-                " fetched for products (", format_size(spill.fetched_ahead_bytes), " ahead), ",
-                format_size(spill.moved_bytes), " moved", std::fixed, std::setprecision(2),
-                "\nTime lost: ", spill.seconds_moving, " s making and moving pages, and about ",
-                spill.seconds_on_link, " s waiting for the link");
+  return concat(
+      "\nLive on the host: ", live.empty() ? "nothing" : live, ". At most ",
+      format_size(spill.peak_spilled_bytes), " was lacking",
+      spill.spare_bytes > 0 ? ", and " + format_size(spill.spare_bytes) + " is spare" : "",
+      "\nTraffic: about ", format_size(spill.direct_bytes), " by kernels, ",
+      format_size(spill.fetched_ahead_bytes + spill.fetched_on_demand_bytes),
+      " fetched for products (", format_size(spill.fetched_ahead_bytes), " ahead), ",
+      format_size(spill.moved_bytes), " moved", std::fixed, std::setprecision(2),
+      "\nTime lost: ", spill.seconds_moving, " s making and moving pages, and about ",
+      spill.seconds_on_link, " s waiting for the link");
 }
 
 /// Rounded up, to whole pages and to the digits shown, so that it can be used as it is printed.

@@ -180,8 +180,9 @@ void drop_pages(Device& device, std::span<const Transfer> pages) noexcept {
   destroy_all(device, pages);
 }
 
-bool restore_pages(Device& device, std::span<Transfer> pages) {
-  std::size_t made = 0;
+bool restore_pages(Device& device, HostPageStore& host_pages, std::span<Transfer> pages, Side to) {
+  if (to == Side::kHost && !create_pages(device, host_pages, pages, to)) return false;
+  std::size_t made = to == Side::kHost ? pages.size() : 0;
   std::vector<Range> mappings;
   const auto undo = [&] {
     unmap_all(device, std::move(mappings));
@@ -191,8 +192,8 @@ bool restore_pages(Device& device, std::span<Transfer> pages) {
     Copier copier(device);
     // Each is made and mapped while those before it are being copied.
     for (Transfer& page : pages) {
-      if (!create_page(device, page)) break;
-      ++made;
+      if (to == Side::kDevice && !create_page(device, page)) break;
+      if (to == Side::kDevice) ++made;
       for (const Address place : page.places) {
         device.map(place, {&page.handle, 1}, page.size);
         mappings.push_back({place, page.size});

@@ -24,11 +24,12 @@ void save_pages(Device& device, std::span<Transfer> pages, const Backup& backup,
 /// Unmaps them everywhere, and gives their memory back.
 void drop_pages(Device& device, std::span<const Transfer> pages) noexcept WITHOUT_LOCK;
 
-/// Maps new handles, and fills them from their copies. False if the device is full. Then, or if it
-/// throws, they are all dropped.
-bool restore_pages(Device& device, std::span<Transfer> pages) WITHOUT_LOCK;
-
 enum class Side : bool { kDevice, kHost };
+/// Maps new handles of that side, and fills them from their copies. False if that side is full.
+/// Then, or if it throws, they are all dropped.
+bool restore_pages(Device& device, HostPageStore& host_pages, std::span<Transfer> pages,
+                   Side to) WITHOUT_LOCK;
+
 /// Puts pages of that side, with the same contents, in the place of the other side's: all or none.
 /// Returns the time that the copies took, or nothing if that side is full.
 std::optional<Time> exchange_pages(Device& device, HostPageStore& host_pages,

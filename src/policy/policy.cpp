@@ -164,7 +164,8 @@ struct Stages {
     return first_of(
         {once(Step::kResume, true), once(Step::kAskOthers, true), once(Step::kTrim, true),
          once(Step::kAskNeighbours, lacks_device_only, pool.extension),
-         once(Step::kEvict, pool.room_on_host.has_value(), pool.extension)},
+         once(Step::kEvict, pool.room_on_host.has_value(), pool.extension),
+         once(Step::kGrowOnHost, pool.room_on_host.has_value(), pool.extension)},
         {Step::kRefuse});
   }
 

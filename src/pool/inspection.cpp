@@ -47,7 +47,7 @@ std::string Pool::report(const std::optional<Refusal>& refusal) {
     inventory = observer_.inventory();
     inventory.stats = stats;
     inventory.leaks = observer_.leaks(refusal.has_value());
-    inventory.spill = spilling_.stats();
+    inventory.spill = spilling_.stats(host_pages_.spare_bytes());
     inventory.can_spill =
         surroundings_.device >= 0 && stitches() && device_->traits().knows_free_memory;
   }

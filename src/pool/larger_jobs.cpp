@@ -77,9 +77,7 @@ Bytes Pool::bytes_on_host(Address address) {
 
 millpond_spill_stats Pool::spill_stats() {
   const Locked locked(lock_);
-  millpond_spill_stats stats = spilling_.stats();
-  stats.spare_bytes = host_pages_.spare_bytes();
-  return stats;
+  return spilling_.stats(host_pages_.spare_bytes());
 }
 
 void Pool::supply_stage(StreamHandle handle, std::span<const Operand> operands) {

@@ -133,6 +133,20 @@ void SlowPath::grow_on_host(Attempt& attempt, Bytes growth) {
   }
 }
 
+/// Restores on the host what the device has no room for, so that the rest fits.
+void SlowPath::resume_on_host(Attempt& attempt, Bytes paused) {
+  const Bytes lacking = lacking_for(paused);
+  const std::vector<PageId> pages = spilling_.usage().choose_paused(attempt.resume->heaps, lacking);
+  const Bytes size = pages_.bytes_of(pages);
+  if (size == 0 || size < lacking || size > spilling_.room_on_host().value_or(0)) return;
+  spilling_.begin_spill(size);
+  const auto end = [&](Spilling* spilling) NOT_ANALYSED { spilling->end_spill(size); };
+  const std::unique_ptr<Spilling, decltype(end)> until_done(&spilling_, end);
+  if (!residency_.resume_on_host(*attempt.resume, pages)) return;
+  spilling_.note_spill();
+  attempt.request.note_spill();
+}
+
 void SlowPath::release_idle_on_host() {
   parking_.collect();
   thaw_holes();
@@ -181,7 +195,7 @@ SlowPath::Relief SlowPath::find_relief(Bytes peak_live) {
   const Bytes under_limit = excess(limit_, excess(pages_.committed(), idle.held));
   return {.reserve = reserve,
           .room = std::min(std::min(free, device_.traits().capacity) + idle.held, under_limit),
-          .in_use = excess(spilling_.spilled(), idle.on_host)};
+          .in_use = excess(spilling_.usage().bytes_that_may_come(), idle.on_host)};
 }
 
 void SlowPath::relieve(Bytes peak_live) {
@@ -194,7 +208,7 @@ void SlowPath::relieve(Bytes peak_live) {
     at_standstill(tuning_.spill.patience, [&]() NOT_ANALYSED {
       const Bytes coming = relief.in_use - staying;
       bring_home(std::min(coming, make_room_at_standstill(coming)),
-                 [](const Page& page) { return page.residence == Residence::kSpilled; });
+                 [&](const Page& page) NOT_ANALYSED { return spilling_.usage().may_come(page); });
     });
   } else {
     release_idle_on_host();
@@ -267,13 +281,17 @@ void SlowPath::bring_heaps_home(const std::set<HeapId>& heaps) {
     return pages_.bytes_of(spilling_.usage().choose_coming(kUnlimited, is_wanted));
   };
   if (pages_.on_host() == 0 || wanted() == 0) return;
+  const auto is_offloaded = [&](const Page& page) {
+    return is_wanted(page) && page.residence == Residence::kOffloaded;
+  };
   const auto move = [&]() NOT_ANALYSED {
     make_room_at_standstill(0);  // What is idle need not come home.
     bring_home(make_room_at_standstill(wanted()), is_wanted);
-    pages_.set_offloaded(heaps, false);
-  };
-  const auto is_offloaded = [&](const Page& page) {
-    return is_wanted(page) && page.residence == Residence::kOffloaded;
+    // What stays counts as spilled, and so comes home by itself, unless that passes the setting.
+    const Bytes staying =
+        pages_.bytes_of(spilling_.usage().choose_coming(kUnlimited, is_offloaded));
+    if (staying <= spilling_.room_on_host().value_or(kUnlimited))
+      pages_.set_offloaded(heaps, false);
   };
   if (spilling_.usage().choose_coming(kUnlimited, is_offloaded).empty()) {
     at_standstill(tuning_.spill.patience, move);

@@ -136,6 +136,7 @@ class Pool {
   bool spill_for_others(Bytes size) WITHOUT_LOCK;
   /// Another process or a network card is about to get the memory under these addresses.
   void keep_on_device(Range range) WITHOUT_LOCK;
+  void release_spare_host_pages() WITHOUT_LOCK { host_pages_.release_all(); }
   [[nodiscard]] bool has_made_host_pages() const { return host_pages_.has_made_any(); }
   /// Of the block at this address.
   Bytes bytes_on_host(Address address) WITHOUT_LOCK;

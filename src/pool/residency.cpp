@@ -4,16 +4,18 @@ namespace millpond::core {
 
 /// Pins and freezes the heaps' pages that lie at `from`, and has `carry` move them with the pool
 /// unlocked. What has arrived is committed, also if `carry` throws. Says whether all have.
-bool Residency::move_pages(const Move& move, Residence from, const Carry& carry) {
+bool Residency::move_pages(const Move& move, Residence from, const Carry& carry,
+                           const std::set<PageId>& only_to_host) {
   const bool are_usable = from != Residence::kPaused;
   for (const HeapId id : move.heaps) {
     if (Heap* heap = heaps_.find(id); heap != nullptr && are_usable) heap->freeze();
   }
   std::vector<Transfer> pages = pages_.begin_transfer([&](const Page& page) {
     return page.residence == from && move.heaps.contains(page.heap) &&
-           !(are_usable && page.is_registered);
+           !(are_usable && page.is_registered) &&
+           (only_to_host.empty() || only_to_host.contains(pages_.id_of(page)));
   });
-  const Bytes growth = is_held(from) ? 0 : bytes_of(pages);
+  const Bytes growth = is_held(from) || !only_to_host.empty() ? 0 : bytes_of(pages);
   pages_.begin_growth(growth);
   Arrival arrival;
   const auto call = [&] {
@@ -78,6 +80,9 @@ void Residency::pause(const Move& move, const Pause& order) {
       arrival = {arrival.count + saved.size(), Residence::kPaused};
     });
   });
+  for (const HeapId id : move.heaps) {
+    if (Heap* heap = heaps_.find(id)) heap->set_paused(true);
+  }
   for (const HeapId id : move.sleepers) {
     if (Heap* heap = heaps_.find(id)) heap->users().pause(order.tags, order.leaves());
   }
@@ -103,6 +108,7 @@ Residency::Move Residency::begin_resume(std::span<const Tag> tags) {
   Move move;
   for (Heap* heap : heaps_with(tags)) {
     heap->users().resume(tags);
+    heap->set_paused(false);
     if (heap->is_frozen()) move.heaps.insert(heap->id());
   }
   if (!move.heaps.empty()) move.pass = order_.gate().exclude_captures();
@@ -111,8 +117,17 @@ Residency::Move Residency::begin_resume(std::span<const Tag> tags) {
 
 bool Residency::resume(const Move& move) {
   return move_pages(move, Residence::kPaused, [&](std::span<Transfer> pages, Arrival& arrival) {
-    if (restore_pages(device_, pages)) arrival = {pages.size(), Residence::kMapped};
+    if (restore_pages(device_, host_pages_, pages, Side::kDevice))
+      arrival = {pages.size(), Residence::kMapped};
   });
+}
+
+bool Residency::resume_on_host(const Move& move, std::span<const PageId> chosen) {
+  const auto carry = [&](std::span<Transfer> pages, Arrival& arrival) {
+    if (restore_pages(device_, host_pages_, pages, Side::kHost))
+      arrival = {pages.size(), Residence::kSpilled};
+  };
+  return move_pages(move, Residence::kPaused, carry, {chosen.begin(), chosen.end()});
 }
 
 Bytes Residency::paused_in(const Move& move) const {

@@ -65,6 +65,8 @@ class Residency : Parts {
   Move begin_resume(std::span<const Tag> tags) NEEDS_LOCK;
   /// All pages or none. False if the device is full.
   bool resume(const Move& move) NEEDS_LOCK;
+  /// The same for some of its pages, which are then spilled. False if the host is full.
+  bool resume_on_host(const Move& move, std::span<const PageId> chosen) NEEDS_LOCK;
 
   [[nodiscard]] Bytes paused_in(const Move& move) const NEEDS_LOCK;
   /// False unless all of the range is in one paused block that has a copy.
@@ -99,7 +101,8 @@ class Residency : Parts {
   };
   using Carry = std::function<void(std::span<Transfer> pages, Arrival& arrival)>;
 
-  bool move_pages(const Move& move, Residence from, const Carry& carry) NEEDS_LOCK;
+  bool move_pages(const Move& move, Residence from, const Carry& carry,
+                  const std::set<PageId>& only_to_host = {}) NEEDS_LOCK;
   void require_pages_that_can_be(const char* moved) const NEEDS_LOCK;
   [[nodiscard]] std::vector<Heap*> heaps_with(std::span<const Tag> tags) const NEEDS_LOCK;
   void refuse_if_frozen(Address shared) const WITHOUT_LOCK;

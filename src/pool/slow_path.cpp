@@ -22,9 +22,8 @@ Block* SlowPath::take_at_hand(Lane& lane, Bytes size, bool is_capturing) {
     hole = own != nullptr ? own : hole;
   }
   if (hole == nullptr) return nullptr;
-  if (size_class == kLarge && heap.traits().trades_holes &&
-      pages_.bytes_on_host({hole->begin, size}, nullptr) > 0) {
-    heap.set_aside_on_host(hole);
+  if (heap.traits().trades_holes && pages_.bytes_on_host({hole->begin, size}, nullptr) > 0) {
+    heap.set_aside_on_host(size_class, hole);
     return take_at_hand(lane, size, is_capturing);
   }
   if (lane.stream() && !is_capturing) order_.fences().catch_up(*lane.stream());
@@ -44,7 +43,10 @@ Block* SlowPath::serve(Lane& lane, Bytes size, bool is_capturing) {
   parking_.collect();
   heap.inherit_holes(
       lane, [&](Lane& predecessor) { return possible_users_.may_inherit(lane, predecessor); });
-  if (pages_.on_host() > 0 && heap.traits().trades_holes) heap.set_aside_on_host();
+  if (pages_.on_host() > 0 && heap.traits().trades_holes) {
+    heap.set_aside_on_host(kLarge);
+    if (size_class == kSmall) heap.set_aside_on_host(kSmall);
+  }
   contention_.note_stalls(static_cast<std::int64_t>(lock_.stalls()),
                           static_cast<std::int64_t>(observer_.ledger().allocations()));
   if (!make_room(attempt) || attempt.block != nullptr) return attempt.block;
@@ -260,9 +262,9 @@ void SlowPath::carry_out(const Decision& decision, Attempt& attempt) {
     case Step::kAskNeighbours:
       return ask_neighbours(attempt, decision.bytes);
     case Step::kUseHostHoles: {
-      const Bytes before = lane->heap().bytes_set_aside(kLarge);
-      lane->heap().thaw_holes(decision.bytes);
-      if (lane->heap().bytes_set_aside(kLarge) < before) attempt.request.note_host_holes();
+      const Bytes before = lane->heap().bytes_set_aside(need.size_class);
+      lane->heap().thaw_holes(need.size_class, decision.bytes);
+      if (lane->heap().bytes_set_aside(need.size_class) < before) attempt.request.note_host_holes();
       return;
     }
     case Step::kEvict:
@@ -273,6 +275,7 @@ void SlowPath::carry_out(const Decision& decision, Attempt& attempt) {
       }
       return;
     case Step::kGrowOnHost:
+      if (attempt.resume != nullptr) return resume_on_host(attempt, decision.bytes);
       return grow_on_host(attempt, decision.bytes);
     case Step::kResume: {
       const Bytes room = ask_for_room();

@@ -199,6 +199,7 @@ class SlowPath : Parts {
   Bytes make_room_at_standstill(Bytes wanted) NEEDS_LOCK;
   Bytes lacking_for(Bytes growth) NEEDS_LOCK;
   bool is_host_wait_bounded() NEEDS_LOCK;
+  void resume_on_host(Attempt& attempt, Bytes paused) NEEDS_LOCK;
   void grow_on_host(Attempt& attempt, Bytes growth) NEEDS_LOCK;
 
   [[nodiscard]] bool needs_idle_memory(const Lane& lane) const NEEDS_LOCK;

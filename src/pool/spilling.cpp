@@ -166,7 +166,7 @@ void Spilling::warn() {
 }
 
 /// The link's rate is that of the moves' own copies, once they have been long enough to tell.
-millpond_spill_stats Spilling::stats() const {
+millpond_spill_stats Spilling::stats(Bytes spare) const {
   using Seconds = std::chrono::duration<double>;
   constexpr double kUsualRate = 25e9;
   const double rate = moved_ >= kGiB / 4 && copying_ > Time{}
@@ -176,6 +176,7 @@ millpond_spill_stats Spilling::stats() const {
   return {.limit = limit_,
           .peak_spilled_bytes = peak_spilled_,
           .offloaded_bytes = pages_.offloaded(),
+          .spare_bytes = spare,
           .stage_bytes = staging_.bytes(),
           .moved_bytes = moved_,
           .direct_bytes = direct_,

@@ -105,7 +105,7 @@ class Spilling : Parts {
 
   /// Says once how much was lacking, if anything was. It takes no lock, since the exit calls it.
   void warn() WITHOUT_LOCK;
-  [[nodiscard]] millpond_spill_stats stats() const NEEDS_LOCK;
+  [[nodiscard]] millpond_spill_stats stats(Bytes spare) const NEEDS_LOCK;
 
  private:
   static constexpr Time::rep kNever = Time::max().count();

@@ -122,6 +122,17 @@ bool Usage::may_go(const Page& page) const {
   return can_go_to_host(page) && heaps_.find(page.heap)->may_lie_on_host();
 }
 
+bool Usage::may_come(const Page& page) const {
+  return page.residence == Residence::kSpilled && !heaps_.find(page.heap)->is_paused();
+}
+
+Bytes Usage::bytes_that_may_come() const {
+  Bytes bytes = 0;
+  pages_.for_each([&](PageId id)
+                      NOT_ANALYSED { bytes += may_come(pages_[id]) ? pages_[id].home.size : 0; });
+  return bytes;
+}
+
 float Usage::least_for(const Block& block) const {
   return tuning_.spill.least_passes / (block.seen == Block::kAsOperand ? 2.0F : 1.0F);
 }
@@ -162,11 +173,12 @@ std::vector<Usage::Ranked> Usage::rank_going(bool is_for_swap) const {
       rank = std::max(rank, block->peer_uses.empty() ? passes + spread : kHottest);
     });
   }
-  if (is_for_swap) {
-    pages_.for_each([&](PageId page) NOT_ANALYSED {
-      if (may_go(pages_[page])) ranks.try_emplace(page, std::max(heat_of(page), least) + 1);
-    });
-  }
+  // Idle pages can be given back instead, but for those that a private pool keeps.
+  pages_.for_each([&](PageId id) NOT_ANALYSED {
+    const Page& page = pages_[id];
+    if (may_go(page) && (is_for_swap || heaps_.find(page.heap)->traits().keeps_holes))
+      ranks.try_emplace(id, std::max(heat_of(id), least) + 1);
+  });
   std::vector<Ranked> ranked;
   for (const auto& [page, rank] : ranks) {
     const std::uint64_t growth = page < records_.size() ? records_[page].growth : 0;
@@ -204,6 +216,26 @@ std::vector<PageId> Usage::choose_going(Bytes wanted, bool may_be_small) const {
   return going;
 }
 
+std::vector<PageId> Usage::choose_paused(const std::set<HeapId>& heaps, Bytes wanted) const {
+  std::vector<Ranked> ranked;
+  pages_.for_each([&](PageId id) NOT_ANALYSED {
+    const Page& page = pages_[id];
+    if (page.residence != Residence::kPaused || !heaps.contains(page.heap) || page.is_exported ||
+        !heaps_.find(page.heap)->may_lie_on_host()) {
+      return;
+    }
+    const float passes = std::max(heat_of(id), tuning_.spill.least_passes) + spread_of(id);
+    ranked.push_back({page.size_class == kSmall ? kHottest : passes, id});
+  });
+  std::ranges::sort(ranked);
+  std::vector<PageId> chosen;
+  for (auto next = ranked.begin(); wanted > 0 && next != ranked.end(); ++next) {
+    chosen.push_back(next->page);
+    wanted = excess(wanted, pages_[next->page].home.size);
+  }
+  return chosen;
+}
+
 std::vector<PageId> Usage::choose_coming(Bytes room,
                                          const std::function<bool(const Page&)>& is_chosen) const {
   std::vector<PageId> coming;
@@ -221,7 +253,7 @@ std::vector<Usage::Swap> Usage::choose_swaps() const {
     return coming - tuning.swap_factor * going - tuning.swap_passes;
   };
   const std::vector<Ranked> hot =
-      rank_coming([](const Page& page) { return page.residence == Residence::kSpilled; });
+      rank_coming([&](const Page& page) NOT_ANALYSED { return may_come(page); });
   float coldest = kHottest;
   pages_.for_each([&](PageId page) NOT_ANALYSED {
     if (pages_[page].size_class == kLarge && may_go(pages_[page])) {

@@ -42,6 +42,12 @@ class Usage : Parts {
   /// The hottest pages on the host that `is_chosen` accepts, up to `room` bytes.
   [[nodiscard]] std::vector<PageId> choose_coming(
       Bytes room, const std::function<bool(const Page&)>& is_chosen) const NEEDS_LOCK;
+  /// As `choose_going`, among these heaps' paused pages.
+  [[nodiscard]] std::vector<PageId> choose_paused(const std::set<HeapId>& heaps,
+                                                  Bytes wanted) const NEEDS_LOCK;
+  /// Whether the page may come home without being asked for.
+  [[nodiscard]] bool may_come(const Page& page) const NEEDS_LOCK;
+  [[nodiscard]] Bytes bytes_that_may_come() const NEEDS_LOCK;
   /// The swaps that would have paid by now, the best first.
   [[nodiscard]] std::vector<Swap> choose_swaps() const NEEDS_LOCK;
   /// Halves all heat if it is time to.

@@ -86,12 +86,10 @@ class SpillingThreads::Model : test::Chooser {
     drop(input);
   }
 
-  /// Such a call fails during another thread's capture, and a resume finds no room if one begins
-  /// meanwhile. Both can be repeated.
+  /// Such a call fails during another thread's capture, and can then be repeated.
   static void despite_captures(const std::function<millpond_status()>& move) {
     millpond_status status = MILLPOND_OK;
-    while ((status = move()) == MILLPOND_UNSUPPORTED || status == MILLPOND_OUT_OF_MEMORY)
-      unlocked(std::this_thread::yield);
+    while ((status = move()) == MILLPOND_UNSUPPORTED) unlocked(std::this_thread::yield);
     check(status);
   }
 

@@ -264,6 +264,30 @@ TEST_F(LargerJobs, AResumeBesideAStalledStreamLeavesSpilledPagesAndFailsOnlyForO
   EXPECT_THROW(pool->resume({&tag, 1}), Error);
 }
 
+TEST_F(LargerJobs, ThePagesOfAPausedTagStayOnTheHostUntilItsResume) {
+  const Tag tag = current_tag = tag_named("model");
+  const std::vector<Array> all = arrays(20);
+  current_tag = nullptr;
+  const auto wait = [&] { pool->gpus().wait_for_work(pool->device()); };
+  pool->pause({.tags = {&tag, 1},
+               .shared_blocks = [] { return std::vector<Address>(); },
+               .wait_for_work = wait});
+  const Tag cold = current_tag = tag_named("cold");
+  const std::vector<Array> others = arrays(4);
+  pool->offload({&cold, 1});
+  for (int step = 0; step < 40; ++step) read(others);  // Their uses tell the pool that time passes.
+  EXPECT_EQ(held(), 0U);
+  pool->resume({&tag, 1});
+  EXPECT_EQ(on_host(all), 4 * kWeight);
+}
+
+TEST_F(LargerJobs, APrivatePoolsIdlePagesYieldToOthers) {
+  const HeapId own = pool->open_private(nullptr);
+  pool->free(pool->allocate_privately(own, 512 * kMiB, kLegacy, 0, true));
+  EXPECT_TRUE(pool->spill_for_others(64 * kMiB));
+  EXPECT_EQ(spilled(), 64 * kMiB);
+}
+
 TEST_F(LargerJobs, ACaptureIsNotRuinedAndItsPoolComesHomeAfterwards) {
   std::vector<Array> weights = arrays(20);
   const StreamHandle origin = registered_stream();

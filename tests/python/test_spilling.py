@@ -41,6 +41,23 @@ def test_kernels_and_copies_work_on_a_block_that_is_partly_spilled():
     program(source, MILLPOND="limit=56MiB,spill=64MiB")
 
 
+@pytest.mark.gpu
+def test_what_is_resumed_on_the_host_has_its_contents():
+    source = """
+        import millpond, torch
+        millpond.install()
+        tensors = []
+        for tag in "first", "second":
+            with millpond.tag(tag):
+                tensors.append(torch.arange(24 << 20, dtype=torch.int32, device="cuda"))
+            millpond.pause(tag)
+        millpond.resume()
+        assert millpond.stats(0).spilled_bytes == 64 << 20
+        assert all(one.cpu().equal(torch.arange(24 << 20, dtype=torch.int32)) for one in tensors)
+    """
+    program(source, MILLPOND="limit=128MiB,spill=128MiB")
+
+
 def test_run_passes_spill_on(tmp_path):
     (tmp_path / "job.py").write_text("import os; print(os.environ['MILLPOND'])")
     assert command("run", "--spill", "1KiB", tmp_path / "job.py").stdout == "on,spill=1KiB\n"
@@ -115,3 +132,83 @@ def test_an_offloaded_tag_takes_no_room_until_it_is_resumed(machine):
             millpond.offload("teacher", "pupil")
     """
     assert "millpond" not in machine.run(source).stderr
+
+
+BLOCKS = """
+        def blocks(count, mib, tag=None):
+            with millpond.tag(tag):
+                return [millpond.empty(int(mib * MIB), "uint8", 0) for _ in range(count)]
+        def held_spilled_paused():
+            stats = millpond.stats(0)
+            return stats.held_bytes // MIB, stats.spilled_bytes // MIB, stats.paused_bytes // MIB
+"""
+
+
+def test_tags_that_do_not_fit_together_resume_partly_on_the_host(machine):
+    source = """
+        first = blocks(6, 32, "first"); millpond.pause("first")
+        second = blocks(6, 32, "second"); millpond.pause("second")
+        millpond.resume()
+        assert held_spilled_paused() == (256, 128, 0)
+    """
+    machine.run(BLOCKS + source, MILLPOND="limit=256MiB,spill=128MiB")
+
+
+def test_a_resume_that_the_spill_size_cannot_hold_leaves_all_paused(machine):
+    source = """
+        first = blocks(6, 32, "first"); millpond.pause("first")
+        second = blocks(6, 32, "second"); millpond.pause("second")
+        pytest.raises(millpond.OutOfMemoryError, millpond.resume)
+        assert held_spilled_paused() == (0, 0, 384)
+    """
+    machine.run(BLOCKS + source, MILLPOND="limit=256MiB,spill=112MiB")
+
+
+def test_what_a_resume_leaves_on_the_host_does_not_pass_the_spill_size(machine):
+    source = """
+        cold = blocks(6, 32, "cold"); millpond.offload("cold")
+        hot = blocks(8, 32)
+        millpond.resume("cold")
+        hot += blocks(1, 32)
+        assert held_spilled_paused() == (256, 224, 0)
+    """
+    machine.run(BLOCKS + source, MILLPOND="limit=256MiB,spill=64MiB")
+
+
+def test_new_small_arrays_of_an_offloaded_tag_lie_on_the_gpu(machine):
+    source = """
+        kept = blocks(40, 0.5, "cold"); millpond.offload("cold")
+        kept[1:] = []
+        kept += blocks(39, 0.5, "cold")
+        assert held_spilled_paused()[0] == 20
+    """
+    machine.run(BLOCKS + source)
+
+
+def test_millponds_own_trim_gives_back_the_spare_host_pages_that_a_librarys_keeps(machine):
+    source = """
+        for _ in range(2):
+            kept = blocks(2, 32, "cold"); millpond.offload("cold"); millpond.resume("cold")
+            millpond.trim(0)
+        assert "64.00 MiB is spare" in millpond.report(0)
+        millpond.trim()
+        assert millpond._native.spill_stats(0)["spare_bytes"] == 0
+    """
+    machine.run(BLOCKS + source)
+
+
+@pytest.mark.parametrize("move", ["pause", "offload"])
+def test_cupy_counts_and_trims_idle_memory_beside_memory_that_has_moved(machine, move):
+    pytest.importorskip("cupy")
+    source = f"""
+        import cupy
+        pool = cupy.get_default_memory_pool()
+        with millpond.tag("cold"):
+            kept = cupy.cuda.alloc(128 * MIB)
+        millpond.{move}("cold")
+        cupy.cuda.alloc(64 * MIB)
+        assert (pool.free_bytes(), pool.total_bytes()) == (64 * MIB, 192 * MIB)
+        pool.free_all_blocks()
+        assert millpond.stats(0).held_bytes == 0
+    """
+    machine.run(source)

@@ -75,7 +75,10 @@ void copy(Machine& sim, const Stream& stream, Address to, Range from) {
   if (source == nullptr || target == nullptr) return;
   const bool is_move = source->size == from.size && target->size == from.size &&
                        source->memory->is_hosts != target->memory->is_hosts;
-  if (is_move) target->memory->shadow = source->memory->shadow;
+  if (is_move) {
+    target->memory->shadow = source->memory->shadow;
+    target->memory->has_just_arrived = true;
+  }
   if (!is_move && source->memory->contents.is_blank()) return;
   std::vector<std::pair<Range, std::uint64_t>> pieces;
   for_each_mapping(sim, stream, from, [&](Physical& memory, Range part, Address at) {

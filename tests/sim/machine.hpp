@@ -65,6 +65,7 @@ struct Physical {
   bool is_exportable = false;
   bool is_broken = false;
   bool is_hosts = false;
+  bool has_just_arrived = false;  ///< A move has filled it, and it is yet to be mapped in place.
   Shadow shadow;
   Contents contents;
 };

@@ -201,6 +201,11 @@ SIM_API cuMemMap(cu::Pointer pointer, std::size_t size, std::size_t offset, cu::
         is_mapped_within(sim, {pointer, size})) {
       sim.reject(cu::kInvalidValue, "a page is mapped whole, at unused reserved addresses");
     }
+    // A spare host page is used again as a new one would be.
+    Physical& mapped = *memory->second;
+    const bool is_spare =
+        !std::exchange(mapped.has_just_arrived, false) && memory->second.use_count() == 1;
+    if (mapped.is_hosts && is_spare) mapped.shadow = {};
     sim.mappings[pointer] = {size, memory->second};
   });
 }

@@ -110,6 +110,7 @@ void Player::pause() {
   if (!has_tag_) return;
   may_wait_ = true;
   check(millpond_pause(&kTag, 1, MILLPOND_PAUSE_DISCARD));
+  for (std::size_t left = program_.spills ? below(12) : 0; left > 0; --left) allocate();
   check(millpond_resume(&kTag, 1));
   for (SimulatedGpu& gpu : gpus_) gpu.model.trim([](int pool) { return pool == kTaggedPool; });
 }
