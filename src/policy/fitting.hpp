@@ -30,7 +30,7 @@ class Fitting {
   }
   /// The size of the page that the block should get, or 0.
   [[nodiscard]] Bytes page_for(const Situation& pool) const {
-    const bool is_loading = pool.size > kLargePage && pool.freed - freed_at_trim_ < pool.size &&
+    const bool is_loading = pool.freed - freed_at_trim_ < pool.size &&
                             pool.held + pool.size >= tuning_.fitted_from && !has_several_growers_;
     const Bytes page = round_up(pool.size, kSmallPage);
     const bool pays = (is_loading || is_regrowing(pool.now)) && !has_misfits_;

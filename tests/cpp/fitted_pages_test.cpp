@@ -80,6 +80,17 @@ TEST_F(FittedPages, LetAJobFitWhateverSurvivesThem) {
   }
 }
 
+TEST_F(FittedPages, GoBackFromBetweenTheirSurvivors) {
+  for (const Bytes size : {10 * kMiB, 12 * kMiB, 18 * kMiB}) {
+    restart_at(sim::Pace::kLate);
+    std::vector<Address> blocks;
+    while (blocks.size() < 16) blocks.push_back(written(size).begin);
+    for (std::size_t index = 0; index < blocks.size(); index += 2) pool->free(blocks[index]);
+    pool->trim();
+    EXPECT_EQ(held(), 8 * size);
+  }
+}
+
 TEST_F(FittedPages, GiveWayAtALimit) {
   pool->set_limit(192 * kMiB);
   const std::array blocks{written(64 * kMiB), written(64 * kMiB), written(64 * kMiB)};
