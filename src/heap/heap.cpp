@@ -174,6 +174,15 @@ Bytes Heap::idle_bytes(SizeClass size_class) {
   return bytes;
 }
 
+Bytes Heap::idle_on_host(SizeClass size_class) {
+  Bytes bytes = 0;
+  for_each_set(size_class, [&](const HoleSet& holes, const Lane*) {
+    holes.for_each(
+        [&](const Extent* hole) { bytes += storage_.pages_.bytes_on_host(*hole, nullptr); });
+  });
+  return bytes;
+}
+
 Bytes Heap::idle_pages_bytes(SizeClass size_class) {
   if (traits_.has_lone_blocks) return idle_bytes(size_class);
   const Bytes page = page_size_of(size_class);

@@ -195,7 +195,9 @@ class Heap {
   }
   Bytes orphan_bytes() { return lanes_.orphans(kSmall).bytes() + lanes_.orphans(kLarge).bytes(); }
   Bytes idle_bytes(SizeClass size_class);
-  /// The part of that in whole pages within the largest holes.
+  /// The part of that which lies on the host.
+  Bytes idle_on_host(SizeClass size_class);
+  /// The part of `idle_bytes` in whole pages within the largest holes.
   Bytes idle_pages_bytes(SizeClass size_class);
   bool has_holes_in_grace() {
     return idle_bytes(kSmall) + idle_bytes(kLarge) >

@@ -9,7 +9,12 @@ Bytes Pool::available() {
   const Locked locked(lock_);
   Bytes idle = parking_.bytes(kLarge);
   heaps_.for_each_trading([&](Heap& heap) NOT_ANALYSED { idle += heap.idle_bytes(kLarge); });
-  if (pages_.on_host() > 0) idle = excess(idle, slow_path_.find_idle_pages().on_host);
+  if (pages_.on_host() > 0) {
+    heaps_.for_each_trading([&](Heap& heap) NOT_ANALYSED { idle -= heap.idle_on_host(kLarge); });
+    for (const Block* block : parking_.blocks()) {
+      if (block->size_class == kLarge) idle -= pages_.bytes_on_host(*block, block->view);
+    }
+  }
   return std::min(on_device, excess(slow_path_.limit(), pages_.committed())) + idle;
 }
 

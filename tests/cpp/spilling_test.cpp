@@ -281,6 +281,17 @@ TEST_F(LargerJobs, ThePagesOfAPausedTagStayOnTheHostUntilItsResume) {
   EXPECT_EQ(on_host(all), 4 * kWeight);
 }
 
+TEST_F(LargerJobs, OnlyTheHolesOnTheDeviceCountAsAvailable) {
+  const Tag tag = current_tag = tag_named("cold");
+  const std::vector<Array> cold = arrays(32, 4 * kMiB);
+  pool->offload({&tag, 1});
+  current_tag = nullptr;
+  const std::vector<Array> hot = arrays(8, 4 * kMiB);
+  job->free(hot[0]);
+  for (std::size_t index = 0; index < cold.size(); index += 2) job->free(cold[index]);
+  EXPECT_EQ(pool->available(), 512 * kMiB - 7 * 4 * kMiB);
+}
+
 TEST_F(LargerJobs, APrivatePoolsIdlePagesYieldToOthers) {
   const HeapId own = pool->open_private(nullptr);
   pool->free(pool->allocate_privately(own, 512 * kMiB, kLegacy, 0, true));
