@@ -43,8 +43,9 @@ void pause_all(const char* const* names, std::size_t count, const Backup& backup
                            .backup = backup,
                            .shared_blocks = [=] { return Sender::shared_blocks(device); },
                            .wait_for_work = wait_for_every_device};
-    if (!pool_of(device).pause(order)) continue;
-    order.backup = &PinnedPool::get();
+    const std::optional<Backup> owed = pool_of(device).pause(order);
+    if (!owed) continue;
+    order.backup = *owed;
     pool_of(device).pause(order);
   }
 }

@@ -5,6 +5,7 @@
 #include <span>
 
 #include "base/tag.hpp"
+#include "pages/transfer.hpp"
 
 namespace millpond::core {
 
@@ -15,15 +16,21 @@ class TagUsers {
   /// What a tag needs of the heap's memory, from the least to the most.
   enum Need : std::uint8_t { kNothing, kCopy, kMemory };
 
+  static Need left_by(const Backup& backup) {
+    return std::holds_alternative<std::monostate>(backup) ? kNothing : kCopy;
+  }
+
   void note_use(Tag tag) { needs_[tag] = kMemory; }
   [[nodiscard]] bool has_any_of(std::span<const Tag> tags) const {
     return std::ranges::any_of(tags, [&](Tag tag) { return needs_.contains(tag); });
   }
 
   /// Those of the tags that are paused already stay as they are. No tags means all.
-  void pause(std::span<const Tag> tags, Need left) {
+  void pause(std::span<const Tag> tags, const Backup& backup) {
     for (auto& [tag, need] : needs_) {
-      if (need == kMemory && is_among(tags, tag)) need = left;
+      if (need != kMemory || !is_among(tags, tag)) continue;
+      need = left_by(backup);
+      if (need == kCopy) backup_ = backup;
     }
   }
   void resume(std::span<const Tag> tags) {
@@ -40,6 +47,8 @@ class TagUsers {
     }
     return most;
   }
+  /// Where the last tag that needs a copy has asked to keep it.
+  [[nodiscard]] const Backup& backup() const { return backup_; }
 
  private:
   static bool is_among(std::span<const Tag> tags, Tag tag) {
@@ -47,6 +56,7 @@ class TagUsers {
   }
 
   std::map<Tag, Need> needs_;
+  Backup backup_;
 };
 
 }  // namespace millpond::core

@@ -140,19 +140,19 @@ std::size_t Pool::collect() {
   return handover_.collect();
 }
 
-bool Pool::pause(const Residency::Pause& order) {
+std::optional<Backup> Pool::pause(const Residency::Pause& order) {
   const Errand errand(Errand::kPause, surroundings_.device);
   const Residency::Turn turn(residency_);
   handover_.retry_peer_uses();
   const Locked locked(lock_);
   const Residency::Move move = residency_.begin_pause(order);
-  if (!move.pass) return false;
+  if (!move.pass) return {};
   slow_path_.trim_heaps(move.heaps);
   slow_path_.evict_views(0);
   slow_path_.wait_for_no_driver_call();
   residency_.pause(move, order);
   slow_path_.restart_budget();
-  return move.lacks_copy;
+  return move.owed_backup;
 }
 
 void Pool::resume(std::span<const Tag> tags) {

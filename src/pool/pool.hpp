@@ -101,9 +101,9 @@ class Pool {
 
   // ---- Making room, and then a move of `Residency` (controls.cpp)
 
-  /// Returns whether it has left memory in place only because an earlier pause of another tag wants
-  /// a copy of that, and this one makes none.
-  bool pause(const Residency::Pause& order) WITHOUT_LOCK;
+  /// A pause that makes no copy leaves memory in place of which an earlier pause of another tag
+  /// wants one. It then returns that pause's backup, with which it is to be repeated.
+  std::optional<Backup> pause(const Residency::Pause& order) WITHOUT_LOCK;
   /// It also brings the tags' pages home from the host, as far as there is room.
   void resume(std::span<const Tag> tags) WITHOUT_LOCK;
 

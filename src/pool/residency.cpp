@@ -56,15 +56,16 @@ Residency::Move Residency::begin_pause(const Pause& order) {
   if (concerned.empty()) return {};
   require_pages_that_can_be("paused");
   Move move{.pass = order_.gate().exclude_captures()};
+  const TagUsers::Need left = TagUsers::left_by(order.backup);
   for (const Heap* heap : concerned) {
     if (heap->traits().keeps_holes) move.sleepers.insert(heap->id());
     // Regions that do not grow, and segments, are there so that a transport can register them.
     if (!heap->traits().grows_regions || heap->source()->traits().synchronizes) continue;
-    const TagUsers::Need need = heap->users().need_after(order.tags, order.leaves());
-    if (need <= order.leaves()) {
+    const TagUsers::Need need = heap->users().need_after(order.tags, left);
+    if (need <= left) {
       move.heaps.insert(heap->id());
     } else if (need == TagUsers::kCopy && !heap->is_frozen()) {
-      move.lacks_copy = true;
+      move.owed_backup = heap->users().backup();
     }
   }
   return move;
@@ -84,7 +85,7 @@ void Residency::pause(const Move& move, const Pause& order) {
     if (Heap* heap = heaps_.find(id)) heap->set_paused(true);
   }
   for (const HeapId id : move.sleepers) {
-    if (Heap* heap = heaps_.find(id)) heap->users().pause(order.tags, order.leaves());
+    if (Heap* heap = heaps_.find(id)) heap->users().pause(order.tags, order.backup);
   }
 }
 

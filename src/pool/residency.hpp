@@ -15,10 +15,6 @@ namespace millpond::core {
 class Residency : Parts {
  public:
   struct Pause {
-    [[nodiscard]] TagUsers::Need leaves() const {
-      return std::holds_alternative<std::monostate>(backup) ? TagUsers::kNothing : TagUsers::kCopy;
-    }
-
     std::span<const Tag> tags;  ///< Empty for all memory.
     Backup backup;
     /// An address in each block that other processes have.
@@ -31,7 +27,7 @@ class Residency : Parts {
     std::set<HeapId> heaps;
     CaptureGate::Pass pass;     ///< Null if there is nothing to do.
     std::set<HeapId> sleepers;  ///< Of a pause: the private heaps that have served its tags.
-    bool lacks_copy = false;    ///< Of a pause: what `Pool::pause` returns.
+    std::optional<Backup> owed_backup;  ///< Of a pause: what `Pool::pause` returns.
   };
   /// Lets one thread at a time plan and make a move. Take it before the pool's lock.
   class Turn {

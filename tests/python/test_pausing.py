@@ -374,6 +374,16 @@ def test_a_pool_of_several_tags_is_paused_with_the_last_and_resumed_with_the_fir
     machine.run("    import ctypes; names = 'one', 'other'" + SHARED_POOL + source)
 
 
+def test_a_pool_of_several_tags_keeps_its_copy_in_the_folder_of_an_earlier_pause(machine, tmp_path):
+    source = f"""
+    millpond.pause("weights", folder={str(tmp_path)!r})
+    millpond.pause("cache", discard=True)
+    assert is_paused() and millpond.stats("pinned").live_bytes == 0
+    assert {str(tmp_path / "millpond-")!r} in open("/proc/self/maps").read()
+    """
+    machine.run('\n    names = "weights", "cache"' + SHARED_POOL + source)
+
+
 def test_a_pool_that_has_also_served_no_tag_is_paused_only_with_everything(machine):
     source = """
     millpond.pause("one")
