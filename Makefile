@@ -49,11 +49,11 @@ $(SANITIZED): dependencies
 	  -DCMAKE_BUILD_TYPE=None -DCMAKE_CXX_FLAGS="-O1 -g1"
 	cmake --build $@ -j $(JOBS)
 
-# The CUDA driver maps addresses in ASan's shadow gap.
+# The CUDA driver maps addresses in ASan's shadow gap. TSan sleeps for a second at the exit of a
+# test with threads, to catch late races, so several of those tests can share a core.
 test-cpp: $(SANITIZED)
-	set -e; for build in $^; do \
-	  ASAN_OPTIONS=protect_shadow_gap=0 ctest --test-dir $$build -j $(JOBS) --output-on-failure; \
-	done
+	ASAN_OPTIONS=protect_shadow_gap=0 ctest --test-dir build/address -j $(JOBS) --output-on-failure
+	ctest --test-dir build/thread -j $$((3 * $(JOBS))) --output-on-failure
 
 test-python: dependencies
 	$(MAKE) package
