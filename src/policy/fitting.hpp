@@ -57,15 +57,8 @@ class Fitting {
     has_several_growers_ = has_several_growers_ || grower_.value_or(stream) != stream;
     grower_ = stream;
   }
-  void note_page(Bytes size) { saved_ += allowance_.time_for(size / kLargePage); }
-  /// These idle pages are in the way of other sizes, so no more are made until the next trim. Says
-  /// how long the pool may look out for the end of their work: as long as they have saved.
-  Time note_misfits(Bytes idle) {
-    has_misfits_ = true;
-    const Time patience = std::min(saved_, allowance_.time_for(idle / kLargePage));
-    saved_ -= patience;
-    return patience;
-  }
+  /// Idle pages are in the way of other sizes, so no more are made until the next trim.
+  void note_misfits() { has_misfits_ = true; }
 
  private:
   const Tuning& tuning_;
@@ -74,7 +67,6 @@ class Fitting {
   std::optional<std::uint64_t> grower_;
   bool has_several_growers_ = false;
   bool has_misfits_ = false;
-  Time saved_{};
   Time next_trim_by_ = Time::min();
   Time regrows_until_ = Time::min();
 };

@@ -91,7 +91,8 @@ struct Stages {
       return grow;
     }
     const Bytes over = excess(pool.extension, room_under(pool.budget));
-    return once(Step::kReleaseFitted, pool.idle_fitted > 0 && over > 0 && may_fence(), over);
+    return once(Step::kReleaseFitted, pool.idle_fitted > 0 && over > 0 && may_fence(),
+                over + request.grown());
   }
 
   /// Stitches or shrinks, where that makes the pool smaller than an extension would.
@@ -115,6 +116,19 @@ struct Stages {
     if (pool.extension > room() || (saving && pool.can_afford)) return saving;
     const bool lacks_time = saving || (!pool.can_fence && is_useful(pool.pending - pool.parked));
     return Decision{Step::kExtend, pool.extension, lacks_time};
+  }
+
+  /// The work on idle fitted pages often ends in a moment. A request may not wait for that, so it
+  /// grows in parts that double, and the pool does not hold the memory twice if the work has ended.
+  [[nodiscard]] Choice grow_beside_fitted_pages() const {
+    const Choice whole = grow();
+    const bool grows = whole && (whole->step == Step::kExtend || whole->step == Step::kGrowForView);
+    const Bytes part = std::max(request.page_size(), request.grown());
+    if (!grows || whole->bytes <= part || !pool.can_grow_in_parts || pool.idle_fitted == 0 ||
+        !request.has_tried(Step::kReleaseFitted) || whole->bytes <= room_under(pool.budget)) {
+      return whole;
+    }
+    return Decision{whole->step, part, whole->widens_budget, true};
   }
 
   /// Only the library's own limit is in the way. Where its own allocator would have fitted the
@@ -199,6 +213,11 @@ void BlockRequest::note_step(Step step) {
   if (step == Step::kUseSmallPages) *this = {size_, kSmallPage};
 }
 
+void BlockRequest::note_part(Bytes size) {
+  grown_ += size;
+  tried_.reset(static_cast<std::size_t>(Step::kReleaseFitted));
+}
+
 void BlockRequest::note_host_holes() {
   for (const Step again :
        {Step::kUseHostHoles, Step::kReclaim, Step::kWaitOnDevice, Step::kWaitOnHost}) {
@@ -233,7 +252,7 @@ Decision next_step(const Snapshot& pool, const BlockRequest& request, const Tuni
   if (excess(request.size(), pool.limit) > pool.most_on_host) return {Step::kRefuse};
   if (const Choice start = stages.once(Step::kStartDevice, !pool.has_started)) return *start;
   for (const auto stage : {&Stages::avoid_contention, &Stages::reuse_freed_memory,
-                           &Stages::use_fitted_pages, &Stages::grow}) {
+                           &Stages::use_fitted_pages, &Stages::grow_beside_fitted_pages}) {
     if (const Choice choice = (stages.*stage)()) return *choice;
   }
   return stages.make_room();

@@ -45,6 +45,7 @@ struct Decision {
   Step step;
   Bytes bytes = 0;
   bool widens_budget = false;  ///< It grows for want of allowance.
+  bool is_part = false;        ///< It grows by less than is needed, and then looks again.
 
   bool operator==(const Decision&) const = default;
 };
@@ -65,8 +66,13 @@ class BlockRequest {
   /// What the device had left when it last refused, unless it may have more by now.
   [[nodiscard]] Bytes device_room() const { return device_room_; }
 
+  /// What the pool has grown by for it in parts.
+  [[nodiscard]] Bytes grown() const { return grown_; }
+
   /// Notes a step as tried, and makes those that it may have helped worth trying again.
   void note_step(Step step);
+  /// That takes time, in which the work on idle fitted pages may end.
+  void note_part(Bytes size);
   /// Other processes may have made room, and time has passed.
   void note_neighbours_help();
   /// It has been given some, which must first be gathered, and may not be enough.
@@ -80,6 +86,7 @@ class BlockRequest {
   Bytes page_size_;
   Goal goal_;
   Bytes device_room_ = kUnlimited;
+  Bytes grown_ = 0;
   std::bitset<static_cast<std::size_t>(Step::kTrim) + 1> tried_;
   int rounds_ = 0;
 };
@@ -103,6 +110,7 @@ struct Snapshot {
 
   Bytes fitted_page = 0;  ///< The size of the one that `Fitting` would give the block, if any.
   Bytes idle_fitted = 0;  ///< The part of `elsewhere` on such pages.
+  bool can_grow_in_parts = false;
 
   std::optional<Bytes> room_on_host;  ///< Under the limit on spilling. Empty if it may not spill.
   Bytes most_on_host = 0;             ///< That limit.

@@ -1,5 +1,4 @@
 // Blocks on pages of their own size: making those, using them again, and getting rid of them.
-#include "base/interruption.hpp"
 #include "pool/slow_path.hpp"
 
 namespace millpond::core {
@@ -69,7 +68,6 @@ void SlowPath::grow_fitted(Attempt& attempt, Bytes page) {
     known_room_ = 0;
     return;
   }
-  fitting_.note_page(page);
   attempt.block = take_fitted(lane, attempt.request.size(), kSmallPage);
   if (attempt.block == nullptr) note_fitted_free();
 }
@@ -81,26 +79,11 @@ Bytes SlowPath::ask_for_known_room() {
   return free;
 }
 
-/// Unmapping is in no stream's order, so their work must be over. It often is in a moment, and the
-/// pool would hold the memory twice if it did not look again.
+/// Unmapping is in no stream's order, so only those go whose work is over.
 void SlowPath::release_fitted(Bytes wanted) {
-  Fences& fences = order_.fences();
-  const auto try_to_release = [&]() NOT_ANALYSED {
-    fence_on_allowance();
-    wanted = excess(wanted, shrink(heaps_.fitted(), kLarge, wanted).bytes);
-    return wanted == 0 || idle_on_fitted_pages() == 0;
-  };
-  const Time patience = fitting_.note_misfits(idle_on_fitted_pages());
-  if (try_to_release() || patience == Time{} || !order_.gate().is_open()) return;
-  const auto deadline = std::chrono::steady_clock::now() + patience;
-  const Epoch epoch = fences.stamp() - 1;
-  const auto is_over = [&]() NOT_ANALYSED {
-    const Locked locked(lock_);
-    fences.poll();
-    return fences.done() >= epoch || std::chrono::steady_clock::now() >= deadline;
-  };
-  lock_.call_unlocked(MayBlock::kYes, [&] { poll_until(is_over); });
-  try_to_release();
+  fitting_.note_misfits();
+  fence_on_allowance();
+  shrink(heaps_.fitted(), kLarge, wanted);
 }
 
 }  // namespace millpond::core

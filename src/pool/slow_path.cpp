@@ -75,6 +75,7 @@ bool SlowPath::make_room(Attempt& attempt) {
     const Decision decision = next_step(pool, attempt.request, tuning_);
     if (decision.step == Step::kTake || decision.step == Step::kRefuse) return pool.has_place;
     attempt.request.note_step(decision.step);
+    if (decision.is_part) attempt.request.note_part(decision.bytes);
     note_cause_of_growth(decision, pool);
     carry_out(decision, attempt);
   }
@@ -177,7 +178,7 @@ void SlowPath::add_ways_to_make_room(const Attempt& attempt, Snapshot& pool) {
   pool.idle_fitted = idle_on_fitted_pages();
   if (may_be_fitted(lane, need.size)) {
     fitting_.note_grower(lane.stream() ? lane.stream()->serial() : 0);
-
+    pool.can_grow_in_parts = true;
     pool.fitted_page = fitting_.page_for(situation_for(need.size));
   }
   const auto count_expired = [&](Heap& heap) {
@@ -232,6 +233,7 @@ void SlowPath::carry_out(const Decision& decision, Attempt& attempt) {
     case Step::kReleaseFitted:
       return release_fitted(decision.bytes);
     case Step::kExtend:
+      attempt.plan.extension.range.size = decision.bytes;
       grow(attempt, attempt.plan.extension);
       return;
     case Step::kGrowForView:

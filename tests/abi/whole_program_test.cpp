@@ -49,6 +49,12 @@ TEST(WholePrograms, KeepALibrarysLimitWhereLittleIsPendingOrAShrinkFallsShort) {
   }
 }
 
+TEST(WholePrograms, DoNotWaitForTheWorkOnAFittedPage) {
+  for (const std::uint64_t seed : {1339, 3470, 66645}) {
+    for (const auto& fault : run({seed}).faults) ASSERT_STREQ(fault.data(), "") << "seed " << seed;
+  }
+}
+
 TEST(WholePrograms, ThatSpillReadRightValuesAndNeverHang) {
   Verdict sum;
   for (auto [seed, last] = seeds(60); seed <= last; ++seed) {

@@ -59,6 +59,22 @@ TEST_F(FittedPages, GoBackWhenOtherSizesAreWanted) {
   EXPECT_EQ(pool->stats().peak_held_bytes, kGiB);
 }
 
+TEST_F(FittedPages, GoBackIfTheirWorkEndsWhileThePoolGrows) {
+  pool->free(written(kGiB).begin);
+  sim::before_call("cuMemCreate", [] { sim::finish(sim::work_on(raw(kLegacy))); });
+  written(600 * kMiB);
+  sim::before_call("cuMemCreate", {});
+  EXPECT_EQ(pool->stats().peak_held_bytes, kGiB + kLargePage);
+  EXPECT_EQ(held(), 608 * kMiB);
+}
+
+TEST_F(FittedPages, StayBesideABlockInOnePieceIfTheirWorkGoesOn) {
+  pool->free(written(kGiB).begin);
+  written(600 * kMiB);
+  EXPECT_EQ(held(), kGiB + 608 * kMiB);
+  EXPECT_EQ(pool->stats().view_pages, 0U);
+}
+
 TEST_F(FittedPages, AreNotWaitedForBesideAStreamThatNeverEnds) {
   const StreamHandle stalled = registered_stream();
   const Owned block = written(64 * kMiB, stalled);

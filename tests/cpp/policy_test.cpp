@@ -60,6 +60,22 @@ TEST(Policy, ItTakesWhatOthersFreedOnItsStreamIfAskingTheStreamsPays) {
   EXPECT_THAT(steps(pool), ElementsAre(kReclaim, kExtend));
 }
 
+TEST(Policy, BesideIdleFittedPagesItGrowsInPartsAndLooksAfterEach) {
+  Snapshot pool = kAtBudget;
+  pool.idle_fitted = 128 * kMiB;
+  pool.can_grow_in_parts = true;
+  BlockRequest request(256 * kMiB, kLargePage);
+  for (const Bytes part : {16 * kMiB, 16 * kMiB, 32 * kMiB, 64 * kMiB, 128 * kMiB}) {
+    ASSERT_EQ(next_step(pool, request, kTuning), (Decision{kReleaseFitted, 256 * kMiB}));
+    request.note_step(kReleaseFitted);
+    ASSERT_EQ(next_step(pool, request, kTuning),
+              (Decision{kExtend, part, false, part < pool.extension}));
+    request.note_part(part);
+    pool.extension -= part;
+    pool.held += part;
+  }
+}
+
 TEST(Policy, WithNoTimeForAFenceItGrowsUnlessThereIsNoRoom) {
   Snapshot pool = kAtBudget;
   pool.pending = kGiB;
@@ -323,9 +339,7 @@ TEST(Fitting, PagesAreForAJobThatLoadsUntilItFreesOrWantsOtherSizes) {
   EXPECT_EQ(fitting.page_for({.size = 64 * kMiB}), 0U);
   EXPECT_EQ(fitting.page_for({.size = 64 * kMiB, .held = kGiB}), 64 * kMiB);
   EXPECT_EQ(fitting.page_for({.size = 64 * kMiB, .held = kGiB, .freed = kGiB}), 0U);
-  fitting.note_page(kGiB);
-  EXPECT_EQ(fitting.note_misfits(kGiB), 64 * kPageTime);
-  EXPECT_EQ(fitting.note_misfits(kGiB), Time{});
+  fitting.note_misfits();
   EXPECT_EQ(fitting.page_for({.size = 2 * kGiB}), 0U);
   fitting.note_trim({}, kGiB, kGiB);
   EXPECT_EQ(fitting.page_for({.size = 64 * kMiB, .held = kGiB, .freed = kGiB}), 64 * kMiB);
