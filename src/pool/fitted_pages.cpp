@@ -51,7 +51,7 @@ Block* SlowPath::take_freed_fitted(const Lane& lane, Bytes size) {
   if (!may_be_fitted(lane, size)) return nullptr;
   Lane& taker = heaps_.fitted().lane(lane.stream(), lane.library());
   fence_on_allowance();
-  reclaim(taker, kLarge);
+  gather_holes(taker, kLarge);
   if (taker.heap().bytes_on_stream(taker, kLarge) > 0) take_from_stream(taker, kLarge);
   return take_idle_fitted(lane, size);
 }

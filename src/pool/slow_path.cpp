@@ -209,7 +209,7 @@ void SlowPath::carry_out(const Decision& decision, Attempt& attempt) {
     case Step::kReclaim:
       if (wants_waits(*lane)) order_.fences().stamp();  // To learn which streams are busy now.
       fence_on_allowance();
-      reclaim(*lane, need.size_class);
+      gather_holes(*lane, need.size_class);
       return;
     case Step::kAdoptHole:
       order_.fences().advance();
@@ -217,6 +217,7 @@ void SlowPath::carry_out(const Decision& decision, Attempt& attempt) {
       return lane->heap().adopt_largest_hole(*lane, need.size_class, need.size,
                                              order_.fences().safe());
     case Step::kTakeFromStream:
+      order_.fences().advance();
       return take_from_stream(*lane, need.size_class);
     case Step::kFenceContext:
       order_.streams().record_by_context(parking_.last_points());

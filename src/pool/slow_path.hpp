@@ -155,6 +155,7 @@ class SlowPath : Parts {
   void start_device() NEEDS_LOCK;
   void fence_on_allowance() NEEDS_LOCK;
   bool reclaim(Lane& lane, SizeClass size_class) NEEDS_LOCK;
+  bool gather_holes(Lane& lane, SizeClass size_class) NEEDS_LOCK;
   bool look_for_tighter_hole(Lane& lane) NEEDS_LOCK;
   void take_from_stream(Lane& lane, SizeClass size_class) NEEDS_LOCK;
   bool grow(Attempt& attempt, Extension extension, Bytes on_host = 0) NEEDS_LOCK;

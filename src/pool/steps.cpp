@@ -31,8 +31,13 @@ void SlowPath::fence_on_allowance() {
 
 /// Says whether any hole changed hands.
 bool SlowPath::reclaim(Lane& lane, SizeClass size_class) {
+  order_.fences().advance();
+  return gather_holes(lane, size_class);
+}
+
+/// The same where the fences have just been polled.
+bool SlowPath::gather_holes(Lane& lane, SizeClass size_class) {
   Fences& fences = order_.fences();
-  fences.advance();
   Heap& heap = lane.heap();
   const bool has_withheld_holes = Heap::withheld_bytes(lane, size_class) > 0 &&
                                   (!needs_idle_memory(lane) || fences.poll_barriers());
@@ -53,11 +58,11 @@ bool SlowPath::look_for_tighter_hole(Lane& lane) {
          reclaim(lane, kLarge);
 }
 
-/// A stream's own backlog is no reason to grow: it runs before whatever uses the memory next.
+/// A stream's own backlog is no reason to grow: it runs before whatever uses the memory next. The
+/// caller has advanced the fences.
 void SlowPath::take_from_stream(Lane& lane, SizeClass size_class) {
   Fences& fences = order_.fences();
   if (needs_idle_memory(lane) && !fences.poll_barriers()) return;
-  fences.advance();
   lane.heap().take_holes_on_stream(lane, size_class, fences.safe_for(*lane.stream(), true));
   const Bytes cost = order_.streams().kept_count() * tuning_.query_cost;
   allowance_.spend(device_.now(), allowance_.time_for(round_up(cost, kLargePage) / kLargePage),

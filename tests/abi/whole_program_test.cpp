@@ -50,7 +50,7 @@ TEST(WholePrograms, KeepALibrarysLimitWhereLittleIsPendingOrAShrinkFallsShort) {
 }
 
 TEST(WholePrograms, DoNotWaitForTheWorkOnAFittedPage) {
-  for (const std::uint64_t seed : {1339, 3470, 66645}) {
+  for (const std::uint64_t seed : {1339, 3470, 29147, 57647, 66645}) {
     for (const auto& fault : run({seed}).faults) ASSERT_STREQ(fault.data(), "") << "seed " << seed;
   }
 }
