@@ -175,11 +175,15 @@ struct Stages {
 
   [[nodiscard]] Decision make_room_to_resume() const {
     const bool lacks_device_only = pool.extension <= excess(pool.limit, pool.held);
+    // Other threads may take or free room between the steps.
+    const bool may_retry =
+        pool.extension <= pool.room_on_host && request.rounds() < tuning.most_rounds;
     return first_of(
         {once(Step::kResume, true), once(Step::kAskOthers, true), once(Step::kTrim, true),
          once(Step::kAskNeighbours, lacks_device_only, pool.extension),
          once(Step::kEvict, pool.room_on_host.has_value(), pool.extension),
-         once(Step::kGrowOnHost, pool.room_on_host.has_value(), pool.extension)},
+         once(Step::kGrowOnHost, pool.room_on_host.has_value(), pool.extension),
+         once(Step::kStartOver, may_retry)},
         {Step::kRefuse});
   }
 
@@ -207,6 +211,7 @@ void BlockRequest::note_step(Step step) {
     retry_device_and({Step::kReclaim, Step::kReleaseExpired, Step::kShrink});
   if (step == Step::kStartOver) {
     retry_device_and({Step::kReclaim, Step::kShrink, Step::kWaitOnHost, Step::kStartOver});
+    if (goal_ == kResumedPages) retry_device_and({Step::kResume, Step::kGrowOnHost});
     ++rounds_;
   }
   if (step == Step::kTrim) retry_device_and({Step::kResume});

@@ -135,7 +135,7 @@ void SlowPath::grow_on_host(Attempt& attempt, Bytes growth) {
 
 /// Restores on the host what the device has no room for, so that the rest fits.
 void SlowPath::resume_on_host(Attempt& attempt, Bytes paused) {
-  const Bytes lacking = lacking_for(paused);
+  const Bytes lacking = std::min(lacking_for(paused), paused);
   const std::vector<PageId> pages = spilling_.usage().choose_paused(attempt.resume->heaps, lacking);
   const Bytes size = pages_.bytes_of(pages);
   if (size == 0 || size < lacking || size > spilling_.room_on_host().value_or(0)) return;
@@ -171,7 +171,7 @@ Bytes SlowPath::make_room_at_standstill(Bytes wanted) {
   }
   const Bytes room = ask_for_room();
   wait_for_no_driver_call();
-  return room;
+  return std::min(room, excess(limit_, pages_.committed()));  // Others may have grown meanwhile.
 }
 
 /// Up to `room` bytes of those that `is_chosen` accepts, the hottest first.

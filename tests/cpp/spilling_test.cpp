@@ -281,6 +281,18 @@ TEST_F(LargerJobs, ThePagesOfAPausedTagStayOnTheHostUntilItsResume) {
   EXPECT_EQ(on_host(all), 4 * kWeight);
 }
 
+TEST_F(LargerJobs, AResumeOnACardThatOthersHaveFilledGoesWhollyToTheHost) {
+  const Tag tag = current_tag = tag_named("model");
+  const std::vector<Array> all = arrays(2);
+  const auto wait = [&] { pool->gpus().wait_for_work(pool->device()); };
+  pool->pause({.tags = {&tag, 1},
+               .shared_blocks = [] { return std::vector<Address>(); },
+               .wait_for_work = wait});
+  sim::set_foreign_bytes(sim::Options{}.capacity);
+  pool->resume({&tag, 1});
+  EXPECT_EQ(on_host(all), 2 * kWeight);
+}
+
 TEST_F(LargerJobs, OnlyTheHolesOnTheDeviceCountAsAvailable) {
   const Tag tag = current_tag = tag_named("cold");
   const std::vector<Array> cold = arrays(32, 4 * kMiB);
