@@ -53,8 +53,9 @@ millpond_status millpond_trim_to(int device, uint64_t bytes) {
   return guarded([&] {
     if (device != MILLPOND_PINNED) return pool_of(device).trim(bytes);
     PinnedPool::get().trim(bytes);
-    Process::get().any_pool([&](int /*device*/, Pool& pool) {
-      if (bytes == 0) pool.release_spare_host_pages();
+    if (bytes > 0) return;
+    Process::get().any_pool([](int /*device*/, Pool& pool) {
+      pool.release_spare_host_pages();
       return false;
     });
   });

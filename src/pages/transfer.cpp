@@ -192,8 +192,10 @@ bool restore_pages(Device& device, HostPageStore& host_pages, std::span<Transfer
     Copier copier(device);
     // Each is made and mapped while those before it are being copied.
     for (Transfer& page : pages) {
-      if (to == Side::kDevice && !create_page(device, page)) break;
-      if (to == Side::kDevice) ++made;
+      if (to == Side::kDevice) {
+        if (!create_page(device, page)) break;
+        ++made;
+      }
       for (const Address place : page.places) {
         device.map(place, {&page.handle, 1}, page.size);
         mappings.push_back({place, page.size});

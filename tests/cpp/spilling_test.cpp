@@ -46,6 +46,12 @@ class LargerJobs : public OnSimulatedGpu {
     return direct;
   }
 
+  void pause(Tag tag) {
+    pool->pause({.tags = {&tag, 1},
+                 .shared_blocks = [] { return std::vector<Address>(); },
+                 .wait_for_work = [this] { pool->gpus().wait_for_work(pool->device()); }});
+  }
+
   Bytes spilled() { return pool->stats().spilled_bytes; }
   Bytes on_host(const Array& array) { return pool->bytes_on_host(array.begin); }
   Bytes on_host(const std::vector<Array>& all) {
@@ -268,10 +274,7 @@ TEST_F(LargerJobs, ThePagesOfAPausedTagStayOnTheHostUntilItsResume) {
   const Tag tag = current_tag = tag_named("model");
   const std::vector<Array> all = arrays(20);
   current_tag = nullptr;
-  const auto wait = [&] { pool->gpus().wait_for_work(pool->device()); };
-  pool->pause({.tags = {&tag, 1},
-               .shared_blocks = [] { return std::vector<Address>(); },
-               .wait_for_work = wait});
+  pause(tag);
   const Tag cold = current_tag = tag_named("cold");
   const std::vector<Array> others = arrays(4);
   pool->offload({&cold, 1});
@@ -284,10 +287,7 @@ TEST_F(LargerJobs, ThePagesOfAPausedTagStayOnTheHostUntilItsResume) {
 TEST_F(LargerJobs, AResumeOnACardThatOthersHaveFilledGoesWhollyToTheHost) {
   const Tag tag = current_tag = tag_named("model");
   const std::vector<Array> all = arrays(2);
-  const auto wait = [&] { pool->gpus().wait_for_work(pool->device()); };
-  pool->pause({.tags = {&tag, 1},
-               .shared_blocks = [] { return std::vector<Address>(); },
-               .wait_for_work = wait});
+  pause(tag);
   sim::set_foreign_bytes(sim::Options{}.capacity);
   pool->resume({&tag, 1});
   EXPECT_EQ(on_host(all), 2 * kWeight);
