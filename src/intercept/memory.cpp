@@ -19,8 +19,8 @@ bool counts_as_outside(cu::Result result) {
 void note_contexts_memory(const Call& call, cu::Pointer pointer, Bytes size) {
   attempt([&] {
     const Context context = current_context();
-    outside().add(OutsideMemory::kPointer, pointer,
-                  {context.gpu, size, calling_file(call.return_address), context.handle});
+    outside().add_pointer(pointer,
+                          {context.gpu, size, calling_file(call.return_address), context.handle});
   });
 }
 
@@ -33,21 +33,22 @@ cu::Result forward_stream_ordered(const Call& call, const cu::Pointer* pointer, 
                                   cu::Stream stream, cu::MemoryPool pool = nullptr) {
   // A capturing stream gets no memory, but a node for its graph.
   const auto find_gpu = [&] {
-    return is_capturing(stream) ? std::nullopt : std::optional(context_of(stream).gpu);
+    const bool may_capture = !is_in_force() || core::Gpus::get().gate().has_announced_capture();
+    return may_capture && is_capturing(stream) ? std::nullopt
+                                               : std::optional(context_of(stream).gpu);
   };
   const cu::Result result = forward_with_room(call, {size, pool}, find_gpu);
   if (!counts_as_outside(result) || size == 0) return result;
   attempt([&] {
     if (const std::optional<int> gpu = find_gpu()) {
-      outside().add(OutsideMemory::kPointer, *pointer,
-                    {*gpu, size, calling_file(call.return_address)});
+      outside().add_pointer(*pointer, {*gpu, size, calling_file(call.return_address)});
     }
   });
   return result;
 }
 
 cu::Result forward_free(const Call& call, cu::Pointer pointer) {
-  return outside().remove(OutsideMemory::kPointer, {pointer, 1}, call.forward);
+  return outside().remove_pointer(pointer, call.forward);
 }
 
 }  // namespace
@@ -105,9 +106,7 @@ cu::Result create_handle(const Call& call, cu::Allocation* handle, std::size_t s
   const int gpu = properties->location.id;
   const cu::Result result = forward_with_room(call, size, [&] { return gpu; });
   if (!counts_as_outside(result)) return result;
-  attempt([&] {
-    outside().add(OutsideMemory::kHandle, *handle, {gpu, size, calling_file(call.return_address)});
-  });
+  attempt([&] { outside().add_created(*handle, {gpu, size, calling_file(call.return_address)}); });
   return result;
 }
 

@@ -19,55 +19,74 @@ std::string printable(std::string name) {
 
 }  // namespace
 
-/// Counts towards its owner's total while it lives.
-class OutsideMemory::Holding {
- public:
-  Holding(std::atomic<Bytes>& total, Bytes size, cu::Context context)
-      : total_(total), size_(size), context_(context) {
-    total_ += size_;
+OutsideMemory::Counted OutsideMemory::count(const Allocation& allocation) {
+  const auto& [gpu, size, owner, context] = allocation;
+  const auto known = std::ranges::find_if(totals_, [&](const Total& total) {
+    return total.gpu == allocation.gpu && total.owner == allocation.owner;
+  });
+  if (known == totals_.end()) {
+    totals_.push_front({gpu, std::string(owner)});
+  } else {
+    totals_.splice(totals_.begin(), totals_, known);
   }
-  ~Holding() { total_ -= size_; }
-  Holding(const Holding&) = delete;
-  Holding& operator=(const Holding&) = delete;
+  totals_.front().bytes += size;
+  return {&totals_.front(), size, context};
+}
 
-  [[nodiscard]] Bytes size() const { return size_; }
-  [[nodiscard]] cu::Context context() const { return context_; }
-
- private:
-  std::atomic<Bytes>& total_;
-  Bytes size_;
-  cu::Context context_;
-};
-
-void OutsideMemory::add(Kind kind, std::uint64_t key, const Allocation& allocation) {
-  std::unique_lock guard(mutex_);
-  auto& totals = totals_[allocation.gpu];
-  const auto known = totals.find(allocation.owner);
-  std::atomic<Bytes>& total =
-      (known != totals.end() ? known->second : totals[std::string(allocation.owner)]).bytes;
-  references_.at(kind).erase(key);  // The key's last memory may have been freed past the tap.
-  references_.at(kind).emplace(
-      key, std::make_shared<Holding>(total, allocation.size, allocation.context));
+void OutsideMemory::add_pointer(cu::Pointer pointer, const Allocation& allocation) {
+  std::unique_lock guard(lock_);
+  Counted& counted = pointers_[pointer];
+  // The last memory at this address may have been freed past the tap.
+  if (counted.total != nullptr) counted.total->bytes -= counted.size;
+  counted = count(allocation);
   guard.unlock();
   record_changes();
 }
 
+std::optional<OutsideMemory::Counted> OutsideMemory::take_pointer(cu::Pointer pointer) {
+  const std::lock_guard guard(lock_);
+  const auto taken = pointers_.extract(pointer);
+  if (!taken) return {};
+  taken.mapped().total->bytes -= taken.mapped().size;
+  return taken.mapped();
+}
+
+void OutsideMemory::put_back_pointer(cu::Pointer pointer, const Counted& taken) {
+  const std::lock_guard guard(lock_);
+  if (pointers_.emplace(pointer, taken).second) taken.total->bytes += taken.size;
+}
+
+void OutsideMemory::add_created(cu::Allocation handle, const Allocation& allocation) {
+  const auto uncount = [this](const Counted* counted) {
+    const std::lock_guard guard(lock_);
+    counted->total->bytes -= counted->size;
+    delete counted;
+  };
+  take(kHandle, {handle, 1});  // The handle's last memory may have been freed past the tap.
+  std::unique_lock guard(lock_);
+  const Counted counted = count(allocation);
+  guard.unlock();
+  References added{{handle, {new Counted(counted), uncount}}};
+  put_back(kHandle, added);
+  record_changes();
+}
+
 void OutsideMemory::add_mapping(core::Address address, cu::Allocation handle) {
-  const std::lock_guard guard(mutex_);
+  const std::lock_guard guard(lock_);
   const auto found = references_[kHandle].find(handle);
   if (found != references_[kHandle].end()) references_[kMapping].emplace(address, found->second);
 }
 
 void OutsideMemory::add_handle(cu::Allocation handle, core::Address inside_mapping) {
-  const std::lock_guard guard(mutex_);
+  const std::lock_guard guard(lock_);
   const auto above = references_[kMapping].upper_bound(inside_mapping);
   if (above == references_[kMapping].begin()) return;
   const auto& [begin, holding] = *std::prev(above);
-  if (inside_mapping - begin < holding->size()) references_[kHandle].emplace(handle, holding);
+  if (inside_mapping - begin < holding->size) references_[kHandle].emplace(handle, holding);
 }
 
 OutsideMemory::References OutsideMemory::take(Kind kind, core::Range keys) {
-  const std::lock_guard guard(mutex_);
+  const std::lock_guard guard(lock_);
   References& all = references_.at(kind);
   References taken;
   for (auto next = all.lower_bound(keys.begin); next != all.end() && keys.contains(next->first);) {
@@ -78,23 +97,24 @@ OutsideMemory::References OutsideMemory::take(Kind kind, core::Range keys) {
 }
 
 void OutsideMemory::put_back(Kind kind, References& taken) {
-  const std::lock_guard guard(mutex_);
+  const std::lock_guard guard(lock_);
   references_.at(kind).merge(taken);
 }
 
 void OutsideMemory::remove_all_of(cu::Context context) {
-  std::unique_lock guard(mutex_);
-  std::erase_if(references_[kPointer],
-                [&](const auto& reference) { return reference.second->context() == context; });
+  std::unique_lock guard(lock_);
+  std::erase_if(pointers_, [&](const auto& entry) {
+    const Counted& counted = entry.second;
+    if (counted.context == context) counted.total->bytes -= counted.size;
+    return counted.context == context;
+  });
   guard.unlock();
   record_changes();
 }
 
 void OutsideMemory::record_all() {
-  std::unique_lock guard(mutex_);
-  for (auto& [gpu, totals] : totals_) {
-    for (auto& [name, total] : totals) total.recorded = 0;
-  }
+  std::unique_lock guard(lock_);
+  for (Total& total : totals_) total.recorded = 0;
   guard.unlock();
   record_changes();
 }
@@ -103,26 +123,25 @@ void OutsideMemory::record_changes() noexcept {
   attempt([&] {
     core::Process& process = core::Process::get();
     if (!process.is_recording()) return;
-    const std::lock_guard guard(mutex_);
-    for (auto& [gpu, totals] : totals_) {
-      for (auto& [name, total] : totals) {
-        const Bytes bytes = total.bytes;
-        if (std::exchange(total.recorded, bytes) == bytes) continue;
-        process.record(
-            {.op = core::Recording::kOutside, .bytes = bytes, .library = printable(name).c_str()},
-            gpu);
-      }
+    const std::lock_guard guard(lock_);
+    for (auto& [gpu, owner, bytes, recorded] : totals_) {
+      if (std::exchange(recorded, bytes) == bytes) continue;
+      process.record(
+          {.op = core::Recording::kOutside, .bytes = bytes, .library = printable(owner).c_str()},
+          gpu);
     }
   });
 }
 
 std::vector<OutsideMemory::Holder> OutsideMemory::holders(int gpu) {
-  const std::lock_guard guard(mutex_);
+  const std::lock_guard guard(lock_);
   std::vector<Holder> holders;
-  for (const auto& [name, total] : totals_[gpu]) {
-    if (const Bytes bytes = total.bytes; bytes > 0) holders.push_back({name.c_str(), bytes});
+  for (const Total& total : totals_) {
+    if (total.gpu == gpu && total.bytes > 0) holders.push_back({total.owner.c_str(), total.bytes});
   }
-  std::ranges::stable_sort(holders, std::greater{}, &Holder::bytes);
+  std::ranges::sort(holders, {}, [](const Holder& holder) {
+    return std::pair(core::kUnlimited - holder.bytes, std::string_view(holder.name));
+  });
   return holders;
 }
 

@@ -1,12 +1,14 @@
 #pragma once
 
-#include <atomic>
+#include <list>
 #include <map>
 #include <memory>
-#include <mutex>
+#include <optional>
 #include <string>
+#include <unordered_map>
 #include <vector>
 
+#include "base/lock.hpp"
 #include "base/units.hpp"
 #include "device/cuda/driver_api.hpp"
 
@@ -15,8 +17,8 @@ namespace millpond::intercept {
 /// Who holds the memory that the driver has given to others than the pool. Thread-safe.
 class OutsideMemory {
  public:
-  /// The ways in which a library refers to memory. It counts while any reference is left.
-  enum Kind { kPointer, kHandle, kMapping };
+  /// The ways in which a library refers to memory from cuMemCreate, which counts while any is left.
+  enum Kind { kHandle, kMapping };
 
   struct Allocation {
     int gpu;
@@ -29,7 +31,8 @@ class OutsideMemory {
     core::Bytes bytes;
   };
 
-  void add(Kind kind, std::uint64_t key, const Allocation& allocation);
+  void add_pointer(cu::Pointer pointer, const Allocation& allocation);
+  void add_created(cu::Allocation handle, const Allocation& allocation);
   /// These two do nothing if the memory is not known.
   void add_mapping(core::Address address, cu::Allocation handle);
   void add_handle(cu::Allocation handle, core::Address inside_mapping);
@@ -45,6 +48,15 @@ class OutsideMemory {
     record_changes();
     return result;
   }
+  /// The same for a pointer.
+  template <class Release>
+  cu::Result remove_pointer(cu::Pointer pointer, const Release& release) {
+    const std::optional<Counted> taken = take_pointer(pointer);
+    const cu::Result result = release();
+    if (result != cu::kSuccess && taken) put_back_pointer(pointer, *taken);
+    record_changes();
+    return result;
+  }
   void remove_all_of(cu::Context context);
 
   /// The largest first, and none that holds nothing.
@@ -53,21 +65,32 @@ class OutsideMemory {
   void record_all();
 
  private:
-  class Holding;
-  using References = std::multimap<std::uint64_t, std::shared_ptr<Holding>>;
-
   struct Total {
-    std::atomic<core::Bytes> bytes = 0;
+    int gpu;
+    std::string owner;
+    core::Bytes bytes = 0;
     core::Bytes recorded = 0;
   };
+  /// One allocation's part in a total.
+  struct Counted {
+    Total* total;
+    core::Bytes size;
+    cu::Context context;
+  };
+  using References = std::multimap<std::uint64_t, std::shared_ptr<const Counted>>;
 
+  /// Needs the lock.
+  Counted count(const Allocation& allocation);
   void record_changes() noexcept;
   References take(Kind kind, core::Range keys);
   void put_back(Kind kind, References& taken);
+  std::optional<Counted> take_pointer(cu::Pointer pointer);
+  void put_back_pointer(cu::Pointer pointer, const Counted& taken);
 
-  std::mutex mutex_;
-  std::map<int, std::map<std::string, Total, std::less<>>> totals_;
-  std::array<References, 3> references_;
+  core::SpinLock lock_;
+  std::list<Total> totals_;  ///< The one that was added to last comes first.
+  std::unordered_map<cu::Pointer, Counted> pointers_;
+  std::array<References, 2> references_;
 };
 
 /// One line for a report, or nothing if there are no holders.

@@ -35,17 +35,29 @@ class Announced {
     pool_of(context.gpu).register_unnamed_stream(handle_of(stream));
     const std::lock_guard guard(mutex_);
     streams_[stream] = context;
+    ++changes_;
   }
 
   std::optional<Context> context_of(cu::Stream stream) {
+    struct Answer {
+      cu::Stream stream;
+      std::uint64_t changes;
+      Context context;
+    };
+    thread_local constinit std::optional<Answer> last;
+    if (handle_of(stream) <= StreamHandle::kPerThread) return {};
+    if (last && last->stream == stream && last->changes == changes_) return last->context;
     const std::lock_guard guard(mutex_);
     const auto found = streams_.find(stream);
-    return found != streams_.end() ? std::optional(found->second) : std::nullopt;
+    if (found == streams_.end()) return {};
+    last = {stream, changes_, found->second};
+    return found->second;
   }
 
   void remove_stream(cu::Stream stream) {
     std::unique_lock guard(mutex_);
     const auto removed = streams_.extract(stream);
+    ++changes_;
     for (auto& [handle, green] : greens_) green.streams.erase(stream);
     guard.unlock();
     if (removed)
@@ -123,6 +135,7 @@ class Announced {
 
   std::mutex mutex_;
   std::map<cu::Stream, Context> streams_;
+  std::atomic<std::uint64_t> changes_ = 0;  ///< Of `streams_`.
   std::map<cu::GreenContext, Green> greens_;
   std::map<Origin, Context> captures_;
 };
