@@ -76,6 +76,15 @@ def interface_hand_over(
 ) -> Callable[[int, int, int], None]:
     """A function of device, address and writer, for each read of the adapter's interface."""
 
+def cupy_interface(
+    stock: object,
+    get_current_stream: Callable[[int], object],
+    source: object,
+    readers: Callable[[], Sequence[object]],
+    /,
+) -> Callable[[Any], dict[str, Any]]:
+    """A getter that gives the answer of CuPy's descriptor `stock`, and makes that hand-over."""
+
 def hand_over(device: int, address: int, producer: int, consumer: int, /) -> None: ...
 def stats(device: int, /) -> dict[str, Any]: ...
 def reset_peaks(device: int, /) -> None: ...

@@ -34,6 +34,12 @@ template <class... Values>
   throw nb::python_error();
 }
 
+/// Owns the result of a call of Python's C API, or throws its error.
+inline nb::object checked(PyObject* result) {
+  if (result == nullptr) throw nb::python_error();
+  return nb::steal(result);
+}
+
 void bind_interpreter(nb::module_& module);
 void bind_builtins(nb::module_& module);
 void bind_pool(nb::module_& module);

@@ -13,11 +13,6 @@ constexpr std::size_t kUnit = 512;
 
 std::size_t rounded(std::size_t size) { return (size + kUnit - 1) / kUnit * kUnit; }
 
-nb::object checked(PyObject* result) {
-  if (result == nullptr) throw nb::python_error();
-  return nb::steal(result);
-}
-
 /// CuPy takes any number for a size.
 std::size_t as_size(nb::handle number) {
   if (PyNumber_Check(number.ptr()) == 0) raise(PyExc_TypeError, "an integer is required");

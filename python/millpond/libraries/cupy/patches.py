@@ -13,9 +13,9 @@ from ...arrays import byte_layout
 from ...base import dtypes, import_hook
 from ...errors import DeviceError
 from ...interop.adapter import Adapter
-from ...interop.cuda_array_interface import hand_over_to_others
 from ...interop.importing import importer, ordering_types
 from ...interop.monkeypatch import Function, replace, to_undo, wraps
+from ...interop.registry import readers
 from ...interop.stream_tracking import announced_capture, note_stream
 
 _export = cupy.ndarray.__dlpack__
@@ -215,14 +215,5 @@ def order_exchanges(adapter: Adapter) -> None:
             replace(alias, name, getattr(cupy._core.dlpack, name))
 
     stock = cupy.ndarray.__cuda_array_interface__
-    describe, hand_over = stock.__get__, hand_over_to_others(adapter)
-
-    def cuda_array_interface(self: Any) -> Any:
-        interface = describe(self)
-        if address := interface["data"][0]:
-            device = self.data.device_id
-            hand_over(device, address, get_current_stream(device).ptr)
-        return interface
-
-    ordered = property(cuda_array_interface, doc=stock.__doc__)
-    replace(cupy.ndarray, "__cuda_array_interface__", ordered)
+    getter = _native.cupy_interface(stock, get_current_stream, adapter, readers)
+    replace(cupy.ndarray, "__cuda_array_interface__", property(getter, doc=stock.__doc__))
