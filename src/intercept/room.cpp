@@ -13,6 +13,8 @@ using core::Bytes;
 
 /// For a kernel's code, and for its stacks: 1.5 KiB for each of an H100's threads take 400 MiB.
 constexpr Bytes kRoomForKernel = 512 * core::kMiB;
+/// For its code alone, which the driver may load in a call that the tap does not see.
+constexpr Bytes kRoomForCode = 64 * core::kMiB;
 
 /// A trim calls segment sources, which may allocate or load code.
 using MakingRoom = core::ThreadScope<struct MakingRoomKind>;
@@ -129,7 +131,10 @@ bool note_code(void* owner, void* handle) {
 void leave_room_for_kernel() {
   core::Pool* pool = existing_pool(current_gpu());
   if (pool == nullptr || !pool->device().traits().knows_free_memory) return;
-  const Bytes lacking = core::excess(kRoomForKernel, pool->device().free_memory());
+  // The stacks are made at a launch, which gets its room if it is refused and the tap sees that.
+  const bool sees_launches = core::Gpus::get().submissions().are_all_seen();
+  const Bytes lacking =
+      core::excess(sees_launches ? kRoomForCode : kRoomForKernel, pool->device().free_memory());
   if (lacking == 0) return;
   const millpond_stats stats = pool->stats();
   const Bytes in_pages = stats.held_bytes + stats.paused_bytes + stats.spilled_bytes;

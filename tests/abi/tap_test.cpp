@@ -169,7 +169,7 @@ TEST_F(Tap, IdleMemoryYieldsAgainIfThePoolHasTakenItBack) {
   EXPECT_EQ(calls, 5) << "what the pool has left cannot help";
 }
 
-TEST_F(Tap, ANewKernelFindsRoomForItsLaunchOnAFullCard) {
+TEST_F(Tap, ANewKernelFindsRoomForItsCodeOnAFullCard) {
   start("watch");
   const auto load = [] {
     cu::Module module = nullptr;
@@ -182,7 +182,7 @@ TEST_F(Tap, ANewKernelFindsRoomForItsLaunchOnAFullCard) {
   call("cuModuleGetFunction", &function, module, "");
   EXPECT_EQ(stats(0).held_bytes, 3 * kGiB) << "the card has room";
 
-  sim::set_foreign_bytes(kGiB - 128 * kMiB);
+  sim::set_foreign_bytes(kGiB - 16 * kMiB);
   call("cuModuleGetFunction", &function, module, "");
   EXPECT_EQ(stats(0).held_bytes, 3 * kGiB) << "that code is not new";
   load();
@@ -190,7 +190,7 @@ TEST_F(Tap, ANewKernelFindsRoomForItsLaunchOnAFullCard) {
   EXPECT_THAT(sim::take_delays().host_waits, testing::IsEmpty());
   call("cuCtxSynchronize");
   load();
-  EXPECT_EQ(stats(0).held_bytes, 3 * kGiB - 384 * kMiB);
+  EXPECT_EQ(stats(0).held_bytes, 3 * kGiB - 48 * kMiB);
 }
 
 TEST_F(Tap, AKernelIsNewIfItsHandleWasThatOfUnloadedCode) {
@@ -206,9 +206,9 @@ TEST_F(Tap, AKernelIsNewIfItsHandleWasThatOfUnloadedCode) {
 
   leave_idle(3 * kGiB);
   call("cuCtxSynchronize");
-  sim::set_foreign_bytes(kGiB - 128 * kMiB);
+  sim::set_foreign_bytes(kGiB - 16 * kMiB);
   call("cuModuleGetFunction", &function, module, "");
-  EXPECT_EQ(stats(0).held_bytes, 3 * kGiB - 384 * kMiB);
+  EXPECT_EQ(stats(0).held_bytes, 3 * kGiB - 48 * kMiB);
 }
 
 TEST_F(Tap, YieldingRuinsNoCapture) {

@@ -49,6 +49,22 @@ def test_a_library_starts_on_a_card_full_of_idle_memory(mode, work):
     program(START + source, MILLPOND=f"native={mode}")
 
 
+@pytest.mark.exclusive
+def test_a_kernel_with_large_stacks_starts_on_a_card_full_of_idle_memory():
+    source = """
+    import cupy
+    code = '''extern "C" __global__ void deep(float* x, int index) {
+        volatile float stack[1024];
+        for (int i = 0; i < 1024; ++i) stack[i] = i;
+        x[0] = stack[index];
+    }'''
+    fill_with_idle_memory()
+    (kernel := cupy.RawKernel(code, "deep"))((1,), (1,), (x.data_ptr(), cupy.int32(7)))
+    assert kernel.local_size_bytes >= 4096 and x[0, 0].item() == 7
+    """
+    program(START + source)
+
+
 @pytest.mark.parametrize("mode", ["watch", "pool"])
 def test_a_graph_is_captured_and_the_profiler_sees_its_kernels(mode):
     source = """
