@@ -34,8 +34,11 @@ void Planner::find_runs(const Query& query) {
   const Bytes least = std::min({query.size, query.page_size, kLargePage}) / 8;
   runs_.clear();
   std::vector<std::pair<std::pair<std::uint64_t, Address>, Run>> found;
+  const auto is_gap = [&](const Extent* one) { return one != nullptr && one->set == &query.gaps; };
   const auto add = [&](Extent* hole) {
     const Run run = run_around(query.sets, hole);
+    const bool can_grow = is_gap(run.from->below) || is_gap(run.to->above);
+    if (run.size < query.size && !can_grow && !query.may_stitch) return;
     found.push_back({{age_of(pages_, run.begin), run.begin}, run});
   };
   for (const HoleSet* set : query.sets) {
