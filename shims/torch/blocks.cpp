@@ -166,12 +166,14 @@ void Blocks::fail_for_memory(DeviceIndex device, size_t size, cudaStream_t strea
   const auto allowed = std::min<uint64_t>({total, own_limit, stats(device).limit});
   for (const auto& observer : observers) observer(device, size, allowed, free);
   // It begins as PyTorch's own message does, since programs read sizes from that. That takes
-  // the place of the report's first line.
+  // the place of the report's first line. A reason of one line is an error of the driver's.
+  const size_t line_end = reason.find('\n');
   using c10::CachingAllocator::format_size;
   TORCH_CHECK_WITH(OutOfMemoryError, false, "CUDA out of memory. Tried to allocate ",
                    size < kExbibyte ? format_size(size) : "more than 1EB memory", ". GPU ", +device,
                    " has a total capacity of ", format_size(total), " of which ", format_size(free),
-                   " is free.", reason.substr(std::min(reason.find('\n'), reason.size())));
+                   " is free.",
+                   line_end != std::string::npos ? reason.substr(line_end) : " " + reason);
 }
 
 void Blocks::attach(cca::OutOfMemoryObserver observer) {

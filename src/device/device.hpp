@@ -124,6 +124,9 @@ class Device : public StreamBackend {
   /// The clock that the policy goes by.
   virtual Time now() { return std::chrono::steady_clock::now().time_since_epoch(); }
   virtual Bytes free_memory() WITHOUT_LOCK = 0;
+  /// While any page is mapped, this much more is taken from the device, and goes to the driver when
+  /// that lacks the memory to map or to copy. No new page is made before it has been taken again.
+  virtual void keep_reserve_for_driver(Bytes /*size*/) WITHOUT_LOCK {}
   /// Takes back what the driver's own pool caches for other libraries. May synchronise the device.
   virtual void trim_drivers_pool(const CapturePass& /*pass*/) noexcept WITHOUT_LOCK {}
 

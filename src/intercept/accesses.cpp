@@ -13,6 +13,7 @@ namespace {
 struct Kernel {
   bool is_of_library = false;  ///< Its handle is a CUkernel, and no CUfunction.
   bool is_opaque = true;
+  bool works_in_tiles = false;
   /// Of its parameters, where no other code can come to have its handle and its name. Asking takes
   /// as long as the launch.
   std::shared_ptr<const std::vector<std::size_t>> sizes;
@@ -39,6 +40,12 @@ bool names_all_it_writes(std::string_view name, std::string_view file) {
   constexpr std::array kGenerated{"triton_poi_fused", "triton_red_fused", "triton_per_fused",
                                   "triton_tem_fused", "triton_for_fused", "cupy_"};
   return file.starts_with("libcudnn") || std::ranges::any_of(kGenerated, is_prefix);
+}
+
+/// Attention, convolutions and products, as the libraries that have them name their kernels.
+bool works_in_tiles(std::string_view name) {
+  return contains_any(name, {"sdpa", "flash", "fmha", "attn", "attention", "fprop", "dgrad",
+                             "wgrad", "convolve", "gemm", "triton_tem_"});
 }
 
 /// Null if the driver cannot tell.
@@ -77,6 +84,7 @@ std::optional<Kernel> kernel_of(cu::Function handle, const void* caller) {
   std::string_view file = file_at(caller);
   if (file.starts_with("libcudart")) file = file_at(caller_behind(caller));
   kernel.is_opaque = !names_all_it_writes(name, file);
+  kernel.works_in_tiles = works_in_tiles(name);
   if (file.starts_with("libcublas") || (file == "libtorch_cuda.so" && !kernel.is_opaque)) {
     kernel.sizes = parameter_sizes(handle, kernel.is_of_library);
   }
@@ -86,12 +94,15 @@ std::optional<Kernel> kernel_of(cu::Function handle, const void* caller) {
   return kernel;
 }
 
-void add_addresses(std::span<const std::byte> bytes, std::vector<core::Access>& named) {
+void add_addresses(const Kernel& kernel, std::span<const std::byte> bytes,
+                   std::vector<core::Access>& named) {
+  const bool is_of_product = InProduct::is_active();
+  const bool is_reread = kernel.works_in_tiles && !is_of_product;
   constexpr core::Range kAddresses{core::Address{1} << 32, core::Address{1} << 50};
   for (; bytes.size() >= sizeof(core::Address); bytes = bytes.subspan(sizeof(core::Address))) {
     core::Address word = 0;
     std::memcpy(&word, bytes.data(), sizeof(word));
-    if (kAddresses.contains(word)) named.push_back({word, 0, 1, true, InProduct::is_active()});
+    if (kAddresses.contains(word)) named.push_back({word, 0, 1, true, is_of_product, is_reread});
   }
 }
 
@@ -130,7 +141,7 @@ Accesses accesses_of_launch(std::uintptr_t function, std::uintptr_t parameters,
         kernel->sizes ? kernel->sizes : parameter_sizes(handle, kernel->is_of_library);
     if (!sizes) return {};
     for (std::size_t index = 0; index < sizes->size(); ++index) {
-      add_addresses({each[index], (*sizes)[index]}, accesses.named);
+      add_addresses(*kernel, {each[index], (*sizes)[index]}, accesses.named);
     }
     if (!InProduct::is_active()) discount_repeats(handle, accesses.named);
     return accesses;
@@ -142,7 +153,7 @@ Accesses accesses_of_launch(std::uintptr_t function, std::uintptr_t parameters,
     if (*key == cu::kLaunchBuffer) buffer = reinterpret_cast<const std::byte*>(key[1]);
     if (*key == cu::kLaunchBufferSize) size = *reinterpret_cast<const std::size_t*>(key[1]);
   }
-  if (buffer != nullptr) add_addresses({buffer, size}, accesses.named);
+  if (buffer != nullptr) add_addresses(*kernel, {buffer, size}, accesses.named);
   return accesses;
 }
 

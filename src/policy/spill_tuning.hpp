@@ -6,6 +6,9 @@
 
 namespace millpond::core {
 
+/// Others may fill the card to its last byte, and the driver needs a little of it for a move.
+constexpr Bytes kReserveForMoves = 16 * kMiB;
+
 /// The constants of spilling. A *pass* is one crossing of the link by a page's bytes, which takes
 /// 20 ms for each GiB on an H100. tests/policy/larger.cpp varies them.
 struct SpillTuning {
@@ -18,6 +21,8 @@ struct SpillTuning {
   /// A product reads its operand once for this many rows of the other. Up to half of that, a copy
   /// gains nothing.
   float rows_per_pass = 256;
+  /// A kernel that works in tiles reads its arrays about this often, and gets no copy of them.
+  float reread_passes = 8;
   /// An operand that can be fetched ahead costs this much, since computation hides most of it.
   float staged_passes = 0.25F;
   /// A page's heat fades once it has been unused for this many times its longest pause so far.

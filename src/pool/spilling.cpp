@@ -3,6 +3,7 @@
 namespace millpond::core {
 
 void Spilling::set_limit(Bytes limit) {
+  device_.keep_reserve_for_driver(limit > 0 ? kReserveForMoves : 0);
   const Locked locked(lock_);
   limit_ = limit;
 }
@@ -82,7 +83,8 @@ bool Spilling::note(const Submission& submission) {
     seen.push_back(place);
     const bool is_counted = access.is_of_product &&
                             (block->seen != Block::kUsed || !block->lane->heap().may_lie_on_host());
-    note_use(*block, {access.address, access.size, is_counted ? 0 : access.passes}, false);
+    const float passes = access.passes * (access.is_reread ? tuning_.spill.reread_passes : 1);
+    note_use(*block, {access.address, access.size, is_counted ? 0 : passes}, false);
     if (access.may_write && pages_.bytes_on_host(*block, block->view) > 0)
       written.push_back(*block);
   }

@@ -31,7 +31,7 @@ class Spilling : Parts {
   /// Whether any pool looks at submissions.
   static bool is_any_watching() { return watchers_.load(std::memory_order_acquire) > 0; }
 
-  Spilling(const Parts& parts, Bytes limit) : Parts(parts), limit_(limit) {}
+  Spilling(const Parts& parts, Bytes limit) : Parts(parts) { set_limit(limit); }
   ~Spilling() { set_watching(false); }
   Spilling(const Spilling&) = delete;
   Spilling& operator=(const Spilling&) = delete;
@@ -124,7 +124,7 @@ class Spilling : Parts {
   Pressure pressure_{tuning_.spill};
   std::atomic<bool> is_watching_ = false;
   std::atomic<Time::rep> next_look_ = kNever;
-  Bytes limit_ GUARDED;
+  Bytes limit_ GUARDED = 0;
   Bytes arriving_ GUARDED = 0;
   Bytes watched_peak_ GUARDED = 0;
   std::uint64_t submissions_left_ GUARDED = 0;

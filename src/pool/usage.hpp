@@ -17,6 +17,8 @@ struct Access {
   /// By a kernel of a product, whose operands and result are counted apart. That leaves its
   /// workspace and its bias.
   bool is_of_product = false;
+  /// By a kernel that works in tiles, as attention and convolutions do.
+  bool is_reread = false;
 };
 
 /// Learns from the job's submissions which pages are cold, and chooses those that should move.

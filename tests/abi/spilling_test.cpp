@@ -64,6 +64,15 @@ class SpillingThroughTheTap : public Tapped {
   core::Address workspace = 0;
 };
 
+TEST_F(SpillingThroughTheTap, WhatAttentionReadsComesHomeThoughAllIsUsedAsOften) {
+  build(small_card);
+  Matrix& keys = one_on_host();
+  for (int step = 0; step < 4; ++step) {
+    for (Matrix& one : weights) write(one, &one == &keys ? "flash_fwd_kernel" : "cupy_fill");
+  }
+  EXPECT_EQ(keys.on_host(), 0U);
+}
+
 TEST_F(SpillingThroughTheTap, ProductsReadCopiesThatWereFetchedAhead) {
   build(small_card);
   for (int step = 0; step < 2; ++step) forward();

@@ -67,6 +67,23 @@ class LargerJobs : public OnSimulatedGpu {
   std::vector<std::string> warnings;
 };
 
+TEST_F(LargerJobs, PagesMoveOnACardThatOthersHaveFilledToTheLastByte) {
+  start(kUnlimited, kGiB, {.room_for_launch = 8 * kMiB});
+  std::vector<Array> all = arrays(8);
+  for (Bytes foreign = 0; all.size() < 11;) {
+    sim::set_foreign_bytes(foreign += pool->device().free_memory());
+    const Bytes before = pool->spill_stats().moved_bytes;
+    all.push_back(job->allocate(kWeight));
+    EXPECT_GT(pool->spill_stats().moved_bytes, before);
+    EXPECT_EQ(on_host(all.back()), 0U);
+    job->run({}, {&all.back()});
+  }
+  read(all);
+  for (const Array& array : all) job->free(array);
+  pool->trim();
+  EXPECT_EQ(sim::census().bytes, 0U);
+}
+
 TEST_F(LargerJobs, NothingMovesWhileTheJobFitsAndThenOnlyWhatIsLacking) {
   std::vector<Array> all = arrays(16);
   read(all);
@@ -97,7 +114,7 @@ TEST_F(LargerJobs, WhenTheHostHasNoRoomForAPageTheDevicesLastSmallOnesServe) {
 }
 
 TEST_F(LargerJobs, ABlockThatIsLargerThanTheCardLiesOnItAsFarAsThereIsRoom) {
-  start(kUnlimited, kGiB, {.capacity = 256 * kMiB});
+  start(kUnlimited, kGiB, {.capacity = 256 * kMiB + kReserveForMoves});
   const Array large = job->compute(352 * kMiB);
   EXPECT_EQ(std::pair(held(), spilled()), std::pair(256 * kMiB, 96 * kMiB));
   read({large});

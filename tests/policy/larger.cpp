@@ -22,6 +22,7 @@ const std::map<std::string, void (*)(SpillTuning&)> kVariants{
     {"watch_from_share = 1", [](SpillTuning& tuning) { tuning.watch_from_share = 1; }},
     {"watched_submissions = 100", [](SpillTuning& tuning) { tuning.watched_submissions = 100; }},
     {"rows_per_pass = 100000", [](SpillTuning& tuning) { tuning.rows_per_pass = 1e5; }},
+    {"reread_passes = 1", [](SpillTuning& tuning) { tuning.reread_passes = 1; }},
     {"staged_passes = 1", [](SpillTuning& tuning) { tuning.staged_passes = 1; }},
     {"fading_pauses = 1000000", [](SpillTuning& tuning) { tuning.fading_pauses = 1e6; }},
     {"halving_passes = 8", [](SpillTuning& tuning) { tuning.halving_passes = 8; }},
@@ -76,7 +77,9 @@ class Replay {
     bool rereads = false;
     words >> rereads;
     std::vector<Access> accesses;
-    for (int array = 0; words >> array;) accesses.push_back({arrays_.at(array).begin});
+    for (int array = 0; words >> array;) {
+      accesses.push_back({.address = arrays_.at(array).begin, .is_reread = rereads});
+    }
     pool_.look_at_spilled();
     const Spilling::Submitting submitting(pool_.spilling(), {kStream, accesses});
     for (const Access& access : accesses) {

@@ -9,9 +9,14 @@
 
 #include "base/error.hpp"
 #include "device/cuda/cuda_port.hpp"
+#include "device/cuda/driver_reserve.hpp"
 #include "device/cuda/kernels.hpp"
 #include "device/cuda/paging_trial.hpp"
 #include "device/cuda/scopes.hpp"
+
+/// For the calls of a move, which take a little of the card's memory.
+#define CHECKED_WITH_RESERVE(name, ...) \
+  driver_.check(reserve_.call(driver_.name, __VA_ARGS__), #name)
 
 namespace millpond::core {
 namespace {
@@ -67,8 +72,9 @@ class CudaDevice final : public Device {
     std::size_t free = 0;
     std::size_t total = 0;
     CHECKED(cuMemGetInfo_v2, &free, &total);
-    return free;
+    return excess(free, reserve_.owed());
   }
+  void keep_reserve_for_driver(Bytes size) override { reserve_.set_size(size); }
 
   void trim_drivers_pool(const CapturePass& /*pass*/) noexcept override {
     if (context_ == nullptr || driver_.cuMemPoolTrimTo == nullptr) return;
@@ -113,8 +119,10 @@ class CudaDevice final : public Device {
   }
   std::optional<PageHandle> create_page(Bytes size) override {
     const Relaxed scope(driver_, context());
+    if (has_tried_paging_ && !reserve_.restore(context(), properties_)) return {};
     cu::Allocation page = 0;
     const cu::Result result = driver_.cuMemCreate(&page, size, &properties_, 0);
+    if (result != cu::kSuccess) give_up_needless_reserve();
     if (result == cu::kOutOfMemory) return {};
     driver_.check(result, "cuMemCreate");
     return PageHandle{page};
@@ -133,20 +141,21 @@ class CudaDevice final : public Device {
     port_->before_page_end(page);
     const Relaxed scope(driver_, context_);
     driver_.cuMemRelease(static_cast<cu::Allocation>(page));
+    give_up_needless_reserve();
   }
   void map(Address at, std::span<const PageHandle> pages, Bytes page_size) override {
     const Relaxed scope(driver_, context());
     Address end = at;
     try {
       for (const PageHandle page : pages) {
-        CHECKED(cuMemMap, end, page_size, 0, static_cast<cu::Allocation>(page), 0);
+        CHECKED_WITH_RESERVE(cuMemMap, end, page_size, 0, static_cast<cu::Allocation>(page), 0);
         end += page_size;
       }
       std::unique_lock guard(mappings_mutex_);
       for (Address page = at; page < end; page += page_size) mappings_[page] = page_size;
       const std::vector<cu::Access> access = access_;
       guard.unlock();
-      CHECKED(cuMemSetAccess, at, end - at, access.data(), access.size());
+      CHECKED_WITH_RESERVE(cuMemSetAccess, at, end - at, access.data(), access.size());
     } catch (const Error&) {
       if (end > at) unmap({at, end - at});
       throw;
@@ -159,6 +168,7 @@ class CudaDevice final : public Device {
                                         mappings_.lower_bound(mappings.end()));
     for (const auto& [at, size] : each) mappings_.erase(at);
     guard.unlock();
+    give_up_needless_reserve();
     if (driver_.cuMemUnmap(mappings.begin, mappings.size) == cu::kSuccess) return;
     // cuda.h does not say that one call may span two reservations.
     for (const auto& [at, size] : each) driver_.cuMemUnmap(at, size);
@@ -226,7 +236,7 @@ class CudaDevice final : public Device {
   StreamHandle create_stream() override {
     const Relaxed scope(driver_, context());
     cu::Stream stream = nullptr;
-    CHECKED(cuStreamCreate, &stream, cu::kStreamNonBlocking);
+    CHECKED_WITH_RESERVE(cuStreamCreate, &stream, cu::kStreamNonBlocking);
     return StreamHandle{reinterpret_cast<std::uintptr_t>(stream)};
   }
   void destroy_stream(StreamHandle stream) noexcept override {
@@ -298,7 +308,7 @@ class CudaDevice final : public Device {
   void gather(StreamHandle stream, Address to, const Gather& elements) override {
     if (elements.rank == 0) {
       const InContext scope(driver_, context());
-      CHECKED(cuMemcpyAsync, to, elements.from, elements.item, raw(stream));
+      CHECKED_WITH_RESERVE(cuMemcpyAsync, to, elements.from, elements.item, raw(stream));
       return;
     }
     constexpr unsigned kThreads = 256;
@@ -322,7 +332,7 @@ class CudaDevice final : public Device {
   EventHandle create_event() override {
     const Relaxed scope(driver_, context());
     cu::Event event = nullptr;
-    CHECKED(cuEventCreate, &event, cu::kEventDisableTiming);
+    CHECKED_WITH_RESERVE(cuEventCreate, &event, cu::kEventDisableTiming);
     return EventHandle{reinterpret_cast<std::uintptr_t>(event)};
   }
   void destroy_event(EventHandle event) noexcept override {
@@ -368,6 +378,11 @@ class CudaDevice final : public Device {
   }
 
  private:
+  void give_up_needless_reserve() noexcept {
+    const std::lock_guard guard(mappings_mutex_);
+    if (mappings_.empty()) reserve_.give_up();
+  }
+
   bool is_ready(cu::Result result, const char* query) const {
     if (result != cu::kNotReady) driver_.check(result, query);
     return result == cu::kSuccess;
@@ -438,6 +453,7 @@ class CudaDevice final : public Device {
   std::atomic<cu::Stream> legacy_follower_ = nullptr;
   DeviceTraits traits_;
   cu::AllocationProperties properties_;
+  DriverReserve reserve_{driver_};
   std::atomic<bool> can_map_ = true;
   std::mutex trial_mutex_;
   std::atomic<bool> has_tried_paging_ = false;

@@ -371,8 +371,10 @@ class Program : Chooser {
     Bytes surveyed = 0;
     for (const millpond_span& span : pool_.survey()) surveyed += span.size;
     const millpond_stats stats = pool_.stats();
+    const Bytes beside = sim::census().bytes - stats.held_bytes;
+    const bool may_have_reserve = pool_.spill_stats().limit > 0;
     if (surveyed != stats.held_bytes + stats.paused_bytes + stats.spilled_bytes ||
-        stats.held_bytes != sim::census().bytes) {
+        (beside != 0 && !(may_have_reserve && beside == kReserveForMoves))) {
       report("the survey, the statistics and the driver disagree on the bytes held");
     }
   }
