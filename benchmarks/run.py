@@ -19,15 +19,17 @@ import millpond
 from millpond.libraries.torch import shim_build
 
 HERE = Path(__file__).parent
-PARTS = [*WORKLOADS, "latency", "borrowed", "scaling", "exchange", "sending", "jax", *CASES]
 _BESIDE_BUSY_STREAMS = [
     name for name, case in CASES.items() if case.__module__.endswith(("independence", "pinned"))
 ]
 # The sections of the page. Each is rewritten once all of its parts have been measured.
 SECTIONS = {
-    "on a GPU": [part for part in PARTS if part not in _BESIDE_BUSY_STREAMS],
     "beside busy streams": _BESIDE_BUSY_STREAMS,
+    "hard cases": [name for name in CASES if name not in _BESIDE_BUSY_STREAMS],
+    "calls": ["latency", "borrowed", "scaling", "exchange", "sending", "jax"],
+    "jobs": list(WORKLOADS),
 }
+PARTS = [part for parts in SECTIONS.values() for part in parts]
 ALLOCATORS = {
     "PyTorch": "",
     "expandable": "expandable_segments:True",

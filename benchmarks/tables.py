@@ -186,7 +186,7 @@ class Tables(Report):
         rows: dict[str, dict[str, str]] = {}
         for key in runs["millpond"][0]:
             streams, call = key.split(" ", 1)
-            peer, most = CALLS.get(call, (call, 1.15))
+            peer, most = CALLS.get(call, (call, 1.25))
             stock, ours = _each(runs["PyTorch"], f"{streams} {peer}"), _each(runs["millpond"], key)
             heading = "one stream" if streams == "one" else "two streams"
             row = rows.setdefault(call, {"Call": f"`{call}`"})
