@@ -3,6 +3,20 @@
 #include "pool/pool.hpp"
 
 namespace millpond::core {
+namespace {
+
+/// Asking takes longer than the rest of a refusal, which a search for a batch size meets often.
+Bytes recently_free_on_host() {
+  thread_local std::chrono::steady_clock::time_point stale_at;
+  thread_local Bytes answer = 0;
+  if (const auto now = std::chrono::steady_clock::now(); now >= stale_at) {
+    answer = host_memory::available();
+    stale_at = now + std::chrono::seconds(1);
+  }
+  return answer;
+}
+
+}  // namespace
 
 Bytes Pool::available() {
   const Bytes on_device = device_->free_memory();
@@ -58,7 +72,10 @@ std::string Pool::report(const std::optional<Refusal>& refusal) {
   }
   surroundings_.add_to_report(inventory);
   inventory.device_name = device_->traits().name;
-  if (refusal && inventory.can_spill) inventory.free_on_host = host_memory::available();
+  if (refusal && inventory.can_spill) {
+    inventory.free_on_host =
+        inventory.spill.limit > 0 ? host_memory::available() : recently_free_on_host();
+  }
   inventory.capacity = device_->traits().capacity;
   inventory.free = device_->free_memory();
   inventory.has_few_addresses = source_->traits().has_few_addresses;
