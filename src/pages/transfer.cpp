@@ -15,14 +15,14 @@ namespace {
 /// A stream for copies, none of which outlasts it.
 class Copier {
  public:
-  explicit Copier(Device& device) : device_(device), stream_(device.create_stream()) {}
+  explicit Copier(Device& device) : device_(device), stream_(stream_on(device)) {}
   ~Copier() {
     try {
       if (is_busy_) finish();
     } catch (const Error&) {
       is_busy_ = false;  // The first error is on its way to the caller.
     }
-    device_.destroy_stream(stream_);
+    if (stream_ != StreamHandle::kLegacy) device_.destroy_stream(stream_);
   }
   Copier(const Copier&) = delete;
   Copier& operator=(const Copier&) = delete;
@@ -38,6 +38,17 @@ class Copier {
   }
 
  private:
+  /// A new stream takes memory, which a full card lacks. The legacy one will do then, since no
+  /// capture runs during a move.
+  static StreamHandle stream_on(Device& device) {
+    try {
+      return device.create_stream();
+    } catch (const Error& error) {
+      if (error.status() != MILLPOND_OUT_OF_MEMORY) throw;
+      return StreamHandle::kLegacy;
+    }
+  }
+
   Device& device_;
   const StreamHandle stream_;
   bool is_busy_ = false;

@@ -273,5 +273,16 @@ TEST_F(Memory, APrivatePoolRevivesABlockAtItsAddress) {
   EXPECT_EQ(pool->stats().private_bytes, 0);
 }
 
+TEST_F(Memory, MemoryChangesStreamsOnACardWithNoRoomForAStream) {
+  restart({.room_for_stream = 4 * kMiB});
+  const StreamHandle other = registered_stream();
+  const Owned first = written(64 * kMiB);
+  sim::set_foreign_bytes(pool->device().free_memory());
+  pool->handover().hand_over_from(first.begin, kLegacy, other, {.reach = Waits::kStreamAlone});
+  first.use_on(other);
+  pool->free(first.begin);
+  pool->free(written(64 * kMiB, other).begin);
+}
+
 }  // namespace
 }  // namespace millpond::test

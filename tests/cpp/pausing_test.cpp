@@ -62,6 +62,16 @@ TEST_F(Pausing, ATagGivesBackItsOwnPagesOnlyAfterTheirWork) {
   large.use_on(kLegacy);
 }
 
+TEST_F(Pausing, ACardWithNoRoomForAStreamIsPausedToo) {
+  restart({.room_for_stream = 4 * kMiB});
+  const Owned kept = tagged(weights, 64 * kMiB);
+  sim::set_foreign_bytes(pool->device().free_memory());
+  pause(weights, false);
+  EXPECT_EQ(std::pair(held(), paused()), std::pair(Bytes{0}, 64 * kMiB));
+  resume(weights);
+  kept.use_on(kLegacy);
+}
+
 TEST_F(Pausing, ALaterPauseRegistersNoMoreHostMemory) {
   tagged(weights, 64 * kMiB);
   for (int round = 0; round < 3; ++round) {

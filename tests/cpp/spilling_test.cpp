@@ -68,7 +68,7 @@ class LargerJobs : public OnSimulatedGpu {
 };
 
 TEST_F(LargerJobs, PagesMoveOnACardThatOthersHaveFilledToTheLastByte) {
-  start(kUnlimited, kGiB, {.room_for_launch = 8 * kMiB});
+  start(kUnlimited, kGiB, {.room_for_launch = 8 * kMiB, .room_for_stream = 4 * kMiB});
   std::vector<Array> all = arrays(8);
   for (Bytes foreign = 0; all.size() < 11;) {
     sim::set_foreign_bytes(foreign += pool->device().free_memory());

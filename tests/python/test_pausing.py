@@ -345,6 +345,29 @@ def test_a_trainer_and_a_generator_take_turns():
     assert int(words[1]) > 2000 > int(words[-3])
 
 
+@pytest.mark.gpu
+@pytest.mark.exclusive
+def test_a_card_that_is_too_full_for_a_new_stream_is_paused():
+    source = """
+    import ctypes, millpond
+    from support.legacy_ipc import byte_at, fill
+    millpond.install()
+    driver, taken = ctypes.CDLL("libcuda.so.1"), []
+    with millpond.tag("weights"):
+        weights = millpond.empty(1 << 30, "uint8", "cuda:0")
+    fill(weights.ptr, 1 << 30, 7)
+    for size in (ctypes.c_uint64(1 << bits) for bits in range(37, 11, -1)):
+        while driver.cuMemAlloc_v2(ctypes.byref(block := ctypes.c_uint64()), size) == 0:
+            taken.append(block)
+    assert any(driver.cuStreamCreate(ctypes.byref(ctypes.c_void_p()), 1) for _ in range(64))
+    millpond.pause("weights")
+    driver.cuMemFree_v2(taken[0])
+    millpond.resume("weights")
+    assert byte_at(weights.ptr + (1 << 29)) == 7
+    """
+    program(source)
+
+
 SHARED_POOL = """
     from millpond import _native
     from support.legacy_ipc import byte_at, fill

@@ -34,6 +34,7 @@ struct Options {
   int driver_version = 13000;
   bool are_peers = true;               ///< Whether the two GPUs can reach each other's memory.
   core::Bytes room_for_launch = 0;     ///< With less free, a launch runs out of memory.
+  core::Bytes room_for_stream = 0;     ///< The same for making a stream: over 2 MiB on an H100.
   bool uses_host_page_tables = false;  ///< As on GH200, where registering locks nothing.
   int gpu_with_own_pointers = -1;      ///< This one sees registered memory at other addresses.
 

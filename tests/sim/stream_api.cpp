@@ -6,6 +6,7 @@ namespace {
 constexpr std::uintptr_t kHandleStep = 0x1000;
 
 cu::Stream make_stream(Machine& sim, int device, unsigned flags) {
+  if (sim.free_bytes(device) < sim.options.room_for_stream) throw cu::Result{cu::kOutOfMemory};
   std::uintptr_t handle = kHandleStep;  // The lowest that is free, so dead ones return at once.
   while (sim.streams.contains(handle)) handle += kHandleStep;
   sim.streams[handle] = {.id = ++sim.last_stream_id,

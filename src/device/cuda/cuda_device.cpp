@@ -410,13 +410,15 @@ class CudaDevice final : public Device {
   }
 
   /// A blocking stream with no work of its own. Its events come after the legacy stream's work, and
-  /// after no other stream's.
+  /// after no other stream's. On a card that has no room for one, the legacy stream stands in.
   cu::Stream legacy_follower() {
     cu::Stream known = legacy_follower_;
     if (known != nullptr) return known;
     const Relaxed scope(driver_, context());
     cu::Stream made = nullptr;
-    CHECKED(cuStreamCreate, &made, 0);
+    const cu::Result result = driver_.cuStreamCreate(&made, 0);
+    if (result == cu::kOutOfMemory) return raw(StreamHandle::kLegacy);
+    driver_.check(result, "cuStreamCreate");
     if (legacy_follower_.compare_exchange_strong(known, made)) return made;
     driver_.cuStreamDestroy_v2(made);
     return known;
