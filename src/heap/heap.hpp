@@ -199,10 +199,6 @@ class Heap {
   Bytes idle_on_host(SizeClass size_class);
   /// The part of `idle_bytes` in whole pages within the largest holes.
   Bytes idle_pages_bytes(SizeClass size_class);
-  bool has_holes_in_grace() {
-    return idle_bytes(kSmall) + idle_bytes(kLarge) >
-           shared_[kSmall].bytes() + shared_[kLarge].bytes();
-  }
 
   // ---- Holes that are set aside: those of a pause, and those on the host, which are a last resort
 
