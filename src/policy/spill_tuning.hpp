@@ -22,7 +22,6 @@ struct SpillTuning {
   /// gains nothing.
   float rows_per_pass = 256;
   /// A kernel that works in tiles reads its arrays about this often, and gets no copy of them.
-  /// Counted once, the attention of a fine-tuning step took 105 ms on an H200, and with this 23.
   float reread_passes = 8;
   /// An operand that can be fetched ahead costs this much, since computation hides most of it.
   float staged_passes = 0.25F;
