@@ -3,7 +3,6 @@
 #include <atomic>
 #include <mutex>
 #include <optional>
-#include <utility>
 
 #include "base/units.hpp"
 #include "device/cuda/scopes.hpp"
@@ -44,7 +43,8 @@ class DriverReserve {
     const std::lock_guard guard(mutex_);
     if (!page_) return false;
     const Relaxed scope(driver_, context_);
-    driver_.cuMemRelease(*std::exchange(page_, {}));
+    driver_.cuMemRelease(*page_);
+    page_.reset();
     return true;
   }
 
