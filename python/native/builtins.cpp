@@ -25,17 +25,14 @@ nb::object as_builtin(nb::object function, const nb::str& module, std::string na
                       std::string doc) {
   static PyModuleDef holders{
       .m_base = PyModuleDef_HEAD_INIT, .m_name = "millpond.wrapper", .m_size = sizeof(PyObject*)};
-  const nb::object holder = nb::steal(PyModule_Create(&holders));
-  if (!holder) throw nb::python_error();
+  const nb::object holder = checked(PyModule_Create(&holders));
   *static_cast<PyObject**>(PyModule_GetState(holder.ptr())) = function.release().ptr();
 
   auto* definition = new Definition{std::move(name), std::move(doc)};
   definition->method = {
       definition->name.c_str(), reinterpret_cast<PyCFunction>(reinterpret_cast<void (*)()>(call)),
       METH_FASTCALL | METH_KEYWORDS, definition->doc.empty() ? nullptr : definition->doc.c_str()};
-  PyObject* builtin = PyCFunction_NewEx(&definition->method, holder.ptr(), module.ptr());
-  if (builtin == nullptr) throw nb::python_error();
-  return nb::steal(builtin);
+  return checked(PyCFunction_NewEx(&definition->method, holder.ptr(), module.ptr()));
 }
 
 }  // namespace

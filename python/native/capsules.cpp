@@ -30,10 +30,7 @@ void free_unconsumed(PyObject* capsule) {
 }
 
 nb::object make_capsule(void* managed, bool is_versioned) {
-  PyObject* capsule =
-      PyCapsule_New(managed, is_versioned ? kVersionedName : kName, free_unconsumed);
-  if (capsule == nullptr) throw nb::python_error();
-  return nb::steal(capsule);
+  return checked(PyCapsule_New(managed, is_versioned ? kVersionedName : kName, free_unconsumed));
 }
 
 /// A look into a DLPack capsule that has not been consumed.

@@ -14,6 +14,10 @@ std::uint64_t age_of(const PageTable& pages, Address address) {
   return serial;
 }
 
+bool is_gap(const Extent* extent, const HoleSet& gaps) {
+  return extent != nullptr && extent->set == &gaps;
+}
+
 }  // namespace
 
 Plan Planner::plan(const Query& query) {
@@ -34,10 +38,9 @@ void Planner::find_runs(const Query& query) {
   const Bytes least = std::min({query.size, query.page_size, kLargePage}) / 8;
   runs_.clear();
   std::vector<std::pair<std::pair<std::uint64_t, Address>, Run>> found;
-  const auto is_gap = [&](const Extent* one) { return one != nullptr && one->set == &query.gaps; };
   const auto add = [&](Extent* hole) {
     const Run run = run_around(query.sets, hole);
-    const bool can_grow = is_gap(run.from->below) || is_gap(run.to->above);
+    const bool can_grow = is_gap(run.from->below, query.gaps) || is_gap(run.to->above, query.gaps);
     if (run.size < query.size && !can_grow && !query.may_stitch) return;
     found.push_back({{age_of(pages_, run.begin), run.begin}, run});
   };
@@ -57,7 +60,7 @@ Extension Planner::plan_extension(const Query& query) const {
     return is_in(query.sets, extent) ? run_around(query.sets, extent).size : 0;
   };
   const auto consider = [&](Extent* gap) {
-    if (gap == nullptr || gap->set != &query.gaps) return;
+    if (!is_gap(gap, query.gaps)) return;
     const Bytes below = free_at(gap->below);
     const Bytes above = free_at(gap->above);
     if (below + gap->size + above < query.size) return;
