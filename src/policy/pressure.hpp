@@ -22,6 +22,7 @@ class Pressure {
       backoff_ = was_early ? std::min(backoff_ * tuning_.backoff_factor, kMostBackoff) : 1;
     }
     restart(now);
+    is_at_peak_ = true;
   }
   /// Spilled pages have come home, or were given back.
   void note_relief(Time now) { relieved_at_ = now; }
@@ -29,9 +30,13 @@ class Pressure {
   [[nodiscard]] bool is_recurring() const { return backoff_ > 1; }
 
   /// The most that was live in a stretch with no spill, once that is long enough. The next begins.
-  std::optional<Bytes> end_calm(Time now, Bytes spilled) {
+  /// `in_use` is the spilled bytes that are not idle. The peak that caused a spill says nothing of
+  /// the future, so a stretch begins anew once those have been used.
+  std::optional<Bytes> end_calm(Time now, Bytes in_use) {
+    most_in_use_ = std::max(most_in_use_, in_use);
+    if (is_at_peak_ && used_ > most_in_use_) restart(now);
     const auto uses = static_cast<Bytes>(tuning_.calm_passes * static_cast<float>(backoff_));
-    const bool is_well_used = spilled > 0 && used_ >= uses * spilled;
+    const bool is_well_used = most_in_use_ > 0 && used_ >= uses * most_in_use_;
     if (!is_well_used && now - began_ < backoff_ * tuning_.calm_time) return {};
     const Bytes peak = peak_;
     restart(now);
@@ -41,13 +46,16 @@ class Pressure {
  private:
   void restart(Time now) {
     began_ = now;
-    peak_ = used_ = 0;
+    peak_ = used_ = most_in_use_ = 0;
+    is_at_peak_ = false;
   }
 
   const SpillTuning& tuning_;
   Time began_{};
   Bytes peak_ = 0;
   Bytes used_ = 0;
+  Bytes most_in_use_ = 0;
+  bool is_at_peak_ = false;
   int backoff_ = 1;
   std::optional<Time> relieved_at_;
 };

@@ -39,6 +39,8 @@ struct SpillTuning {
   /// A new block counts this much more when room is needed: half of it once the job has freed as
   /// much as the pool holds, a third after twice that, and so on.
   float young_passes = 32;
+  /// A block is not new at all once blocks that are older, and this share of the pool, have gone.
+  float outlived_share = 0.4F;
   /// A swap copies and maps two pages. The one that comes home must also be hotter by a factor,
   /// since the two are seen at different points of their periods.
   float swap_passes = 4;

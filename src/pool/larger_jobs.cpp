@@ -20,7 +20,8 @@ void Pool::look_at_spilled() {
     if (has_lost_context_ || !gate().is_open()) return;
     spilling_.usage().age();
     spilling_.pressure().note_live(observer_.ledger().live());
-    peak_live = spilling_.pressure().end_calm(device_->now(), spilling_.spilled());
+    const Bytes in_use = excess(spilling_.spilled(), slow_path_.find_idle_pages().on_host);
+    peak_live = spilling_.pressure().end_calm(device_->now(), in_use);
     if (peak_live) {
       const SlowPath::Relief relief = slow_path_.find_relief(*peak_live);
       const Bytes before = staging.bytes();

@@ -22,18 +22,22 @@ void Usage::restart() {
   records_.clear();
   slices_.clear();
   usual_on_host_ = 0;
-  freed_at_start_ = freed();
+  start_ = present();
   heaps_.for_each_block([&](const Block& block)
                             NOT_ANALYSED { heaps_.block_at(block.begin)->seen = Block::kUsed; });
 }
 
-Bytes Usage::freed() const {
-  return excess(observer_.ledger().bytes_allocated(), observer_.ledger().live());
+Usage::Moment Usage::present() const {
+  return {observer_.ledger().bytes_allocated(), observer_.ledger().bytes_freed()};
+}
+
+Usage::Moment Usage::birth_of(PageId page) const {
+  return page < records_.size() ? records_[page].birth : start_;
 }
 
 Usage::Record& Usage::record_of(PageId page) {
   if (page >= records_.size())
-    records_.resize(page + 1, {Heat(kUnseenPasses), Heat(kUnseenPasses), freed_at_start_});
+    records_.resize(page + 1, {Heat(kUnseenPasses), Heat(kUnseenPasses), start_});
   return records_[page];
 }
 
@@ -60,7 +64,7 @@ void Usage::note_growth(Range fresh) {
   ++growths_;
   const Heat heat(std::max(usual_on_host_ - kUnseenPasses, 0.0F));
   pages_.for_each_under(fresh, [&](PageId page) NOT_ANALYSED {
-    record_of(page) = {.heat = heat, .freed_before = freed(), .growth = growths_};
+    record_of(page) = {.heat = heat, .birth = present(), .growth = growths_};
   });
 }
 
@@ -82,10 +86,10 @@ Range Usage::slice_at(const Block& block, Address address) {
 }
 
 void Usage::note_first_use(const Block& block) {
-  const Bytes before = freed();
+  const Moment now = present();
   pages_.for_each_seen(block, block.view, [&](const Page& page, Range seen) NOT_ANALYSED {
     Record& record = record_of(pages_.id_of(page));
-    record.freed_before = before;
+    record.birth = now;
     const float share = static_cast<float>(overlap(seen, block)) / static_cast<float>(seen.size);
     record.own.forget(share / kShareOfTenant);
     if (share < kShareOfTenant) return;
@@ -137,17 +141,35 @@ float Usage::least_for(const Block& block) const {
   return tuning_.spill.least_passes / (block.seen == Block::kAsOperand ? 2.0F : 1.0F);
 }
 
+Usage::Elders Usage::count_elders(std::span<const Block* const> blocks) const {
+  Elders elders;
+  for (const Block* block : blocks) {
+    pages_.for_each_seen(*block, block->view, [&](const Page& page, Range seen) NOT_ANALYSED {
+      elders[birth_of(pages_.id_of(page)).allocated] += overlap(seen, *block);
+    });
+  }
+  for (Bytes sum = 0; auto& [birth, bytes] : elders) bytes = sum += bytes;
+  return elders;
+}
+
 /// A page that goes now has its present block to serve, and later ones only as a last resort. A
-/// block that has seen little freed may well be a temporary, whose uses are still to come.
-float Usage::cost_of_evicting(PageId page, const Block& block, Bytes freed) const {
-  const Record record =
-      page < records_.size() ? records_[page] : Record{{}, Heat(kUnseenPasses), freed_at_start_};
-  const float young = tuning_.spill.young_passes;
+/// block that has seen little freed may well be a temporary, whose uses are still to come. But
+/// temporaries go in about the reverse of their order, so one that outlives older blocks is none.
+float Usage::cost_of_evicting(PageId page, const Block& block, Moment now,
+                              const Elders& elders) const {
+  const SpillTuning& tuning = tuning_.spill;
   if (block.lane->heap().traits().keeps_holes) return heat_of(page);
-  if (block.seen == Block::kNever) return young + 2 * tuning_.spill.least_passes;
-  const auto outlived = static_cast<float>(excess(freed, record.freed_before));
-  return std::max(record.own.at(clock_, tuning_.spill), least_for(block)) +
-         young / (1 + outlived / static_cast<float>(pages_.held()));
+  if (block.seen == Block::kNever) return tuning.young_passes + 2 * tuning.least_passes;
+  const auto share_of_pool = [&](Bytes bytes) NOT_ANALYSED {
+    return static_cast<float>(bytes) / static_cast<float>(pages_.held());
+  };
+  const Moment birth = birth_of(page);
+  const float outlived = share_of_pool(excess(now.freed, birth.freed));
+  const float outlived_older =
+      share_of_pool(excess(birth.allocated, birth.freed + elders.at(birth.allocated)));
+  const float youth = std::max(1 - outlived_older / tuning.outlived_share, 0.0F) / (1 + outlived);
+  const float own = page < records_.size() ? records_[page].own.at(clock_, tuning) : kUnseenPasses;
+  return std::max(own, least_for(block)) + youth * tuning.young_passes;
 }
 
 /// Blocks of one size are mostly a model's layers, in the order of their addresses. Spreading them
@@ -160,7 +182,8 @@ std::vector<Usage::Ranked> Usage::rank_going(bool is_for_swap) const {
   heaps_.for_each_block([&](const Block& block) { blocks.push_back(&block); });
   std::ranges::sort(blocks, {}, &Block::begin);
   std::unordered_map<Bytes, std::size_t> ordinals;
-  const Bytes freed_now = freed();
+  const Moment now = present();
+  const Elders elders = is_for_swap ? Elders() : count_elders(blocks);
   std::map<PageId, float> ranks;
   for (const Block* block : blocks) {
     const float spread = spread_of(++ordinals[block->size]);
@@ -169,7 +192,7 @@ std::vector<Usage::Ranked> Usage::rank_going(bool is_for_swap) const {
       float& rank = ranks[pages_.id_of(page)];
       const PageId id = pages_.id_of(page);
       const float passes = is_for_swap ? std::max(heat_of(id), least_for(*block))
-                                       : cost_of_evicting(id, *block, freed_now);
+                                       : cost_of_evicting(id, *block, now, elders);
       rank = std::max(rank, block->peer_uses.empty() ? passes + spread : kHottest);
     });
   }

@@ -1,5 +1,6 @@
 #pragma once
 
+#include <map>
 #include <set>
 #include <unordered_map>
 
@@ -56,12 +57,19 @@ class Usage : Parts {
   void age() NEEDS_LOCK;
 
  private:
+  /// What the job had allocated, and freed, by some time.
+  struct Moment {
+    Bytes allocated = 0;
+    Bytes freed = 0;
+  };
+  /// By a birth's `allocated`: how much of what was live then still is.
+  using Elders = std::map<Bytes, Bytes>;
   struct Record {
     Heat heat;
-    Heat own;                ///< Of the block that lies there now.
-    Bytes freed_before = 0;  ///< What the job had freed when that block was first used.
-    Bytes began_at =
-        0;  ///< The clock then, and the longest that it has run between two such times.
+    Heat own;      ///< Of the block that lies there now.
+    Moment birth;  ///< When that block was first used.
+    /// The clock then, and the longest that it has run between two such times.
+    Bytes began_at = 0;
     Bytes longest_stay = 0;
     std::uint64_t growth = 0;  ///< The number of the one that made the page.
   };
@@ -84,9 +92,11 @@ class Usage : Parts {
   [[nodiscard]] float least_for(const Block& block) const;
   [[nodiscard]] bool may_go(const Page& page) const NEEDS_LOCK;
   void note_first_use(const Block& block) NEEDS_LOCK;
-  [[nodiscard]] Bytes freed() const NEEDS_LOCK;
-  [[nodiscard]] float cost_of_evicting(PageId page, const Block& block,
-                                       Bytes freed) const NEEDS_LOCK;
+  [[nodiscard]] Moment present() const NEEDS_LOCK;
+  [[nodiscard]] Moment birth_of(PageId page) const;
+  [[nodiscard]] Elders count_elders(std::span<const Block* const> blocks) const NEEDS_LOCK;
+  [[nodiscard]] float cost_of_evicting(PageId page, const Block& block, Moment now,
+                                       const Elders& elders) const NEEDS_LOCK;
   [[nodiscard]] std::vector<Ranked> rank_going(bool is_for_swap) const NEEDS_LOCK;
   [[nodiscard]] std::vector<Ranked> rank_coming(
       const std::function<bool(const Page&)>& is_chosen) const NEEDS_LOCK;
@@ -94,7 +104,7 @@ class Usage : Parts {
   std::vector<Record> records_;  ///< By page.
   std::unordered_map<Address, Slices> slices_;
   Bytes clock_ = 0;
-  Bytes freed_at_start_ = 0;
+  Moment start_;
   std::uint64_t growths_ = 0;
   float usual_on_host_ = 0;
 };

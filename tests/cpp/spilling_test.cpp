@@ -173,6 +173,26 @@ TEST_F(LargerJobs, AfterOneOversizedBatchEverythingComesHomeByItself) {
   read(weights);
 }
 
+TEST_F(LargerJobs, NeitherABatchsOwnPeakNorItsIdlePagesPutOffTheComingHome) {
+  const std::vector<Array> weights = arrays(8);
+  const std::vector<Array> batch = arrays(32);
+  read(batch);
+  for (const Array& array : batch) job->free(array);
+  EXPECT_GT(spilled(), 3 * on_host(weights));
+  for (int step = 0; step < 14; ++step) read(weights);
+  EXPECT_EQ(spilled(), 0U);
+}
+
+TEST_F(LargerJobs, ANewBlockThatHasOutlivedOlderOnesGoesBeforeWarmWeights) {
+  const std::vector<Array> weights = arrays(5);
+  const std::vector<Array> gradients = arrays(6);
+  for (int pass = 0; pass < 10; ++pass) read(weights);
+  const std::vector<Array> state = arrays(5);
+  for (const Array& array : gradients) job->free(array);
+  arrays(10);
+  EXPECT_EQ(std::pair(on_host(state), spilled()), std::pair(4 * kWeight, 4 * kWeight));
+}
+
 TEST_F(LargerJobs, APeakThatKeepsComingBackEndsTheComingHome) {
   const std::vector<Array> weights = arrays(12);
   std::vector<Bytes> moved;

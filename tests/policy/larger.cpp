@@ -28,6 +28,7 @@ const std::map<std::string, void (*)(SpillTuning&)> kVariants{
     {"halving_passes = 8", [](SpillTuning& tuning) { tuning.halving_passes = 8; }},
     {"least_passes = 0", [](SpillTuning& tuning) { tuning.least_passes = 0; }},
     {"young_passes = 0", [](SpillTuning& tuning) { tuning.young_passes = 0; }},
+    {"outlived_share = 1000", [](SpillTuning& tuning) { tuning.outlived_share = 1000; }},
     {"swap_passes = 0", [](SpillTuning& tuning) { tuning.swap_passes = 0; }},
     {"swap_factor = 1", [](SpillTuning& tuning) { tuning.swap_factor = 1; }},
     {"traffic_between_looks = 16 GiB",
