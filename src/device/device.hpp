@@ -98,6 +98,8 @@ class StreamBackend {
   /// The same, but it orders no stream after another. An event on the legacy stream itself waits
   /// for all blocking streams, and holds all of them up.
   virtual void record_apart(EventHandle event, StreamHandle stream) { record(event, stream); }
+  /// Makes what that needs, for which the device may have no room later.
+  virtual void prepare_to_record_apart() {}
   /// Covers all work so far, that of unknown and destroyed streams too.
   virtual void record_context(EventHandle event, const CapturePass& pass) = 0;
   virtual bool is_done(EventHandle event) = 0;

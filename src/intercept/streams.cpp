@@ -181,13 +181,15 @@ void remove_capture_if_over(cu::Stream stream) {
 
 }  // namespace
 
-cu::Result create_stream(const Call& call, cu::Stream* stream) {
+cu::Result create_stream(const Call& call, cu::Stream* stream, unsigned flags) {
   const cu::Result result = set_up(call);
   if (result != cu::kSuccess || !(is_in_force() || adopted_caller(call))) return result;
   attempt([&] {
     if (const Context context = current_context(); is_primary(context)) {
       announced().add_stream(*stream, context);
       core::Gpus::get().submissions().set_sole_user(handle_of(*stream), claims().of(call));
+      if ((flags & cu::kStreamNonBlocking) == 0)
+        pool_of(context.gpu).device().prepare_to_record_apart();
     }
   });
   return result;

@@ -10,7 +10,7 @@ inline core::StreamHandle handle_of(cu::Stream stream) {
   return core::StreamHandle{reinterpret_cast<std::uintptr_t>(stream)};
 }
 
-cu::Result create_stream(const Call& call, cu::Stream* stream);
+cu::Result create_stream(const Call& call, cu::Stream* stream, unsigned flags);
 cu::Result create_green_stream(const Call& call, cu::Stream* stream, cu::GreenContext green);
 cu::Result create_green_context(const Call& call, cu::GreenContext* green, void* resources,
                                 int gpu);

@@ -174,8 +174,8 @@ std::span<const Tapped> tapped_functions() {
       tap<"cuIpcOpenMemHandle_v2", open_ipc_handle, unsigned>(),
       tap<"cuIpcCloseMemHandle", close_ipc_handle>(),
 
-      tap<"cuStreamCreate", create_stream, unsigned>(),
-      tap<"cuStreamCreateWithPriority", create_stream, unsigned, int>(),
+      tap<"cuStreamCreate", create_stream>(),
+      tap<"cuStreamCreateWithPriority", create_stream, int>(),
       tap<"cuGreenCtxCreate", create_green_context, unsigned>(),
       tap<"cuGreenCtxDestroy", destroy_green_context>(),
       tap<"cuGreenCtxStreamCreate", create_green_stream, unsigned, int>(),

@@ -384,6 +384,23 @@ TEST_F(Independence, ALibrarysLimitCountsItsPrivatePoolsButNotTheSizeOfPages) {
   EXPECT_EQ(stats(0).held_bytes, 4 * kFrame);
 }
 
+TEST_F(Independence, AnEventJoinsNoBlockingStreamsOnACardWithNoRoomForAStream) {
+  sim::reset({.pace = sim::Pace::kEarly, .room_for_stream = 4 * kMiB});
+  enter(0);
+  const cu::Stream other = new_stream();
+  EXPECT_EQ(sim::census().streams, 1U) << "only a blocking stream needs one of the pool's";
+  cu::Stream blocking = nullptr;
+  call("cuStreamCreate", &blocking, 0U);
+  void* block = written();
+  sim::stall(blocking);
+  sim::set_foreign_bytes(sim::Options{}.capacity - sim::census().bytes);
+  int is_pooled = 0;
+  check(millpond_hand_over_between(0, block, nullptr, other, owner, 0,
+                                   MILLPOND_HAND_OVER_PRODUCER_ALONE, &is_pooled));
+  launch(block, other);
+  EXPECT_FALSE(sim::is_stalled(sim::work_on(other)));
+}
+
 TEST_F(Independence, ALaunchThatLacksMemoryGetsIt) {
   sim::reset({.room_for_launch = 256 * kMiB});
   enter(0);

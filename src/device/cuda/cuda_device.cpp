@@ -348,6 +348,7 @@ class CudaDevice final : public Device {
     CHECKED(cuEventRecord, raw(event),
             stream == StreamHandle::kLegacy ? legacy_follower() : raw(stream));
   }
+  void prepare_to_record_apart() override { legacy_follower(); }
   void record_context(EventHandle event, const CapturePass& /*pass*/) override {
     const Relaxed scope(driver_, context());
     CHECKED(cuCtxRecordEvent, context(), raw(event));
