@@ -85,6 +85,15 @@ def cupy_interface(
 ) -> Callable[[Any], dict[str, Any]]:
     """A getter that gives the answer of CuPy's descriptor `stock`, and makes that hand-over."""
 
+def read_once(getter: Callable[[Any], Any], /) -> Callable[[Any], Any]:
+    """The getter of an interface, but a consumer's second read gets the answer of its first."""
+
+def as_consumer(function: Callable[..., Any], /) -> Callable[..., Any]:
+    """A native function that reads the interface twice, wrapped so that `read_once` knows it."""
+
+def mark_consumer(builtin: object, /) -> None:
+    """The same in place, for two of PyTorch's builtins."""
+
 def hand_over(device: int, address: int, producer: int, consumer: int, /) -> None: ...
 def stats(device: int, /) -> dict[str, Any]: ...
 def reset_peaks(device: int, /) -> None: ...

@@ -1,4 +1,4 @@
-// Reading a library's CUDA array interface is a hand-over, and consumers read it twice.
+// Reading a library's CUDA array interface is a hand-over.
 #include <vector>
 
 #include "interpreter.hpp"

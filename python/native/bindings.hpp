@@ -22,6 +22,11 @@ template <class Function>
 std::intptr_t address_of(Function* function) {
   return reinterpret_cast<std::intptr_t>(function);
 }
+/// A method's definition has one type for functions of every calling convention.
+template <class To, class From>
+To function_cast(From function) {
+  return reinterpret_cast<To>(reinterpret_cast<void (*)()>(function));
+}
 
 inline bool is_gpu(millpond_dl_device device) {
   return device.type == MILLPOND_DL_CUDA || device.type == MILLPOND_DL_CUDA_MANAGED;
@@ -46,6 +51,7 @@ void bind_pool(nb::module_& module);
 void bind_streams(nb::module_& module);
 void bind_arrays(nb::module_& module);
 void bind_array_interface(nb::module_& module);
+void bind_reading_once(nb::module_& module);
 void bind_capsules(nb::module_& module);
 void bind_exchange_table(nb::module_& module);
 void bind_pausing(nb::module_& module);

@@ -29,9 +29,9 @@ nb::object as_builtin(nb::object function, const nb::str& module, std::string na
   *static_cast<PyObject**>(PyModule_GetState(holder.ptr())) = function.release().ptr();
 
   auto* definition = new Definition{std::move(name), std::move(doc)};
-  definition->method = {
-      definition->name.c_str(), reinterpret_cast<PyCFunction>(reinterpret_cast<void (*)()>(call)),
-      METH_FASTCALL | METH_KEYWORDS, definition->doc.empty() ? nullptr : definition->doc.c_str()};
+  definition->method = {definition->name.c_str(), function_cast<PyCFunction>(call),
+                        METH_FASTCALL | METH_KEYWORDS,
+                        definition->doc.empty() ? nullptr : definition->doc.c_str()};
   return checked(PyCFunction_NewEx(&definition->method, holder.ptr(), module.ptr()));
 }
 

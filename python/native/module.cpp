@@ -9,6 +9,7 @@ NB_MODULE(_native, module) {
   bind_streams(module);
   bind_arrays(module);
   bind_array_interface(module);
+  bind_reading_once(module);
   bind_capsules(module);
   bind_exchange_table(module);
   bind_pausing(module);

@@ -15,6 +15,12 @@ def hand_over_to_others(source: Adapter) -> Callable[[int, int, int], None]:
     return _native.interface_hand_over(source, readers)
 
 
+def replace_interface(kind: type, getter: Callable[[Any], Any]) -> None:
+    """`getter` makes a hand-over, so it runs only once for the two reads of a consumer."""
+    doc = inspect.getattr_static(kind, "__cuda_array_interface__").__doc__
+    replace(kind, "__cuda_array_interface__", property(_native.read_once(getter), doc=doc))
+
+
 def order_interface(kind: type, source: Adapter) -> None:
     """Make reading the CUDA array interface of this type a hand-over."""
     stock = inspect.getattr_static(kind, "__cuda_array_interface__")
@@ -28,4 +34,4 @@ def order_interface(kind: type, source: Adapter) -> None:
                 hand_over(device, address, writer)
         return interface
 
-    replace(kind, "__cuda_array_interface__", property(cuda_array_interface, doc=stock.__doc__))
+    replace_interface(kind, cuda_array_interface)

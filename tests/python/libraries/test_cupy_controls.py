@@ -261,3 +261,38 @@ def test_pytorch_takes_an_array_with_one_hand_over(machine):
         assert millpond.stats(0).live_bytes == 96
     """
     machine.run(source)
+
+
+def test_a_consumers_two_reads_of_an_interface_are_one_hand_over(simulated):
+    pytest.importorskip("torch")
+    source = """
+        import cupy, gc, torch
+        from support.simulated_gpus import driver
+        array, tensor = cupy.empty(6, "float32"), torch.empty(6, device="cuda")
+
+        def waits(call):
+            before = driver.simCalls(b"cuStreamWaitEvent")
+            call()
+            return driver.simCalls(b"cuStreamWaitEvent") - before
+
+        class ReadsTwice(torch.overrides.TorchFunctionMode):
+            def __torch_function__(self, function, types, args=(), kwargs=None):
+                return array.__cuda_array_interface__, array.__cuda_array_interface__
+
+        with torch.cuda.stream(torch.cuda.Stream()):
+            assert waits(lambda: array.__cuda_array_interface__) == 1
+            assert torch.as_tensor(array, device="cuda").data_ptr() == array.data.ptr
+            assert waits(lambda: [torch.as_tensor(array, device="cuda") for _ in range(3)]) == 3
+            assert waits(lambda: [array.__cuda_array_interface__ for _ in range(2)]) == 2
+            with ReadsTwice():
+                assert waits(lambda: torch.as_tensor(array)) == 2
+        with torch.cuda.stream(torch.cuda.Stream()):
+            once = waits(lambda: tensor.__cuda_array_interface__)
+            # After its reads, CuPy needs more of its runtime than is simulated.
+            error = cupy.cuda.runtime.CUDARuntimeError
+            assert waits(lambda: pytest.raises(error, cupy.asarray, tensor)) == once > 0
+        del array, tensor
+        gc.collect()
+        assert millpond.stats(0).live_bytes == 0
+    """
+    simulated.run(source)

@@ -68,6 +68,10 @@ int cudaGetDeviceProperties_v2(char* properties, int device) {
 
 int cudaMalloc(void** pointer, std::size_t size) { return enter() | cuMemAlloc_v2(pointer, size); }
 int cudaFree(void* pointer) { return pointer == nullptr ? 0 : enter() | cuMemFree_v2(pointer); }
+/// Every pointer is taken for the current GPU's. `attributes` begins with its type and its GPU.
+int cudaPointerGetAttributes(int* attributes, const void* /*pointer*/) {
+  return answer(attributes, 2) | answer(attributes + 1, current_device);
+}
 int cudaMemGetInfo(std::size_t* free, std::size_t* total) {
   return enter() | cuMemGetInfo_v2(free, total);
 }

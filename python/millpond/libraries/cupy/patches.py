@@ -13,6 +13,7 @@ from ...arrays import byte_layout
 from ...base import dtypes, import_hook
 from ...errors import DeviceError
 from ...interop.adapter import Adapter
+from ...interop.cuda_array_interface import replace_interface
 from ...interop.importing import importer, ordering_types
 from ...interop.monkeypatch import Function, replace, to_undo, wraps
 from ...interop.registry import readers
@@ -216,4 +217,5 @@ def order_exchanges(adapter: Adapter) -> None:
 
     stock = cupy.ndarray.__cuda_array_interface__
     getter = _native.cupy_interface(stock, get_current_stream, adapter, readers)
-    replace(cupy.ndarray, "__cuda_array_interface__", property(getter, doc=stock.__doc__))
+    replace_interface(cupy.ndarray, getter)
+    replace(cupy._core, "array", _native.as_consumer(cupy._core.array))

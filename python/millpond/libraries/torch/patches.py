@@ -8,7 +8,7 @@ import torch
 
 from ... import _native
 from ...interop.adapter import Adapter
-from ...interop.cuda_array_interface import hand_over_to_others
+from ...interop.cuda_array_interface import hand_over_to_others, replace_interface
 from ...interop.importing import importer, ordering_types
 from ...interop.monkeypatch import Function, replace, to_undo
 from ...interop.stream_tracking import note_stream
@@ -217,14 +217,13 @@ def _order_interface(adapter: Adapter) -> None:
     typestrs: dict[Any, str] = {}
     hand_over = hand_over_to_others(adapter)
 
-    @functools.wraps(describe)
     @uncompiled
     def cuda_array_interface(self: Any) -> Any:
         if _is_overridden(self):  # The override comes back here.
             return describe(self)
         is_plain = type(self) is plain and self.is_cuda and not self.requires_grad
         typestr = is_plain and self.layout is strided and typestrs.get(self.dtype)
-        # Consumers ask twice, and PyTorch's own answer takes longer than all of our ordering.
+        # PyTorch's own answer takes longer than all of our ordering.
         if typestr and self.is_contiguous() and not self.is_neg():
             shape = (*self.shape,)
             address = 0 if 0 in shape else self.data_ptr()
@@ -247,4 +246,6 @@ def _order_interface(adapter: Adapter) -> None:
             hand_over(device, address, current_handle(device))
         return found
 
-    replace(torch.Tensor, "__cuda_array_interface__", property(cuda_array_interface))
+    replace_interface(torch.Tensor, cuda_array_interface)
+    for consumer in torch.as_tensor, torch.tensor:
+        _native.mark_consumer(consumer)
