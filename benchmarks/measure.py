@@ -107,8 +107,7 @@ def machine() -> str:
 def main(allocator: str, library: str) -> None:
     answers = os.fdopen(os.dup(1), "w")
     os.dup2(2, 1)  # What the libraries print is no answer.
-    if is_ours := allocator == "millpond":
-        millpond.install()
+    is_ours = allocator == "millpond"
     sys.modules["torchao"] = None  # Its import starts CUDA, and transformers would import it.
     import torchvision.models  # noqa: F401
     from transformers import AutoModelForCausalLM, GPT2Model, LlamaModel  # noqa: F401

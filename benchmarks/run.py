@@ -54,6 +54,7 @@ def schedule(part: str, options: argparse.Namespace) -> list[str]:
 
 def start(allocator: str, library: Path) -> subprocess.Popen[str]:
     settings = {
+        "MILLPOND": "on" if allocator == "millpond" else "off",
         "PYTORCH_CUDA_ALLOC_CONF": ALLOCATORS[allocator],
         "PYTORCH_NVML_BASED_CUDA_CHECK": "1",  # Imports must not start CUDA before a fork.
     }

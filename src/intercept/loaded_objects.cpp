@@ -85,6 +85,13 @@ void check_written(int error) {
   }
 }
 
+/// A linker gives very large arrays a segment of their own, apart from variables and relocations.
+/// In cuFFT and cuBLASLt that is 360 MB of GPU code, which a search would read from the disk.
+bool has_only_large_arrays(const Object& object, const Segment& segment) {
+  return segment.p_filesz == segment.p_memsz && segment.p_memsz > 16 * core::kMiB &&
+         segment_at(object, range_of(object, segment).begin, PT_GNU_RELRO) == nullptr;
+}
+
 std::string_view file_name_of(const Object& object) {
   const std::string_view path = object.dlpi_name;
   return path.empty() ? program_invocation_short_name : path.substr(path.rfind('/') + 1);
@@ -235,6 +242,7 @@ void rebind_references(std::span<const Redirection> functions) {
     std::vector<Address*> words;
     for (const Segment& segment : segments_of(object)) {
       if (segment.p_type != PT_LOAD || (segment.p_flags & PF_W) == 0) continue;
+      if (has_only_large_arrays(object, segment)) continue;
       find_words(range_of(object, segment), {lowest, highest - lowest + 1}, words);
     }
     for (Address* word : words) {

@@ -220,12 +220,15 @@ void SlowPath::swap_pages() {
   if (!can_move_unasked() || spilling_.usage().choose_swaps().empty()) return;
   at_standstill(tuning_.spill.patience, [&]() NOT_ANALYSED {
     const Bytes room = excess(spilling_.limit(), spilling_.spilled());
+    const std::vector<Usage::Swap> swaps = spilling_.usage().choose_swaps();
+    // Making the host pages of one batch then takes no longer than copying all that goes.
+    const Bytes batch = std::clamp<Bytes>(swaps.size() * kLargePage / 16, 2 * kLargePage, kBatch);
     std::vector<Residency::Exchange> batches;
-    Bytes going = kBatch;
-    for (const Usage::Swap& swap : spilling_.usage().choose_swaps()) {
+    Bytes going = 0;
+    for (const Usage::Swap& swap : swaps) {
       const Bytes size = pages_.bytes_of(swap.going);
       if (size > room) break;
-      if (going + size > std::min(kBatch, room) || batches.empty()) {
+      if (going + size > std::min(batch, room) || batches.empty()) {
         batches.insert(batches.end(), {{{}, Residence::kSpilled}, {{}, Residence::kMapped}});
         going = 0;
       }

@@ -154,7 +154,7 @@ TEST_F(LargerJobs, WhenThePhaseChangesTheOtherHalfComesHome) {
     for (int step = 0; step < 40; ++step) read(halves.at(phase));
     EXPECT_EQ(on_host(halves.at(phase)), 0U) << phase;
   }
-  EXPECT_LE(sim::census().host_pages, spilled() + 256 * kMiB);
+  EXPECT_LE(sim::census().host_pages, spilled() + 32 * kMiB);
 }
 
 TEST_F(LargerJobs, AJobThatUsesEverythingInTurnMovesNothingOnceItFits) {

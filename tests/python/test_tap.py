@@ -2,6 +2,7 @@
 
 import importlib.util
 import os
+import platform
 import shutil
 
 import pytest
@@ -83,6 +84,28 @@ def test_a_library_that_links_the_driver_and_was_loaded_first_is_seen(tmp_path, 
         assert ctypes.CDLL("libcuda.so.1").cudaSetDevice(0) == library.take() == 0
         assert millpond.stats(0).outside == {{"linked.so": 512}}
         assert protections() == before
+    """
+    program(source, MILLPOND="native=watch", **driver_on_the_path)
+
+
+@pytest.mark.skipif(platform.machine() != "x86_64", reason="its code model has large arrays apart")
+def test_the_search_for_references_reads_no_librarys_gpu_code(tmp_path, driver_on_the_path):
+    source = """
+        extern "C" int cuMemAlloc_v2(void**, unsigned long);
+        char gpu_code[32 << 20] = {1};
+        auto* volatile allocate = cuMemAlloc_v2;
+        extern "C" int take() { void* pointer; return allocate(&pointer, 512); }
+    """
+    large = native_library.build(tmp_path, "large.so", source, simulator(), "-mcmodel=medium")
+    source = f"""
+        import ctypes, millpond, re
+        library = ctypes.CDLL({large!r})
+        millpond.install()
+        parts = re.findall(r"large.so\\n.*?Rss: +(\\d+) kB", open("/proc/self/smaps").read(), re.S)
+        assert 0 < sum(map(int, parts)) < 8 << 10
+        millpond.empty(1, device="cuda:0")
+        assert ctypes.CDLL("libcuda.so.1").cudaSetDevice(0) == library.take() == 0
+        assert millpond.stats(0).outside == {{"large.so": 512}}
     """
     program(source, MILLPOND="native=watch", **driver_on_the_path)
 
