@@ -153,6 +153,18 @@ def test_a_mem_pool_may_have_its_own_allocator(tmp_path):
     assert segments.value == 0
 
 
+def test_a_loaded_buffer_that_was_freed_is_not_held_beside_other_sizes():
+    program("""
+        import millpond; millpond.install()
+        import torch
+        loaded = torch.ones(2 << 30, dtype=torch.uint8, device="cuda")
+        torch.cuda.synchronize()
+        del loaded
+        parts = [torch.ones(680 << 20, dtype=torch.uint8, device="cuda") for _ in range(3)]
+        assert millpond.stats().peak_held_bytes < 3 << 30, millpond.stats()
+    """)
+
+
 CONVOLUTIONS = """
     import json, millpond; millpond.install()
     import torch
