@@ -218,4 +218,5 @@ def order_exchanges(adapter: Adapter) -> None:
     stock = cupy.ndarray.__cuda_array_interface__
     getter = _native.cupy_interface(stock, get_current_stream, adapter, readers)
     replace_interface(cupy.ndarray, getter)
-    replace(cupy._core, "array", _native.as_consumer(cupy._core.array))
+    consumer = _native.as_consumer(cupy._core.array)
+    replace(cupy._core, "array", _native.as_builtin(consumer, "cupy._core", "array", ""))
