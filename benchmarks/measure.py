@@ -61,7 +61,7 @@ def measure_exchange(is_ours: bool) -> dict[str, float]:
     calls += ["torch.as_tensor(array, device='cuda')", "cupy.empty(1024)"]
     if is_ours:
         calls += ["millpond.convert(tensor, 'cupy')", "millpond.convert(array, 'torch')"]
-    names = {**globals(), "tensor": tensor, "array": array}
+    names = {"cupy": cupy, "torch": torch, "millpond": millpond, "tensor": tensor, "array": array}
     result = {}
     for label, stream in (
         ("one", cupy.cuda.Stream.null),
