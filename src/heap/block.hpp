@@ -136,20 +136,22 @@ struct alignas(kCacheLine) Block : Range {
   bool is_guarded = false;             ///< The range leaves out the checker's guard at each end.
   bool is_recorded_on_legacy = false;  ///< By the program, which may mean the blocking streams too.
   Seen seen = kNever;
+  /// A recorded stream is only ordered before later work, and not complete.
+  bool may_be_busy = false;
   Site site = nullptr;
   Submissions::Period allocated_in = 0;
   std::vector<StreamRef> uses;
+  std::vector<HeldStream> peer_uses;  ///< Recorded streams of other GPUs.
+  Epoch freed = 0;
+
+  // The fast path touches only the two cache lines above.
+
+  int streams_left = 0;  ///< Recorded streams that have not yet passed the free.
   /// Those of `uses` that only hand-overs to one library have recorded, each with that library.
   std::vector<std::pair<const Stream*, Library>> consumers;
-  std::vector<HeldStream> peer_uses;  ///< Recorded streams of other GPUs.
-
   // These two are set when it first leaves its library.
   Submissions::Period handed_over_in = 0;
   bool is_owner_a_recipient = false;
-
-  Epoch freed = 0;
-  int streams_left = 0;      ///< Recorded streams that have not yet passed the free.
-  bool may_be_busy = false;  ///< One of them is only ordered before later work, and not complete.
 };
 
 }  // namespace millpond::core
