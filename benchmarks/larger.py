@@ -176,7 +176,6 @@ def tables(jobs: dict[str, dict[str, Any]]) -> Report:
     report = Report("; ".join(sorted({job["roomy"]["machine"] for job in jobs.values()})))
     rows, peers = [], []
     for name, job in jobs.items():
-        head = {"Job": name, "GPU": job["roomy"]["machine"].split()[1]}
         roomy, steps = job["roomy"], job["small"]["steps"]
         with_room = min(step["seconds"] for step in roomy["steps"][JUDGED_STEP - 1 :])
         seconds = steps[JUDGED_STEP - 1]["seconds"]
@@ -193,7 +192,7 @@ def tables(jobs: dict[str, dict[str, Any]]) -> Report:
         report.expect(difference <= TOLERANCE, f"{name}: results")
         rows.append(
             {
-                **head,
+                "Job": name,
                 "Live, GiB": f"{roomy['live'] / GIB:.1f}",
                 "Card / live": f"{job['share']:.2f}",
                 "With room, s": f"{with_room:.3f}",
@@ -208,7 +207,7 @@ def tables(jobs: dict[str, dict[str, Any]]) -> Report:
             report.expect(peer["needs"] > 1 or seconds < peer["seconds"], f"{name}: its peer")
             peers.append(
                 {
-                    **head,
+                    "Job": name,
                     "Peer": job["peer"],
                     "It needs / the card": f"{peer['needs']:.2f}",
                     "The peer, s": f"{peer['seconds']:.3f}",

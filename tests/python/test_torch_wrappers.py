@@ -49,3 +49,15 @@ def test_a_pytorch_from_before_versioned_capsules_is_given_the_older_kind():
         assert millpond.convert(numpy.ones(2), "torch").tolist() == [1, 1]
         assert len(given) == 1 and '"dltensor"' in given[0]
     """)
+
+
+@pytest.mark.skipif(not shim_build.has_cuda(), reason="needs PyTorch for CUDA")
+def test_a_tensors_array_interface_is_pytorchs_own(machine):
+    source = """
+        for dtype in torch.float32, torch.bool, torch.bfloat16:
+            whole = torch.empty(4, 6, dtype=dtype, device="cuda")
+            for tensor in (whole, whole[1:], whole.t(), whole[:0], whole[0, 0]):
+                assert tensor.__cuda_array_interface__ == stock(tensor)
+        assert not hasattr(torch.empty(4), "__cuda_array_interface__")
+    """
+    machine.run(source, before="import torch; stock = torch.Tensor.__cuda_array_interface__.fget")

@@ -140,15 +140,6 @@ def test_cupy_refuses_a_type_by_name_and_exports_negative_strides():
         torch.from_dlpack(reversed_columns)
 
 
-@pytest.mark.parametrize("dtype", [torch.float32, torch.bool, torch.bfloat16])
-def test_a_tensors_array_interface_is_pytorchs_own(dtype):
-    stock = torch.Tensor.__cuda_array_interface__.fget.__wrapped__
-    whole = torch.zeros(4, 6, dtype=dtype, device="cuda")
-    for tensor in (whole, whole[1:], whole.t(), whole[:0], whole[0, 0]):
-        assert tensor.__cuda_array_interface__ == stock(tensor)
-    assert not hasattr(whole.cpu(), "__cuda_array_interface__")
-
-
 def test_numba_takes_an_array():
     cuda = pytest.importorskip("numba.cuda")
     tensor = torch.arange(4, device="cuda")
