@@ -27,11 +27,11 @@ void Usage::restart() {
                             NOT_ANALYSED { heaps_.block_at(block.begin)->seen = Block::kUsed; });
 }
 
-Usage::Moment Usage::present() const {
+Usage::Turnover Usage::present() const {
   return {observer_.ledger().bytes_allocated(), observer_.ledger().bytes_freed()};
 }
 
-Usage::Moment Usage::birth_of(PageId page) const {
+Usage::Turnover Usage::birth_of(PageId page) const {
   return page < records_.size() ? records_[page].birth : start_;
 }
 
@@ -86,7 +86,7 @@ Range Usage::slice_at(const Block& block, Address address) {
 }
 
 void Usage::note_first_use(const Block& block) {
-  const Moment now = present();
+  const Turnover now = present();
   pages_.for_each_seen(block, block.view, [&](const Page& page, Range seen) NOT_ANALYSED {
     Record& record = record_of(pages_.id_of(page));
     record.birth = now;
@@ -155,7 +155,7 @@ Usage::Elders Usage::count_elders(std::span<const Block* const> blocks) const {
 /// A page that goes now has its present block to serve, and later ones only as a last resort. A
 /// block that has seen little freed may well be a temporary, whose uses are still to come. But
 /// temporaries go in about the reverse of their order, so one that outlives older blocks is none.
-float Usage::cost_of_evicting(PageId page, const Block& block, Moment now,
+float Usage::cost_of_evicting(PageId page, const Block& block, Turnover now,
                               const Elders& elders) const {
   const SpillTuning& tuning = tuning_.spill;
   if (block.lane->heap().traits().keeps_holes) return heat_of(page);
@@ -163,7 +163,7 @@ float Usage::cost_of_evicting(PageId page, const Block& block, Moment now,
   const auto share_of_pool = [&](Bytes bytes) NOT_ANALYSED {
     return static_cast<float>(bytes) / static_cast<float>(pages_.held());
   };
-  const Moment birth = birth_of(page);
+  const Turnover birth = birth_of(page);
   const float outlived = share_of_pool(excess(now.freed, birth.freed));
   const float outlived_older =
       share_of_pool(excess(birth.allocated, birth.freed + elders.at(birth.allocated)));
@@ -182,7 +182,7 @@ std::vector<Usage::Ranked> Usage::rank_going(bool is_for_swap) const {
   heaps_.for_each_block([&](const Block& block) { blocks.push_back(&block); });
   std::ranges::sort(blocks, {}, &Block::begin);
   std::unordered_map<Bytes, std::size_t> ordinals;
-  const Moment now = present();
+  const Turnover now = present();
   const Elders elders = is_for_swap ? Elders() : count_elders(blocks);
   std::map<PageId, float> ranks;
   for (const Block* block : blocks) {

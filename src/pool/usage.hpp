@@ -58,7 +58,7 @@ class Usage : Parts {
 
  private:
   /// What the job had allocated, and freed, by some time.
-  struct Moment {
+  struct Turnover {
     Bytes allocated = 0;
     Bytes freed = 0;
   };
@@ -66,8 +66,8 @@ class Usage : Parts {
   using Elders = std::map<Bytes, Bytes>;
   struct Record {
     Heat heat;
-    Heat own;      ///< Of the block that lies there now.
-    Moment birth;  ///< When that block was first used.
+    Heat own;        ///< Of the block that lies there now.
+    Turnover birth;  ///< When that block was first used.
     /// The clock then, and the longest that it has run between two such times.
     Bytes began_at = 0;
     Bytes longest_stay = 0;
@@ -92,10 +92,10 @@ class Usage : Parts {
   [[nodiscard]] float least_for(const Block& block) const;
   [[nodiscard]] bool may_go(const Page& page) const NEEDS_LOCK;
   void note_first_use(const Block& block) NEEDS_LOCK;
-  [[nodiscard]] Moment present() const NEEDS_LOCK;
-  [[nodiscard]] Moment birth_of(PageId page) const;
+  [[nodiscard]] Turnover present() const NEEDS_LOCK;
+  [[nodiscard]] Turnover birth_of(PageId page) const;
   [[nodiscard]] Elders count_elders(std::span<const Block* const> blocks) const NEEDS_LOCK;
-  [[nodiscard]] float cost_of_evicting(PageId page, const Block& block, Moment now,
+  [[nodiscard]] float cost_of_evicting(PageId page, const Block& block, Turnover now,
                                        const Elders& elders) const NEEDS_LOCK;
   [[nodiscard]] std::vector<Ranked> rank_going(bool is_for_swap) const NEEDS_LOCK;
   [[nodiscard]] std::vector<Ranked> rank_coming(
@@ -104,7 +104,7 @@ class Usage : Parts {
   std::vector<Record> records_;  ///< By page.
   std::unordered_map<Address, Slices> slices_;
   Bytes clock_ = 0;
-  Moment start_;
+  Turnover start_;
   std::uint64_t growths_ = 0;
   float usual_on_host_ = 0;
 };
