@@ -16,9 +16,6 @@ constexpr milliseconds kShortestPause{1};
 constexpr milliseconds kLongestPause{32};
 /// A process that ends by `_exit` leaves its file of counts behind, so an unused one goes soon.
 constexpr milliseconds kUnusedCountsStay{500};
-/// A request is worth saving only for a send that has few pages.
-constexpr std::size_t kSendsAhead = 32;
-constexpr std::size_t kPagesAhead = 8;
 
 /// The stream of the block at `address`, if work can be queued there now.
 std::optional<StreamHandle> own_stream_of(Pool& pool, Address address) {
@@ -198,21 +195,6 @@ void Exports::decline_all() {
     if (claims_.withdraw(send->first)) end_hold(entry, remove(send), due);
   }
   let_go_later(std::move(due));
-}
-
-std::vector<std::uint64_t> Exports::pages_sent_after(const Handle& handle) {
-  std::vector<std::uint64_t> serials;
-  const std::unique_lock unchanging(renewing_, std::try_to_lock);
-  const std::lock_guard guard(mutex_);
-  const Entry* entry = find(handle);
-  if (!unchanging || entry == nullptr || entry->sends.empty()) return serials;
-  auto send = sends_.upper_bound(*entry->sends.begin());
-  for (std::size_t seen = 0; send != sends_.end() && seen < kSendsAhead; ++send, ++seen) {
-    const std::vector<std::uint64_t>& pages = send->second.entry->memory.pages->serials();
-    if (claims_.state_of(send->first).receiver == 0 && pages.size() <= kPagesAhead)
-      serials.insert(serials.end(), pages.begin(), pages.end());
-  }
-  return serials;
 }
 
 void Exports::sweep(Claims::Receiver dead) {

@@ -53,8 +53,6 @@ class Exports {
   /// Ends `send` if nobody has claimed it.
   void decline(const Handle& handle, std::uint64_t send);
   void decline_all();
-  /// The pages of the next few sends after this export's that have no receiver yet.
-  std::vector<std::uint64_t> pages_sent_after(const Handle& handle);
 
   /// Ends the sends that were given back, and those of a receiver that is dead.
   void sweep(Claims::Receiver dead = 0);

@@ -16,7 +16,7 @@ Secret make_secret();
 /// every version; the version also stands for share/wire.hpp's messages and the counters' layout.
 struct Handle {
   static constexpr std::uint32_t kMagic = 0x646e706d;  // "mpnd"
-  static constexpr std::uint32_t kVersion = 4;
+  static constexpr std::uint32_t kVersion = 3;
 
   /// Throws, naming the fault, unless these are the bytes of a sealed handle.
   static Handle parse(const void* bytes, std::size_t size);

@@ -61,27 +61,15 @@ std::vector<Ticket> Link::fetch(const Permit& permit, const PageList& pages, std
                                 std::size_t count) {
   const auto wanted =
       std::span(pages.serials).subspan(first, std::min(count, Message::kMostDescriptors));
-  std::vector<Ticket> tickets;
-  for (const std::uint64_t serial : wanted) {
-    auto sent_ahead = tickets_ahead_.extract(serial);
-    if (!sent_ahead) break;
-    tickets.push_back(std::move(sent_ahead.mapped()));
-  }
-  if (!tickets.empty()) return tickets;
-  drop_tickets_ahead();
   Message reply =
       ask(Request::kPages, permit, std::uint64_t{first}, std::vector(wanted.begin(), wanted.end()));
   const auto words = reply.take<std::vector<decltype(Ticket::words)>>();
   if (pages.header.is_segment != 0) return {{.words = words.at(0)}};
   require_descriptors(reply, 1);
-  const auto ahead = reply.take<std::vector<std::uint64_t>>();
-  const bool had_room = reply.descriptors.size() == words.size() + ahead.size();
+  std::vector<Ticket> tickets;
+  tickets.reserve(reply.descriptors.size());
   for (auto& descriptor : reply.descriptors) {
-    if (tickets.size() < words.size()) {
-      tickets.push_back({std::move(descriptor), words[tickets.size()]});
-    } else if (had_room) {
-      tickets_ahead_.emplace(ahead.at(tickets_ahead_.size()), Ticket{std::move(descriptor)});
-    }
+    tickets.push_back({std::move(descriptor), words.at(tickets.size())});
   }
   return tickets;
 }

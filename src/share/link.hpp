@@ -1,6 +1,5 @@
 #pragma once
 
-#include <map>
 #include <thread>
 
 #include "share/claims.hpp"
@@ -44,9 +43,6 @@ class Link {
   /// Tickets for some of the pages from index `first` on, at least one.
   std::vector<Ticket> fetch(const Permit& permit, const PageList& pages, std::size_t first,
                             std::size_t count);
-  /// A reply may have had tickets of later sends too. They keep their pages alive until this, which
-  /// takes its turn like a request.
-  void drop_tickets_ahead() { tickets_ahead_.clear(); }
 
   /// Maps the sender's counters and claims, once. From then on it hears recalls, and releases the
   /// counters' waits if the sender dies.
@@ -74,7 +70,6 @@ class Link {
   const Socket socket_;
   const std::function<void(Recall)> on_recall_;
   std::uint64_t sequence_ = 0;
-  std::map<std::uint64_t, Ticket> tickets_ahead_;  ///< By serial.
   std::unique_ptr<Watched> watched_;
   std::atomic<bool> is_gone_ = false;
   std::atomic<bool> is_closing_ = false;

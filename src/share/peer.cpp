@@ -386,7 +386,6 @@ void Peer::release_finished(std::vector<Held>& pending) {
 
 void Peer::unmap_recalled(const std::vector<Link::Recall>& recalls) {
   const std::lock_guard turn(turn_mutex_);
-  link_.drop_tickets_ahead();
   for (const Link::Recall& recall : recalls) mappings_.recall(recall.serials);
   if (link_.is_gone()) mappings_.recall_all();
   mappings_.unmap_recalled();

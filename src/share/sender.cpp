@@ -17,9 +17,6 @@ constexpr std::chrono::seconds kLongestDeath{30};
 constexpr std::chrono::seconds kUsualDeath{2};
 /// Letting go of memory may block, or may be what the collecting thread is doing.
 constexpr std::chrono::seconds kLongestCollection{1};
-/// A reply is filled up to this with tickets of later sends, so that a model takes few requests.
-/// Each takes one of the receiver's descriptors for a moment.
-constexpr std::size_t kTicketsWithThoseAhead = 16;
 
 struct Started {
   std::mutex mutex;
@@ -180,8 +177,7 @@ Sender::Leased Sender::leased_by(const Receiver& receiver, const Permit& permit)
 }
 
 void Sender::put_tickets(Receiver& receiver, Message& request, Message& reply) {
-  const auto permit = request.take<Permit>();
-  const Leased leased = leased_by(receiver, permit);
+  const Leased leased = leased_by(receiver, request.take<Permit>());
   const auto first = request.take<std::uint64_t>();
   const auto serials = request.take<std::vector<std::uint64_t>>();
   const auto all =
@@ -196,14 +192,7 @@ void Sender::put_tickets(Receiver& receiver, Message& request, Message& reply) {
     words.push_back(ticket.words);
     if (ticket.descriptor) reply.descriptors.push_back(std::move(ticket.descriptor));
   }
-  std::vector<std::uint64_t> ahead;
-  for (auto& [serial, ticket] :
-       pages_.hand_out_ahead(exports_.pages_sent_after(permit.handle),
-                             excess(kTicketsWithThoseAhead, words.size()), *receiver.holder)) {
-    ahead.push_back(serial);
-    reply.descriptors.push_back(std::move(ticket.descriptor));
-  }
-  reply.put(words, ahead);
+  reply.put(words);
 }
 
 void Sender::dismiss(const std::shared_ptr<Receiver>& receiver) {

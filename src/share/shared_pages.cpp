@@ -113,20 +113,6 @@ std::vector<Ticket> SharedPages::hand_out(std::span<const std::uint64_t> serials
   return tickets;
 }
 
-std::map<std::uint64_t, Ticket> SharedPages::hand_out_ahead(std::span<const std::uint64_t> serials,
-                                                            std::size_t most, Holder& holder) {
-  std::map<std::uint64_t, Ticket> tickets;
-  const std::lock_guard guard(mutex_);
-  for (const std::uint64_t serial : serials) {
-    const auto found = pages_.find(serial);
-    if (tickets.size() == most || found == pages_.end()) break;
-    const std::optional<Ticket>& ticket = found->second.ticket;
-    if (ticket && ticket->descriptor && holder.serials_.insert(serial).second)
-      tickets.emplace(serial, *ticket);
-  }
-  return tickets;
-}
-
 std::vector<std::uint64_t> SharedPages::take_recalled(Holder& holder, std::uint64_t ended) {
   const std::lock_guard guard(mutex_);
   if (holder.serials_.erase(ended) == 0) return {};

@@ -60,9 +60,6 @@ class SharedPages {
   std::shared_ptr<Holder> add_holder(Socket socket);
   /// Tickets for the first of these pages, at least one.
   std::vector<Ticket> hand_out(std::span<const std::uint64_t> serials, Holder& holder);
-  /// Up to `most` of these pages that the holder lacks, and whose tickets are at hand.
-  std::map<std::uint64_t, Ticket> hand_out_ahead(std::span<const std::uint64_t> serials,
-                                                 std::size_t most, Holder& holder);
 
   /// Forgets the page, and waits a moment for its receivers to unmap it.
   void end_page(Port& port, PageHandle handle);

@@ -14,12 +14,10 @@ namespace millpond::core {
 /// status, and either the fields after the arrow or the text of an error. The sequence number of an
 /// open names the lease that it makes. A Permit is a lease, or else 0 and the handle of an export.
 enum class Request : std::uint64_t {
-  kOpen,    ///< Handle -> Parcel
-  kCancel,  ///< Handle ->
-  kWatch,   ///< Permit -> the receiver's number, (the shared file, a socket for recalls)
-  /// Permit, first index, serials -> the words of the first tickets, and the serials of pages that
-  /// later sends lie on, (the descriptors of both)
-  kPages,
+  kOpen,       ///< Handle -> Parcel
+  kCancel,     ///< Handle ->
+  kWatch,      ///< Permit -> the receiver's number, (the shared file, a socket for recalls)
+  kPages,      ///< Permit, first index, serials -> the words (and descriptors) of the first tickets
   kRelease,    ///< leases; it has no reply
   kLease,      ///< an export's Handle, a send's number ->
   kDecline,    ///< The same; it has no reply

@@ -66,42 +66,6 @@ def test_a_pickle_loads_again_and_holds_its_memory(sender, receiver):
     simulated(SOURCE, SENDER=sender, RECEIVER=receiver)
 
 
-def test_a_models_tickets_come_ahead_and_none_outlasts_its_use(simulated):
-    source = """
-        import multiprocessing, os, pickle, resource, torch
-        from multiprocessing.reduction import ForkingPickler
-        from support.peers import eventually
-        resource.setrlimit(resource.RLIMIT_NOFILE, (1024, 4096))
-
-        def open_files():
-            return len(os.listdir("/proc/self/fd"))
-
-        def receive(pipe):
-            first = pickle.loads(pipe.recv_bytes())
-            pipe.send(None)
-            pickles, usual = pipe.recv(), open_files()
-            tensors, ahead = [], []
-            for data in pickles[:20]:
-                tensors.append(pickle.loads(data))
-                ahead.append(open_files() - usual)
-            assert max(ahead) == 15, ahead
-            eventually(lambda: open_files() == usual)
-            tensors += map(pickle.loads, pickles[20:])
-            assert {b.data_ptr() - a.data_ptr() for a, b in zip(tensors, tensors[1:])} == {16 * MIB}
-
-        ours, theirs = multiprocessing.Pipe()
-        receiver = multiprocessing.get_context("fork").Process(target=receive, args=(theirs,))
-        receiver.start()
-        model = [torch.empty(4 * MIB, device="cuda") for _ in range(41)]
-        ours.send_bytes(ForkingPickler.dumps(model[0]))
-        ours.recv()
-        ours.send([bytes(ForkingPickler.dumps(tensor)) for tensor in model[1:]])
-        receiver.join()
-        assert receiver.exitcode == 0
-    """
-    simulated.run(source)
-
-
 @pytest.mark.parametrize(("hard_limit", "wanted"), [(1024, 930), (1100, 930), (4096, 1000)])
 def test_sharing_leaves_a_program_its_descriptors(simulated, hard_limit, wanted):
     source = f"""
