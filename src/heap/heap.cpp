@@ -416,6 +416,43 @@ void Heap::end_shrinking(const Shrinking& shrinking) {
   --shrinkings_;
 }
 
+void Heap::begin_split(Cluster& cluster) {
+  // `from` is one of the holes between the two addresses.
+  const auto take_holes = [&](Address begin, Address end, Extent* from) {
+    if (begin == end) return;
+    while (from->begin > begin) from = from->below;
+    const Address low = std::min(round_up(begin, kSmallPage), end);
+    const Address high = std::max(round_down(end, kSmallPage), low);
+    const auto take = [&](Address first, Address last, std::vector<Extent*>& taken) {
+      if (first < last) taken.push_back(storage_.extents_.take(from, {first, last - first}));
+    };
+    take(high, end, cluster.kept_holes);
+    take(low, high, cluster.dropped_holes);
+    take(begin, low, cluster.kept_holes);
+  };
+  auto piece = cluster.pieces.begin();
+  for (const PageId page : cluster.pages) {
+    const Range home = storage_.pages_[page].home;
+    Address next =
+        piece == cluster.pieces.begin() ? home.begin : std::max(home.begin, piece[-1]->end());
+    for (; piece != cluster.pieces.end() && (*piece)->begin < home.end(); ++piece) {
+      take_holes(next, (*piece)->begin, (*piece)->below);
+      next = (*piece)->end();
+    }
+    if (next < home.end()) take_holes(next, home.end(), piece[-1]->above);
+  }
+  for (Block* block : cluster.blocks) block->reuse = Block::kAfterAllStreams;
+}
+
+void Heap::end_split(const Cluster& cluster, bool is_done) {
+  const SizeClass size_class = is_done ? kSmall : kLarge;
+  for (Block* block : cluster.blocks) block->size_class = size_class;
+  for (Extent* hole : cluster.kept_holes) storage_.extents_.release(hole, shared_[size_class], 0);
+  for (Extent* hole : cluster.dropped_holes) {
+    is_done ? regions_.add_gap(hole) : storage_.extents_.release(hole, shared_[kLarge], 0);
+  }
+}
+
 void Heap::for_each_hole(const std::function<void(const Extent&, SizeClass, const Lane*)>& visit) {
   for (const SizeClass size_class : kSizeClasses) {
     const auto visit_all = [&](const HoleSet& holes, const Lane* lane) {

@@ -37,6 +37,22 @@ class HeapStorage {
   Planner planner_;
 };
 
+/// Large pages that live blocks join to each other and to no others. To *split* them is to put
+/// small pages under those blocks alone. Each block and each view then still has pages of one size.
+struct Cluster {
+  [[nodiscard]] Bytes size() const { return pages.size() * kLargePage; }
+  [[nodiscard]] Bytes gain() const { return size() - kept; }
+
+  Heap* heap = nullptr;
+  std::vector<PageId> pages;
+  std::vector<Block*> blocks;
+  std::vector<Extent*> pieces;  ///< Of those blocks, from the bottom up.
+  Bytes kept = 0;               ///< The small pages that they touch.
+  // Its holes, while it is being split.
+  std::vector<Extent*> kept_holes;
+  std::vector<Extent*> dropped_holes;
+};
+
 /// The owner of addresses: the blocks and holes on the pages of one source. It knows time only as
 /// epochs, and calls no driver. Until a block takes it, a hole usually goes:
 ///
@@ -46,7 +62,7 @@ class Heap {
   struct Need {
     Bytes size;
     SizeClass size_class;
-    /// Of new pages and views. A region or a view has pages of one size, and so has any block.
+    /// Of new pages and views. A view has pages of one size, and so has any block.
     Bytes page_size = page_size_of(size_class);
     bool may_use_shared = true;
     bool may_stitch = true;
@@ -253,6 +269,14 @@ class Heap {
   Shrinking begin_shrinking(PageTable& pages, SizeClass size_class, Bytes wanted,
                             bool (*is_chosen)(const Page&) = nullptr);
   void end_shrinking(const Shrinking& shrinking);
+  [[nodiscard]] bool can_split_pages() const {
+    return traits_.trades_holes && traits_.splits && source_->traits().is_paged && !is_frozen_;
+  }
+  /// No work may be left on the cluster, and none of its blocks be freed before `end_split`. Only
+  /// the whole lock can free them from now on.
+  void begin_split(Cluster& cluster);
+  /// Its blocks and holes are then of the small class, so that no new block spans both page sizes.
+  void end_split(const Cluster& cluster, bool is_done);
   /// Whether it has no lane, no region and no call in progress.
   [[nodiscard]] bool is_unused() const {
     return lanes_.is_empty() && regions_.all().empty() && shrinkings_ == 0;

@@ -63,9 +63,12 @@ Extension Planner::plan_extension(const Query& query) const {
     if (!is_gap(gap, query.gaps)) return;
     const Bytes below = free_at(gap->below);
     const Bytes above = free_at(gap->above);
-    if (below + gap->size + above < query.size) return;
+    // A split leaves gaps that pages of this size cannot close.
+    const Bytes usable = round_down(gap->size, query.page_size);
+    const Bytes beside = usable == gap->size ? below + above : std::max(below, above);
+    if (usable == 0 || beside + usable < query.size) return;
     const Bytes lacking = query.size - std::min(query.size - 1, std::max(below, above));
-    const Bytes size = std::min(round_up(lacking, query.page_size), gap->size);
+    const Bytes size = std::min(round_up(lacking, query.page_size), usable);
     const Address at = below >= above ? gap->begin : gap->end() - size;
     if (best.gap == nullptr || size < best.range.size) best = {{at, size}, gap};
   };

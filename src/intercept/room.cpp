@@ -44,7 +44,7 @@ class RoomSearch {
   bool advance() {
     // One more try, since another thread may have freed the card's room after the refusal.
     if (has_met_own_bound()) return !std::exchange(has_retried_, true);
-    return give_back() || ask_neighbours() || spill();
+    return give_back() || ask_neighbours() || move_live_pages();
   }
 
  private:
@@ -88,16 +88,20 @@ class RoomSearch {
     return appeal_(core::round_up(core::excess(size, releasable_), core::kSmallPage));
   }
 
-  /// Where the settings allow that, live memory yields too.
-  bool spill() {
+  /// To the host where the settings allow that, or else to smaller pages.
+  bool move_live_pages() {
     if (MakingRoom::is_active() || AllocatingForPool::is_active() || rounds_ == kMostRounds)
       return false;
     const MakingRoom scope;
     ++rounds_;
-    const Bytes wanted = lacking() + (demand_.size ? core::kLargePage : kRoomForKernel);
-    if (!pool_.spill_for_others(core::excess(wanted, releasable_))) return false;
-    appeal_ = nullptr;
-    return true;
+    const Bytes least = lacking();
+    const Bytes ample = least + (demand_.size ? core::kLargePage : kRoomForKernel);
+    if (pool_.spill_for_others(core::excess(ample, releasable_))) {
+      appeal_ = nullptr;
+      return true;
+    }
+    const Bytes margin = demand_.size ? core::kSmallPage : kRoomForCode;
+    return pool_.split_for_others(core::excess(least, releasable_) + margin);
   }
 
   const int gpu_;

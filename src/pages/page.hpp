@@ -57,13 +57,14 @@ struct Page {
   /// From the start of a pause to the end of its resume. No new block may lie on it.
   bool is_frozen = false;
   bool is_registered = false;  ///< A peer or a network card may reach it, so no pause moves it.
-  bool is_exported = false;    ///< Others may have its memory, so it never goes to the host.
+  bool is_exported = false;    ///< Others may have its memory, so only a pause moves it.
   int pins = 0;  ///< Transfers, and views over it that are being mapped. It stays meanwhile.
   std::vector<Alias> aliases;
   PageCopy copy;  ///< Of a paused page's contents, unless they were discarded.
 };
 
-inline bool can_go_to_host(const Page& page) {
+/// Whether other memory may take the place of this page of the device's.
+inline bool can_move(const Page& page) {
   return page.residence == Residence::kMapped && !page.is_frozen && page.pins == 0 &&
          !page.is_registered && !page.is_exported;
 }
@@ -99,6 +100,14 @@ struct Transfer {
   PageHandle handle{};
   bool is_lone = false;
   PageCopy copy;
+};
+
+/// Large pages, and the small ones that are to take the place of their live parts.
+struct Split {
+  std::vector<Transfer> large;
+  std::vector<Transfer> small;
+  Residence residence = Residence::kMapped;  ///< Of the large ones, until it is done.
+  bool is_done = false;
 };
 
 /// What has left the page table, and is still to be undone at the driver, in this order.

@@ -1,5 +1,6 @@
 #include "pages/page_table.hpp"
 
+#include "base/containers.hpp"
 #include "base/error.hpp"
 
 namespace millpond::core {
@@ -290,6 +291,71 @@ void PageTable::end_transfer(std::span<const Transfer> transfers) {
     for (const Page::Alias& alias : page.aliases) --alias.view->pins;
     --page.pins;
     page.is_frozen = page.residence == Residence::kPaused;
+  }
+}
+
+void PageTable::remove_aliases_beside(std::span<const Use> uses, Removal& removal) {
+  std::map<View*, std::set<PageId>> used;
+  for (const Use& use : uses) {
+    if (use.view == nullptr) continue;
+    for_each_seen(use.range, use.view,
+                  [&](const Page& page, Range /*seen*/) { used[use.view].insert(id_of(page)); });
+  }
+  for (const auto& [view, pages] : used) {
+    for (std::size_t slot = 0; slot < view->pages.size(); ++slot) {
+      const PageId page = view->pages[slot];
+      if (page != kNoPage && !pages.contains(page)) remove_alias({view, slot}, removal);
+    }
+  }
+}
+
+Split PageTable::begin_split(std::span<const PageId> pages, std::span<const Use> uses) {
+  Split split;
+  for (const PageId page : pages) split.large.push_back(begin_exchange(page));
+  std::map<Address, std::vector<Address>> places;
+  for (const Use& use : uses) {
+    for_each_seen(use.range, use.view, [&](const Page& page, Range seen) {
+      for (Bytes offset = 0; offset < seen.size; offset += kSmallPage) {
+        if (overlap(use.range, {seen.begin + offset, kSmallPage}) == 0) continue;
+        const Address home = page.home.begin + offset;
+        add_once(places[home], home);
+        add_once(places[home], seen.begin + offset);
+      }
+    });
+  }
+  for (auto& [home, all] : places) {
+    split.small.push_back({.size = kSmallPage, .places = std::move(all)});
+  }
+  return split;
+}
+
+/// The view that has this place gets small slots with its first small page.
+void PageTable::add_small_alias(PageId page, Address place) {
+  View& view = views_.upper_bound(place)->second;
+  const std::size_t slots = view.addresses.size / kSmallPage;
+  view_slots_ += slots - view.pages.size();
+  view.pages.resize(slots, kNoPage);
+  const std::size_t slot = (place - view.addresses.begin) / kSmallPage;
+  view.pages[slot] = page;
+  pages_[page].aliases.push_back({&view, slot});
+  ++alias_count_;
+  ++mappings_made_;
+}
+
+void PageTable::end_split(const Split& split) {
+  if (!split.is_done && is_on_host(split.residence)) set_residence(split.large, split.residence);
+  end_transfer(split.large);
+  if (!split.is_done) return;
+  const HeapId heap = pages_[split.large.front().page].heap;
+  Removal unmapped;
+  for (const Transfer& page : split.large) remove_page(page.page, unmapped);
+  end_removal(unmapped);
+  for (const Transfer& page : split.small) {
+    const Address home = page.places.front();
+    end_growth(0, {.begin = home, .page_size = page.size, .handles = {page.handle}}, heap, kSmall);
+    for (const Address place : std::span(page.places).subspan(1)) {
+      add_small_alias(homes_.at(home + page.size), place);
+    }
   }
 }
 

@@ -113,6 +113,18 @@ class PageTable {
   /// Unpins them. Those that are not paused thaw.
   void end_transfer(std::span<const Transfer> transfers);
 
+  /// A block's addresses, and its view if it has one.
+  struct Use {
+    Range range;
+    View* view;
+  };
+  /// Takes the pages that no use lies on out of the uses' views.
+  void remove_aliases_beside(std::span<const Use> uses, Removal& removal);
+  /// Pins the pages. Small ones are to lie under the uses, which are all that they and their views
+  /// have.
+  Split begin_split(std::span<const PageId> pages, std::span<const Use> uses);
+  void end_split(const Split& split);
+
   void check_invariants() const;
 
  private:
@@ -123,6 +135,7 @@ class PageTable {
   enum Direction : bool { kOut, kIn };
   void count(const Page& page, Direction direction);
   void remove_alias(Page::Alias alias, Removal& removal);
+  void add_small_alias(PageId page, Address place);
 
   std::vector<Page> pages_;
   std::vector<PageId> unused_ids_;

@@ -146,6 +146,15 @@ void map_everywhere(Device& device, std::span<const Transfer> pages) {
   }
 }
 
+/// Undoes an unmapping. A caller must not take its failure for a mere lack of room.
+void map_again(Device& device, std::span<const Transfer> pages) {
+  try {
+    map_everywhere(device, pages);
+  } catch (const Error& error) {
+    fail(MILLPOND_DEVICE_ERROR, "live memory could not be mapped again: ", error.what());
+  }
+}
+
 /// Fills new pages from those that lie at their places. They are mapped elsewhere meanwhile.
 Time copy_to_twins(Device& device, std::vector<Transfer> twins) {
   const Range addresses{device.reserve(bytes_of(twins), kSmallPage), bytes_of(twins)};
@@ -166,6 +175,36 @@ Time copy_to_twins(Device& device, std::vector<Transfer> twins) {
   }
   copier.finish();
   return device.now() - start;
+}
+
+struct PagesOfSide {
+  std::span<Transfer> pages;
+  Side side;
+};
+
+/// Makes the fresh pages, fills them from what lies at their homes, and maps them there in place of
+/// the old ones: all or none. Returns the time that the copies took, or nothing for want of room.
+std::optional<Time> replace_pages(Device& device, HostPageStore& host_pages, PagesOfSide old,
+                                  PagesOfSide fresh) {
+  if (!create_pages(device, host_pages, fresh.pages, fresh.side)) return {};
+  const auto release = [&](PagesOfSide unused) {
+    if (unused.side == Side::kDevice) return destroy_all(device, unused.pages);
+    for (const Transfer& page : unused.pages) host_pages.give_back(page.handle, page.size);
+  };
+  Time copying{};
+  bool are_unmapped = false;
+  try {
+    copying = copy_to_twins(device, {fresh.pages.begin(), fresh.pages.end()});
+    unmap_everywhere(device, old.pages);
+    are_unmapped = true;
+    map_everywhere(device, fresh.pages);
+  } catch (const Error&) {
+    release(fresh);
+    if (are_unmapped) map_again(device, old.pages);
+    throw;
+  }
+  release(old);
+  return copying;
 }
 
 }  // namespace
@@ -225,26 +264,21 @@ bool restore_pages(Device& device, HostPageStore& host_pages, std::span<Transfer
 std::optional<Time> exchange_pages(Device& device, HostPageStore& host_pages,
                                    std::span<Transfer> pages, Side to) {
   std::vector<Transfer> fresh(pages.begin(), pages.end());
-  if (!create_pages(device, host_pages, fresh, to)) return {};
-  const auto release = [&](std::span<const Transfer> unused, bool are_hosts) {
-    if (!are_hosts) return destroy_all(device, unused);
-    for (const Transfer& page : unused) host_pages.give_back(page.handle, page.size);
-  };
-  Time copying{};
-  bool are_unmapped = false;
-  try {
-    copying = copy_to_twins(device, fresh);
-    unmap_everywhere(device, pages);
-    are_unmapped = true;
-    map_everywhere(device, fresh);
-  } catch (const Error&) {
-    release(fresh, to == Side::kHost);
-    if (are_unmapped) map_everywhere(device, pages);
-    throw;
-  }
-  release(pages, to == Side::kDevice);
-  std::ranges::move(fresh, pages.begin());
+  const Side from = to == Side::kHost ? Side::kDevice : Side::kHost;
+  const std::optional<Time> copying = replace_pages(device, host_pages, {pages, from}, {fresh, to});
+  if (copying) std::ranges::move(fresh, pages.begin());
   return copying;
+}
+
+void split_pages(Device& device, HostPageStore& host_pages, Split& split, bool may_hold_both) {
+  const auto replace_from = [&](Side from) {
+    return replace_pages(device, host_pages, {split.large, from}, {split.small, Side::kDevice})
+        .has_value();
+  };
+  split.is_done = may_hold_both && replace_from(Side::kDevice);
+  if (split.is_done || !exchange_pages(device, host_pages, split.large, Side::kHost)) return;
+  split.residence = Residence::kSpilled;
+  split.is_done = replace_from(Side::kHost);
 }
 
 }  // namespace millpond::core

@@ -169,7 +169,8 @@ struct Stages {
                      once(Step::kUseSmallPages, hopes_to_fit && is_near),
                      once(Step::kAskNeighbours, hopes_to_fit && lacks_device_only, growth),
                      once(Step::kEvict, can_spill, growth),
-                     once(Step::kGrowOnHost, can_spill && pool.may_lie_on_host, growth)},
+                     once(Step::kGrowOnHost, can_spill && pool.may_lie_on_host, growth),
+                     once(Step::kSplitPages, lacking <= pool.splittable, growth)},
                     {Step::kRefuse});
   }
 
@@ -183,6 +184,7 @@ struct Stages {
          once(Step::kAskNeighbours, lacks_device_only, pool.extension),
          once(Step::kEvict, pool.room_on_host.has_value(), pool.extension),
          once(Step::kGrowOnHost, pool.room_on_host.has_value(), pool.extension),
+         once(Step::kSplitPages, pool.splittable > 0, pool.extension),
          once(Step::kStartOver, may_retry)},
         {Step::kRefuse});
   }
@@ -232,6 +234,13 @@ void BlockRequest::note_host_holes() {
 
 void BlockRequest::note_spill() {
   for (const Step again : {Step::kEvict, Step::kGrowOnHost, Step::kResume}) {
+    tried_.reset(static_cast<std::size_t>(again));
+  }
+  device_room_ = kUnlimited;
+}
+
+void BlockRequest::note_split() {
+  for (const Step again : {Step::kSplitPages, Step::kResume}) {
     tried_.reset(static_cast<std::size_t>(again));
   }
   device_room_ = kUnlimited;

@@ -37,6 +37,7 @@ enum class Step : std::uint8_t {
   kUseHostHoles,    ///< Let the request have `bytes` of the holes on the host.
   kEvict,           ///< Move cold pages to the host, until the pool can grow by `bytes`.
   kGrowOnHost,      ///< Add `bytes` of pages: the host's, as far as the device has no room.
+  kSplitPages,      ///< Put small pages under live blocks, until the pool can grow by `bytes`.
   kResume,          ///< Map the paused pages again, if there is room for all.
   kTrim,            ///< Give back all idle pages.
 };
@@ -79,6 +80,8 @@ class BlockRequest {
   void note_host_holes();
   /// Pages have gone to the host, so that is worth trying again if they were not enough.
   void note_spill();
+  /// The same for pages that were split.
+  void note_split();
   void note_refusal(Bytes device_room) { device_room_ = device_room; }
 
  private:
@@ -124,12 +127,13 @@ struct Snapshot {
   /// Its live blocks, its private pools and the request fit under the cap, but for partial pages.
   bool fits_cap = true;
 
-  Bytes pending = 0;    ///< Freed on the request's page size, and not yet safe for it.
-  Bytes parked = 0;     ///< The part of that in parked blocks.
-  Bytes on_stream = 0;  ///< The part of it that any library freed on the request's stream.
-  Bytes elsewhere = 0;  ///< Freed where the request cannot use it.
-  Bytes set_aside = 0;  ///< Holes on the host.
-  Bytes expired = 0;    ///< Newly freed in closed private pools.
+  Bytes pending = 0;     ///< Freed on the request's page size, and not yet safe for it.
+  Bytes parked = 0;      ///< The part of that in parked blocks.
+  Bytes on_stream = 0;   ///< The part of it that any library freed on the request's stream.
+  Bytes elsewhere = 0;   ///< Freed where the request cannot use it.
+  Bytes set_aside = 0;   ///< Holes on the host.
+  Bytes expired = 0;     ///< Newly freed in closed private pools.
+  Bytes splittable = 0;  ///< At most this much would go back if partly idle pages were split.
 
   std::size_t streams = 1;  ///< Kept ones, named or not.
   bool is_for_any_stream = false;

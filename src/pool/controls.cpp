@@ -128,6 +128,11 @@ Bytes Pool::releasable() {
   return slow_path_.find_idle_pages().held;
 }
 
+bool Pool::split_for_others(Bytes size) {
+  const Locked locked(lock_);
+  return slow_path_.split_pages(size);
+}
+
 std::size_t Pool::collect() {
   if (has_own_pages_) {
     const Locked locked(lock_);

@@ -266,7 +266,7 @@ void SlowPath::offload(const std::set<HeapId>& heaps) {
     Residency::Exchange going{{}, Residence::kOffloaded};
     pages_.for_each([&](PageId id) NOT_ANALYSED {
       const Page& page = pages_[id];
-      if (heaps.contains(page.heap) && can_go_to_host(page)) going.pages.push_back(id);
+      if (heaps.contains(page.heap) && can_move(page)) going.pages.push_back(id);
     });
     if (!going.pages.empty() && !exchange({&going, 1})) {
       fail(MILLPOND_OUT_OF_MEMORY, "the host has no ", format_size(pages_.bytes_of(going.pages)),

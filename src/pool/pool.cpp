@@ -205,6 +205,7 @@ void Pool::revive(HeapId pool, Address address, Bytes size) {
 
 bool Pool::free_slowly(Address address, std::optional<StreamHandle> stream) {
   const Locked locked(lock_);
+  slow_path_.wait_for_split();
   Block* block = heaps_.live().extract(address);
   if (block == nullptr) return false;
   const Lane& lane = *block->lane;

@@ -134,6 +134,8 @@ class Pool {
   void look_at_spilled() WITHOUT_LOCK;
   /// Moves this much to the host, for another user of the device. Says whether any went.
   bool spill_for_others(Bytes size) WITHOUT_LOCK;
+  /// Gives this much back by splitting pages, for the same. Says whether it could.
+  bool split_for_others(Bytes size) WITHOUT_LOCK;
   /// Another process or a network card is about to get the memory under these addresses.
   void keep_on_device(Range range) WITHOUT_LOCK;
   void release_spare_host_pages() WITHOUT_LOCK { host_pages_.release_all(); }

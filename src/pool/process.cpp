@@ -11,6 +11,7 @@
 #include "device/dry/dry_device.hpp"
 #include "device/host/host_device.hpp"
 #include "inspect/dumps.hpp"
+#include "pool/dma_devices.hpp"
 
 namespace millpond::core {
 namespace {
@@ -107,6 +108,7 @@ Surroundings Process::surroundings_of(int device) {
                 inventory.processes = processes_on(device);
               },
           .transport = [device] { return device >= 0 ? later_.transport() : nullptr; },
+          .has_dma_device = has_dma_device_open,
           .current_site = [this] { return ForeignCall::is_active() ? nullptr : sites_->current(); },
           .on_overrun = std::bind_front(&Process::note_overrun, this),
           .on_failure = std::bind_front(&Process::note_failure, this, device),

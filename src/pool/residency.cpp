@@ -1,5 +1,7 @@
 #include "pool/residency.hpp"
 
+#include "pages/sources.hpp"
+
 namespace millpond::core {
 
 /// Pins and freezes the heaps' pages that lie at `from`, and has `carry` move them with the pool
@@ -193,6 +195,41 @@ bool Residency::exchange(std::span<const Exchange> batches, Exchanged& done) {
     observer_.ledger().on_growth();
   });
   return count == batches.size();
+}
+
+bool Residency::split(std::span<Cluster> clusters, Bytes room) {
+  const auto uses_of = [](const Cluster& cluster) {
+    std::vector<PageTable::Use> uses;
+    for (const Block* block : cluster.blocks) uses.push_back({*block, block->view});
+    return uses;
+  };
+  Removal unused;
+  for (const Cluster& cluster : clusters) pages_.remove_aliases_beside(uses_of(cluster), unused);
+  std::vector<Split> splits;
+  for (Cluster& cluster : clusters) {
+    cluster.heap->begin_split(cluster);
+    splits.push_back(pages_.begin_split(cluster.pages, uses_of(cluster)));
+  }
+  is_splitting_ = true;
+  const auto call = [&] {
+    const auto release = [](HostPageStore* store) { store->release_all(); };
+    const std::unique_ptr<HostPageStore, decltype(release)> spare(&host_pages_, release);
+    unmap_views(device_, unused);
+    for (Split& split : splits) {
+      split_pages(device_, host_pages_, split, bytes_of(split.small) <= room);
+      if (!split.is_done) return;
+      room += bytes_of(split.large) - bytes_of(split.small);
+    }
+  };
+  lock_.call_unlocked(MayBlock::kNo, call, [&]() NEEDS_LOCK {
+    is_splitting_ = false;
+    for (std::size_t index = 0; index < clusters.size(); ++index) {
+      pages_.end_split(splits[index]);
+      clusters[index].heap->end_split(clusters[index], splits[index].is_done);
+    }
+    observer_.ledger().on_growth();
+  });
+  return std::ranges::all_of(splits, &Split::is_done);
 }
 
 std::set<HeapId> Residency::heaps_of(std::span<const Tag> tags) const {

@@ -70,7 +70,7 @@ class Residency : Parts {
   /// What `Pool::backing_of` has given is valid while this stays the same.
   [[nodiscard]] std::uint64_t pauses() const { return pauses_; }
 
-  // ---- Exchanges, which leave the pages usable
+  // ---- Exchanges and splits, which leave the pages usable
 
   Standstill& standstill() { return standstill_; }
   /// Those whose kernels may use this one's memory.
@@ -82,8 +82,13 @@ class Residency : Parts {
   /// Makes one batch after another, each wholly or not at all, and says whether all had room. Call
   /// it at a standstill. `done` is right also if it throws.
   bool exchange(std::span<const Exchange> batches, Exchanged& done) NEEDS_LOCK;
-  /// No view may be mapped meanwhile, and no handle given out.
-  [[nodiscard]] bool is_exchanging() const NEEDS_LOCK { return is_exchanging_; }
+  /// Splits one cluster after another, and says whether all had room. The pool may hold `room` more
+  /// meanwhile. Call it at a standstill.
+  bool split(std::span<Cluster> clusters, Bytes room) NEEDS_LOCK;
+  /// No block may be freed meanwhile, and no page be made: a cluster may need its room back.
+  [[nodiscard]] bool is_splitting() const NEEDS_LOCK { return is_splitting_; }
+  /// Also true during a split. No view may be mapped meanwhile, and no handle given out.
+  [[nodiscard]] bool is_exchanging() const NEEDS_LOCK { return is_exchanging_ || is_splitting_; }
   /// The heaps that have served these tags, or all.
   [[nodiscard]] std::set<HeapId> heaps_of(std::span<const Tag> tags) const NEEDS_LOCK;
   /// Those of them that can be offloaded. Throws if this mode cannot.
@@ -109,6 +114,7 @@ class Residency : Parts {
   std::mutex moving_;
   std::atomic<std::uint64_t> pauses_ = 0;
   bool is_exchanging_ GUARDED = false;
+  bool is_splitting_ GUARDED = false;
 };
 
 }  // namespace millpond::core

@@ -71,6 +71,7 @@ bool SlowPath::serve_resume(const Residency::Move& move) {
 /// False if the policy refuses.
 bool SlowPath::make_room(Attempt& attempt) {
   while (attempt.block == nullptr) {
+    wait_for_split();
     const Snapshot pool = begin_round(attempt);
     const Decision decision = next_step(pool, attempt.request, tuning_);
     if (decision.step == Step::kTake || decision.step == Step::kRefuse) return pool.has_place;
@@ -106,6 +107,7 @@ Snapshot SlowPath::begin_round(Attempt& attempt) {
   if (attempt.resume != nullptr) {
     pool.has_place = attempt.is_resumed;
     pool.extension = residency_.paused_in(*attempt.resume);
+    pool.splittable = most_gained_by_splitting();
     return pool;
   }
   Lane& lane = *attempt.lane;
@@ -162,6 +164,7 @@ void SlowPath::add_ways_to_make_room(const Attempt& attempt, Snapshot& pool) {
                                accounts_.idle_in_private_pools(lane.library()) + need.size);
   }
   if (pages_.on_host() > 0) pool.set_aside = lane.heap().bytes_set_aside(need.size_class);
+  if (need.has_no_room) pool.splittable = most_gained_by_splitting();
   pool.on_stream = lane.heap().bytes_on_stream(lane, need.size_class);
   pool.streams = order_.streams().kept_count();
 
@@ -280,6 +283,8 @@ void SlowPath::carry_out(const Decision& decision, Attempt& attempt) {
     case Step::kGrowOnHost:
       if (attempt.resume != nullptr) return resume_on_host(attempt, decision.bytes);
       return grow_on_host(attempt, decision.bytes);
+    case Step::kSplitPages:
+      return split_for(attempt, decision.bytes);
     case Step::kResume: {
       const Bytes room = ask_for_room();
       attempt.is_resumed =

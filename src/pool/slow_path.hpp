@@ -109,6 +109,14 @@ class SlowPath : Parts {
   /// Gives back the host pages whose work is over by now.
   void release_idle_on_host() NEEDS_LOCK;
 
+  // ---- Splitting large pages that are partly idle (splitting.cpp)
+
+  /// Gives the device `wanted` bytes back that way, and says whether it could.
+  bool split_pages(Bytes wanted) NEEDS_LOCK;
+  void wait_for_split() NEEDS_LOCK {
+    while (residency_.is_splitting()) wait_for_other_threads();
+  }
+
   /// The most that the pool can hold, if it has the device to itself.
   [[nodiscard]] Bytes room() const NEEDS_LOCK {
     return std::min(limit_, device_.traits().capacity);
@@ -202,6 +210,11 @@ class SlowPath : Parts {
   bool is_host_wait_bounded() NEEDS_LOCK;
   void resume_on_host(Attempt& attempt, Bytes paused) NEEDS_LOCK;
   void grow_on_host(Attempt& attempt, Bytes growth) NEEDS_LOCK;
+
+  Bytes most_gained_by_splitting() NEEDS_LOCK;
+  std::vector<Cluster> choose_clusters(Bytes wanted) NEEDS_LOCK;
+  bool split(std::vector<Cluster> clusters, Bytes room_to_begin) NEEDS_LOCK;
+  void split_for(Attempt& attempt, Bytes growth) NEEDS_LOCK;
 
   [[nodiscard]] bool needs_idle_memory(const Lane& lane) const NEEDS_LOCK;
   [[nodiscard]] bool may_use_shared(const Lane& lane) const NEEDS_LOCK;

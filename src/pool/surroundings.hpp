@@ -32,6 +32,8 @@ struct Surroundings {
   std::function<void(Inventory&)> add_to_report = [](Inventory&) {};
   /// The name of a library that needs each block in one physical piece, or null.
   std::function<const char*()> transport = [] { return nullptr; };
+  /// Whether a device other than a GPU may have pinned pages without the pool's knowledge.
+  std::function<bool()> has_dma_device = [] { return false; };
   std::function<Site()> current_site = [] { return nullptr; };
   std::function<void(const std::string& description)> on_overrun = [](const std::string&) {};
   /// Before a request's error is thrown.

@@ -123,7 +123,7 @@ Bytes Usage::note(Block& block, const Access& access) {
 }
 
 bool Usage::may_go(const Page& page) const {
-  return can_go_to_host(page) && heaps_.find(page.heap)->may_lie_on_host();
+  return can_move(page) && heaps_.find(page.heap)->may_lie_on_host();
 }
 
 bool Usage::may_come(const Page& page) const {

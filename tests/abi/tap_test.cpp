@@ -169,6 +169,25 @@ TEST_F(Tap, IdleMemoryYieldsAgainIfThePoolHasTakenItBack) {
   EXPECT_EQ(calls, 5) << "what the pool has left cannot help";
 }
 
+TEST_F(Tap, IdleMemoryBetweenLiveBlocksYieldsToo) {
+  start("watch");
+  constexpr Bytes kBlock = 17 * kMiB;
+  std::vector<Buffer> blocks;
+  std::vector<sim::Kernel::Effect> values;
+  while (blocks.size() < 4 * kGiB / kBlock) blocks.emplace_back(kBlock, StreamView(0));
+  for (std::size_t index = 0; index < blocks.size(); index += 2) {
+    const core::Range survivor{reinterpret_cast<core::Address>(blocks[index].data()), kBlock};
+    values.emplace_back(survivor, sim::new_owner());
+    sim::run(nullptr, {"fill", {}, {values.back()}});
+    blocks[index + 1] = {};
+  }
+  cu::Pointer pointer = 0;
+  EXPECT_EQ(attempt("cuMemAlloc_v2", &pointer, 2 * kGiB), cu::kOutOfMemory);
+  EXPECT_EQ(sim::calls("cuMemcpyAsync"), 0) << "no page is split in vain";
+  allocate(4 * kGiB - values.size() * 18 * kMiB - 8 * kMiB);
+  for (const auto& value : values) sim::run(nullptr, {"read", {value}});
+}
+
 TEST_F(Tap, ANewKernelFindsRoomForItsCodeOnAFullCard) {
   start("watch");
   const auto load = [] {

@@ -162,6 +162,16 @@ TEST(Policy, WithNoRoomEverythingIsTriedBeforeARefusal) {
   EXPECT_EQ(steps(pool).back(), kRefuse);
 }
 
+TEST(Policy, PagesAreSplitOnlyInPlaceOfARefusalThatThisCouldPrevent) {
+  Snapshot pool = kAtBudget;
+  pool.splittable = 256 * kMiB;
+  EXPECT_THAT(steps(pool), ElementsAre(kExtend));
+  pool.limit = kGiB;
+  EXPECT_THAT(steps(pool), ElementsAre(kAskOthers, kWaitOnHost, kSplitPages, kRefuse));
+  pool.splittable -= kSmallPage;
+  EXPECT_THAT(steps(pool), ElementsAre(kAskOthers, kWaitOnHost, kRefuse));
+}
+
 TEST(Policy, OtherProcessesAreAskedLastAndOnlyIfTheDeviceRefuses) {
   const auto on_a_full_card = [](const Snapshot& pool) {
     std::vector<Step> taken;
