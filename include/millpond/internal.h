@@ -52,9 +52,9 @@ typedef struct millpond_line_hooks {
 /* The struct must never be destroyed. */
 MILLPOND_API void millpond_set_line_hooks(const millpond_line_hooks* hooks);
 
-/* Judges a trace as `leaks` judges a run. At each of `count` times, in any unit, the live bytes of
- * one group change. Visits the groups that keep growing, with their bytes and the rise for each
- * unit. */
+/* Judges a trace as `leaks` judges a run. At each of `count` times, in nanoseconds or in events,
+ * the live bytes of one group change. Visits the groups that keep growing, with their bytes and the
+ * rise for each unit. */
 MILLPOND_API millpond_status millpond_find_growth(
     size_t count, const uint32_t* groups, const int64_t* changes, const double* times,
     void (*visit)(uint32_t group, uint64_t bytes, double rate, void* argument), void* argument);

@@ -37,15 +37,17 @@ millpond_status millpond_find_growth(size_t count, const uint32_t* groups, const
     constexpr double kLatest = 0x1p62;
     std::unordered_map<std::uint32_t, Trend> trends;
     Instant now;
+    Time end{};
     for (std::size_t index = 0; index < count; ++index) {
+      end = Time(static_cast<Time::rep>(std::min(times[index], kLatest)));
       const std::int64_t change = changes[index];
       if (change < 0) trends[groups[index]].remove(-change, now);
       if (change <= 0) continue;
-      now = {now.allocations + 1, Time(static_cast<Time::rep>(std::min(times[index], kLatest)))};
+      now = {now.allocations + 1, end};
       trends[groups[index]].add(change, now);
     }
     for (const auto& [group, trend] : trends) {
-      const std::optional<Trend::Rise> rise = trend.rise(now);
+      const std::optional<Trend::Rise> rise = trend.rise(judged_at(now, end));
       if (!rise || !has_lasted(*rise, now.allocations)) continue;
       const auto time = static_cast<double>(std::max(rise->time, Time{1}).count());
       visit(group, rise->reached, static_cast<double>(rise->bytes) / time, argument);

@@ -32,6 +32,10 @@ bool has_lasted(const Trend::Rise& rise, std::uint64_t allocations) {
   return rise.allocations >= allocations / kLeastShareOfRun;
 }
 
+Instant judged_at(Instant last_allocation, Time end) {
+  return {last_allocation.allocations, std::max(last_allocation.time, end - kTimeToEnd)};
+}
+
 void LeakFinder::on_allocate(Block& block) {
   const millpond_line_hooks* hooks = hooks_;
   const std::uint64_t stack = hooks != nullptr && block.site == nullptr ? hooks->number() : 0;
@@ -78,8 +82,7 @@ std::vector<Leak> LeakFinder::leaks(const NameOf& name_of, bool is_short_of_room
   std::vector<Leak> late;
   Bytes live = 0;
   Bytes live_in_late = 0;
-  const Time present = std::chrono::steady_clock::now().time_since_epoch();
-  const Instant now{now_.allocations, std::max(now_.time, present - kTimeToEnd)};
+  const Instant now = judged_at(now_, std::chrono::steady_clock::now().time_since_epoch());
   for (const auto& [key, trend] : trends_) {
     live += trend.live();
     std::optional<Trend::Rise> rise = trend.rise(now);

@@ -25,6 +25,9 @@ std::string describe_leaks(std::vector<Leak> leaks, std::size_t most);
 /// weights. `allocations` are those of the whole run.
 bool has_lasted(const Trend::Rise& rise, std::uint64_t allocations);
 
+/// When a run is judged that has gone on until `end`.
+Instant judged_at(Instant last_allocation, Time end);
+
 /// Follows the live bytes of each line that allocates from one pool. Its size is bounded.
 /// Thread-safe.
 class LeakFinder {

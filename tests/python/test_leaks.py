@@ -203,6 +203,17 @@ def test_the_page_of_a_trace_with_no_stacks_or_times_goes_by_sizes(tmp_path, is_
     assert bool(re.search("<td>19.53 KiB in 1,000 events<td>.*100 bytes each", page)) == is_leaking
 
 
+@pytest.mark.parametrize(("idle_seconds", "is_named"), [(1, True), (60, False)])
+def test_the_page_passes_over_the_weights_of_a_process_that_was_then_idle(
+    tmp_path, idle_seconds, is_named
+):
+    rows = [f"alloc,{n},100,0,{n * 10**6}\n" for n in range(99)]
+    rows += [f"free,{n},100,0,{idle_seconds * 10**9}\n" for n in range(99)]
+    (tmp_path / "t.csv").write_text("op,id,bytes,stream,time\n" + "".join(rows))
+    assert main(["view", str(tmp_path / "t.csv")]) == 0
+    assert ('<table id="leaks">' in (tmp_path / "t.csv.html").read_text()) == is_named
+
+
 def test_a_stack_is_not_asked_for_without_the_option():
     source = "import millpond; x = millpond.empty(8, device='cpu'); millpond.report()"
     result = command("run", "-c", source)
