@@ -200,6 +200,7 @@ bool Residency::exchange(std::span<const Exchange> batches, Exchanged& done) {
 bool Residency::split(std::span<Cluster> clusters, Bytes room) {
   const auto uses_of = [](const Cluster& cluster) {
     std::vector<PageTable::Use> uses;
+    uses.reserve(cluster.blocks.size());
     for (const Block* block : cluster.blocks) uses.push_back({*block, block->view});
     return uses;
   };

@@ -357,6 +357,7 @@ class SplittingAtRandom : public Splitting {
             {}, {.has_dma_device = [=] { return !may_split; }}, tuning);
     if (seed % 2 != 0) pool->set_limit(kGiB);
     std::vector<std::future<int>> parts;
+    parts.reserve(threads);
     for (std::uint64_t thread = 0; thread < threads; ++thread) {
       parts.push_back(std::async(std::launch::async, [&, thread] {
         return RandomSurvivors(*pool, seed * 4 + thread).run(kGiB / threads);

@@ -207,9 +207,10 @@ def test_the_page_of_a_trace_with_no_stacks_or_times_goes_by_sizes(tmp_path, is_
 def test_the_page_passes_over_the_weights_of_a_process_that_was_then_idle(
     tmp_path, idle_seconds, is_named
 ):
-    rows = [f"alloc,{n},100,0,{n * 10**6}\n" for n in range(99)]
-    rows += [f"free,{n},100,0,{idle_seconds * 10**9}\n" for n in range(99)]
-    (tmp_path / "t.csv").write_text("op,id,bytes,stream,time\n" + "".join(rows))
+    rows = ["# millpond recording 1", "op,id,bytes,stream,library,device,time,held,pool,stack"]
+    rows += [f"alloc,{n},100,0,torch,0,{n * 10**6},,," for n in range(99)]
+    rows += [f"free,{n},,,,0,{idle_seconds * 10**9},,," for n in range(99)]
+    (tmp_path / "t.csv").write_text("\n".join(rows) + "\n")
     assert main(["view", str(tmp_path / "t.csv")]) == 0
     assert ('<table id="leaks">' in (tmp_path / "t.csv.html").read_text()) == is_named
 
