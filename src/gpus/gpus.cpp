@@ -73,6 +73,7 @@ void Gpus::set_sight(Sight sight) {
 void Gpus::forget_parents_state() {
   is_inherited_ = has_driver();
   if (!is_inherited_) return;
+  submission_gate_.open_in_child();
   parents_objects_.emplace_back(std::exchange(gate_, std::make_unique<CaptureGate>()));
   parents_objects_.emplace_back(std::exchange(submissions_, std::make_unique<Submissions>()));
 }

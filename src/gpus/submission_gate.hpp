@@ -7,7 +7,8 @@
 
 namespace millpond::core {
 
-/// Holds every thread's kernels and copies back while pages move. Thread-safe.
+/// Holds every thread's kernels and copies back while pages move, and its other calls that a move
+/// would disturb. Thread-safe.
 ///
 /// Each side sets its own flag and then reads the other's, so these accesses must be sequentially
 /// consistent.
@@ -56,6 +57,8 @@ class SubmissionGate {
 
   /// Such a thread cannot close the gate.
   static bool is_this_thread_inside() { return Inside::is_active(); }
+  /// A forked child lacks the thread that would open it.
+  void open_in_child() { is_closed_ = false; }
 
  private:
   SubmissionGate* enter() {

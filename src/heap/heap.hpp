@@ -218,8 +218,9 @@ class Heap {
 
   // ---- Holes that are set aside: those of a pause, and those on the host, which are a last resort
 
-  /// Whether any of its pages may be frozen. Its frees then need the whole lock.
+  /// Whether any of its pages may be frozen.
   [[nodiscard]] bool is_frozen() const { return is_frozen_; }
+  [[nodiscard]] bool frees_need_whole_lock() const { return is_frozen_ || is_splitting_; }
   /// From a pause until its resume, also if all of its pages were on the host and so stay there.
   [[nodiscard]] bool is_paused() const { return is_paused_ || is_frozen_; }
   void set_paused(bool is_paused) { is_paused_ = is_paused; }
@@ -272,8 +273,9 @@ class Heap {
   [[nodiscard]] bool can_split_pages() const {
     return traits_.trades_holes && traits_.splits && source_->traits().is_paged && !is_frozen_;
   }
-  /// No work may be left on the cluster, and none of its blocks be freed before `end_split`. Only
-  /// the whole lock can free them from now on.
+  /// Whether it ever has. Its small holes may then be those of large blocks.
+  [[nodiscard]] bool has_split() const { return has_split_; }
+  /// No work may be left on the cluster, and none of its blocks be freed before `end_split`.
   void begin_split(Cluster& cluster);
   /// Its blocks and holes are then of the small class, so that no new block spans both page sizes.
   void end_split(const Cluster& cluster, bool is_done);
@@ -332,6 +334,8 @@ class Heap {
   HeapStorage& storage_;
   HeapTraits traits_;
   bool is_frozen_ = false;
+  bool is_splitting_ = false;
+  bool has_split_ = false;
   bool is_paused_ = false;
   const HeapId id_;
   const std::shared_ptr<PageSource> source_;

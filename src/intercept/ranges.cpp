@@ -6,6 +6,7 @@
 #include "device/cuda/scopes.hpp"
 #include "intercept/allocations.hpp"
 #include "intercept/exclusive.hpp"
+#include "intercept/room.hpp"
 #include "intercept/transports.hpp"
 
 namespace millpond::intercept {
@@ -121,7 +122,7 @@ cu::Result get_attribute(const Call& call, void* value, int attribute, cu::Point
 
 cu::Result get_attributes(const Call& call, unsigned count, const int* attributes,
                           void* const* values, cu::Pointer pointer) {
-  const cu::Result result = call.forward();
+  const cu::Result result = forward_between_moves(call);
   for (unsigned index = 0; result == cu::kSuccess && index < count; ++index) {
     const std::optional<Question> question = question_behind(attributes[index]);
     if (const auto found = question ? allocation_at(call, pointer, *question) : std::nullopt) {

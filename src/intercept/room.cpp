@@ -150,8 +150,13 @@ void leave_room_for_kernel() {
 
 int current_gpu() { return current_context().gpu; }
 
+cu::Result forward_between_moves(const Call& call) {
+  const core::SubmissionGate::Passage passage(core::Gpus::get().submission_gate());
+  return call.forward();
+}
+
 cu::Result forward_with_room(const Call& call, const Demand& demand, const FindGpu& find_gpu) {
-  const cu::Result result = call.forward();
+  const cu::Result result = forward_between_moves(call);
   return result == cu::kOutOfMemory ? retry_with_room(call, demand, find_gpu) : result;
 }
 
@@ -162,7 +167,7 @@ cu::Result retry_with_room(const Call& call, const Demand& demand, const FindGpu
     if (!gpu || demand.size > pool_of(*gpu).device().traits().capacity) return;
     const core::Errand errand(core::Errand::kRequest, *gpu, demand.size.value_or(kRoomForKernel));
     RoomSearch search(*gpu, pool_of(*gpu), demand);
-    while (result == cu::kOutOfMemory && search.advance()) result = call.forward();
+    while (result == cu::kOutOfMemory && search.advance()) result = forward_between_moves(call);
   });
   return result;
 }

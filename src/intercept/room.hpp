@@ -25,6 +25,9 @@ struct Demand {
   std::optional<cu::MemoryPool> pool;
 };
 
+/// Makes a call at a moment when no pages move. Meanwhile a live block may be unmapped, and the
+/// card's free memory is spoken for.
+cu::Result forward_between_moves(const Call& call);
 /// Makes a call, and again after giving back what it lacked, if that can be enough.
 cu::Result forward_with_room(const Call& call, const Demand& demand, const FindGpu& find_gpu);
 /// The same for a call that the driver has just refused for want of memory.

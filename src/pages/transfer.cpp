@@ -15,13 +15,11 @@ namespace {
 /// A stream for copies, none of which outlasts it.
 class Copier {
  public:
-  explicit Copier(Device& device) : device_(device), stream_(stream_on(device)) {}
+  explicit Copier(Device& device) : Copier(device, stream_on(device)) {}
+  /// The stream becomes its own.
+  Copier(Device& device, StreamHandle stream) : device_(device), stream_(stream) {}
   ~Copier() {
-    try {
-      if (is_busy_) finish();
-    } catch (const Error&) {
-      is_busy_ = false;  // The first error is on its way to the caller.
-    }
+    finish_after_error();
     if (stream_ != StreamHandle::kLegacy) device_.destroy_stream(stream_);
   }
   Copier(const Copier&) = delete;
@@ -35,6 +33,13 @@ class Copier {
   void finish() {
     device_.synchronize(Marker(device_, stream_).event());
     is_busy_ = false;
+  }
+  void finish_after_error() noexcept {
+    try {
+      if (is_busy_) finish();
+    } catch (const Error&) {
+      is_busy_ = false;  // The first error is on its way to the caller.
+    }
   }
 
  private:
@@ -156,7 +161,8 @@ void map_again(Device& device, std::span<const Transfer> pages) {
 }
 
 /// Fills new pages from those that lie at their places. They are mapped elsewhere meanwhile.
-Time copy_to_twins(Device& device, std::vector<Transfer> twins) {
+/// With no `copier`, it makes one once they are mapped.
+Time copy_to_twins(Device& device, std::vector<Transfer> twins, std::optional<Copier>& copier) {
   const Range addresses{device.reserve(bytes_of(twins), kSmallPage), bytes_of(twins)};
   const auto unreserve = [&](const Range* range) { device.unreserve(*range); };
   const std::unique_ptr<const Range, decltype(unreserve)> reserved(&addresses, unreserve);
@@ -166,14 +172,17 @@ Time copy_to_twins(Device& device, std::vector<Transfer> twins) {
     twin.places = {std::exchange(next, next + twin.size)};
   }
   map_everywhere(device, twins);
-  const auto unmap = [&](const Range* range) { device.unmap(*range); };
+  const auto unmap = [&](const Range* range) {
+    if (copier) copier->finish_after_error();
+    device.unmap(*range);
+  };
   const std::unique_ptr<const Range, decltype(unmap)> mapped(&addresses, unmap);
   const Time start = device.now();
-  Copier copier(device);
+  if (!copier) copier.emplace(device);
   for (std::size_t index = 0; index < twins.size(); ++index) {
-    copier.copy(twins[index].places.front(), homes[index], twins[index].size);
+    copier->copy(twins[index].places.front(), homes[index], twins[index].size);
   }
-  copier.finish();
+  copier->finish();
   return device.now() - start;
 }
 
@@ -185,7 +194,7 @@ struct PagesOfSide {
 /// Makes the fresh pages, fills them from what lies at their homes, and maps them there in place of
 /// the old ones: all or none. Returns the time that the copies took, or nothing for want of room.
 std::optional<Time> replace_pages(Device& device, HostPageStore& host_pages, PagesOfSide old,
-                                  PagesOfSide fresh) {
+                                  PagesOfSide fresh, std::optional<Copier>& copier) {
   if (!create_pages(device, host_pages, fresh.pages, fresh.side)) return {};
   const auto release = [&](PagesOfSide unused) {
     if (unused.side == Side::kDevice) return destroy_all(device, unused.pages);
@@ -194,7 +203,7 @@ std::optional<Time> replace_pages(Device& device, HostPageStore& host_pages, Pag
   Time copying{};
   bool are_unmapped = false;
   try {
-    copying = copy_to_twins(device, {fresh.pages.begin(), fresh.pages.end()});
+    copying = copy_to_twins(device, {fresh.pages.begin(), fresh.pages.end()}, copier);
     unmap_everywhere(device, old.pages);
     are_unmapped = true;
     map_everywhere(device, fresh.pages);
@@ -204,6 +213,17 @@ std::optional<Time> replace_pages(Device& device, HostPageStore& host_pages, Pag
     throw;
   }
   release(old);
+  return copying;
+}
+
+std::optional<Time> replace_by_twins(Device& device, HostPageStore& host_pages,
+                                     std::span<Transfer> pages, Side to,
+                                     std::optional<Copier>& copier) {
+  std::vector<Transfer> fresh(pages.begin(), pages.end());
+  const Side from = to == Side::kHost ? Side::kDevice : Side::kHost;
+  const std::optional<Time> copying =
+      replace_pages(device, host_pages, {pages, from}, {fresh, to}, copier);
+  if (copying) std::ranges::move(fresh, pages.begin());
   return copying;
 }
 
@@ -263,22 +283,35 @@ bool restore_pages(Device& device, HostPageStore& host_pages, std::span<Transfer
 
 std::optional<Time> exchange_pages(Device& device, HostPageStore& host_pages,
                                    std::span<Transfer> pages, Side to) {
-  std::vector<Transfer> fresh(pages.begin(), pages.end());
-  const Side from = to == Side::kHost ? Side::kDevice : Side::kHost;
-  const std::optional<Time> copying = replace_pages(device, host_pages, {pages, from}, {fresh, to});
-  if (copying) std::ranges::move(fresh, pages.begin());
-  return copying;
+  std::optional<Copier> copier;
+  return replace_by_twins(device, host_pages, pages, to, copier);
 }
 
-void split_pages(Device& device, HostPageStore& host_pages, Split& split, bool may_hold_both) {
-  const auto replace_from = [&](Side from) {
-    return replace_pages(device, host_pages, {split.large, from}, {split.small, Side::kDevice})
+void split_pages(Device& device, HostPageStore& host_pages, std::span<Split> splits, Bytes room) {
+  const auto release = [](HostPageStore* store) { store->release_all(); };
+  const std::unique_ptr<HostPageStore, decltype(release)> spare(&host_pages, release);
+  // Never the legacy stream: other threads can still make that wait for a host function or an
+  // event.
+  std::optional<Copier> copier(std::in_place, device, device.create_stream());
+  const auto replace = [&](Split& split, Side from) {
+    return replace_pages(device, host_pages, {split.large, from}, {split.small, Side::kDevice},
+                         copier)
         .has_value();
   };
-  split.is_done = may_hold_both && replace_from(Side::kDevice);
-  if (split.is_done || !exchange_pages(device, host_pages, split.large, Side::kHost)) return;
-  split.residence = Residence::kSpilled;
-  split.is_done = replace_from(Side::kHost);
+  for (Split& split : splits) {
+    try {
+      split.is_done = bytes_of(split.small) <= room && replace(split, Side::kDevice);
+    } catch (const Error& error) {
+      // The small pages may have taken what the driver needs to map or to copy.
+      if (error.status() != MILLPOND_OUT_OF_MEMORY) throw;
+    }
+    if (!split.is_done && replace_by_twins(device, host_pages, split.large, Side::kHost, copier)) {
+      split.residence = Residence::kSpilled;
+      split.is_done = replace(split, Side::kHost);
+    }
+    if (!split.is_done) return;
+    room += bytes_of(split.large) - bytes_of(split.small);
+  }
 }
 
 }  // namespace millpond::core

@@ -35,10 +35,10 @@ bool restore_pages(Device& device, HostPageStore& host_pages, std::span<Transfer
 std::optional<Time> exchange_pages(Device& device, HostPageStore& host_pages,
                                    std::span<Transfer> pages, Side to) WITHOUT_LOCK;
 
-/// Puts the small pages in the place of the large ones: all or none. Unless both may be on the
-/// device at once and fit there, the large ones first go to the host. They stay there if the split
-/// then fails. `split` is right also if it throws.
-void split_pages(Device& device, HostPageStore& host_pages, Split& split,
-                 bool may_hold_both) WITHOUT_LOCK;
+/// Puts small pages in the place of large ones, one split after another until one has no room. The
+/// device may hold `room` more meanwhile. Where both kinds do not fit at once, the large ones first
+/// go to the host, and stay there if that split then fails. `splits` is right also if it throws.
+void split_pages(Device& device, HostPageStore& host_pages, std::span<Split> splits,
+                 Bytes room) WITHOUT_LOCK;
 
 }  // namespace millpond::core

@@ -160,6 +160,9 @@ struct Stages {
     // Nothing else is worth its time for a job that is far too large, unless the host fails it.
     const bool hopes_to_fit = !can_spill || !pool.is_spilling;
     const bool is_near = request.page_size() > kSmallPage && lacking < 2 * request.page_size();
+    // On small pages it lacks up to a large one less.
+    const bool may_fit_once_split =
+        pool.splittable > 0 && lacking + kSmallPage <= pool.splittable + request.page_size();
     const bool lacks_device_only = (!pool.has_started || request.device_room() != kUnlimited) &&
                                    growth <= excess(pool.limit, pool.held);
     return first_of({wait, once(Step::kShrink, pool.elsewhere > 0, lacking),
@@ -170,7 +173,7 @@ struct Stages {
                      once(Step::kAskNeighbours, hopes_to_fit && lacks_device_only, growth),
                      once(Step::kEvict, can_spill, growth),
                      once(Step::kGrowOnHost, can_spill && pool.may_lie_on_host, growth),
-                     once(Step::kSplitPages, lacking <= pool.splittable, growth)},
+                     once(Step::kSplitPages, may_fit_once_split, growth)},
                     {Step::kRefuse});
   }
 
@@ -212,7 +215,8 @@ void BlockRequest::note_step(Step step) {
   if (step == Step::kWaitOnHost)
     retry_device_and({Step::kReclaim, Step::kReleaseExpired, Step::kShrink});
   if (step == Step::kStartOver) {
-    retry_device_and({Step::kReclaim, Step::kShrink, Step::kWaitOnHost, Step::kStartOver});
+    retry_device_and(
+        {Step::kReclaim, Step::kShrink, Step::kWaitOnHost, Step::kStartOver, Step::kSplitPages});
     if (goal_ == kResumedPages) retry_device_and({Step::kResume, Step::kGrowOnHost});
     ++rounds_;
   }

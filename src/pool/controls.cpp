@@ -130,7 +130,7 @@ Bytes Pool::releasable() {
 
 bool Pool::split_for_others(Bytes size) {
   const Locked locked(lock_);
-  return slow_path_.split_pages(size);
+  return slow_path_.split_pages([=] { return size; });
 }
 
 std::size_t Pool::collect() {

@@ -22,9 +22,14 @@ Bytes Pool::available() {
   const Bytes on_device = device_->free_memory();
   const Locked locked(lock_);
   Bytes idle = parking_.bytes(kLarge);
-  heaps_.for_each_trading([&](Heap& heap) NOT_ANALYSED { idle += heap.idle_bytes(kLarge); });
+  heaps_.for_each_trading([&](Heap& heap) NOT_ANALYSED {
+    for (const SizeClass size_class : kSizeClasses) {
+      if (size_class == kSmall && !heap.has_split()) continue;
+      idle += heap.idle_bytes(size_class);
+      if (pages_.on_host() > 0) idle -= heap.idle_on_host(size_class);
+    }
+  });
   if (pages_.on_host() > 0) {
-    heaps_.for_each_trading([&](Heap& heap) NOT_ANALYSED { idle -= heap.idle_on_host(kLarge); });
     for (const Block* block : parking_.blocks()) {
       if (block->size_class == kLarge) idle -= pages_.bytes_on_host(*block, block->view);
     }

@@ -307,7 +307,7 @@ inline Pool::Freed Pool::free_quickly(Address address, std::optional<StreamHandl
   const Epoch epoch = order_.fences().stamped_epoch();
   const bool is_plain = block->view == nullptr && block->reuse == Block::kAtOnce &&
                         !block->is_guarded && block->uses.empty() && block->peer_uses.empty();
-  if (!is_plain || epoch == 0 || heaps_.main().is_frozen() ||
+  if (!is_plain || epoch == 0 || heaps_.main().frees_need_whole_lock() ||
       (stream && *stream != lane.handle()) ||
       !(lane.is_listed() || may_free_quickly_on_own_thread(lane))) {
     return Freed::kDeclined;

@@ -211,19 +211,17 @@ bool Residency::split(std::span<Cluster> clusters, Bytes room) {
     cluster.heap->begin_split(cluster);
     splits.push_back(pages_.begin_split(cluster.pages, uses_of(cluster)));
   }
+  Bytes in_transit = 0;  // No less than the pool has beside its books at any moment.
+  for (const Cluster& cluster : clusters) in_transit += cluster.size();
+  pages_.begin_growth(in_transit);
   is_splitting_ = true;
   const auto call = [&] {
-    const auto release = [](HostPageStore* store) { store->release_all(); };
-    const std::unique_ptr<HostPageStore, decltype(release)> spare(&host_pages_, release);
     unmap_views(device_, unused);
-    for (Split& split : splits) {
-      split_pages(device_, host_pages_, split, bytes_of(split.small) <= room);
-      if (!split.is_done) return;
-      room += bytes_of(split.large) - bytes_of(split.small);
-    }
+    split_pages(device_, host_pages_, splits, room);
   };
   lock_.call_unlocked(MayBlock::kNo, call, [&]() NEEDS_LOCK {
     is_splitting_ = false;
+    pages_.cancel_growth(in_transit);
     for (std::size_t index = 0; index < clusters.size(); ++index) {
       pages_.end_split(splits[index]);
       clusters[index].heap->end_split(clusters[index], splits[index].is_done);

@@ -8,7 +8,7 @@ Block* SlowPath::take_at_hand(Lane& lane, Bytes size, bool is_capturing) {
   if (is_capturing) parking_.collect_joined(lane);
   if (Block* block = has_idle_fitted_ ? take_idle_fitted(lane, size) : nullptr) return block;
   Heap& heap = lane.heap();
-  const SizeClass size_class = size_class_of(size);
+  SizeClass size_class = size_class_of(size);
   Extent* hole = heap.best_hole(lane, size_class, size, may_use_shared(lane));
   if (hole != nullptr && is_loose_fit(hole->size, size, tuning_) && look_for_tighter_hole(lane)) {
     hole = heap.best_hole(lane, size_class, size, may_use_shared(lane));
@@ -20,6 +20,10 @@ Block* SlowPath::take_at_hand(Lane& lane, Bytes size, bool is_capturing) {
     heap.return_home_holes(lane);
     Extent* own = heap.best_hole(lane, kLarge, size, false);
     hole = own != nullptr ? own : hole;
+  }
+  if (hole == nullptr && heap.has_split()) {
+    size_class = kSmall;
+    hole = heap.best_hole(lane, size_class, size, may_use_shared(lane));
   }
   if (hole == nullptr) return nullptr;
   if (heap.traits().trades_holes && pages_.bytes_on_host({hole->begin, size}, nullptr) > 0) {

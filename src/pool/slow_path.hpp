@@ -111,8 +111,8 @@ class SlowPath : Parts {
 
   // ---- Splitting large pages that are partly idle (splitting.cpp)
 
-  /// Gives the device `wanted` bytes back that way, and says whether it could.
-  bool split_pages(Bytes wanted) NEEDS_LOCK;
+  /// Gives back as much as `lacking` says once the device is at rest, and says whether it could.
+  bool split_pages(const std::function<Bytes()>& lacking) NEEDS_LOCK;
   void wait_for_split() NEEDS_LOCK {
     while (residency_.is_splitting()) wait_for_other_threads();
   }
@@ -213,7 +213,7 @@ class SlowPath : Parts {
 
   Bytes most_gained_by_splitting() NEEDS_LOCK;
   std::vector<Cluster> choose_clusters(Bytes wanted) NEEDS_LOCK;
-  bool split(std::vector<Cluster> clusters, Bytes room_to_begin) NEEDS_LOCK;
+  bool split(std::span<Cluster> clusters, Bytes room_to_begin) NEEDS_LOCK;
   void split_for(Attempt& attempt, Bytes growth) NEEDS_LOCK;
 
   [[nodiscard]] bool needs_idle_memory(const Lane& lane) const NEEDS_LOCK;

@@ -17,8 +17,9 @@ void Spilling::set_watching(bool is_watching) {
   if (is_watching_.exchange(is_watching) != is_watching) watchers_ += is_watching ? 1 : -1;
 }
 
+/// A split or a resume may leave pages on the host whatever the setting. Launches bring those home.
 void Spilling::watch() {
-  if (limit_ == 0) return;
+  if (limit_ == 0 && spilled() == 0) return;
   submissions_left_ = tuning_.spill.watched_submissions;
   if (is_watching()) return;
   usage_.restart();

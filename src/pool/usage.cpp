@@ -228,10 +228,14 @@ std::vector<Usage::Ranked> Usage::rank_coming(
 std::vector<PageId> Usage::choose_going(Bytes wanted, bool may_be_small) const {
   std::vector<PageId> going;
   const std::vector<Ranked> ranked = rank_going(false);
+  const auto is_split = [&](const Page& page) NOT_ANALYSED {
+    return heaps_.find(page.heap)->regions().at(page.home.begin)->size_class == kLarge;
+  };
   for (const SizeClass size_class : {kLarge, kSmall}) {
     for (const auto& [passes, page] : ranked) {
-      if (wanted == 0 || (size_class == kSmall && !may_be_small)) return going;
+      if (wanted == 0) return going;
       if (pages_[page].size_class != size_class) continue;
+      if (size_class == kSmall && !may_be_small && !is_split(pages_[page])) continue;
       going.push_back(page);
       wanted = excess(wanted, pages_[page].home.size);
     }

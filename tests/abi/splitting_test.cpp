@@ -1,4 +1,7 @@
 // Splitting pages, as the other threads and GPUs of a tapped program see it.
+#include <sys/wait.h>
+#include <unistd.h>
+
 #include <thread>
 
 #include "tapped.hpp"
@@ -91,6 +94,27 @@ TEST_F(TappedSplitting, WhatWasLeftOnTheHostComesHomeInAJobThatOnlyLaunches) {
     std::this_thread::sleep_for(std::chrono::milliseconds(10));
   }
   EXPECT_EQ(stats(0).spilled_bytes, 0U);
+}
+
+TEST_F(TappedSplitting, AChildThatIsForkedMeanwhileCanAskAboutAPointer) {
+  leave_survivors();
+  int status = -1;
+  const auto ask_in_a_child = [&] {
+    const pid_t child = fork();
+    if (child == 0) {
+      alarm(10);
+      unsigned type = 0;
+      std::ignore = attempt("cuPointerGetAttribute", &type, cu::kPointerMemoryType, cu::Pointer{8});
+      _exit(0);
+    }
+    waitpid(child, &status, 0);
+  };
+  sim::before_call("cuMemcpyAsync", [&] {
+    if (status == -1) std::thread(ask_in_a_child).join();
+  });
+  const Buffer large(64 * kMiB, StreamView(0));
+  sim::before_call("cuMemcpyAsync", {});
+  EXPECT_EQ(status, 0);
 }
 
 TEST_F(TappedSplitting, APeerStillReadsTheSurvivors) {

@@ -168,7 +168,7 @@ TEST(Policy, PagesAreSplitOnlyInPlaceOfARefusalThatThisCouldPrevent) {
   EXPECT_THAT(steps(pool), ElementsAre(kExtend));
   pool.limit = kGiB;
   EXPECT_THAT(steps(pool), ElementsAre(kAskOthers, kWaitOnHost, kSplitPages, kRefuse));
-  pool.splittable -= kSmallPage;
+  pool.splittable -= kLargePage;
   EXPECT_THAT(steps(pool), ElementsAre(kAskOthers, kWaitOnHost, kRefuse));
 }
 

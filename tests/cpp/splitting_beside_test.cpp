@@ -195,13 +195,17 @@ TEST_F(SplittingBeside, ARequestThatMayNotSpillMovesNothingThroughTheHost) {
 }
 
 TEST_F(SplittingBeside, OnAFullCardItsCopiesDoNotWaitForTheProgramsStreams) {
-  start(kUnlimited, {.capacity = kRoom, .room_for_stream = 4 * kMiB});
-  leave_survivors();
-  // Stands for a host function or a wait, which pass the closed gate.
-  before_next("cuMemcpyAsync", [&] { sim::stall(raw(kLegacy)); });
-  job->compute(kLargeRequest);
-  EXPECT_THAT(sim::take_delays().hangs, testing::IsEmpty());
-  sim::end_stalls();
+  for (const Bytes spare : {Bytes{0}, 4 * kMiB, 12 * kMiB}) {
+    start(kUnlimited, {.capacity = kRoom + spare, .room_for_stream = 4 * kMiB});
+    leave_survivors();
+    // Stands for a host function or a wait, which pass the closed gate.
+    before_next("cuMemcpyAsync", [&] { sim::stall(raw(kLegacy)); });
+    EXPECT_EQ(fits(kLargeRequest), spare > 0) << "the copies need a stream of their own";
+    EXPECT_THAT(sim::take_delays().hangs, testing::IsEmpty());
+    sim::before_call("cuMemcpyAsync", {});
+    sim::end_stalls();
+    read_survivors();
+  }
 }
 
 TEST_F(SplittingBeside, ACaptureIsNotRuined) {

@@ -66,7 +66,7 @@ TEST_F(Splitting, ARequestFitsWhereDroppedBlocksOfAnySizeWere) {
   for (const bool has_limit : {true, false}) {
     for (const Bytes size : {9 * kMiB, 10 * kMiB, 12 * kMiB, 17 * kMiB, 24 * kMiB, 33 * kMiB}) {
       SCOPED_TRACE(concat(size / kMiB, " MiB, limit: ", has_limit));
-      has_limit ? start_under_limit() : start({.capacity = kRoom, .room_for_stream = 4 * kMiB});
+      has_limit ? start_under_limit() : start({.capacity = kRoom});
       leave_survivors(size);
       const Array rest = job->compute(kRoom - survivors.size() * round_up(size, kSmallPage));
       read_survivors();
