@@ -3,49 +3,23 @@
 #include <thread>
 
 #include "support/chooser.hpp"
-#include "support/larger_job.hpp"
 #include "support/seeds.hpp"
-#include "support/simulation.hpp"
+#include "support/survivors.hpp"
 
 namespace millpond::test {
 namespace {
 
-void pause_tag(Pool& pool, const Tag& tag, const Backup& backup) {
-  pool.pause({.tags = {&tag, 1},
-              .backup = backup,
-              .shared_blocks = [] { return std::vector<Address>(); },
-              .wait_for_work = [&] { pool.gpus().wait_for_work(pool.device()); }});
-}
-
-class SplittingBeside : public OnSimulatedGpu {
+class SplittingBeside : public WithSurvivors {
  protected:
-  using Array = LargerJob::Array;
-  static constexpr Bytes kRoom = 768 * kMiB;
-  static constexpr Bytes kLargeRequest = 300 * kMiB;
   static constexpr auto kLongEnough = std::chrono::milliseconds(200);
 
   SplittingBeside() { start(); }
-  ~SplittingBeside() override { current_tag = nullptr; }
 
   void start(Bytes limit = kRoom, const sim::Options& options = {}) {
-    job.reset();
-    Tuning tuning{.burst = std::chrono::hours(1), .spill = kByTheJobsPace};
-    tuning.spill.patience = std::chrono::seconds(20);
-    restart(options, {}, {}, tuning);
+    SpillTuning spill = kByTheJobsPace;
+    spill.patience = std::chrono::seconds(20);
+    start_job(options, {}, spill);
     pool->set_limit(limit);
-    job = std::make_unique<LargerJob>(*pool);
-  }
-  /// Fills the room with blocks of that size, and drops every second one.
-  void leave_survivors(Bytes size = 12 * kMiB, Bytes room = kRoom) {
-    std::vector<Array> all;
-    while ((all.size() + 1) * size <= room) all.push_back(job->compute(size));
-    survivors.clear();
-    for (std::size_t index = 0; index < all.size(); ++index) {
-      index % 2 == 0 ? survivors.push_back(all[index]) : job->free(all[index]);
-    }
-  }
-  void read_survivors() {
-    for (const Array& survivor : survivors) job->run({survivor}, {});
   }
   bool fits(Bytes size) {
     try {
@@ -63,9 +37,6 @@ class SplittingBeside : public OnSimulatedGpu {
       function();
     });
   }
-
-  std::unique_ptr<LargerJob> job;
-  std::vector<Array> survivors;
 };
 
 TEST_F(SplittingBeside, TheInvariantsHoldWhileItCopies) {
@@ -140,7 +111,7 @@ TEST_F(SplittingBeside, AResumeOnAnotherThreadKeepsTheLimit) {
   const Tag tag = current_tag = tag_named("cache");
   job->compute(32 * kMiB);
   current_tag = nullptr;
-  pause_tag(*pool, tag, {});
+  pause_discarding(*pool, {&tag, 1});
   leave_survivors(12 * kMiB, kRoom - 48 * kMiB);
   pool->trim();
   pool->set_limit(held() + 32 * kMiB);
@@ -263,7 +234,7 @@ class RandomFeatures : Chooser {
     current_tag = is_tagged ? tag_ : nullptr;
     live_.push_back({job_.compute(size, {}, stream), stream, is_tagged});
   }
-  void lend(const Live& one) {
+  void read_on_other_stream(const Live& one) {
     const StreamHandle reader = streams_.at(one.stream == streams_[0] ? 1 : 0);
     order(reader, one.stream);
     pool_.record_stream(one.array.begin, reader);
@@ -274,7 +245,7 @@ class RandomFeatures : Chooser {
     EXPECT_TRUE(pages || pool_.has_made_host_pages());
   }
   void pause_and_resume() {
-    pause_tag(pool_, tag_, {});
+    pause_discarding(pool_, {&tag_, 1});
     std::erase_if(live_,
                   [&](const Live& one) { return one.is_tagged && pool_.free(one.array.begin); });
     pool_.resume({&tag_, 1});
@@ -285,7 +256,7 @@ class RandomFeatures : Chooser {
     if (choice < 14) return add(1 + below(kMiB));
     if (choice < 17) return add(1 + below(120 * kMiB));
     if (choice < 27) return job_.free(take(live_).array);
-    if (choice < 29) return lend(pick(live_));
+    if (choice < 29) return read_on_other_stream(pick(live_));
     if (choice < 31) return check_pages(pick(live_));
     if (choice < 34) return void(pool_.split_for_others(1 + below(32 * kMiB)));
     if (choice < 35) return pool_.trim(chance(2) ? 0 : below(512 * kMiB));
@@ -314,6 +285,7 @@ TEST_F(SplittingBeside, RandomJobsThatUseOtherFeaturesKeepTheirValues) {
         {.capacity = has_limit ? 4 * kGiB : 512 * kMiB, .pace = sim::Pace::kRandom, .seed = seed});
     if (seed % 5 == 0) pool->spilling().set_limit(96 * kMiB);
     std::vector<std::future<void>> parts;
+    parts.reserve(threads);
     for (std::uint64_t thread = 0; thread < threads; ++thread) {
       parts.push_back(std::async(std::launch::async, [&, thread] {
         RandomFeatures(*pool, seed * 4 + thread, threads == 1).run();
@@ -324,8 +296,7 @@ TEST_F(SplittingBeside, RandomJobsThatUseOtherFeaturesKeepTheirValues) {
     EXPECT_LE(pool->stats().peak_held_bytes, pool->stats().limit);
     pool->trim();
     pool->release_spare_host_pages();
-    const sim::Census left = sim::census();
-    EXPECT_EQ(left.bytes + left.host_pages + left.mappings + left.reservations, 0U);
+    expect_nothing_left();
     EXPECT_THAT(sim::take_violations(), testing::IsEmpty());
   }
 }

@@ -6,60 +6,29 @@
 
 #include "pool/dma_devices.hpp"
 #include "support/chooser.hpp"
-#include "support/larger_job.hpp"
 #include "support/seeds.hpp"
-#include "support/simulation.hpp"
+#include "support/survivors.hpp"
 
 namespace millpond::test {
 namespace {
 
-class Splitting : public OnSimulatedGpu {
+class Splitting : public WithSurvivors {
  protected:
-  using Array = LargerJob::Array;
-  static constexpr Bytes kRoom = 768 * kMiB;
-  static constexpr Bytes kLargeRequest = 300 * kMiB;
-
   Splitting() { start_under_limit(); }
-  ~Splitting() override { current_tag = nullptr; }
 
   void start(const sim::Options& options, Surroundings surroundings = {}) {
-    job.reset();
-    Tuning tuning{.burst = std::chrono::hours(1), .spill = kByTheJobsPace};
-    tuning.spill.calm_time = {};
-    restart(options, {}, std::move(surroundings), tuning);
-    job = std::make_unique<LargerJob>(*pool);
+    SpillTuning spill = kByTheJobsPace;
+    spill.calm_time = {};
+    start_job(options, std::move(surroundings), spill);
   }
   void start_under_limit(Surroundings surroundings = {}) {
     start({}, std::move(surroundings));
     pool->set_limit(kRoom);
   }
-
-  /// Fills the room with blocks of that size, and drops every second one.
-  void leave_survivors(Bytes size = 12 * kMiB, Bytes room = kRoom) {
-    std::vector<Array> all;
-    while ((all.size() + 1) * size <= room) all.push_back(job->compute(size));
-    survivors.clear();
-    for (std::size_t index = 0; index < all.size(); ++index) {
-      index % 2 == 0 ? survivors.push_back(all[index]) : job->free(all[index]);
-    }
-  }
-  void read_survivors() {
-    for (const Array& survivor : survivors) job->run({survivor}, {});
-    pool->check_invariants();
-  }
   void expect_refusal(Bytes size) {
     expect_failure(MILLPOND_OUT_OF_MEMORY, "", [&] { job->allocate(size); });
     read_survivors();
   }
-  void expect_nothing_left() {
-    for (const Array& survivor : survivors) job->free(survivor);
-    pool->trim();
-    const sim::Census left = sim::census();
-    EXPECT_EQ(left.bytes + left.host_pages + left.mappings + left.reservations, 0U);
-  }
-
-  std::unique_ptr<LargerJob> job;
-  std::vector<Array> survivors;
 };
 
 TEST_F(Splitting, ARequestFitsWhereDroppedBlocksOfAnySizeWere) {
@@ -196,21 +165,15 @@ TEST_F(Splitting, AJobThatRepeatsReservesNoMoreAddresses) {
 }
 
 TEST_F(Splitting, AResumeGetsItsRoomAndSplitPagesCanBePaused) {
-  const auto pause = [&](std::span<const Tag> tags, const Backup& backup) {
-    pool->pause({.tags = tags,
-                 .backup = backup,
-                 .shared_blocks = [] { return std::vector<Address>(); },
-                 .wait_for_work = [this] { pool->gpus().wait_for_work(pool->device()); }});
-  };
   const Tag tag = current_tag = tag_named("cache");
   Array cache = job->compute(kLargeRequest);
   current_tag = nullptr;
-  pause({&tag, 1}, {});
+  pause_discarding(*pool, {&tag, 1});
   leave_survivors();
   pool->resume({&tag, 1});
   job->run({}, {&cache});
   read_survivors();
-  pause({}, {});
+  pause_discarding(*pool, {});
   EXPECT_EQ(held(), 0U);
   pool->resume({});
   for (Array& survivor : survivors) job->run({}, {&survivor});
