@@ -99,6 +99,16 @@ Tapped tap_if_possible() {
   return tapped;
 }
 
+/// For a function that looks up the mapping of an address and queues no work. Each of its `kCount`
+/// parameters is a pointer or an integer.
+template <Symbol kSymbol, std::size_t kCount>
+Tapped tap_between_moves() {
+  return []<std::size_t... kIndex>(std::index_sequence<kIndex...>) {
+    return tap_if_possible<kSymbol, forward_between_moves, decltype(std::uintptr_t{kIndex})...>();
+  }
+  (std::make_index_sequence<kCount>());
+}
+
 /// A hook that has seen a served block freed takes its addresses for the host's, though they stay
 /// mapped for the next block.
 void tell_hooks_of_mapping(core::Range range) {
@@ -173,6 +183,25 @@ std::span<const Tapped> tapped_functions() {
       tap<"cuIpcOpenMemHandle", open_ipc_handle, unsigned>(),
       tap<"cuIpcOpenMemHandle_v2", open_ipc_handle, unsigned>(),
       tap<"cuIpcCloseMemHandle", close_ipc_handle>(),
+
+      tap_between_moves<"cuTexObjectCreate", 4>(),
+      tap_between_moves<"cuTexRefSetAddress_v2", 4>(),
+      tap_between_moves<"cuTexRefSetAddress2D_v3", 4>(),
+      tap_between_moves<"cuGraphAddNode", 5>(),
+      tap_between_moves<"cuGraphAddNode_v2", 6>(),
+      tap_between_moves<"cuGraphAddMemcpyNode", 6>(),
+      tap_between_moves<"cuGraphAddMemsetNode", 6>(),
+      tap_between_moves<"cuGraphAddBatchMemOpNode", 5>(),
+      tap_between_moves<"cuGraphNodeSetParams", 2>(),
+      tap_between_moves<"cuGraphMemcpyNodeSetParams", 2>(),
+      tap_between_moves<"cuGraphMemsetNodeSetParams", 2>(),
+      tap_between_moves<"cuGraphBatchMemOpNodeSetParams", 2>(),
+      tap_between_moves<"cuGraphExecNodeSetParams", 3>(),
+      tap_between_moves<"cuGraphExecMemcpyNodeSetParams", 4>(),
+      tap_between_moves<"cuGraphExecMemsetNodeSetParams", 4>(),
+      tap_between_moves<"cuGraphExecBatchMemOpNodeSetParams", 3>(),
+      tap_between_moves<"cuGraphExecUpdate", 4>(),
+      tap_between_moves<"cuGraphExecUpdate_v2", 3>(),
 
       tap<"cuStreamCreate", create_stream>(),
       tap<"cuStreamCreateWithPriority", create_stream, int>(),

@@ -29,33 +29,47 @@ class TappedSplitting : public Tapped {
   void read_survivors() {
     for (const auto& value : values) sim::run(nullptr, {"read", {value}});
   }
+  /// Other threads try `use` on every survivor, beginning while one of those is unmapped.
+  int failures_beside_a_split(bool (*use)(core::Range)) {
+    leave_survivors();
+    std::vector<std::thread> users;
+    std::atomic<int> failures = 0;
+    const auto use_all = [&] {
+      enter(0);
+      for (const auto& [survivor, value] : values) failures += use(survivor) ? 0 : 1;
+    };
+    sim::before_call("cuMemMap", [&] {
+      if (users.size() == 16) return;
+      users.emplace_back(use_all);
+      std::this_thread::sleep_for(std::chrono::milliseconds(10));  // It may wait for the split.
+    });
+    const Buffer large(64 * kMiB, StreamView(0));
+    sim::before_call("cuMemMap", {});
+    for (std::thread& user : users) user.join();
+    return failures;
+  }
 
   std::vector<Buffer> blocks;
   std::vector<sim::Kernel::Effect> values;
 };
 
 TEST_F(TappedSplitting, ALiveBlockIsDeviceMemoryToOtherThreadsAtEveryMoment) {
-  leave_survivors();
-  std::vector<std::thread> askers;
-  std::atomic<int> wrong_answers = 0;
-  const auto ask = [&] {
-    enter(0);
-    for (const auto& [survivor, value] : values) {
-      unsigned type = 0;
-      const cu::Result result =
-          attempt("cuPointerGetAttribute", &type, cu::kPointerMemoryType, survivor.begin);
-      wrong_answers += result != cu::kSuccess || type != cu::kDeviceMemory ? 1 : 0;
-    }
+  const auto is_device_memory = [](core::Range block) {
+    unsigned type = 0;
+    const cu::Result result =
+        attempt("cuPointerGetAttribute", &type, cu::kPointerMemoryType, block.begin);
+    return result == cu::kSuccess && type == cu::kDeviceMemory;
   };
-  sim::before_call("cuMemMap", [&] {
-    if (askers.size() == 16) return;
-    askers.emplace_back(ask);
-    std::this_thread::sleep_for(std::chrono::milliseconds(10));  // It may wait for the split.
-  });
-  const Buffer large(64 * kMiB, StreamView(0));
-  sim::before_call("cuMemMap", {});
-  for (std::thread& asker : askers) asker.join();
-  EXPECT_EQ(wrong_answers, 0);
+  EXPECT_EQ(failures_beside_a_split(is_device_memory), 0);
+}
+
+TEST_F(TappedSplitting, OtherThreadsCanMakeATextureOfALiveBlockAtEveryMoment) {
+  const auto make_texture = [](core::Range block) {
+    std::size_t offset = 0;
+    return attempt("cuTexRefSetAddress_v2", &offset, nullptr, block.begin, block.size) ==
+           cu::kSuccess;
+  };
+  EXPECT_EQ(failures_beside_a_split(make_texture), 0);
 }
 
 TEST_F(TappedSplitting, AnotherThreadsOwnAllocationLeavesNoBlockOnTheHost) {

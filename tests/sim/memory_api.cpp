@@ -122,6 +122,11 @@ SIM_API cuMemGetAddressRange_v2(cu::Pointer* base, std::size_t* size, cu::Pointe
   });
 }
 
+SIM_API cuTexRefSetAddress_v2(std::size_t* /*offset*/, void* /*texture*/, cu::Pointer pointer,
+                              std::size_t /*size*/) {
+  return call(__func__, kMayFail, [&](Machine& sim) { mapping_at(sim, pointer); });
+}
+
 /// Unlike the real driver, this gives a new number for the memory.
 SIM_API cuMemRetainAllocationHandle(cu::Allocation* page, cu::Pointer pointer) {
   return call(__func__, kMayFail, [&](Machine& sim) {

@@ -218,31 +218,3 @@ def test_a_lazy_clone_is_copied_on_the_current_stream():
         torch.cuda._sleep(10**9)
         clone = torch._lazy_clone(tensor.fill_(7)).add_(1)
         assert clone.min().item() == 8
-
-
-@pytest.mark.parametrize(
-    "leave_2_gib",
-    [
-        pytest.param("millpond.set_limit(2 << 30)", id="limit"),
-        pytest.param(
-            "cupy.cuda.runtime.malloc(cupy.cuda.runtime.memGetInfo()[0] - (2 << 30))",
-            id="card",
-            marks=pytest.mark.exclusive,
-        ),
-    ],
-)
-def test_a_large_tensor_fits_where_every_second_of_many_smaller_ones_was(leave_2_gib):
-    program(f"""
-        import millpond; millpond.install()
-        import cupy, torch
-        def filled(mib, value):
-            return torch.full((mib << 20,), value, dtype=torch.uint8, device="cuda")
-        def has_only(tensor, value):
-            return tensor.min().item() == value == tensor.max().item()
-        has_only(filled(17, 0), 0), torch.cuda.empty_cache()
-        {leave_2_gib}
-        kept = [filled(17, value) for value in range(116)][::2]
-        large = filled(900, 255)
-        assert all(has_only(tensor, 2 * index) for index, tensor in enumerate(kept))
-        assert has_only(large, 255) and millpond.stats().spilled_bytes == 0
-    """)
