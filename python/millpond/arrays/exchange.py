@@ -115,9 +115,10 @@ def convert(array: Any, library: str, *, copy: bool = False) -> Any:
         if capsule is not None and _native.is_aligned(capsule):
             # Only an installed adapter tells which streams of others its library takes.
             recipient = target.number if registry.is_installed(library) else 0
-            handles = source.current_handle, target.current_handle
+            writer, reader = source.current_handle, target.current_handle
             try:
-                return target.from_capsule(_native.pass_on(capsule, *handles, 0, recipient, False))
+                capsule = _native.pass_on(capsule, writer, reader, 0, recipient, False)
+                return target.from_capsule(capsule)
             except _REFUSALS:
                 pass  # The way below fails too, and can describe the array.
     return _convert_by_array(array, target, copy)

@@ -1,5 +1,6 @@
 """Finding a library's adapter, by its name or by an array's type."""
 
+import functools
 import sys
 from collections.abc import Callable, Mapping
 
@@ -12,8 +13,6 @@ _load: Callable[[str], Adapter]
 _stream_libraries: tuple[str, ...] = ()
 _array_packages: dict[str, str] = {}
 _by_name: dict[str, Adapter] = {}
-_by_type: dict[type, Adapter | None] = {}
-_MOST_TYPES = 1024
 _not_yet_imported: set[str] = set()
 _with_streams: list[Adapter] = []
 _other_readers: list[Adapter] = []
@@ -33,14 +32,13 @@ def declare(
     _array_packages.update(array_packages)
 
 
+@functools.cache
 def imported(name: str) -> Adapter:
     """The library's adapter. Imports the library."""
-    adapter = _by_name.get(name)
-    if adapter is None:
-        adapter = _by_name[name] = _load(name)
-        loaded = (_by_name[known] for known in _stream_libraries if known in _by_name)
-        _with_streams[:] = [one for one in loaded if one.has_streams]
-        _not_yet_imported.discard(name)
+    adapter = _by_name[name] = _load(name)
+    loaded = (_by_name[known] for known in _stream_libraries if known in _by_name)
+    _with_streams[:] = [one for one in loaded if one.has_streams]
+    _not_yet_imported.discard(name)
     return adapter
 
 
@@ -75,15 +73,11 @@ def readers() -> list[Adapter]:
     return streamed + _other_readers if _other_readers else streamed
 
 
-def for_type(kind: type) -> Adapter | None:
-    """The adapter of the library whose arrays have this type."""
-    try:
-        return _by_type[kind]
-    except KeyError:
-        packages = (base.__module__.partition(".")[0] for base in kind.__mro__)
-        names = (_array_packages[package] for package in packages if package in _array_packages)
-        candidates = map(imported, names)
-        adapter = next((one for one in candidates if issubclass(kind, one.array_types)), None)
-        if len(_by_type) < _MOST_TYPES:
-            _by_type[kind] = adapter
-        return adapter
+def _search(kind: type) -> Adapter | None:
+    packages = (base.__module__.partition(".")[0] for base in kind.__mro__)
+    names = (_array_packages[package] for package in packages if package in _array_packages)
+    return next((one for one in map(imported, names) if issubclass(kind, one.array_types)), None)
+
+
+for_type: Callable[[type], Adapter | None] = functools.lru_cache(maxsize=1024)(_search)
+"""The adapter of the library whose arrays have this type."""
