@@ -10,6 +10,9 @@
 namespace millpond::intercept {
 namespace {
 
+/// A kernel that names more addresses than this is taken to work through a list of arrays.
+constexpr std::size_t kLongestPlain = 16;
+
 struct Kernel {
   bool is_of_library = false;  ///< Its handle is a CUkernel, and no CUfunction.
   bool is_opaque = true;
@@ -109,7 +112,6 @@ void add_addresses(const Kernel& kernel, std::span<const std::byte> bytes,
 /// A kernel that takes a list of arrays works through it in several launches, and leaves the
 /// entries that are done in its arguments. Those are not used again.
 void discount_repeats(cu::Function kernel, std::vector<core::Access>& named) {
-  constexpr std::size_t kLongestPlain = 16;
   struct Last {
     cu::Function kernel = nullptr;
     std::vector<core::Address> addresses;
@@ -136,6 +138,7 @@ Accesses accesses_of_launch(std::uintptr_t function, std::uintptr_t parameters,
   const std::optional<Kernel> kernel = may_ask ? kernel_of(handle, caller) : std::nullopt;
   if (!kernel) return {};
   Accesses accesses{.is_opaque = kernel->is_opaque && !InProduct::is_active()};
+  accesses.named.reserve(kLongestPlain);
   if (const auto* each = reinterpret_cast<const std::byte* const*>(parameters)) {
     const auto sizes =
         kernel->sizes ? kernel->sizes : parameter_sizes(handle, kernel->is_of_library);

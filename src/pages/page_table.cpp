@@ -40,18 +40,6 @@ bool PageTable::contains(Address address) const {
          view_at(address) != nullptr;
 }
 
-void PageTable::for_each_seen(Range range, const View* view,
-                              const std::function<void(const Page&, Range)>& visit) const {
-  if (view == nullptr) {
-    return for_each_under(range, [&](PageId id) { visit(pages_[id], pages_[id].home); });
-  }
-  const Address base = view->addresses.begin;
-  const Bytes size = view->addresses.size / view->pages.size();
-  for (Bytes slot = (range.begin - base) / size; base + slot * size < range.end(); ++slot) {
-    visit(pages_[view->pages[slot]], {base + slot * size, size});
-  }
-}
-
 Bytes PageTable::bytes_on_host(Range range, const View* view) const {
   Bytes bytes = 0;
   if (on_host_ == 0) return bytes;

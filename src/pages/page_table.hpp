@@ -69,8 +69,17 @@ class PageTable {
   [[nodiscard]] bool contains(Address address) const;
   /// Calls `visit` with each page under a range of a block, and the addresses at which the block
   /// sees it. `view` is that block's, if it has one.
-  void for_each_seen(Range range, const View* view,
-                     const std::function<void(const Page&, Range)>& visit) const;
+  template <class Visit>
+  void for_each_seen(Range range, const View* view, const Visit& visit) const {
+    if (view == nullptr) {
+      return for_each_under(range, [&](PageId id) { visit(pages_[id], pages_[id].home); });
+    }
+    const Address base = view->addresses.begin;
+    const Bytes size = view->addresses.size / view->pages.size();
+    for (Bytes slot = (range.begin - base) / size; base + slot * size < range.end(); ++slot) {
+      visit(pages_[view->pages[slot]], Range{base + slot * size, size});
+    }
+  }
   /// How much of such a range lies on the host.
   [[nodiscard]] Bytes bytes_on_host(Range range, const View* view) const;
   /// Empty unless other processes can map all of that.

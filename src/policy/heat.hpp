@@ -15,6 +15,7 @@ class Heat {
 
   /// A page in periodic use keeps its heat, however long its period is.
   [[nodiscard]] float at(Bytes now, const SpillTuning& tuning) const {
+    if (now - last_use_ <= longest_pause_) return passes_;
     const float usual = tuning.fading_pauses * static_cast<float>(longest_pause_);
     const auto pause = static_cast<float>(now - last_use_);
     return usual == 0 || pause <= usual ? passes_ : passes_ * std::exp2(1 - pause / usual);

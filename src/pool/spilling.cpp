@@ -62,7 +62,7 @@ void Spilling::note_look(bool is_needed) {
 
 void Spilling::note_use(Block& block, const Access& access, bool is_staged) {
   const Bytes on_host = usage_.note(block, access);
-  if (on_host == 0 || access.passes == 0) return;
+  if (on_host == 0) return;
   pressure_.note_use(on_host);
   const Bytes traffic = is_staged ? on_host : share_of(on_host, access.passes);
   if (!is_staged) direct_ += traffic;
@@ -74,14 +74,14 @@ bool Spilling::note(const Submission& submission) {
   if (!is_watching()) return false;
   pressure_.note_live(observer_.ledger().live());
   std::vector<Range> written;
-  std::vector<std::pair<const Block*, Bytes>> seen;
+  entered_.clear();
   for (const Access& access : submission.accesses) {
     Block* block = heaps_.block_at(access.address);
     if (block == nullptr) continue;
     const std::pair<const Block*, Bytes> place(block, (access.address - block->begin) / kLargePage);
-    const bool is_repeated = access.size == 0 && std::ranges::count(seen, place) > 0;
+    const bool is_repeated = access.size == 0 && std::ranges::count(entered_, place) > 0;
     if (is_repeated) continue;
-    seen.push_back(place);
+    entered_.push_back(place);
     const bool is_counted = access.is_of_product &&
                             (block->seen != Block::kUsed || !block->lane->heap().may_lie_on_host());
     const float passes = access.passes * (access.is_reread ? tuning_.spill.reread_passes : 1);

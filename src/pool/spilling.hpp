@@ -124,6 +124,8 @@ class Spilling : Parts {
   Pressure pressure_{tuning_.spill};
   std::atomic<bool> is_watching_ = false;
   std::atomic<Time::rep> next_look_ = kNever;
+  /// The blocks that the present submission names, each with the page at which it does.
+  std::vector<std::pair<const Block*, Bytes>> entered_ GUARDED;
   Bytes limit_ GUARDED = 0;
   Bytes arriving_ GUARDED = 0;
   Bytes watched_peak_ GUARDED = 0;

@@ -16,6 +16,10 @@ float spread_of(std::size_t ordinal) {
   return static_cast<float>(std::fmod(static_cast<double>(ordinal) * std::numbers::phi, 1.0));
 }
 
+float share_of_page(Bytes part, Range page) {
+  return part == page.size ? 1 : static_cast<float>(part) / static_cast<float>(page.size);
+}
+
 }  // namespace
 
 void Usage::restart() {
@@ -90,7 +94,7 @@ void Usage::note_first_use(const Block& block) {
   pages_.for_each_seen(block, block.view, [&](const Page& page, Range seen) NOT_ANALYSED {
     Record& record = record_of(pages_.id_of(page));
     record.birth = now;
-    const float share = static_cast<float>(overlap(seen, block)) / static_cast<float>(seen.size);
+    const float share = share_of_page(overlap(seen, block), seen);
     record.own.forget(share / kShareOfTenant);
     if (share < kShareOfTenant) return;
     const Bytes last = std::exchange(record.began_at, clock_ + 1);
@@ -106,18 +110,17 @@ Bytes Usage::note(Block& block, const Access& access) {
   const Range range = access.size > 0
                           ? Range{access.address, overlap({access.address, access.size}, block)}
                           : slice_at(block, access.address);
-  if (access.passes > 0) clock_ += range.size;
+  if (access.passes == 0) return 0;
+  clock_ += range.size;
   Bytes on_host = 0;
   pages_.for_each_seen(range, block.view, [&](const Page& page, Range seen) NOT_ANALYSED {
     const Bytes part = overlap(seen, range);
     if (is_on_host(page.residence)) on_host += part;
-    if (access.passes == 0) return;
     // Every thread of a kernel may read a small block, so that counts as much as its whole page.
-    const float share =
-        block.size <= kMiB ? 1 : static_cast<float>(part) / static_cast<float>(seen.size);
+    const float passes = access.passes * (block.size <= kMiB ? 1 : share_of_page(part, seen));
     Record& record = record_of(pages_.id_of(page));
-    for (Heat* heat : {&record.heat, &record.own})
-      heat->add(access.passes * share, clock_, tuning_.spill);
+    record.heat.add(passes, clock_, tuning_.spill);
+    record.own.add(passes, clock_, tuning_.spill);
   });
   return on_host;
 }

@@ -37,7 +37,7 @@ class Usage : Parts {
   void note_growth(Range fresh) NEEDS_LOCK;
   /// They are going to the host to make room, so their earlier blocks no longer count.
   void note_eviction(std::span<const PageId> pages) NEEDS_LOCK;
-  /// Returns how much of the access lies on the host.
+  /// Returns how much of the access lies on the host, or 0 if it makes no pass.
   Bytes note(Block& block, const Access& access) NEEDS_LOCK;
 
   /// The coldest pages under live blocks: `wanted` bytes, or fewer if there are no more.
