@@ -22,6 +22,9 @@ constexpr Bytes kKiB = 1024;
 constexpr Bytes kMiB = 1024 * kKiB;
 constexpr Bytes kGiB = 1024 * kMiB;
 
+/// No block lies above this.
+constexpr Bytes kAddressSpace = Bytes{1} << 50;
+
 /// Blocks start and end on multiples of this. It is PyTorch's; other libraries need less.
 constexpr Bytes kAlignment = 512;
 

@@ -6,12 +6,15 @@
 #include "intercept/exclusive.hpp"
 #include "intercept/gpus.hpp"
 #include "intercept/loaded_objects.hpp"
+#include "pages/pooled_addresses.hpp"
 
 namespace millpond::intercept {
 namespace {
 
-/// A kernel that names more addresses than this is taken to work through a list of arrays.
-constexpr std::size_t kLongestPlain = 16;
+/// A parameter of this size is taken to be a list of arrays. PyTorch's lists have about 3 KiB.
+constexpr std::size_t kSmallestList = 2048;
+/// Few other kernels name more arrays.
+constexpr std::size_t kUsualArrays = 8;
 
 struct Kernel {
   bool is_of_library = false;  ///< Its handle is a CUkernel, and no CUfunction.
@@ -101,24 +104,24 @@ void add_addresses(const Kernel& kernel, std::span<const std::byte> bytes,
                    std::vector<core::Access>& named) {
   const bool is_of_product = InProduct::is_active();
   const bool is_reread = kernel.works_in_tiles && !is_of_product;
-  constexpr core::Range kAddresses{core::Address{1} << 32, core::Address{1} << 50};
   for (; bytes.size() >= sizeof(core::Address); bytes = bytes.subspan(sizeof(core::Address))) {
     core::Address word = 0;
     std::memcpy(&word, bytes.data(), sizeof(word));
-    if (kAddresses.contains(word)) named.push_back({word, 0, 1, true, is_of_product, is_reread});
+    if (!core::PooledAddresses::may_contain(word)) continue;
+    named.push_back({word, 0, 1, true, is_of_product, is_reread});
   }
 }
 
 /// A kernel that takes a list of arrays works through it in several launches, and leaves the
 /// entries that are done in its arguments. Those are not used again.
-void discount_repeats(cu::Function kernel, std::vector<core::Access>& named) {
+void discount_repeats(cu::Function kernel, bool takes_list, std::vector<core::Access>& named) {
   struct Last {
     cu::Function kernel = nullptr;
     std::vector<core::Address> addresses;
   };
   const Exclusive<Last> last;
   std::vector<core::Address> addresses;
-  if (named.size() > kLongestPlain) {
+  if (takes_list) {
     for (core::Access& access : named) {
       addresses.push_back(access.address);
       if (kernel == last->kernel && std::ranges::binary_search(last->addresses, access.address))
@@ -138,15 +141,17 @@ Accesses accesses_of_launch(std::uintptr_t function, std::uintptr_t parameters,
   const std::optional<Kernel> kernel = may_ask ? kernel_of(handle, caller) : std::nullopt;
   if (!kernel) return {};
   Accesses accesses{.is_opaque = kernel->is_opaque && !InProduct::is_active()};
-  accesses.named.reserve(kLongestPlain);
+  accesses.named.reserve(kUsualArrays);
   if (const auto* each = reinterpret_cast<const std::byte* const*>(parameters)) {
     const auto sizes =
         kernel->sizes ? kernel->sizes : parameter_sizes(handle, kernel->is_of_library);
     if (!sizes) return {};
+    bool takes_list = false;
     for (std::size_t index = 0; index < sizes->size(); ++index) {
+      takes_list = takes_list || (*sizes)[index] >= kSmallestList;
       add_addresses(*kernel, {each[index], (*sizes)[index]}, accesses.named);
     }
-    if (!InProduct::is_active()) discount_repeats(handle, accesses.named);
+    if (!InProduct::is_active()) discount_repeats(handle, takes_list, accesses.named);
     return accesses;
   }
   const std::byte* buffer = nullptr;

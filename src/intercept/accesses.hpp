@@ -28,7 +28,7 @@ enum class Shape : std::uint8_t {
 Shape shape_of(std::string_view symbol);
 
 struct Accesses {
-  std::vector<core::Access> named;  ///< Any word that may be an address.
+  std::vector<core::Access> named;  ///< Any word that may be the address of a block.
   bool is_opaque = true;            ///< It may also write through addresses that lie in memory.
 };
 /// `caller` is where the call returns to.

@@ -2,6 +2,7 @@
 
 #include "base/containers.hpp"
 #include "base/error.hpp"
+#include "pages/pooled_addresses.hpp"
 
 namespace millpond::core {
 
@@ -154,6 +155,7 @@ void PageTable::end_growth(Bytes size, const Supply& supply, HeapId heap, SizeCl
     pages_[id] = {home,       handle,           next_page_serial(), heap,
                   size_class, supply.residence, supply.is_lone};
     if (home.begin >= host_begin) pages_[id].residence = Residence::kSpilled;
+    PooledAddresses::add(home);
     count(pages_[id], kIn);
     ++mappings_made_;
     home.begin = home.end();
@@ -172,6 +174,7 @@ std::vector<PageHandle> PageTable::begin_view(std::span<const PageId> pages) {
 void PageTable::end_view(std::span<const PageId> pages, Range addresses) {
   for (const PageId page : pages) --pages_[page].pins;
   if (addresses.size == 0) return;
+  PooledAddresses::add(addresses);
   View& view = views_[addresses.end()];
   view = {.addresses = addresses, .pages = {pages.begin(), pages.end()}, .last_use = ++view_uses_};
   for (std::size_t slot = 0; slot < pages.size(); ++slot) {

@@ -95,7 +95,6 @@ class AddressIndex {
  private:
   static constexpr Bytes kGranule = kMiB;
   static constexpr Bytes kRegion = 32 * kGiB;
-  static constexpr Bytes kAddressSpace = Bytes{1} << 50;
 
   using Leaf = std::array<Slot, kGranule / kAlignment>;
   struct Granule {

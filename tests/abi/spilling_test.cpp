@@ -73,6 +73,23 @@ TEST_F(SpillingThroughTheTap, WhatAttentionReadsComesHomeThoughAllIsUsedAsOften)
   EXPECT_EQ(keys.on_host(), 0U);
 }
 
+TEST_F(SpillingThroughTheTap, WhatOneKernelUsesAgainAndAgainComesHome) {
+  build(small_card);
+  Matrix& hot = one_on_host();
+  for (int launch = 0; launch < 20; ++launch) write(hot, "cupy_fill");
+  EXPECT_EQ(hot.on_host(), 0U);
+}
+
+TEST_F(SpillingThroughTheTap, AnEntryThatStaysInAKernelsListCountsOnce) {
+  build(small_card);
+  Matrix& done = one_on_host();
+  const Bytes on_host = done.on_host();
+  const Bytes traffic = costs().direct_bytes;
+  for (int launch = 0; launch < 20; ++launch) write(done, "multi_tensor_apply_kernel");
+  EXPECT_EQ(costs().direct_bytes - traffic, on_host);
+  EXPECT_EQ(done.on_host(), on_host);
+}
+
 TEST_F(SpillingThroughTheTap, ProductsReadCopiesThatWereFetchedAhead) {
   build(small_card);
   for (int step = 0; step < 2; ++step) forward();

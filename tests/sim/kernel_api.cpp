@@ -6,7 +6,8 @@ namespace millpond::sim {
 namespace {
 
 constexpr std::uint64_t kTorn = ~std::uint64_t{0};
-using Parameters = std::array<Address, 8>;
+using Parameters = std::array<Address, 384>;
+constexpr std::size_t kPlainParameters = 32;
 
 thread_local const Kernel* running_kernel = nullptr;
 
@@ -120,6 +121,9 @@ cu::Result run(cu::Stream stream, const Kernel& kernel) {
   for (const auto& [range, value] : kernel.reads) addresses.at(count++) = range.begin;
   for (const auto& [range, value] : kernel.writes)
     addresses.at(count++) = kernel.hides_writes ? 0 : range.begin;
+  // Real arguments have unused places, which keep whatever was on the stack.
+  for (; count < kPlainParameters; ++count)
+    addresses.at(count) = reinterpret_cast<Address>(&addresses.at(count));
   std::array<void*, 1> parameters{&addresses};
   running_kernel = &kernel;
   const cu::Result result = launch(stream, &name, parameters.data());
@@ -154,10 +158,10 @@ SIM_API cuFuncGetName(const char** name, cu::Function kernel) {
 SIM_API cuFuncGetParamInfo(cu::Function kernel, std::size_t index, std::size_t* offset,
                            std::size_t* size) {
   return call(__func__, kMayFail, [&](Machine& sim) {
-    name_of(sim, kernel);
+    const bool takes_list = std::string_view(name_of(sim, kernel)).starts_with("multi_tensor");
     if (index > 0) throw cu::Result{cu::kInvalidValue};
     *offset = 0;
-    *size = sizeof(Parameters);
+    *size = takes_list ? sizeof(Parameters) : kPlainParameters * sizeof(Address);
   });
 }
 

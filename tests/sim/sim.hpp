@@ -56,7 +56,7 @@ void touch(cu::Stream stream, core::Range range, std::uint64_t owner);
 struct Kernel {
   using Effect = std::pair<core::Range, std::uint64_t>;
 
-  std::string name;
+  std::string name;  ///< One that begins with "multi_tensor" has the large argument of a list.
   std::vector<Effect> reads;
   std::vector<Effect> writes;
   bool hides_writes = false;  ///< Their addresses are not among its arguments.
