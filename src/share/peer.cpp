@@ -395,11 +395,16 @@ void Peer::unmap_recalled(const std::vector<Link::Recall>& recalls) {
 bool Peer::try_to_retire() {
   const std::lock_guard turn(turn_mutex_);
   // Leaving the counters may synchronise the device, which ruins a capture.
-  const auto sees_no_capture = [](Pool* pool) { return pool->gate().try_to_pass() != nullptr; };
-  if (!mappings_.is_empty() || !std::ranges::all_of(pools_, sees_no_capture)) return false;
+  std::vector<CapturePass> passes;
+  const auto takes_pass = [&](Pool* pool) {
+    return passes.emplace_back(pool->gate().try_to_pass()) != nullptr;
+  };
+  if (!mappings_.is_empty() || !std::ranges::all_of(pools_, takes_pass)) return false;
   auto& peers = of_this_process<Peers>();
   const std::lock_guard guard(peers.mutex);
-  return users_ == 0 && peers.by_name.erase(name_) == 1;
+  if (users_ > 0 || peers.by_name.erase(name_) == 0) return false;
+  last_passes_ = std::move(passes);
+  return true;
 }
 
 }  // namespace millpond::core

@@ -76,7 +76,8 @@ class Peer {
   std::atomic<std::size_t> users_ = 0;  ///< Calls in progress, and opens not yet given back.
   std::atomic<int> spins_to_skip_ = 0;
   std::atomic<int> skips_after_miss_ = 0;
-  Link link_;  ///< Last, since its thread uses the others.
+  std::vector<CapturePass> last_passes_;  ///< From its retirement until the link has ended.
+  Link link_;                             ///< Last, since its thread uses the others.
 };
 
 }  // namespace millpond::core

@@ -1,5 +1,12 @@
 // What holds for all of a process's GPUs at once: the driver's start, captures and contexts.
+#include <sys/wait.h>
+#include <unistd.h>
+
+#include <csignal>
+#include <future>
+
 #include "millpond/pause.h"
+#include "millpond/share.h"
 #include "tapped.hpp"
 
 namespace millpond {
@@ -42,6 +49,46 @@ TEST_F(Gpus, ACaptureThatAnotherGpusStreamHasJoinedIsNotRuined) {
   const Buffer buffer(kGiB, other);
   join(origin, joiner);
   end_capture(origin);
+}
+
+TEST_F(Gpus, NoCaptureBeginsWhileAReceiverLetsGoOfItsSender) {
+  std::array<int, 2> ends{};
+  ASSERT_EQ(pipe(ends.data()), 0);
+  std::array<char, MILLPOND_HANDLE_SIZE> handle{};
+  millpond_array* array = nullptr;
+  const pid_t sender = fork();
+  if (sender == 0) {
+    alarm(30);
+    sim::reset({.reaches_stream_writes = false});
+    start("watch");
+    const std::int64_t count = 1;
+    check(millpond_array_empty(0, {MILLPOND_DL_INT, 64, 1}, 1, &count, nullptr, &array));
+    check(millpond_share(array, 1, handle.data()));
+    if (write(ends[1], handle.data(), handle.size()) > 0) ::pause();
+    _exit(1);
+  }
+  close(ends[1]);
+  ASSERT_EQ(read(ends[0], handle.data(), handle.size()), handle.size());
+  start("watch");
+  const cu::Stream stream = new_stream();
+  check(millpond_handle_open(handle.data(), handle.size(), nullptr, &array));
+
+  std::promise<std::future<void>> capture;
+  sim::before_call("cuMemHostUnregister", [&] {
+    std::future<void> attempted = std::async(std::launch::async, [stream] {
+      enter(0);
+      call("cuStreamBeginCapture_v2", stream, cu::kRelaxedMode);
+      end_capture(stream);
+    });
+    EXPECT_EQ(attempted.wait_for(std::chrono::milliseconds(200)), std::future_status::timeout);
+    capture.set_value(std::move(attempted));
+  });
+  millpond_array_release(array);
+  kill(sender, SIGKILL);
+  waitpid(sender, nullptr, 0);
+  std::future<std::future<void>> retired = capture.get_future();
+  ASSERT_EQ(retired.wait_for(std::chrono::seconds(20)), std::future_status::ready);
+  retired.get().get();
 }
 
 TEST_F(Gpus, APauseWaitsForAPeerWhosePoolHasNoPages) {

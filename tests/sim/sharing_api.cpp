@@ -51,6 +51,7 @@ SIM_API cuStreamWriteValue64_v2(cu::Stream stream, cu::Pointer counter, std::uin
   return call(__func__, kMayFail, [&](Machine& sim) {
     if (!sim.options.has_stream_values) throw cu::Result{cu::kNotSupported};
     sim.launch(sim.enter(stream));
+    if (!sim.options.reaches_stream_writes) return;
     *reinterpret_cast<std::atomic<std::uint64_t>*>(counter) = value;
   });
 }

@@ -29,8 +29,9 @@ struct Options {
   bool drops_waits = false;  ///< cuStreamWaitEvent does nothing, to show that the checker notices.
   bool exports_pages = true;
   bool has_host_pages = true;
-  bool has_stream_values = true;  ///< 64-bit writes and waits.
-  bool events_lie = false;        ///< Every query succeeds though nothing completes, likewise.
+  bool has_stream_values = true;      ///< 64-bit writes and waits.
+  bool reaches_stream_writes = true;  ///< False leaves them queued for good.
+  bool events_lie = false;            ///< Every query succeeds though nothing completes, likewise.
   int driver_version = 13000;
   bool are_peers = true;               ///< Whether the two GPUs can reach each other's memory.
   core::Bytes room_for_launch = 0;     ///< With less free, a launch runs out of memory.
