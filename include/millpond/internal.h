@@ -59,6 +59,12 @@ MILLPOND_API millpond_status millpond_find_growth(
     size_t count, const uint32_t* groups, const int64_t* changes, const double* times,
     void (*visit)(uint32_t group, uint64_t bytes, double rate, void* argument), void* argument);
 
+/* ---- Streams */
+
+/* As millpond_stream_enqueue, but refuses a stream that is being captured. */
+MILLPOND_API millpond_status millpond_stream_enqueue_once(int device, millpond_stream stream,
+                                                          void (*function)(void*), void* argument);
+
 /* ---- NVML. A GPU's index is that of nvidia-smi. */
 
 /* Fails if NVML cannot be started. */

@@ -67,7 +67,7 @@ void enqueue(int device, Handle stream, nb::callable function) {
   const auto run = device == MILLPOND_HOST ? run_here : run_off_the_drivers_thread;
   const nb::handle owned = function.release();
   const millpond_status status = unlocked(
-      [&] { return millpond_stream_enqueue(device, pointer_at(stream), run, owned.ptr()); });
+      [&] { return millpond_stream_enqueue_once(device, pointer_at(stream), run, owned.ptr()); });
   if (status != MILLPOND_OK) owned.dec_ref();
   check(status);
 }

@@ -77,6 +77,12 @@ millpond_status millpond_stream_enqueue(int device, millpond_stream stream, void
   });
 }
 
+millpond_status millpond_stream_enqueue_once(int device, millpond_stream stream,
+                                             void (*function)(void*), void* argument) {
+  return guarded(
+      [&] { pool_of(device).device().enqueue_once(handle_of(stream), function, argument); });
+}
+
 millpond_status millpond_stream_sleep(int device, millpond_stream stream, double seconds) {
   return guarded([&] {
     constexpr double kDay = 86400;

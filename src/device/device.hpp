@@ -176,6 +176,15 @@ class Device : public StreamBackend {
   virtual void on_graph_death(StreamHandle capturing, HostFunction function, void* argument) = 0;
   /// `function` must not call the device.
   virtual void enqueue(StreamHandle stream, HostFunction function, void* argument) = 0;
+  /// For a function that uses up its argument, and so must not become a node of a graph.
+  void enqueue_once(StreamHandle stream, HostFunction function, void* argument) {
+    if (!may_touch(stream)) {
+      fail(MILLPOND_UNSUPPORTED,
+           "the stream is being captured, and its graph would repeat a function that can run only "
+           "once. Make this call before or after the capture");
+    }
+    enqueue(stream, function, argument);
+  }
   virtual void sleep(StreamHandle stream, std::uint64_t nanoseconds) = 0;
   /// On a GPU, either side of a copy with no axes may be host memory or another GPU's.
   virtual void gather(StreamHandle stream, Address to, const Gather& elements) = 0;

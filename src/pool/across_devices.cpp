@@ -37,13 +37,16 @@ void wait_across(int waiter_device, StreamHandle waiter, int target_device, Stre
     leader.handover().wait(waiter, target);
   } else {
     Pool& follower = Process::get().pool(waiter_device);
+    if (waiter_device < 0 && !leader.device().may_touch(target)) {
+      fail(MILLPOND_INVALID_ARGUMENT, "the host cannot wait for a stream that is being captured");
+    }
     auto awaited = std::make_unique<Awaited>(leader.device(), target);
     if (waiter_device >= 0 && target_device >= 0) {
       follower.device().wait(waiter, awaited->marker.event());
       return;
     }
     if (follower.name_stream(waiter)) follower.note_may_stall(waiter);
-    follower.device().enqueue(waiter, Awaited::wait_and_delete, awaited.get());
+    follower.device().enqueue_once(waiter, Awaited::wait_and_delete, awaited.get());
     std::ignore = awaited.release();
   }
 }

@@ -51,6 +51,21 @@ TEST_F(Gpus, ACaptureThatAnotherGpusStreamHasJoinedIsNotRuined) {
   end_capture(origin);
 }
 
+TEST_F(Gpus, ACaptureAndAHostStreamCannotWaitForEachOther) {
+  start("watch");
+  const Stream host(MILLPOND_HOST);
+  const cu::Stream stream = new_stream();
+  call("cuStreamBeginCapture_v2", stream, cu::kRelaxedMode);
+  EXPECT_EQ(millpond_stream_wait(0, stream, MILLPOND_HOST, host.handle()), MILLPOND_UNSUPPORTED);
+  EXPECT_THAT(millpond_last_error(), HasSubstr("being captured"));
+  EXPECT_EQ(millpond_stream_wait(MILLPOND_HOST, host.handle(), 0, stream),
+            MILLPOND_INVALID_ARGUMENT);
+  end_capture(stream);
+  EXPECT_EQ(sim::calls("cuLaunchHostFunc"), 0U);
+  check(millpond_stream_wait(0, stream, MILLPOND_HOST, host.handle()));
+  EXPECT_EQ(sim::calls("cuLaunchHostFunc"), 1U);
+}
+
 TEST_F(Gpus, NoCaptureBeginsWhileAReceiverLetsGoOfItsSender) {
   std::array<int, 2> ends{};
   ASSERT_EQ(pipe(ends.data()), 0);

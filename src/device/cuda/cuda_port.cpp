@@ -115,7 +115,7 @@ class CudaPort final : public Port {
       *store->first = store->second;
     };
     auto store = std::make_unique<Store>(counter.on_host, value);
-    device_.enqueue(stream, run, store.get());
+    device_.enqueue_once(stream, run, store.get());
     std::ignore = store.release();
   }
   void await(StreamHandle stream, ReachedCounter counter, std::uint64_t value) override {

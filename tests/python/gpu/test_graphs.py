@@ -151,6 +151,20 @@ def test_other_captures_own_their_temporaries(is_kept):
     assert graph_bytes() == before
 
 
+def test_a_function_that_runs_once_is_kept_out_of_a_graph():
+    ours, ran = millpond.new_stream(0), []
+    x, graph = torch.zeros(8, device="cuda"), torch.cuda.CUDAGraph()
+    with torch.cuda.graph(graph, stream=torch.cuda.ExternalStream(ours.handle)):
+        with pytest.raises(millpond.DeviceError, match="being captured"):
+            ours.enqueue(lambda: ran.append("in the capture"))
+        x += 1
+    graph.replay()
+    graph.replay()
+    ours.enqueue(lambda: ran.append("after it"))
+    torch.cuda.synchronize()
+    assert (ran, x[0].item()) == (["after it"], 2)
+
+
 def test_an_exchange_draws_the_consumer_into_a_capture():
     x, graph, side = (
         torch.ones(MIB, device="cuda"),
