@@ -16,16 +16,12 @@ std::vector<const char*> as_c_strings(const std::vector<std::string>& texts) {
 }
 
 nb::dict tags_on(int device) {
-  const auto add = [](const millpond_tag_stats* stats, void* all) {
-    static_cast<std::vector<millpond_tag_stats>*>(all)->push_back(*stats);
+  const auto add = [](const millpond_tag_stats* stats, void* by_tag) {
+    (*static_cast<nb::dict*>(by_tag))[nb::steal(PyUnicode_DecodeFSDefault(stats->tag))] =
+        nb::make_tuple(stats->live_bytes, stats->held_bytes, stats->paused_bytes);
   };
-  std::vector<millpond_tag_stats> all;
-  check(millpond_visit_tags(device, add, &all));
   nb::dict by_tag;
-  for (const millpond_tag_stats& stats : all) {
-    by_tag[nb::steal(PyUnicode_DecodeFSDefault(stats.tag))] =
-        nb::make_tuple(stats.live_bytes, stats.held_bytes, stats.paused_bytes);
-  }
+  check(millpond_visit_tags(device, add, &by_tag));
   return by_tag;
 }
 
@@ -77,9 +73,7 @@ void bind_pausing(nb::module_& module) {
   });
   module.def("spill_stats", spill_stats);
   module.def("bytes_on_host", [](Handle address) {
-    std::uint64_t bytes = 0;
-    check(millpond_bytes_on_host(pointer_at(address), &bytes));
-    return bytes;
+    return result_of<std::uint64_t>(millpond_bytes_on_host, pointer_at(address));
   });
   module.def("resume", [](const std::vector<std::string>& tags) {
     check(with_collection([&] { return millpond_resume(as_c_strings(tags).data(), tags.size()); }));

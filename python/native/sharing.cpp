@@ -34,10 +34,9 @@ nb::tuple send_export(Handle memory, std::uint64_t size, Handle stream, nb::hand
 RawArray open_send(const nb::bytes& handle, std::uint64_t size, std::uint64_t offset,
                    const nb::bytes& counter, Handle current_stream) {
   const Interruptible interruptible;
-  millpond_array* array = nullptr;
-  check(millpond_send_open(handle.c_str(), handle.size(), offset, size, counter.c_str(),
-                           counter.size(), function_at(current_stream), &array));
-  return RawArray(array);
+  return RawArray(result_of<millpond_array*>(millpond_send_open, handle.c_str(), handle.size(),
+                                             offset, size, counter.c_str(), counter.size(),
+                                             function_at(current_stream)));
 }
 
 void bind_exports(nb::module_& module) {
@@ -78,9 +77,8 @@ void bind_sharing(nb::module_& module) {
   });
   module.def("open_handle", [](const nb::bytes& handle, Handle stream) {
     const Interruptible interruptible;
-    millpond_array* array = nullptr;
-    check(millpond_handle_open(handle.c_str(), handle.size(), pointer_at(stream), &array));
-    return RawArray(array);
+    return RawArray(result_of<millpond_array*>(millpond_handle_open, handle.c_str(), handle.size(),
+                                               pointer_at(stream)));
   });
   module.def("cancel_handle", [](const nb::bytes& handle) {
     const Interruptible interruptible;

@@ -1,7 +1,4 @@
 #include <array>
-#include <string>
-#include <utility>
-#include <vector>
 
 #include "bindings.hpp"
 #include "millpond/native.h"
@@ -19,16 +16,11 @@ nb::tuple tap_info() {
 }
 
 nb::dict outside(int device) {
-  using Holders = std::vector<std::pair<std::string, uint64_t>>;
-  const auto add = [](const char* name, uint64_t bytes, void* holders) {
-    static_cast<Holders*>(holders)->emplace_back(name, bytes);
+  const auto add = [](const char* name, uint64_t bytes, void* by_name) {
+    (*static_cast<nb::dict*>(by_name))[nb::steal(PyUnicode_DecodeFSDefault(name))] = bytes;
   };
-  Holders holders;
-  check(millpond_visit_outside(device, add, &holders));
   nb::dict by_name;
-  for (const auto& [name, bytes] : holders) {
-    by_name[nb::steal(PyUnicode_DecodeFSDefault(name.c_str()))] = bytes;
-  }
+  check(millpond_visit_outside(device, add, &by_name));
   return by_name;
 }
 

@@ -3,7 +3,6 @@
 #include "abi/arrays.hpp"
 #include "exchange/copy.hpp"
 #include "exchange/dlpack.hpp"
-#include "exchange/stream_numbers.hpp"
 
 namespace millpond::abi {
 namespace {
@@ -16,6 +15,37 @@ const Layout& layout_of(const millpond_array* array) {
   return reinterpret_cast<const Array*>(array)->layout();
 }
 
+/// Among the array API's stream numbers.
+constexpr std::int64_t kNoOrdering = -1;
+
+bool has_streams(int device_type) {
+  return device_type != MILLPOND_DL_CPU && device_type != MILLPOND_DL_CUDA_HOST &&
+         device_type != MILLPOND_DL_ROCM_HOST;
+}
+
+millpond_stream stream_of_number(int device_type, std::int64_t number) {
+  if (number == kNoOrdering) return MILLPOND_STREAM_NONE;
+  if (!has_streams(device_type)) {
+    fail(MILLPOND_INVALID_ARGUMENT, "the stream must be None for host memory, not ", number);
+  }
+  if (number < kNoOrdering) {
+    fail(MILLPOND_INVALID_ARGUMENT, number, " is not a stream: the only negative one is -1");
+  }
+  // The standard forbids 0 on CUDA, but libraries send it for the legacy stream.
+  if (number == 0) return MILLPOND_STREAM_LEGACY;
+  if (device_type == MILLPOND_DL_ROCM && number <= 2) {
+    fail(MILLPOND_INVALID_ARGUMENT, number, " is not a stream on ROCm: the default one is 0");
+  }
+  return reinterpret_cast<millpond_stream>(number);
+}
+
+std::int64_t number_of_stream(int device_type, millpond_stream stream) {
+  if (stream == MILLPOND_STREAM_NONE) return kNoOrdering;
+  if (stream == nullptr || stream == MILLPOND_STREAM_LEGACY)
+    return device_type == MILLPOND_DL_ROCM ? 0 : 1;
+  return reinterpret_cast<std::int64_t>(stream);
+}
+
 }  // namespace
 
 extern "C" {
@@ -23,19 +53,14 @@ extern "C" {
 millpond_status millpond_stream_of_number(int device_type, const int64_t* number,
                                           millpond_stream* stream) {
   return guarded([&] {
-    const auto handle =
-        stream_of_number(device_type, number != nullptr ? std::optional(*number) : std::nullopt);
     required(stream, "stream") =
-        handle ? reinterpret_cast<millpond_stream>(*handle) : MILLPOND_STREAM_NONE;
+        number != nullptr ? stream_of_number(device_type, *number) : MILLPOND_STREAM_LEGACY;
   });
 }
 
 int millpond_number_of_stream(int device_type, millpond_stream stream, int64_t* number) {
-  std::optional<StreamHandle> handle = StreamHandle{std::max<Address>(address_of(stream), 1)};
-  if (stream == MILLPOND_STREAM_NONE) handle.reset();
-  const auto found = number_of_stream(device_type, handle);
-  if (found) *number = *found;
-  return found.has_value();
+  if (has_streams(device_type)) *number = number_of_stream(device_type, stream);
+  return has_streams(device_type);
 }
 
 millpond_status millpond_lend(int device, const void* pointer, millpond_stream producer,

@@ -33,12 +33,6 @@ CurrentStream asking(millpond_current_stream current) {
   };
 }
 
-/// Null if another process made the send. The driver cannot open its own segments.
-Sender* own_sender(const SendNote& note) {
-  Sender* sender = Sender::existing();
-  return sender != nullptr && sender->name() == note.handle.sender ? sender : nullptr;
-}
-
 Array::Ref open_own(Sender& sender, const SendNote& note, Range part,
                     const CurrentStream& current) {
   using Leased = std::shared_ptr<const Export>;
@@ -136,7 +130,7 @@ millpond_status millpond_send_open(const char* handle, size_t handle_size, uint6
         offset > mapped - size) {
       fail(MILLPOND_INVALID_ARGUMENT, "the fields of the shared tensor do not belong together");
     }
-    if (Sender* own = own_sender(note))
+    if (Sender* own = Sender::named(note.handle.sender))
       return open_own(*own, note, {offset, size}, asking(current));
     return Peer::open(note, memory.pages, {offset, size}, asking(current));
   });
@@ -146,7 +140,7 @@ millpond_status millpond_send_skip(const char* counter, size_t counter_size,
                                    millpond_current_stream current) {
   return guarded([&] {
     const SendNote note = send_note_in(field_of(counter, counter_size));
-    Sender* own = own_sender(note);
+    Sender* own = Sender::named(note.handle.sender);
     if (own == nullptr) {
       Peer::skip(note, asking(current));
       return;

@@ -87,10 +87,7 @@ millpond_status millpond_record_role(const void* pointer, int role, const char* 
 millpond_status millpond_check_guards(uint64_t* overruns) {
   return guarded([&] {
     std::uint64_t& count = required(overruns, "overruns");
-    Process::get().any_pool([](int /*device*/, Pool& pool) {
-      pool.check_guards();
-      return false;
-    });
+    Process::get().for_each_pool([](int /*device*/, Pool& pool) { pool.check_guards(); });
     count = Process::get().overruns();
   });
 }

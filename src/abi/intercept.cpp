@@ -13,12 +13,7 @@ extern "C" {
 millpond_status millpond_install_tap() { return guarded(intercept::install_tap); }
 
 millpond_status millpond_adopt_library(const char* file_name, millpond_library library) {
-  return guarded([&] {
-    if (!Process::get().has_library(library)) {
-      fail(MILLPOND_INVALID_ARGUMENT, "library ", +library, " is not registered");
-    }
-    intercept::adopt(&required(file_name, "file_name"), library);
-  });
+  return guarded([&] { intercept::adopt(&required(file_name, "file_name"), checked(library)); });
 }
 
 millpond_status millpond_claim_streams(const char* file_name, millpond_library library) {

@@ -17,21 +17,19 @@ std::vector<Tag> known_tags(const char* const* names, std::size_t count) {
 /// Beside a GPU, pausing everything must not take away the program's host arrays.
 std::vector<int> devices_for(std::span<const Tag> tags) {
   std::vector<int> devices;
-  Process::get().any_pool([&](int device, Pool& /*pool*/) {
+  Process::get().for_each_pool([&](int device, Pool& /*pool*/) {
     if (device >= 0 || (device == MILLPOND_HOST && (devices.empty() || !tags.empty()))) {
       devices.push_back(device);
     }
-    return false;
   });
   return devices;
 }
 
 /// A peer's kernels may use a GPU's memory too.
 void wait_for_every_device() {
-  Process::get().any_pool([](int device, Pool& pool) {
+  Process::get().for_each_pool([](int device, Pool& pool) {
     if (device != MILLPOND_DRY && !pool.has_lost_context())
       pool.gpus().wait_for_work(pool.device());
-    return false;
   });
 }
 
@@ -94,10 +92,8 @@ millpond_status millpond_offload(const char* const* names, size_t count) {
 millpond_status millpond_resume(const char* const* names, size_t count) {
   return guarded([&] {
     const std::vector<Tag> tags = known_tags(names, count);
-    Process::get().any_pool([&](int device, Pool& pool) {
-      if (device == MILLPOND_DRY) return false;
-      pool.resume(tags);
-      return false;
+    Process::get().for_each_pool([&](int device, Pool& pool) {
+      if (device != MILLPOND_DRY) pool.resume(tags);
     });
   });
 }

@@ -100,9 +100,8 @@ millpond_status millpond_get_device_info(int device, millpond_device_info* info)
 
 size_t millpond_devices_in_use(int* devices, size_t capacity) {
   std::size_t count = 0;
-  Process::get().any_pool([&](int device, Pool& /*pool*/) {
+  Process::get().for_each_pool([&](int device, Pool& /*pool*/) {
     if (device != MILLPOND_DRY && count++ < capacity) devices[count - 1] = device;
-    return false;
   });
   return count;
 }

@@ -11,10 +11,10 @@ Handle parsed(const void* handle, std::size_t size) {
   return Handle::parse(&required(static_cast<const char*>(handle), "handle"), size);
 }
 
-/// The offers of this process, if it made the handle. The driver cannot open its own segments.
+/// The offers of this process, if it made the handle.
 Offers* own_offers(const Handle& handle) {
-  Sender* sender = Sender::existing();
-  return sender != nullptr && sender->name() == handle.sender ? &sender->offers() : nullptr;
+  Sender* sender = Sender::named(handle.sender);
+  return sender != nullptr ? &sender->offers() : nullptr;
 }
 
 }  // namespace

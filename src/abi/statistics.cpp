@@ -54,10 +54,8 @@ millpond_status millpond_trim_to(int device, uint64_t bytes) {
     if (device != MILLPOND_PINNED) return pool_of(device).trim(bytes);
     PinnedPool::get().trim(bytes);
     if (bytes > 0) return;
-    Process::get().any_pool([](int /*device*/, Pool& pool) {
-      pool.release_spare_host_pages();
-      return false;
-    });
+    Process::get().for_each_pool(
+        [](int /*device*/, Pool& pool) { pool.release_spare_host_pages(); });
   });
 }
 

@@ -21,10 +21,10 @@ class BlockingScope {
   };
 
   /// `hooks` must never be destroyed.
-  static void set_hooks(const Hooks* hooks) { installed().store(hooks); }
+  static void set_hooks(const Hooks* hooks) { installed_.store(hooks); }
 
   BlockingScope()
-      : hooks_(ForeignCall::is_active() ? nullptr : installed().load()),
+      : hooks_(ForeignCall::is_active() ? nullptr : installed_.load()),
         token_(hooks_ ? hooks_->enter() : nullptr) {}
   ~BlockingScope() {
     if (hooks_ != nullptr) hooks_->leave(token_);
@@ -33,10 +33,7 @@ class BlockingScope {
   BlockingScope& operator=(const BlockingScope&) = delete;
 
  private:
-  static std::atomic<const Hooks*>& installed() {
-    static std::atomic<const Hooks*> hooks = nullptr;
-    return hooks;
-  }
+  static inline std::atomic<const Hooks*> installed_ = nullptr;
 
   const Hooks* hooks_;
   void* token_;

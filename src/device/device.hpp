@@ -173,7 +173,10 @@ class Device : public StreamBackend {
 
   /// Calls `function`, on any thread, once the graph being captured and its instances are gone.
   /// If this throws, `function` is never called.
-  virtual void on_graph_death(StreamHandle capturing, HostFunction function, void* argument) = 0;
+  virtual void on_graph_death(StreamHandle /*capturing*/,
+                              const std::function<void()>& /*function*/) {
+    fail(MILLPOND_UNSUPPORTED, "not a GPU");
+  }
   /// `function` must not call the device.
   virtual void enqueue(StreamHandle stream, HostFunction function, void* argument) = 0;
   /// For a function that uses up its argument, and so must not become a node of a graph.

@@ -4,17 +4,14 @@
 
 namespace millpond::core {
 
-/// An event of its own after a stream's work so far.
+/// An event of its own after a stream's work so far, or after the whole context's.
 class Marker {
  public:
-  Marker(StreamBackend& device, StreamHandle stream)
-      : device_(device), event_(device.create_event()) {
-    try {
-      device.record(event_, stream);
-    } catch (...) {
-      device.destroy_event(event_);
-      throw;
-    }
+  Marker(StreamBackend& device, StreamHandle stream) : Marker(device) {
+    device.record(event_, stream);
+  }
+  Marker(StreamBackend& device, const CapturePass& pass) : Marker(device) {
+    device.record_context(event_, pass);
   }
   ~Marker() { device_.destroy_event(event_); }
   Marker(const Marker&) = delete;
@@ -23,6 +20,8 @@ class Marker {
   [[nodiscard]] EventHandle event() const { return event_; }
 
  private:
+  explicit Marker(StreamBackend& device) : device_(device), event_(device.create_event()) {}
+
   StreamBackend& device_;
   EventHandle event_;
 };

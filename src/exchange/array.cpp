@@ -181,10 +181,7 @@ void Array::release() noexcept {
 
 std::size_t collect_owners() {
   std::size_t left = 0;
-  Process::get().any_pool([&](int /*device*/, Pool& pool) {
-    left += pool.collect();
-    return false;
-  });
+  Process::get().for_each_pool([&](int /*device*/, Pool& pool) { left += pool.collect(); });
   return left;
 }
 

@@ -6,12 +6,12 @@
 
 namespace millpond::core {
 
-CaptureGate::Pass CaptureGate::pass() {
+CapturePass CaptureGate::pass() {
   const std::lock_guard guard(mutex_);
   return sees_no_capture() ? passes_.begin() : nullptr;
 }
 
-CaptureGate::Pass CaptureGate::try_to_pass() noexcept {
+CapturePass CaptureGate::try_to_pass() noexcept {
   try {
     return pass();
   } catch (const Error&) {
@@ -19,8 +19,8 @@ CaptureGate::Pass CaptureGate::try_to_pass() noexcept {
   }
 }
 
-CaptureGate::Pass CaptureGate::exclude_captures() {
-  if (Pass granted = pass()) return granted;
+CapturePass CaptureGate::exclude_captures() {
+  if (CapturePass granted = pass()) return granted;
   fail(MILLPOND_UNSUPPORTED,
        "a graph is being captured: pause, offload or resume before that, or after");
 }

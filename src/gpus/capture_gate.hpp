@@ -14,14 +14,12 @@ namespace millpond::core {
 /// and a pool's lock may be held except where a method says otherwise.
 class CaptureGate {
  public:
-  using Pass = CapturePass;
-
   /// Null while any capture is known. Throws if the driver cannot tell.
-  Pass pass();
+  CapturePass pass();
   /// Null in that case too.
-  Pass try_to_pass() noexcept;
+  CapturePass try_to_pass() noexcept;
   /// Throws in both cases, for a move of live pages.
-  Pass exclude_captures();
+  CapturePass exclude_captures();
   /// The answer may be out of date at once, so act only with a pass.
   bool is_open();
   [[nodiscard]] bool has_announced_capture() const {

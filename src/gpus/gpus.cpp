@@ -2,6 +2,7 @@
 
 #include "base/blocking.hpp"
 #include "base/waiting.hpp"
+#include "device/marker.hpp"
 
 namespace millpond::core {
 
@@ -38,30 +39,13 @@ Gpus::Context Gpus::current_context(const cu::Driver& driver) {
   return context;
 }
 
-void Gpus::on_reset(void (*listener)(int)) {
-  const std::lock_guard guard(listeners_mutex_);
-  reset_listeners_.push_back(listener);
-}
-
-void Gpus::announce_reset(int gpu) {
-  std::unique_lock guard(listeners_mutex_);
-  const auto listeners = reset_listeners_;
-  guard.unlock();
-  for (const auto listener : listeners) listener(gpu);
-  primary_contexts_.at(gpu) = nullptr;
-}
-
 void Gpus::wait_for_work(Device& device) {
   if (!device.has_context()) return;
   const BlockingScope blocking;
   const TimedWait timed("the work queued on the device");
-  const CaptureGate::Pass pass = gate_->exclude_captures();
+  const CapturePass pass = gate_->exclude_captures();
   if (!device.traits().has_context_event) return device.synchronize_context(pass);
-  const EventHandle event = device.create_event();
-  const auto destroy = [&](const EventHandle* done) { device.destroy_event(*done); };
-  const std::unique_ptr<const EventHandle, decltype(destroy)> until_done(&event, destroy);
-  device.record_context(event, pass);
-  device.synchronize(event);
+  device.synchronize(Marker(device, pass).event());
 }
 
 void Gpus::set_sight(Sight sight) {

@@ -47,9 +47,8 @@ class Gpus {
   cu::Context primary_context(const cu::Driver& driver, int gpu);
   /// Throws if the thread has none.
   static Context current_context(const cu::Driver& driver);
-  /// `listener` is called, with no lock held, before each reset of a primary context.
-  void on_reset(void (*listener)(int gpu));
-  void announce_reset(int gpu);
+  /// The GPU is about to be reset.
+  void forget_primary_context(int gpu) { primary_contexts_.at(gpu) = nullptr; }
 
   /// Blocks until all of the device's work so far is complete. Throws during a capture.
   void wait_for_work(Device& device) WITHOUT_LOCK;
@@ -79,8 +78,6 @@ class Gpus {
   SubmissionGate submission_gate_;
   std::atomic<bool> has_other_contexts_ = false;
   std::vector<std::shared_ptr<const void>> parents_objects_;
-  std::mutex listeners_mutex_;
-  std::vector<void (*)(int)> reset_listeners_;
 };
 
 }  // namespace millpond::core

@@ -3,6 +3,7 @@
 #include <functional>
 #include <map>
 
+#include "device/marker.hpp"
 #include "gpus/gpus.hpp"
 
 namespace millpond::core {
@@ -30,14 +31,13 @@ class Standstill {
               const std::function<void()>& body) WITHOUT_LOCK;
 
  private:
-  using Event = std::shared_ptr<const EventHandle>;
   struct Stall {
-    Event event;
+    std::unique_ptr<const Marker> marker;
     Time patience{};
   };
 
   bool has_stall(Device& device, Time patience);
-  bool await(Device& device, CaptureGate::Pass pass, Time patience);
+  bool await(Device& device, CapturePass pass, Time patience);
 
   Gpus& gpus_;
   std::mutex mutex_;

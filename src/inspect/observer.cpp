@@ -51,13 +51,8 @@ void Observer::record_allocation(const Block& block) const {
 std::vector<std::pair<HeapId, Bytes>> Observer::private_pools() {
   std::map<HeapId, Bytes> idle;
   for (Heap* heap : heaps_.closed()) {
-    std::map<PageId, Bytes> in_holes;
-    heap->for_each_hole([&](const Extent& hole, SizeClass /*size_class*/, const Lane* /*lane*/) {
-      pages_.for_each_under(hole, [&](PageId id) {
-        const Range home = pages_[id].home;
-        if (!is_held(pages_[id].residence)) return;
-        if ((in_holes[id] += overlap(home, hole)) == home.size) idle[heap->id()] += home.size;
-      });
+    heap->for_each_idle_page({}, [&](const Page& page) {
+      if (is_held(page.residence)) idle[heap->id()] += page.home.size;
     });
   }
   std::vector<std::pair<HeapId, Bytes>> pools;

@@ -87,8 +87,7 @@ std::optional<Kernel> kernel_of(cu::Function handle, const void* caller) {
   Kernel kernel{.is_of_library = name_as(false) == nullptr};
   const char* name = name_as(kernel.is_of_library);
   if (name == nullptr) return {};
-  std::string_view file = file_at(caller);
-  if (file.starts_with("libcudart")) file = file_at(caller_behind(caller));
+  const std::string_view file = calling_file(caller);
   kernel.is_opaque = !names_all_it_writes(name, file);
   kernel.works_in_tiles = works_in_tiles(name);
   if (file.starts_with("libcublas") || (file == "libtorch_cuda.so" && !kernel.is_opaque)) {

@@ -33,10 +33,8 @@ cu::Result open_ipc_handle(const Call& call, cu::Pointer* pointer, cu::IpcHandle
   if (ours.magic != RangeHandle::kMagic) return call.forward();
   if (pointer == nullptr) return cu::kInvalidValue;
   if (ours.version != core::Handle::kVersion) return cu::kInvalidHandle;
-  const Sender* own = Sender::existing();
   int gpu = 0;
-  if ((own != nullptr && own->name() == ours.sender) ||
-      !attempt([&] { gpu = current_context().gpu; })) {
+  if (Sender::named(ours.sender) != nullptr || !attempt([&] { gpu = current_context().gpu; })) {
     return cu::kInvalidContext;
   }
   const bool is_open =

@@ -47,10 +47,6 @@ cu::Result forward_stream_ordered(const Call& call, const cu::Pointer* pointer, 
   return result;
 }
 
-cu::Result forward_free(const Call& call, cu::Pointer pointer) {
-  return outside().remove_pointer(pointer, call.forward);
-}
-
 }  // namespace
 
 cu::Result allocate(const Call& call, cu::Pointer* pointer, std::size_t size) {
@@ -90,12 +86,12 @@ cu::Result allocate_from_pool(const Call& call, cu::Pointer* pointer, std::size_
 
 cu::Result free_pointer(const Call& call, cu::Pointer pointer) {
   const auto served = take_back(pointer);
-  return served ? *served : forward_free(call, pointer);
+  return served ? *served : outside().remove_pointer(pointer, call.forward);
 }
 
 cu::Result free_async(const Call& call, cu::Pointer pointer, cu::Stream stream) {
   const auto served = take_back(pointer, call.explicit_stream(stream));
-  return served ? *served : forward_free(call, pointer);
+  return served ? *served : outside().remove_pointer(pointer, call.forward);
 }
 
 cu::Result create_handle(const Call& call, cu::Allocation* handle, std::size_t size,

@@ -43,17 +43,20 @@ void OutsideMemory::add_pointer(cu::Pointer pointer, const Allocation& allocatio
   record_changes();
 }
 
-std::optional<OutsideMemory::Counted> OutsideMemory::take_pointer(cu::Pointer pointer) {
-  const std::lock_guard guard(lock_);
+cu::Result OutsideMemory::remove_pointer(cu::Pointer pointer,
+                                         const std::function<cu::Result()>& release) {
+  std::unique_lock guard(lock_);
   const auto taken = pointers_.extract(pointer);
-  if (!taken) return {};
-  taken.mapped().total->bytes -= taken.mapped().size;
-  return taken.mapped();
-}
-
-void OutsideMemory::put_back_pointer(cu::Pointer pointer, const Counted& taken) {
-  const std::lock_guard guard(lock_);
-  if (pointers_.emplace(pointer, taken).second) taken.total->bytes += taken.size;
+  if (taken) taken.mapped().total->bytes -= taken.mapped().size;
+  guard.unlock();
+  const cu::Result result = release();
+  if (result != cu::kSuccess && taken) {
+    const std::lock_guard again(lock_);
+    const Counted& counted = taken.mapped();
+    if (pointers_.emplace(pointer, counted).second) counted.total->bytes += counted.size;
+  }
+  record_changes();
+  return result;
 }
 
 void OutsideMemory::add_created(cu::Allocation handle, const Allocation& allocation) {

@@ -49,14 +49,7 @@ class OutsideMemory {
     return result;
   }
   /// The same for a pointer.
-  template <class Release>
-  cu::Result remove_pointer(cu::Pointer pointer, const Release& release) {
-    const std::optional<Counted> taken = take_pointer(pointer);
-    const cu::Result result = release();
-    if (result != cu::kSuccess && taken) put_back_pointer(pointer, *taken);
-    record_changes();
-    return result;
-  }
+  cu::Result remove_pointer(cu::Pointer pointer, const std::function<cu::Result()>& release);
   void remove_all_of(cu::Context context);
 
   /// The largest first, and none that holds nothing.
@@ -84,8 +77,6 @@ class OutsideMemory {
   void record_changes() noexcept;
   References take(Kind kind, core::Range keys);
   void put_back(Kind kind, References& taken);
-  std::optional<Counted> take_pointer(cu::Pointer pointer);
-  void put_back_pointer(cu::Pointer pointer, const Counted& taken);
 
   core::SpinLock lock_;
   std::list<Total> totals_;  ///< The one that was added to last comes first.

@@ -9,6 +9,7 @@
 #include "intercept/exclusive.hpp"
 #include "intercept/state.hpp"
 #include "intercept/streams.hpp"
+#include "pinned/pinned_pool.hpp"
 
 namespace millpond::intercept {
 namespace {
@@ -220,7 +221,9 @@ void prepare_for_reset(int gpu) {
     if (block && block->library == native_library()) pool->free(pointer);
   }
   if (pool != nullptr) attempt([&] { pool->trim(); });
-  core::Gpus::get().announce_reset(gpu);
+  if (core::Pool* known = core::Process::get().existing(gpu))
+    core::PinnedPool::get().forget(known->device());
+  core::Gpus::get().forget_primary_context(gpu);
   if (pool == nullptr) return;
   pool->lose_context();
   // A new pool would take away other libraries' blocks, so with any the GPU is left alone for good.

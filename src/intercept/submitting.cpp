@@ -142,11 +142,10 @@ template <class Forward>
     const Context context = context_of(reinterpret_cast<cu::Stream>(stream));
     if (is_primary(context) && stream != Submissions::kUnknownStream) own_gpu = context.gpu;
   });
-  core::Process::get().any_pool([&](int gpu, core::Pool& pool) {
+  core::Process::get().for_each_pool([&](int gpu, core::Pool& pool) {
     const core::Submission submission{gpu == own_gpu ? std::optional(stream) : std::nullopt,
                                       accesses.named, accesses.is_opaque};
     notes.emplace_back(pool.spilling(), submission);
-    return false;
   });
   return forward();
 }
@@ -154,9 +153,8 @@ template <class Forward>
 void look_at_spilled() {
   const core::ForeignCall scope;
   attempt(tap_products);
-  core::Process::get().any_pool([](int /*gpu*/, core::Pool& pool) {
+  core::Process::get().for_each_pool([](int /*gpu*/, core::Pool& pool) {
     if (!InProduct::is_active()) attempt([&] { pool.look_at_spilled(); });
-    return false;
   });
 }
 

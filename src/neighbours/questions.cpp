@@ -103,7 +103,7 @@ std::vector<Neighbour> survey(std::span<const names::Token> tokens,
       open.push_back({*socket, neighbours.size(), Clock::now() + time_to_describe(token)});
       neighbours.push_back({token, socket->peer_id()});
     }
-    if (open.empty() || (is_enough && is_enough(neighbours))) return neighbours;
+    if (open.empty() || is_enough(neighbours)) return neighbours;
     std::vector<pollfd> watched;
     watched.reserve(open.size());
     for (const auto& question : open) {

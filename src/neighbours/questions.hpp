@@ -19,9 +19,8 @@ struct Neighbour {
 
 /// Has all these processes describe themselves at once. Those that are gone are left out. It stops
 /// waiting as soon as `is_enough` accepts the answers so far.
-std::vector<Neighbour> survey(
-    std::span<const names::Token> tokens,
-    const std::function<bool(std::span<const Neighbour>)>& is_enough = nullptr);
+std::vector<Neighbour> survey(std::span<const names::Token> tokens,
+                              const std::function<bool(std::span<const Neighbour>)>& is_enough);
 
 /// The same for a listing, which gives no time to a process that the kernel shows as stopped.
 std::vector<Neighbour> survey_the_running(std::span<const names::Token> tokens);

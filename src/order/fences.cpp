@@ -84,7 +84,7 @@ std::vector<Point> Fences::unreached() const {
 
 bool Fences::barrier(std::span<const Point> points) {
   const auto is_recorded = [&](const Point& point) { return streams_.try_to_record(point); };
-  const CaptureGate::Pass pass = gate_.pass();
+  const CapturePass pass = gate_.pass();
   if (!pass || !std::ranges::all_of(points, is_recorded)) return false;
   for (const Point& point : points) {
     std::erase_if(barrier_points_, [&](const Point& earlier) {
@@ -119,7 +119,7 @@ void Fences::meet_barriers(Stream& stream) {
 
 bool Fences::catch_up_context() {
   if (is_caught_up(*streams_.context()) || poll_barriers()) return true;
-  const CaptureGate::Pass pass = gate_.pass();
+  const CapturePass pass = gate_.pass();
   if (pass) meet_barriers_in_context(pass);
   return pass != nullptr;
 }

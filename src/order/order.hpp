@@ -19,8 +19,6 @@ class Order {
   Waits& waits() { return waits_; }
   Graces& graces() { return graces_; }
   CaptureJoins& joins() { return joins_; }
-  [[nodiscard]] const StreamRegistry& streams() const { return streams_; }
-  [[nodiscard]] const Fences& fences() const { return fences_; }
 
   /// The stream that a call names, with the events that it owes recorded and its barriers met.
   StreamRef visit(StreamHandle handle, const Capture& capture) {

@@ -49,13 +49,13 @@ void StreamRegistry::add_unnamed(StreamHandle handle) {
 bool StreamRegistry::poll_the_rest() {
   const auto is_idle = [&](StreamHandle stream) { return device_.is_idle(stream); };
   if (has_unregistered_users()) return false;
-  const CaptureGate::Pass pass = gate_.pass();
+  const CapturePass pass = gate_.pass();
   return pass && poll({context_, unregistered_work_}) && std::ranges::all_of(unnamed_, is_idle);
 }
 
 bool StreamRegistry::is_unnamed_and_idle(StreamHandle handle) {
   if (handle != StreamHandle::kPerThread && !unnamed_.contains(handle)) return false;
-  const CaptureGate::Pass pass = gate_.pass();
+  const CapturePass pass = gate_.pass();
   return pass && device_.is_idle(handle);
 }
 
@@ -188,7 +188,7 @@ bool StreamRegistry::record_unless_capturing(const Point& point) noexcept {
   try {
     // A blocking stream's capture forbids any use of the legacy stream itself.
     const bool joins = stream.joins_blocking_streams_;
-    const CaptureGate::Pass pass = joins ? gate_.pass() : nullptr;
+    const CapturePass pass = joins ? gate_.pass() : nullptr;
     if (joins && !pass) return false;
     if (!stream.timeline_.record_unless_capturing(stream.handle_, joins)) return false;
     stream.joins_blocking_streams_ = false;
@@ -200,7 +200,7 @@ bool StreamRegistry::record_unless_capturing(const Point& point) noexcept {
 }
 
 void StreamRegistry::record_by_context(std::span<const Point> points) {
-  CaptureGate::Pass pass;
+  CapturePass pass;
   for (const Point& point : points) {
     if (try_to_record(point) || !device_.traits().has_context_event) continue;
     if (!pass && !(pass = gate_.pass())) return;

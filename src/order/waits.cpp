@@ -14,7 +14,7 @@ std::string HostWait::describe(const Event* awaited) {
 void HostWait::block(Device& device) {
   std::atomic<const Event*> awaited = nullptr;
   const TimedWait timed([&] { return describe(awaited); });
-  if (const CaptureGate::Pass pass = std::move(pass_)) device.synchronize_context(pass);
+  if (const CapturePass pass = std::move(pass_)) device.synchronize_context(pass);
   for (const Event& event : events_) {
     awaited = &event;
     if (interrupt_check != nullptr) poll_until([&] { return device.is_done(event.handle); });
@@ -68,7 +68,7 @@ std::optional<EventHandle> Waits::event_after(Stream& target, Reach reach) {
     record_scratch(target, reach);
     return scratch_;
   } else if (target.is_borrowed() && !needs_host(target)) {
-    if (const CaptureGate::Pass pass = gate_.pass()) {
+    if (const CapturePass pass = gate_.pass()) {
       device_.record_context(scratch_event(), pass);
       return scratch_;
     }

@@ -26,7 +26,7 @@ class HostWait {
   InFlight::Ticket keeps_events_;
   /// On a driver with no context-wide event, waiting for the whole context reaches these.
   std::vector<Point> owed_;
-  CaptureGate::Pass pass_;
+  CapturePass pass_;
   bool is_over_ = false;
 };
 

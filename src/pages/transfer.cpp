@@ -4,6 +4,7 @@
 #include <numeric>
 
 #include "base/error.hpp"
+#include "base/scope_exit.hpp"
 #include "device/marker.hpp"
 #include "device/port.hpp"
 #include "pages/scratch_file.hpp"
@@ -164,19 +165,17 @@ void map_again(Device& device, std::span<const Transfer> pages) {
 /// With no `copier`, it makes one once they are mapped.
 Time copy_to_twins(Device& device, std::vector<Transfer> twins, std::optional<Copier>& copier) {
   const Range addresses{device.reserve(bytes_of(twins), kSmallPage), bytes_of(twins)};
-  const auto unreserve = [&](const Range* range) { device.unreserve(*range); };
-  const std::unique_ptr<const Range, decltype(unreserve)> reserved(&addresses, unreserve);
+  const ScopeExit reserved([&] { device.unreserve(addresses); });
   std::vector<Address> homes;
   for (Address next = addresses.begin; Transfer & twin : twins) {
     homes.push_back(twin.places.front());
     twin.places = {std::exchange(next, next + twin.size)};
   }
   map_everywhere(device, twins);
-  const auto unmap = [&](const Range* range) {
+  const ScopeExit mapped([&] {
     if (copier) copier->finish_after_error();
-    device.unmap(*range);
-  };
-  const std::unique_ptr<const Range, decltype(unmap)> mapped(&addresses, unmap);
+    device.unmap(addresses);
+  });
   const Time start = device.now();
   if (!copier) copier.emplace(device);
   for (std::size_t index = 0; index < twins.size(); ++index) {
@@ -288,8 +287,7 @@ std::optional<Time> exchange_pages(Device& device, HostPageStore& host_pages,
 }
 
 void split_pages(Device& device, HostPageStore& host_pages, std::span<Split> splits, Bytes room) {
-  const auto release = [](HostPageStore* store) { store->release_all(); };
-  const std::unique_ptr<HostPageStore, decltype(release)> spare(&host_pages, release);
+  const ScopeExit spare([&] { host_pages.release_all(); });
   // Never the legacy stream: other threads can still make that wait for a host function or an
   // event.
   std::optional<Copier> copier(std::in_place, device, device.create_stream());

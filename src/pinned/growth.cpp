@@ -1,6 +1,7 @@
 // How the pinned pool gets memory from the system and the driver, and gives it back.
 #include "base/blocking.hpp"
 #include "base/interruption.hpp"
+#include "base/scope_exit.hpp"
 #include "base/waiting.hpp"
 #include "device/host/host_memory.hpp"
 #include "gpus/gpus.hpp"
@@ -136,11 +137,10 @@ void PinnedPool::allocate_copies(std::span<const Bytes> sizes, Device& device, c
     if (!copies[index]) lacking += sizes[index];
   }
   Growth promised = begin_growth_for_copies(lacking);
-  const auto cancel = [&](const Growth* rest) {
+  const ScopeExit until_done([&] {
     const std::lock_guard guard(lock_);
-    segments_.cancel_growth(*rest);
-  };
-  const std::unique_ptr<const Growth, decltype(cancel)> until_done(&promised, cancel);
+    segments_.cancel_growth(promised);
+  });
   for (std::size_t index = 0; index < sizes.size(); ++index) {
     if (!copies[index]) {
       std::vector<std::size_t> served;
@@ -198,7 +198,7 @@ void PinnedPool::trim(Bytes floor) {
 }
 
 bool PinnedPool::release_idle(Bytes floor) {
-  const CaptureGate::Pass pass = Gpus::get().gate().try_to_pass();
+  const CapturePass pass = Gpus::get().gate().try_to_pass();
   if (!pass) return false;
   const InFlight::Ticket change = changes_.begin();
   std::unique_lock guard(lock_);

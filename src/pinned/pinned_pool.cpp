@@ -6,15 +6,7 @@
 
 namespace millpond::core {
 
-PinnedPool& PinnedPool::get() {
-  [[maybe_unused]] static const bool is_listening = [] {
-    Gpus::get().on_reset([](int gpu) {
-      if (Pool* pool = Process::get().existing(gpu)) get().forget(pool->device());
-    });
-    return true;
-  }();
-  return of_this_process<PinnedPool>();
-}
+PinnedPool& PinnedPool::get() { return of_this_process<PinnedPool>(); }
 
 PinnedPool::PinnedPool() : segments_(host_memory::page_size(), stock_, accounts_) {}
 
@@ -109,23 +101,17 @@ std::vector<PinnedPool::UserRef> PinnedPool::remove_users(
 }
 
 void PinnedPool::keep_for_graph(Address begin, Device& device, StreamHandle capturing) {
-  struct Hold {
-    PinnedPool& pool;
-    Buffer& buffer;
-  };
-  const auto end_hold = [](void* argument) {
-    const std::unique_ptr<Hold> hold(static_cast<Hold*>(argument));
-    const std::lock_guard guard(hold->pool.lock_);
-    hold->pool.let_go(hold->buffer);
-  };
   std::unique_lock guard(lock_);
   Buffer* buffer = unfreed_.find_start(begin);
   if (buffer == nullptr) return;
-  std::unique_ptr<Hold, decltype(end_hold)> hold(new Hold{*this, *buffer});
   ++buffer->holds;
   guard.unlock();
-  device.on_graph_death(capturing, end_hold, hold.get());
-  std::ignore = hold.release();
+  // The hold ends with the last copy of the function.
+  const std::shared_ptr<Buffer> hold(buffer, [this](Buffer* held) {
+    const std::lock_guard ending(lock_);
+    let_go(*held);
+  });
+  device.on_graph_death(capturing, [hold] {});
 }
 
 bool PinnedPool::free(Address address) {

@@ -23,7 +23,7 @@ Address Pool::allocate_after_collection(const Allocation& allocation) {
     // A finaliser may make any call, so no capture may run. The pass goes back before the
     // interpreter's lock is taken, since whoever has that may be waiting to begin one.
     const BlockingScope blocking;
-    const CaptureGate::Pass pass = gate().try_to_pass();
+    const CapturePass pass = gate().try_to_pass();
     if (!pass) return 0;
     collect(surroundings_.device);
   }

@@ -154,7 +154,7 @@ void Pool::inspect(Checker::Scope scope) {
     slow_path_.wait_for_freed_memory();  // and pass its fence.
   }
   order_.fences().advance();
-  CaptureGate::Pass pass = order_.gate().pass();
+  CapturePass pass = order_.gate().pass();
   if (!pass) return;
   if (order_.fences().done() < now) suspects.clear();
   const std::vector<Block*> idle = checker.begin_inspection();

@@ -1,5 +1,6 @@
 // Moving live pages between the device and the host: to make room, to save traffic, or on request.
 #include "base/interruption.hpp"
+#include "base/scope_exit.hpp"
 #include "pool/slow_path.hpp"
 
 namespace millpond::core {
@@ -57,14 +58,13 @@ bool SlowPath::exchange(std::span<const Residency::Exchange> batches) {
   Residency::Exchanged done;
   const InFlight::Ticket ticket = driver_calls_.begin();
   spilling_.begin_spill(going);
-  const auto end = [&](SlowPath* /*self*/) NOT_ANALYSED {
+  const ScopeExit until_done([&]() NOT_ANALYSED {
     spilling_.end_spill(going);
     spilling_.note_move(done.bytes, done.copying, device_.now() - start);
     accounts_.note_release();
     thaw_holes();
     ++shrinks_;
-  };
-  const std::unique_ptr<SlowPath, decltype(end)> until_done(this, end);
+  });
   return residency_.exchange(batches, done);
 }
 
@@ -140,9 +140,8 @@ void SlowPath::resume_on_host(Attempt& attempt, Bytes paused) {
   const Bytes size = pages_.bytes_of(pages);
   if (size == 0 || size < lacking || size > spilling_.room_on_host().value_or(0)) return;
   spilling_.begin_spill(size);
-  const auto end = [&](Spilling* spilling) NOT_ANALYSED { spilling->end_spill(size); };
-  const std::unique_ptr<Spilling, decltype(end)> until_done(&spilling_, end);
-  if (!residency_.resume_on_host(*attempt.resume, pages)) return;
+  const ScopeExit until_done([&]() NOT_ANALYSED { spilling_.end_spill(size); });
+  if (!residency_.resume(*attempt.resume, pages)) return;
   spilling_.note_spill();
   attempt.request.note_spill();
 }

@@ -1,25 +1,15 @@
 #include "pool/private_pools.hpp"
 
-#include <tuple>
-
 namespace millpond::core {
 
 Heap& PrivatePools::for_capture(StreamHandle capturing, std::uint64_t capture_id) {
   if (const auto found = by_capture_.find(capture_id); found != by_capture_.end()) {
     return heaps_.private_heap(found->second);
   }
-  struct Notice {
-    std::shared_ptr<DeadGraphs> dead_graphs;
-    std::uint64_t capture_id;
-  };
-  const auto deliver = [](void* argument) {
-    const std::unique_ptr<Notice> notice(static_cast<Notice*>(argument));
-    const std::lock_guard guard(notice->dead_graphs->mutex);
-    notice->dead_graphs->capture_ids.push_back(notice->capture_id);
-  };
-  std::unique_ptr<Notice> notice(new Notice{dead_graphs_, capture_id});
-  device_.on_graph_death(capturing, deliver, notice.get());
-  std::ignore = notice.release();
+  device_.on_graph_death(capturing, [dead_graphs = dead_graphs_, capture_id] {
+    const std::lock_guard guard(dead_graphs->mutex);
+    dead_graphs->capture_ids.push_back(capture_id);
+  });
   Heap& heap = heaps_.open(nullptr);
   by_capture_[capture_id] = heap.id();
   return heap;

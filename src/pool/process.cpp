@@ -92,11 +92,10 @@ Surroundings Process::surroundings_of(int device) {
           .other_gpus =
               [this, device] {
                 std::vector<Device*> others;
-                any_pool([&](int gpu, Pool& pool) {
+                for_each_pool([&](int gpu, Pool& pool) {
                   const bool is_in_use =
                       gpu >= 0 && !pool.has_lost_context() && pool.device().has_context();
                   if (is_in_use && gpu != device && device >= 0) others.push_back(&pool.device());
-                  return false;
                 });
                 return others;
               },
@@ -154,12 +153,8 @@ std::unique_ptr<Pool> Process::new_pool(int device) {
   Settings chosen = settings();
   if (device == MILLPOND_HOST) chosen.segments = false;
   if (device < 0) chosen.spill = Limit(0);
-  [[maybe_unused]] static const int warns_at_exit = std::atexit([] {
-    get().any_pool([](int /*device*/, Pool& pool) {
-      pool.spilling().warn();
-      return false;
-    });
-  });
+  [[maybe_unused]] static const int warns_at_exit = std::atexit(
+      [] { get().for_each_pool([](int /*device*/, Pool& pool) { pool.spilling().warn(); }); });
   if (device == MILLPOND_DRY) chosen.checks = chosen.finds_leaks = false;
   if (chosen.finds_leaks) {
     [[maybe_unused]] static const int prints_at_exit = std::atexit([] { get().print_leaks(); });
@@ -206,16 +201,14 @@ void Process::set_every_limit(std::optional<Limit> limit) {
     const std::lock_guard guard(mutex_);
     settings_.value().limit = limit;
   }
-  any_pool([&](int device, Pool& pool) {
+  for_each_pool([&](int device, Pool& pool) {
     if (device != MILLPOND_DRY) apply_limit(pool, limit);
-    return false;
   });
 }
 
 void Process::begin_gpu_capture() const {
-  any_pool([](int device, Pool& pool) {
+  for_each_pool([](int device, Pool& pool) {
     if (device >= 0) pool.prepare_for_capture();
-    return false;
   });
   Gpus::get().submissions().note_capture();
   Gpus::get().gate().announce_begin();
@@ -268,9 +261,8 @@ void Process::flush_recording() {
 
 Recorder* Process::exchange_recorder(Recorder* recorder) {
   const std::lock_guard guard(mutex_);
-  any_pool([&](int device, Pool& pool) {
+  for_each_pool([&](int device, Pool& pool) {
     if (device != MILLPOND_DRY) pool.set_recorder(recorder);
-    return false;
   });
   return std::exchange(recorder_, recorder);
 }
@@ -300,16 +292,15 @@ void Process::note_failure(int device, const std::string& report) {
 void Process::print_leaks() const {
   constexpr std::size_t kMostLeaks = 10;
   std::string text;
-  any_pool([&](int device, Pool& pool) {
+  for_each_pool([&](int device, Pool& pool) {
     const auto allocations = [](const Ledger& ledger) { return ledger.allocations(); };
-    if (device == MILLPOND_DRY || pool.with_ledger(allocations) == 0) return false;
+    if (device == MILLPOND_DRY || pool.with_ledger(allocations) == 0) return;
     const std::string leaks = describe_leaks(pool.leaks(), kMostLeaks);
     const std::string place = concat(" on ", device_label(device));
     text += concat(
         "millpond, in ", identity::name(),
         leaks.empty() ? ": no line's live bytes keep growing" + place + "." : place + ":\n" + leaks,
         '\n');
-    return false;
   });
   std::fputs(text.c_str(), stderr);
 }

@@ -68,6 +68,13 @@ class Process {
     }
     return false;
   }
+  template <class Visit>
+  void for_each_pool(const Visit& visit) const {
+    any_pool([&](int device, Pool& pool) {
+      visit(device, pool);
+      return false;
+    });
+  }
 
   /// Whether this is a forked child that may hold blocks of its parent's pools.
   [[nodiscard]] bool inherited_blocks() const { return inherited_blocks_; }

@@ -118,19 +118,13 @@ Residency::Move Residency::begin_resume(std::span<const Tag> tags) {
   return move;
 }
 
-bool Residency::resume(const Move& move) {
-  return move_pages(move, Residence::kPaused, [&](std::span<Transfer> pages, Arrival& arrival) {
-    if (restore_pages(device_, host_pages_, pages, Side::kDevice))
-      arrival = {pages.size(), Residence::kMapped};
-  });
-}
-
-bool Residency::resume_on_host(const Move& move, std::span<const PageId> chosen) {
+bool Residency::resume(const Move& move, std::span<const PageId> only_to_host) {
+  const bool spills = !only_to_host.empty();
   const auto carry = [&](std::span<Transfer> pages, Arrival& arrival) {
-    if (restore_pages(device_, host_pages_, pages, Side::kHost))
-      arrival = {pages.size(), Residence::kSpilled};
+    if (restore_pages(device_, host_pages_, pages, spills ? Side::kHost : Side::kDevice))
+      arrival = {pages.size(), spills ? Residence::kSpilled : Residence::kMapped};
   };
-  return move_pages(move, Residence::kPaused, carry, {chosen.begin(), chosen.end()});
+  return move_pages(move, Residence::kPaused, carry, {only_to_host.begin(), only_to_host.end()});
 }
 
 Bytes Residency::paused_in(const Move& move) const {

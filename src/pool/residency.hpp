@@ -25,7 +25,7 @@ class Residency : Parts {
   /// The heaps whose pages are to move. No capture begins while it has its pass.
   struct Move {
     std::set<HeapId> heaps;
-    CaptureGate::Pass pass;     ///< Null if there is nothing to do.
+    CapturePass pass;           ///< Null if there is nothing to do.
     std::set<HeapId> sleepers;  ///< Of a pause: the private heaps that have served its tags.
     std::optional<Backup> owed_backup;  ///< Of a pause: what `Pool::pause` returns.
   };
@@ -59,10 +59,9 @@ class Residency : Parts {
   Move begin_pause(const Pause& order) NEEDS_LOCK;
   void pause(const Move& move, const Pause& order) NEEDS_LOCK;
   Move begin_resume(std::span<const Tag> tags) NEEDS_LOCK;
-  /// All pages or none. False if the device is full.
-  bool resume(const Move& move) NEEDS_LOCK;
-  /// The same for some of its pages, which are then spilled. False if the host is full.
-  bool resume_on_host(const Move& move, std::span<const PageId> chosen) NEEDS_LOCK;
+  /// All pages or none: on the device, or else only the chosen ones, which are then spilled. False
+  /// if that side is full.
+  bool resume(const Move& move, std::span<const PageId> only_to_host = {}) NEEDS_LOCK;
 
   [[nodiscard]] Bytes paused_in(const Move& move) const NEEDS_LOCK;
   /// False unless all of the range is in one paused block that has a copy.

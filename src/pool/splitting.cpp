@@ -1,4 +1,5 @@
 // The last way to make room: putting small pages in the place of large ones that are partly idle.
+#include "base/scope_exit.hpp"
 #include "heap/clusters.hpp"
 #include "pool/slow_path.hpp"
 
@@ -56,14 +57,13 @@ bool SlowPath::split(std::span<Cluster> clusters, Bytes room_to_begin) {
   }
   const Bytes small_before = pages_.totals()[kSmall].added;
   const InFlight::Ticket ticket = driver_calls_.begin();
-  const auto end = [&](SlowPath* /*self*/) NOT_ANALYSED {
+  const ScopeExit until_done([&]() NOT_ANALYSED {
     if (spilling_.spilled() > 0) spilling_.note_spill();
     if (pages_.totals()[kSmall].added == small_before) return;
     for (const Range& home : homes) spilling_.note_growth(home, room());
     accounts_.note_release();
     ++shrinks_;
-  };
-  const std::unique_ptr<SlowPath, decltype(end)> until_done(this, end);
+  });
   return residency_.split(clusters, room_to_begin);
 }
 

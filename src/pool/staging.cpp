@@ -27,7 +27,6 @@ Staging::~Staging() {
     device_.destroy_stream(stage.copier);
   }
   for (const auto& [stream, event] : hazards_) device_.destroy_event(event);
-  for (const EventHandle event : spare_events_) device_.destroy_event(event);
 }
 
 /// A stream without one takes over a stage that is idle.
@@ -96,7 +95,7 @@ Address Staging::add_stage(const StreamRef& stream, Range block) {
 }
 
 void Staging::close(Stage& stage) {
-  for (const Copy& copy : stage.copies) spare_events_.push_back(copy.filled);
+  for (const Copy& copy : stage.copies) events_.give_back(copy.filled);
   order_.streams().note_unregistered_work();
   order_.streams().remove(stage.copier);
   device_.destroy_stream(stage.copier);
@@ -120,7 +119,7 @@ std::vector<Address> Staging::take_stages(bool all) {
 bool Staging::may_keep_copies(const Stage& stage) {
   std::erase_if(hazards_, [&](const auto& hazard) NOT_ANALYSED {
     if (hazard.first == stage.stream || !device_.is_done(hazard.second)) return false;
-    spare_events_.push_back(hazard.second);
+    events_.give_back(hazard.second);
     return true;
   });
   return knows_hazards_ && open_submissions_ == 1 &&
@@ -159,13 +158,11 @@ Staging::Copy* Staging::fetch(Stage& stage, Range source, bool spares_expected, 
   }
   const Range place{*begin, space_for(source)};
   stage.copies.remove_if([&](const Copy& old) {
-    if (overlap(old, place) > 0) spare_events_.push_back(old.filled);
+    if (overlap(old, place) > 0) events_.give_back(old.filled);
     return overlap(old, place) > 0;
   });
-  if (spare_events_.empty()) spare_events_.push_back(device_.create_event());
   const auto above = std::ranges::upper_bound(stage.copies, place.begin, {}, &Copy::begin);
-  Copy& copy = *stage.copies.insert(above, {place, source, spare_events_.back()});
-  spare_events_.pop_back();
+  Copy& copy = *stage.copies.insert(above, {place, source, events_.take()});
   stage.next = place.end();
 
   std::vector<Range> far;
@@ -289,11 +286,9 @@ void Staging::end_hazard(std::optional<StreamHandle> stream) {
   if (!std::exchange(knows_hazards_, false) || !stream || stages_.empty()) return;
   // What is captured runs only with its graph, whose launch is a hazard.
   if (device_.may_touch(*stream)) {
-    if (spare_events_.empty()) spare_events_.push_back(device_.create_event());
-    const auto [hazard, is_new] =
-        hazards_.try_emplace(order_.identify(*stream), spare_events_.back());
-    if (is_new) spare_events_.pop_back();
-    device_.record(hazard->second, *stream);
+    const StreamRef user = order_.identify(*stream);
+    if (!hazards_.contains(user)) hazards_.emplace(user, events_.take());
+    device_.record(hazards_.at(user), *stream);
   }
   knows_hazards_ = hazards_.size() < kMostStreamsWithHazards;
 }
@@ -305,7 +300,7 @@ void Staging::note_standstill() {
 
 void Staging::lose_track() {
   drop_copies_of({0, kUnlimited});
-  for (const auto& [stream, event] : std::exchange(hazards_, {})) spare_events_.push_back(event);
+  for (const auto& [stream, event] : std::exchange(hazards_, {})) events_.give_back(event);
   knows_hazards_ = false;
 }
 

@@ -2,6 +2,7 @@
 
 #include <list>
 
+#include "order/event_pool.hpp"
 #include "policy/forecast.hpp"
 #include "pool/parts.hpp"
 
@@ -109,7 +110,7 @@ class Staging : Parts {
   std::vector<Range> expect(Stage& stage) NEEDS_LOCK;
 
   std::list<Stage> stages_;
-  std::vector<EventHandle> spare_events_;
+  EventPool events_{device_};
   /// An event after each stream's last hazard.
   std::map<StreamRef, EventHandle> hazards_;
   bool knows_hazards_ = false;

@@ -148,7 +148,7 @@ void SlowPath::evict_views(std::size_t slots) {
 SlowPath::Released SlowPath::shrink(Heap& heap, SizeClass size_class, Bytes wanted, Search search) {
   if (wanted == 0 || heap.is_unused() || !order_.fences().poll_barriers()) return {};
   PageSource& source = *heap.source();
-  CaptureGate::Pass pass;
+  CapturePass pass;
   if (source.traits().synchronizes && !(pass = order_.gate().pass())) return {};
   heap.promote_safe_holes(size_class, order_.fences().safe(),
                           search == kWithinHoles ? page_size_of(size_class) : 0);
@@ -299,7 +299,7 @@ Bytes SlowPath::ask_for_room() {
 
 /// Under the pool's own limit, what others give back to the device is no help.
 void SlowPath::ask_others(bool is_device_full) {
-  if (CaptureGate::Pass pass = is_device_full ? order_.gate().pass() : nullptr) {
+  if (CapturePass pass = is_device_full ? order_.gate().pass() : nullptr) {
     lock_.call_unlocked(MayBlock::kYes, [&] {
       device_.trim_drivers_pool(pass);
       pass.reset();

@@ -1,5 +1,6 @@
 #pragma once
 
+#include "device/host/host_memory.hpp"
 #include "device/host/host_pages.hpp"
 #include "share/counters.hpp"
 
@@ -25,7 +26,9 @@ class Claims {
       : words_(reinterpret_cast<Counter*>(
                    map_file({0, kSlots * sizeof(Counter)}, file.get(), Counters::kBytes)),
                kSlots) {}
-  ~Claims() { unmap_addresses({reinterpret_cast<Address>(words_.data()), words_.size_bytes()}); }
+  ~Claims() {
+    host_memory::release({reinterpret_cast<Address>(words_.data()), words_.size_bytes()});
+  }
   Claims(const Claims&) = delete;
   Claims& operator=(const Claims&) = delete;
 

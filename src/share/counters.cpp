@@ -1,6 +1,7 @@
 #include "share/counters.hpp"
 
 #include "base/error.hpp"
+#include "device/host/host_memory.hpp"
 #include "device/host/host_pages.hpp"
 
 namespace millpond::core {
@@ -17,7 +18,7 @@ Counters::Counters(const Descriptor& file)
 
 Counters::~Counters() {
   for (const auto& [port, address] : reached_) port->leave(counters_);
-  unmap_addresses({reinterpret_cast<Address>(counters_.data()), kBytes});
+  host_memory::release({reinterpret_cast<Address>(counters_.data()), kBytes});
 }
 
 void Counters::reach_from(Port& port) {

@@ -44,7 +44,6 @@ class Peer::Visit {
   Visit(const Visit&) = delete;
   Visit& operator=(const Visit&) = delete;
 
-  Peer& operator*() const { return *peer_; }
   Peer* operator->() const { return peer_; }
 
  private:

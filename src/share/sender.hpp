@@ -13,6 +13,11 @@ class Sender final : Server {
   static Sender& get();
   /// Null if nothing was ever shared.
   static Sender* existing();
+  /// Null unless this process's own has that name. The driver cannot open its own segments.
+  static Sender* named(const Secret& name) {
+    Sender* own = existing();
+    return own != nullptr && own->name_ == name ? own : nullptr;
+  }
   /// What is held on a device for other processes.
   static Bytes shared_bytes(int device);
   /// An address in each block that they have open, or may yet open.

@@ -59,7 +59,6 @@ bool wait_for_events(int descriptor, short events, std::chrono::milliseconds pat
   const auto deadline = std::chrono::steady_clock::now() + patience;
   pollfd watched{.fd = descriptor, .events = events};
   for (auto left = patience; poll(&watched, 1, static_cast<int>(left.count())) < 0;) {
-    if (patience.count() < 0) continue;
     left =
         std::chrono::ceil<std::chrono::milliseconds>(deadline - std::chrono::steady_clock::now());
     if (left.count() < 0) break;

@@ -52,7 +52,7 @@ class Socket {
   std::shared_ptr<const Descriptor> descriptor_;
 };
 
-/// Whether `events`, or an end, came in time. A negative `patience` has no limit.
+/// Whether `events`, or an end, came in time.
 bool wait_for_events(int descriptor, short events, std::chrono::milliseconds patience);
 
 }  // namespace millpond::core

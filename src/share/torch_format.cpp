@@ -8,6 +8,7 @@
 #include <charconv>
 #include <set>
 
+#include "device/host/host_memory.hpp"
 #include "device/host/host_pages.hpp"
 #include "share/lifecycle.hpp"
 
@@ -116,7 +117,7 @@ ReferenceCounts::ReferenceCounts()
 }
 
 ReferenceCounts::~ReferenceCounts() {
-  unmap_addresses({reinterpret_cast<Address>(file_), sizeof(File)});
+  host_memory::release({reinterpret_cast<Address>(file_), sizeof(File)});
   // A receiver may have the file open, but never as its last user, since we keep our count.
   shm_unlink(name_.c_str());
   const std::lock_guard guard(Files::get().mutex);

@@ -255,8 +255,7 @@ TEST_P(Conformance, AGraphDiesWithItsLastInstance) {
   is_dead = false;
   cuda->begin_capture(stream);
   device->sleep(stream, 0);
-  device->on_graph_death(
-      stream, [](void* /*unused*/) { is_dead = true; }, nullptr);
+  device->on_graph_death(stream, [] { is_dead = true; });
   Cuda::Graph instance = cuda->end_capture(stream);
   cuda->launch(instance, stream);
   cuda->synchronize(stream);

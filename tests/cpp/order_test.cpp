@@ -85,7 +85,7 @@ TEST_F(OrderTest, ATickOnACapturingStreamStaysOwedUntilTheCaptureEnds) {
 
 TEST_F(OrderTest, AnAnnouncedCaptureClosesTheGateAndWaitsForThePassesThatAreOut) {
   CaptureGate& gate = order.gate();
-  CaptureGate::Pass pass = gate.pass();
+  CapturePass pass = gate.pass();
   auto announcing = std::async(std::launch::async, [&] { gate.announce_begin(); });
   while (!gate.has_announced_capture()) std::this_thread::yield();
   EXPECT_FALSE(gate.pass());

@@ -105,7 +105,7 @@ class CountingDevice final : public Device {
   void unmap(Range) noexcept override {}
   void allow_access_from(int) override {}
   void destroy_stream(StreamHandle) noexcept override {}
-  void on_graph_death(StreamHandle, HostFunction, void*) override {}
+  void on_graph_death(StreamHandle, const std::function<void()>&) override {}
   void enqueue(StreamHandle, HostFunction, void*) override {}
   void gather(StreamHandle, Address, const Gather&) override {}
   void fill(StreamHandle, Range, std::uint8_t) override {}

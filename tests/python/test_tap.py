@@ -276,10 +276,6 @@ def test_a_bad_mode_is_named():
     assert "native is off, watch or pool, not 'on'" in error
 
 
-def test_stats_can_be_made_without_the_outside():
-    assert millpond.Stats(0, 0, 0, 0, {}, None, 0, 0, 0, 0, 0, 0).outside == {}
-
-
 @pytest.mark.exclusive
 @pytest.mark.skipif(not shim_build.has_cuda(), reason="needs PyTorch for CUDA")
 @pytest.mark.skipif(not importlib.util.find_spec("cupy"), reason="needs CuPy")

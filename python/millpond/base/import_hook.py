@@ -10,7 +10,10 @@ _waiting: dict[str, Callable[[], None]] = {}
 
 
 def after_import(name: str, function: Callable[[], None]) -> None:
-    """Call `function` once, before the first successful import of `name` returns."""
+    """Call `function` once: now, or before the first successful import of `name` returns."""
+    if sys.modules.get(name) is not None:
+        function()
+        return
     _waiting[name] = function
     if _finder not in sys.meta_path:
         sys.meta_path.insert(0, _finder)

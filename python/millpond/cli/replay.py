@@ -46,8 +46,8 @@ def main(options: argparse.Namespace) -> int:
     return 0
 
 
-def replay(trace: Trace, limit: int = _native.NO_LIMIT) -> dict[str, int]:
-    return _played(trace, limit).result()
+def replay(trace: Trace) -> dict[str, int]:
+    return _played(trace, _native.NO_LIMIT).result()
 
 
 def _played(trace: Trace, limit: int) -> Player:

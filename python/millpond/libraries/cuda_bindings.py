@@ -16,11 +16,8 @@ _ENABLED = (0, 704)  # Success, and "already enabled", in both the driver and th
 
 def follow_peer_access() -> None:
     """Several adapters may call this."""
-    for name, follow in (("driver", _follow_driver), ("runtime", _follow_runtime)):
-        if (module := f"cuda.bindings.{name}") in sys.modules:
-            follow()
-        else:
-            import_hook.after_import(module, follow)
+    import_hook.after_import("cuda.bindings.driver", _follow_driver)
+    import_hook.after_import("cuda.bindings.runtime", _follow_runtime)
 
 
 def _follow_driver() -> None:

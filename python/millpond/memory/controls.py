@@ -28,15 +28,15 @@ class Stats:
     pages_mapped: int
     device_waits: int
     host_waits: int
-    outside: dict[str, int] = dataclasses.field(default_factory=dict)
+    outside: dict[str, int]
     """The bytes that each library holds outside the pool, by file name. Needs the driver tap."""
-    by_tag: dict[str, int] = dataclasses.field(default_factory=dict)
+    by_tag: dict[str, int]
     """Live bytes, paused or not."""
-    paused_by_tag: dict[str, int] = dataclasses.field(default_factory=dict)
+    paused_by_tag: dict[str, int]
     """The part of `paused_bytes` of each tag that is paused."""
-    paused_bytes: int = 0
+    paused_bytes: int
     """Pages that `pause` has given back. Their arrays still count as live."""
-    spilled_bytes: int = 0
+    spilled_bytes: int
     """Host pages that stand in for the GPU's. Their arrays count as live, but they are not held."""
 
 

@@ -28,10 +28,7 @@ def _sets_graph_registration(path: str) -> bool:
 
 def serve_memory_saver() -> None:
     """The package torch_memory_saver pauses what PyTorch has from cudaMalloc, which is nothing."""
-    if _MEMORY_SAVER in sys.modules:
-        _replace_memory_saver()
-    else:
-        import_hook.after_import(_MEMORY_SAVER, _replace_memory_saver)
+    import_hook.after_import(_MEMORY_SAVER, _replace_memory_saver)
 
 
 def _replace_memory_saver() -> None:

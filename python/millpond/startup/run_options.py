@@ -26,7 +26,7 @@ class Launch:
     """A file that every Python makes once it has millpond."""
 
     def as_environment(self) -> dict[str, str]:
-        """Leaves out what is not asked for, which another release's Python may not know."""
+        """Leaves out what is not asked for, since a child's start only looks for the names."""
         asked = {name: value for name, value in dataclasses.asdict(self).items() if value}
         return {_VARIABLE: json.dumps(asked)}
 

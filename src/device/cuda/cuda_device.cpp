@@ -288,14 +288,18 @@ class CudaDevice final : public Device {
             &count);
     return graph_nodes(nodes);
   }
-  void on_graph_death(StreamHandle capturing, HostFunction function, void* argument) override {
+  void on_graph_death(StreamHandle capturing, const std::function<void()>& function) override {
+    using Boxed = std::unique_ptr<std::function<void()>>;
+    const auto call = [](void* boxed) { (*Boxed(static_cast<Boxed::pointer>(boxed)))(); };
+    Boxed boxed = std::make_unique<std::function<void()>>(function);
     const Relaxed scope(driver_, context());
     cu::CaptureStatus status = cu::kNotCapturing;
     cu::Graph graph = nullptr;
     CHECKED(cuStreamGetCaptureInfo_v2, raw(capturing), &status, nullptr, &graph, nullptr, nullptr);
     cu::UserObject object = nullptr;
-    CHECKED(cuUserObjectCreate, &object, argument, function, 1, cu::kNoDestructorSync);
+    CHECKED(cuUserObjectCreate, &object, boxed.get(), call, 1, cu::kNoDestructorSync);
     CHECKED(cuGraphRetainUserObject, graph, object, 1, cu::kMoveUserObject);
+    std::ignore = boxed.release();
   }
   void enqueue(StreamHandle stream, HostFunction function, void* argument) override {
     const InContext scope(driver_, context());

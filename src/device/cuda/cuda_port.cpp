@@ -6,6 +6,7 @@
 
 #include "base/error.hpp"
 #include "base/interruption.hpp"
+#include "base/scope_exit.hpp"
 #include "device/cuda/scopes.hpp"
 
 namespace millpond::core {
@@ -39,23 +40,18 @@ class CudaPort final : public Port {
   void map_tickets(Address at, std::span<const Ticket> tickets, Bytes page_size) override {
     const Relaxed scope = enter();
     std::vector<PageHandle> pages;
-    const auto release_handles = [&] {
+    // The mappings keep the memory.
+    const ScopeExit release_handles([&] {
       for (const PageHandle page : pages) driver_.cuMemRelease(static_cast<cu::Allocation>(page));
-    };
-    try {
-      for (const Ticket& ticket : tickets) {
-        cu::Allocation imported = 0;
-        CHECKED(cuMemImportFromShareableHandle, &imported,
-                reinterpret_cast<void*>(static_cast<std::intptr_t>(ticket.descriptor->get())),
-                cu::kDescriptorHandle);
-        pages.push_back(PageHandle{imported});
-      }
-      device_.map(at, pages, page_size);
-    } catch (const Error&) {
-      release_handles();
-      throw;
+    });
+    for (const Ticket& ticket : tickets) {
+      cu::Allocation imported = 0;
+      CHECKED(cuMemImportFromShareableHandle, &imported,
+              reinterpret_cast<void*>(static_cast<std::intptr_t>(ticket.descriptor->get())),
+              cu::kDescriptorHandle);
+      pages.push_back(PageHandle{imported});
     }
-    release_handles();  // The mappings keep the memory.
+    device_.map(at, pages, page_size);
   }
 
   Ticket export_segment(Address segment) override {

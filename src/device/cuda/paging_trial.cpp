@@ -3,6 +3,7 @@
 #include <utility>
 
 #include "base/error.hpp"
+#include "base/scope_exit.hpp"
 
 namespace millpond::core {
 namespace {
@@ -11,20 +12,11 @@ namespace {
 bool make_one_page(Device& device) {
   const std::optional<PageHandle> page = device.create_page(kSmallPage);
   if (!page) return false;
-  Range addresses;
-  const auto undo = [&] {
-    if (addresses.size > 0) device.unreserve(addresses);
-    device.destroy_page(*page, kSmallPage);
-  };
-  try {
-    addresses = {device.reserve(kSmallPage, kSmallPage), kSmallPage};
-    device.map(addresses.begin, {&*page, 1}, kSmallPage);
-  } catch (const Error&) {
-    undo();
-    throw;
-  }
+  const ScopeExit made([&] { device.destroy_page(*page, kSmallPage); });
+  const Range addresses{device.reserve(kSmallPage, kSmallPage), kSmallPage};
+  const ScopeExit reserved([&] { device.unreserve(addresses); });
+  device.map(addresses.begin, {&*page, 1}, kSmallPage);
   device.unmap(addresses);
-  undo();
   return true;
 }
 

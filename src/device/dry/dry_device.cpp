@@ -72,9 +72,6 @@ class DryDevice final : public Device {
     return static_cast<std::uint64_t>(stream);
   }
   Capture capture_of(StreamHandle /*stream*/) override { return {}; }
-  void on_graph_death(StreamHandle /*stream*/, HostFunction function, void* argument) override {
-    function(argument);
-  }
   void enqueue(StreamHandle /*stream*/, HostFunction function, void* argument) override {
     function(argument);
   }

@@ -1,6 +1,5 @@
 #include "device/host/host_device.hpp"
 
-#include <sys/mman.h>
 #include <unistd.h>
 
 #include <algorithm>
@@ -10,13 +9,12 @@
 #include <vector>
 
 #include "base/error.hpp"
+#include "device/host/host_memory.hpp"
 #include "device/host/host_port.hpp"
 #include "device/host/worker.hpp"
 
 namespace millpond::core {
 namespace {
-
-constexpr int kReserved = MAP_PRIVATE | MAP_ANONYMOUS | MAP_NORESERVE;
 
 Bytes system_pages(int which) { return static_cast<Bytes>(sysconf(which) * sysconf(_SC_PAGESIZE)); }
 void* pointer(Address address) { return reinterpret_cast<void*>(address); }
@@ -59,15 +57,9 @@ class HostDevice final : public Device {
   Port& port() override { return port_; }
 
   Address reserve(Bytes size, Bytes alignment) override {
-    void* mapped = mmap(nullptr, size + alignment, PROT_NONE, kReserved, -1, 0);
-    if (mapped == MAP_FAILED) fail_from_errno("mmap");
-    const auto first = reinterpret_cast<Address>(mapped);
-    const Address aligned = round_up(first, alignment);
-    if (aligned != first) unreserve({first, aligned - first});
-    unreserve({aligned + size, first + alignment - aligned});
-    return aligned;
+    return host_memory::reserve(size, alignment);
   }
-  void unreserve(Range range) noexcept override { unmap_addresses(range); }
+  void unreserve(Range range) noexcept override { host_memory::release(range); }
 
   std::optional<PageHandle> create_page(Bytes size) override { return pages_.create(size, false); }
   void destroy_page(PageHandle page, Bytes size) noexcept override {
@@ -86,9 +78,7 @@ class HostDevice final : public Device {
       throw;
     }
   }
-  void unmap(Range page) noexcept override {
-    (void)mmap(pointer(page.begin), page.size, PROT_NONE, kReserved | MAP_FIXED, -1, 0);
-  }
+  void unmap(Range page) noexcept override { host_memory::vacate(page); }
   void allow_access_from(int /*peer*/) override {
     fail(MILLPOND_UNSUPPORTED, "GPUs cannot be given access to the host device");
   }
@@ -115,9 +105,6 @@ class HostDevice final : public Device {
     return static_cast<std::uint64_t>(stream);
   }
   Capture capture_of(StreamHandle /*stream*/) override { return {}; }
-  void on_graph_death(StreamHandle /*stream*/, HostFunction /*call*/, void* /*with*/) override {
-    fail(MILLPOND_UNSUPPORTED, "the host device has no graphs");
-  }
   void enqueue(StreamHandle stream, HostFunction function, void* argument) override {
     run_on(stream, [=] { function(argument); });
   }

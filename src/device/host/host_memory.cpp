@@ -85,14 +85,7 @@ void* pointer_to(Address address) { return reinterpret_cast<void*>(address); }
 /// Addresses that begin on a huge page. They are released again unless they are kept.
 class Reservation {
  public:
-  explicit Reservation(Bytes size) {
-    void* mapped = mmap(nullptr, size + kHugePage, PROT_NONE, kAddressesOnly, -1, 0);
-    if (mapped == MAP_FAILED) fail_from_errno("mmap");
-    const auto first = reinterpret_cast<Address>(mapped);
-    range_ = {round_up(first, kHugePage), size};
-    release({first, range_.begin - first});
-    release({range_.end(), first + kHugePage - range_.begin});
-  }
+  explicit Reservation(Bytes size) : range_{reserve(size, kHugePage), size} {}
   ~Reservation() { release(range_); }
   Reservation(const Reservation&) = delete;
   Reservation& operator=(const Reservation&) = delete;
@@ -224,6 +217,16 @@ std::optional<Range> make_shared(std::span<const Range> earlier, Bytes fresh, in
     populate({next, fresh}, collapse_or_touch);
   }
   return addresses.keep();
+}
+
+Address reserve(Bytes size, Bytes alignment) {
+  void* mapped = mmap(nullptr, size + alignment, PROT_NONE, kAddressesOnly, -1, 0);
+  if (mapped == MAP_FAILED) fail_from_errno("mmap");
+  const auto first = reinterpret_cast<Address>(mapped);
+  const Address aligned = round_up(first, alignment);
+  release({first, aligned - first});
+  release({aligned + size, first + alignment - aligned});
+  return aligned;
 }
 
 void vacate(Range memory) noexcept {

@@ -30,6 +30,8 @@ Range make_private(Bytes size, int node);
 /// memory, and ends with `fresh` bytes of new ones. Empty if the system cannot map pages twice.
 std::optional<Range> make_shared(std::span<const Range> earlier, Bytes fresh, int node);
 
+/// Addresses with no memory.
+Address reserve(Bytes size, Bytes alignment);
 /// Unmaps the pages, and keeps their addresses from any other use.
 void vacate(Range memory) noexcept;
 void release(Range memory) noexcept;

@@ -28,10 +28,6 @@ Address map_file(Range at, int file, Bytes offset) {
   return reinterpret_cast<Address>(mapped);
 }
 
-void unmap_addresses(Range range) noexcept {
-  munmap(reinterpret_cast<void*>(range.begin), range.size);
-}
-
 std::optional<PageHandle> HostPages::create(Bytes size, bool is_lone) {
   const std::lock_guard guard(mutex_);
   if (size > capacity_ - in_pages_) return {};

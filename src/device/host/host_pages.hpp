@@ -11,7 +11,6 @@ namespace millpond::core {
 Descriptor make_memory_file(Bytes size);
 /// Maps part of a file for reading and writing: at `at.begin`, or anywhere if that is 0.
 Address map_file(Range at, int file, Bytes offset);
-void unmap_addresses(Range range) noexcept;
 
 /// The host device's pages. All but the lone ones lie in one sparse file, which only ever gets
 /// longer, so that a large pool needs one descriptor. Thread-safe.

@@ -9,6 +9,7 @@
 #include <filesystem>
 
 #include "base/error.hpp"
+#include "device/host/host_memory.hpp"
 #include "device/host/host_pages.hpp"
 
 namespace millpond::core {
@@ -35,7 +36,7 @@ Journal::Journal(const std::string& path) {
 }
 
 Journal::~Journal() {
-  if (window_.size > 0) unmap_addresses(window_);
+  host_memory::release(window_);
   [[maybe_unused]] const int result = ftruncate(file_.get(), static_cast<off_t>(length_));
 }
 
@@ -58,7 +59,7 @@ void Journal::slide(Bytes room) {
   errno = posix_fallocate(file_.get(), static_cast<off_t>(start), static_cast<off_t>(size));
   if (errno != 0) fail_from_errno("posix_fallocate");
   const Range window{map_file({0, size}, file_.get(), start), size};
-  if (window_.size > 0) unmap_addresses(window_);
+  host_memory::release(window_);
   window_ = window;
   start_ = start;
 }

@@ -23,12 +23,12 @@ class _CuPy(Adapter):
 
     def prepare(self) -> None:
         if self.has_streams:
-            self._install_allocator = allocator.prepare()
+            allocator.prepare()
             self.late_start = allocator.late_start()
 
     def install(self) -> None:
         if self.has_streams:
-            self._install_allocator()
+            allocator.install()
             patches.watch_streams(self)
             patches.announce_captures()
             patches.follow_peer_access()

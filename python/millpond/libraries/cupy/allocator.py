@@ -26,16 +26,14 @@ _POOL = cupy.get_default_memory_pool()
 _stock_malloc = vars(memory.MemoryPool)["malloc"]
 
 
-def prepare() -> Callable[[], None]:
-    """Return the function that installs the allocator."""
+def prepare() -> None:
     require_version("cupy", cupy.__version__, (13, 4))
     if cupy.cuda.get_allocator() != _POOL.malloc:
         raise InstallError(
             "CuPy has been given another allocator. Remove that call, or leave CuPy out with "
             "millpond.install(libraries=[...])"
         )
-    malloc, _, note_hooks = _native_allocator()
-    return functools.partial(_install, MethodType(malloc, _POOL), note_hooks)
+    _native_allocator()  # Making it checks the layout of CuPy's objects.
 
 
 def _earlier_pools() -> dict[int, Any]:
@@ -52,7 +50,9 @@ def late_start() -> LateStart | None:
     return LateStart(f"CuPy's {in_units(used)} of arrays stay with its own pool.", list(pools))
 
 
-def _install(shared_malloc: Function, note_hooks: Function) -> None:
+def install() -> None:
+    malloc, _, note_hooks = _native_allocator()
+    shared_malloc = MethodType(malloc, _POOL)
     for pool in _earlier_pools().values():
         # A graph that was captured on another stream still writes to that stream's freed blocks.
         pool.free_all_blocks(cupy.cuda.Stream.null)

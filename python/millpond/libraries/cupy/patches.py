@@ -1,7 +1,6 @@
 """The wrappers through which the pool sees CuPy's streams and exchanges."""
 
 import contextlib
-import sys
 from pathlib import Path
 from typing import Any
 
@@ -59,10 +58,7 @@ def watch_streams(adapter: Adapter) -> None:
     for name in ("launch_host_func", "add_callback"):
         wraps(base, name)(note_host_function)
 
-    if _NCCL in sys.modules:
-        _native.all_streams_may_stall()
-    else:
-        import_hook.after_import(_NCCL, _native.all_streams_may_stall)
+    import_hook.after_import(_NCCL, _native.all_streams_may_stall)
 
 
 def announce_captures() -> None:

@@ -30,7 +30,7 @@ class _Torch(Adapter):
     def prepare(self) -> None:
         require_version("torch", torch.__version__, _OLDEST)
         if self.has_streams:
-            self._install_allocator = allocator.prepare()
+            allocator.prepare()
             self.late_start = late.prepare() if torch.cuda.is_initialized() else None
 
     def install(self) -> None:
@@ -42,7 +42,7 @@ class _Torch(Adapter):
             sharing.share_storages()
             if self.late_start:
                 late.catch_up(self.late_start.gpus)
-            self._install_allocator()  # Last, since it cannot be undone.
+            allocator.install()  # Last, since it cannot be undone.
         inspectors.add(Inspector(allocator.shim))
 
     def tagging(self) -> AbstractContextManager[object]:

@@ -2,7 +2,6 @@
 
 import ctypes
 import warnings
-from collections.abc import Callable
 from pathlib import Path
 from typing import Any
 
@@ -21,8 +20,7 @@ is_installed = False
 shim: ctypes.CDLL | None = None
 
 
-def prepare() -> Callable[[], None]:
-    """Return the function that installs the allocator."""
+def prepare() -> None:
     global shim
     if torch.cuda.get_allocator_backend() == "pluggable":
         raise Unsupported("the program has given PyTorch an allocator of its own")
@@ -42,20 +40,19 @@ def prepare() -> Callable[[], None]:
         )
         shim = None
 
-    def install() -> None:
-        global is_installed
-        if shim is None:
-            pluggable.install()
-        else:
-            wraps_if_present(torch._C, "_cuda_changeCurrentAllocator")(_give_way)
-            if not shim.millpond_torch_install():
-                raise InstallError(_TOO_LATE)
-            if _native.pools_pinned():
-                shim.millpond_torch_pool_pinned()
-        _native.collect_garbage_for("torch")
-        is_installed = True
 
-    return install
+def install() -> None:
+    global is_installed
+    if shim is None:
+        pluggable.install()
+    else:
+        wraps_if_present(torch._C, "_cuda_changeCurrentAllocator")(_give_way)
+        if not shim.millpond_torch_install():
+            raise InstallError(_TOO_LATE)
+        if _native.pools_pinned():
+            shim.millpond_torch_pool_pinned()
+    _native.collect_garbage_for("torch")
+    is_installed = True
 
 
 def _give_way(original: Function) -> Function:

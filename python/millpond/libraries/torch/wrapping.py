@@ -16,14 +16,7 @@ _TRACE_RULES = "torch._dynamo.trace_rules"
 
 def hide_package_from_dynamo() -> None:
     """It would trace into the wrappers of every library, and warn of each native call in them."""
-
-    def hide() -> None:
-        sys.modules[_TRACE_RULES].add("millpond")
-
-    if _TRACE_RULES in sys.modules:
-        hide()
-    else:
-        import_hook.after_import(_TRACE_RULES, hide)
+    import_hook.after_import(_TRACE_RULES, lambda: sys.modules[_TRACE_RULES].add("millpond"))
 
 
 def uncompiled(function: Function) -> Function:
