@@ -391,14 +391,31 @@ void Peer::unmap_recalled(const std::vector<Link::Recall>& recalls) {
   if (!recalls.empty()) link_.confirm(recalls.back().number);
 }
 
+/// Leaving the counters waits for the GPU's work, and captures wait for that. So it is put off
+/// while a stream is stalled: until the work that was queued at an earlier call is over.
+bool Peer::has_work_moved_on(Device& device, const CapturePass& pass) {
+  const bool will_wait = !device.traits().legacy_is_host && link_.is_watching() &&
+                         link_.counters().is_reached_from(device.port());
+  if (!will_wait || !device.traits().has_context_event) return true;
+  try {
+    const auto [marker, is_new] = earlier_work_.try_emplace(&device, device, pass);
+    return !is_new && device.is_done(marker->second.event());
+  } catch (const Error&) {
+    return true;  // The device has failed, and has no work.
+  }
+}
+
 bool Peer::try_to_retire() {
   const std::lock_guard turn(turn_mutex_);
-  // Leaving the counters may synchronise the device, which ruins a capture.
+  if (users_ > 0 || !mappings_.is_empty()) {
+    earlier_work_.clear();
+    return false;
+  }
   std::vector<CapturePass> passes;
-  const auto takes_pass = [&](Pool* pool) {
-    return passes.emplace_back(pool->gate().try_to_pass()) != nullptr;
-  };
-  if (!mappings_.is_empty() || !std::ranges::all_of(pools_, takes_pass)) return false;
+  for (Pool* pool : pools_) {
+    const CapturePass& pass = passes.emplace_back(pool->gate().try_to_pass());
+    if (!pass || !has_work_moved_on(pool->device(), pass)) return false;
+  }
   auto& peers = of_this_process<Peers>();
   const std::lock_guard guard(peers.mutex);
   if (users_ > 0 || peers.by_name.erase(name_) == 0) return false;

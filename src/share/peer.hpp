@@ -3,6 +3,7 @@
 #include <condition_variable>
 #include <set>
 
+#include "device/marker.hpp"
 #include "share/link.hpp"
 #include "share/mappings.hpp"
 #include "share/range_handle.hpp"
@@ -62,12 +63,14 @@ class Peer {
   void tidy_until_unused();
   void release_finished(std::vector<Held>& pending);
   void unmap_recalled(const std::vector<Link::Recall>& recalls);
+  bool has_work_moved_on(Device& device, const CapturePass& pass);
   bool try_to_retire();
 
   const Secret name_;
-  std::mutex turn_mutex_;  ///< Guards requests, and the two below.
+  std::mutex turn_mutex_;  ///< Guards requests, and the three below.
   Mappings mappings_;
   std::set<Pool*> pools_;
+  std::map<Device*, Marker> earlier_work_;
 
   std::mutex mutex_;
   std::condition_variable has_work_;

@@ -66,7 +66,7 @@ TEST_F(Gpus, ACaptureAndAHostStreamCannotWaitForEachOther) {
   EXPECT_EQ(sim::calls("cuLaunchHostFunc"), 1U);
 }
 
-TEST_F(Gpus, NoCaptureBeginsWhileAReceiverLetsGoOfItsSender) {
+TEST_F(Gpus, AReceiverLetsGoOfItsSenderBesideNoCaptureAndNoStalledStream) {
   std::array<int, 2> ends{};
   ASSERT_EQ(pipe(ends.data()), 0);
   std::array<char, MILLPOND_HANDLE_SIZE> handle{};
@@ -99,9 +99,14 @@ TEST_F(Gpus, NoCaptureBeginsWhileAReceiverLetsGoOfItsSender) {
     capture.set_value(std::move(attempted));
   });
   millpond_array_release(array);
+  call("cuCtxSynchronize");
+  sim::stall(new_stream());
   kill(sender, SIGKILL);
   waitpid(sender, nullptr, 0);
   std::future<std::future<void>> retired = capture.get_future();
+  EXPECT_EQ(retired.wait_for(std::chrono::seconds(1)), std::future_status::timeout);
+  sim::end_stalls();
+  call("cuCtxSynchronize");
   ASSERT_EQ(retired.wait_for(std::chrono::seconds(20)), std::future_status::ready);
   retired.get().get();
 }
