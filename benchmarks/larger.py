@@ -5,6 +5,7 @@ is a file, and finished ones are skipped.
 """
 
 import argparse
+import gc
 import importlib
 import json
 import multiprocessing
@@ -37,6 +38,7 @@ def prepare(is_pooled: bool) -> None:
     sys.modules["torchao"] = None  # Its import starts CUDA, and the others would import it.
     importlib.import_module("larger_jobs")
     del sys.modules["torchao"]
+    gc.freeze()  # Else a collection in a fork would copy the pages of all that was imported.
 
 
 def in_a_fork(function: Callable[..., Any], *arguments: object) -> Any:
