@@ -1,8 +1,8 @@
 // The life of a buffer, and the statistics.
 #include "pinned/pinned_pool.hpp"
 
+#include "base/of_this_process.hpp"
 #include "device/host/host_memory.hpp"
-#include "pool/process.hpp"
 
 namespace millpond::core {
 

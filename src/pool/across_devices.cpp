@@ -37,9 +37,7 @@ void wait_across(int waiter_device, StreamHandle waiter, int target_device, Stre
     leader.handover().wait(waiter, target);
   } else {
     Pool& follower = Process::get().pool(waiter_device);
-    if (waiter_device < 0 && !leader.device().may_touch(target)) {
-      fail(MILLPOND_INVALID_ARGUMENT, "the host cannot wait for a stream that is being captured");
-    }
+    if (waiter_device < 0) leader.handover().require_host_can_await(target);
     auto awaited = std::make_unique<Awaited>(leader.device(), target);
     if (waiter_device >= 0 && target_device >= 0) {
       follower.device().wait(waiter, awaited->marker.event());

@@ -28,11 +28,14 @@ void Handover::wait(StreamHandle waiter, StreamHandle target) {
   order_.waits().order_named(*order_.identify(waiter), *order_.identify(target));
 }
 
+void Handover::require_host_can_await(StreamHandle target) {
+  if (device_.may_touch(target)) return;
+  fail(MILLPOND_INVALID_ARGUMENT, "the host cannot wait for a stream that is being captured");
+}
+
 void Handover::synchronize(StreamHandle target) {
   const Locked locked(lock_);
-  if (target != StreamHandle::kLegacy && !device_.may_touch(target)) {
-    fail(MILLPOND_INVALID_ARGUMENT, "the host cannot wait for a stream that is being captured");
-  }
+  if (target != StreamHandle::kLegacy) require_host_can_await(target);
   const Point point = order_.streams().mark_now(order_.identify(target));
   host_follows({&point, 1});
   parking_.collect();

@@ -58,6 +58,8 @@ class Handover {
   /// Orders the waiter's later work after the target's work so far. Both are named in this call.
   void wait(StreamHandle waiter, StreamHandle target) WITHOUT_LOCK;
   void synchronize(StreamHandle target) WITHOUT_LOCK;
+  /// Throws during a capture of that stream. It needs no lock.
+  void require_host_can_await(StreamHandle target);
   /// The registered streams that are ordered after what `origin` had queued at `moment`.
   std::vector<StreamHandle> followers(const StreamHold& origin, Moment moment) WITHOUT_LOCK;
 
