@@ -77,9 +77,8 @@ class Port {
   virtual std::optional<SharedEvent> create_shared_event() = 0;
 
   /// Lets streams use these counters. Returns the address that they know the first one by, or 0.
+  /// Unless that is 0, they are pinned until `Device::unpin_host_memory`.
   virtual Address reach(std::span<Counter> counters) = 0;
-  /// Undoes `reach` on every device. May block until the device is idle.
-  virtual void leave(std::span<Counter> counters) noexcept = 0;
   /// Stores `value`, after the stream's work so far and its writes.
   virtual void signal(StreamHandle stream, ReachedCounter counter, std::uint64_t value) = 0;
   /// The stream's later work waits until the counter is at least `value`. On a GPU whose streams

@@ -3,6 +3,7 @@
 #include "base/error.hpp"
 #include "device/host/host_memory.hpp"
 #include "device/host/host_pages.hpp"
+#include "share/unpinning.hpp"
 
 namespace millpond::core {
 namespace {
@@ -17,8 +18,9 @@ Counters::Counters(const Descriptor& file)
       at_release_(counters_.data() + kSlots, kSlots) {}
 
 Counters::~Counters() {
-  for (const auto& [port, address] : reached_) port->leave(counters_);
-  host_memory::release({reinterpret_cast<Address>(counters_.data()), kBytes});
+  const Range memory{reinterpret_cast<Address>(counters_.data()), kBytes};
+  const bool is_pinned = std::ranges::any_of(reached_, [](auto one) { return one.second != 0; });
+  (is_pinned ? unpin_later : host_memory::release)(memory);
 }
 
 void Counters::reach_from(Port& port) {

@@ -29,10 +29,6 @@ class Counters {
 
   /// Lets the device's streams signal and await the counters. Slow the first time.
   void reach_from(Port& port);
-  bool is_reached_from(Port& port) {
-    const std::lock_guard guard(mutex_);
-    return reached_.contains(&port);
-  }
   /// For the sender: a point after the stream's work so far.
   Signal signal(Port& port, StreamHandle stream);
   void await(Port& port, StreamHandle stream, const Signal& signal);

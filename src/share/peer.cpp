@@ -1,5 +1,7 @@
 #include "share/peer.hpp"
 
+#include <set>
+
 #include "base/interruption.hpp"
 #include "base/signals.hpp"
 #include "share/lifecycle.hpp"
@@ -229,7 +231,6 @@ std::unique_lock<std::mutex> Peer::take_turn() {
 }
 
 Mappings::Use Peer::map(Pool& pool, const PageList& pages, const Permit& permit) {
-  pools_.insert(&pool);
   return mappings_.acquire(pool, pages, [&](std::size_t first, std::size_t count) {
     return link_.fetch(permit, pages, first, count);
   });
@@ -391,36 +392,11 @@ void Peer::unmap_recalled(const std::vector<Link::Recall>& recalls) {
   if (!recalls.empty()) link_.confirm(recalls.back().number);
 }
 
-/// Leaving the counters waits for the GPU's work, and captures wait for that. So it is put off
-/// while a stream is stalled: until the work that was queued at an earlier call is over.
-bool Peer::has_work_moved_on(Device& device, const CapturePass& pass) {
-  const bool will_wait = !device.traits().legacy_is_host && link_.is_watching() &&
-                         link_.counters().is_reached_from(device.port());
-  if (!will_wait || !device.traits().has_context_event) return true;
-  try {
-    const auto [marker, is_new] = earlier_work_.try_emplace(&device, device, pass);
-    return !is_new && device.is_done(marker->second.event());
-  } catch (const Error&) {
-    return true;  // The device has failed, and has no work.
-  }
-}
-
 bool Peer::try_to_retire() {
   const std::lock_guard turn(turn_mutex_);
-  if (users_ > 0 || !mappings_.is_empty()) {
-    earlier_work_.clear();
-    return false;
-  }
-  std::vector<CapturePass> passes;
-  for (Pool* pool : pools_) {
-    const CapturePass& pass = passes.emplace_back(pool->gate().try_to_pass());
-    if (!pass || !has_work_moved_on(pool->device(), pass)) return false;
-  }
   auto& peers = of_this_process<Peers>();
   const std::lock_guard guard(peers.mutex);
-  if (users_ > 0 || peers.by_name.erase(name_) == 0) return false;
-  last_passes_ = std::move(passes);
-  return true;
+  return users_ == 0 && mappings_.is_empty() && peers.by_name.erase(name_) > 0;
 }
 
 }  // namespace millpond::core

@@ -1,9 +1,7 @@
 #pragma once
 
 #include <condition_variable>
-#include <set>
 
-#include "device/marker.hpp"
 #include "share/link.hpp"
 #include "share/mappings.hpp"
 #include "share/range_handle.hpp"
@@ -63,14 +61,11 @@ class Peer {
   void tidy_until_unused();
   void release_finished(std::vector<Held>& pending);
   void unmap_recalled(const std::vector<Link::Recall>& recalls);
-  bool has_work_moved_on(Device& device, const CapturePass& pass);
   bool try_to_retire();
 
   const Secret name_;
-  std::mutex turn_mutex_;  ///< Guards requests, and the three below.
+  std::mutex turn_mutex_;  ///< Guards requests, and the mappings.
   Mappings mappings_;
-  std::set<Pool*> pools_;
-  std::map<Device*, Marker> earlier_work_;
 
   std::mutex mutex_;
   std::condition_variable has_work_;
@@ -79,8 +74,7 @@ class Peer {
   std::atomic<std::size_t> users_ = 0;  ///< Calls in progress, and opens not yet given back.
   std::atomic<int> spins_to_skip_ = 0;
   std::atomic<int> skips_after_miss_ = 0;
-  std::vector<CapturePass> last_passes_;  ///< From its retirement until the link has ended.
-  Link link_;                             ///< Last, since its thread uses the others.
+  Link link_;  ///< Last, since its thread uses the others.
 };
 
 }  // namespace millpond::core

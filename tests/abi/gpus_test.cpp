@@ -3,6 +3,7 @@
 #include <unistd.h>
 
 #include <csignal>
+#include <filesystem>
 #include <future>
 
 #include "millpond/pause.h"
@@ -66,49 +67,108 @@ TEST_F(Gpus, ACaptureAndAHostStreamCannotWaitForEachOther) {
   EXPECT_EQ(sim::calls("cuLaunchHostFunc"), 1U);
 }
 
-TEST_F(Gpus, AReceiverLetsGoOfItsSenderBesideNoCaptureAndNoStalledStream) {
-  std::array<int, 2> ends{};
-  ASSERT_EQ(pipe(ends.data()), 0);
-  std::array<char, MILLPOND_HANDLE_SIZE> handle{};
-  millpond_array* array = nullptr;
-  const pid_t sender = fork();
-  if (sender == 0) {
-    alarm(30);
-    sim::reset({.reaches_stream_writes = false});
-    start("watch");
-    const std::int64_t count = 1;
-    check(millpond_array_empty(0, {MILLPOND_DL_INT, 64, 1}, 1, &count, nullptr, &array));
-    check(millpond_share(array, 1, handle.data()));
-    if (write(ends[1], handle.data(), handle.size()) > 0) ::pause();
-    _exit(1);
-  }
-  close(ends[1]);
-  ASSERT_EQ(read(ends[0], handle.data(), handle.size()), handle.size());
-  start("watch");
-  const cu::Stream stream = new_stream();
-  check(millpond_handle_open(handle.data(), handle.size(), nullptr, &array));
+/// Senders whose writes stay pending, so that a receiver pins their counters.
+class ReceiverOfManySenders : public Tapped {
+ protected:
+  static constexpr std::size_t kUnpinnedTogether = 16;
 
-  std::promise<std::future<void>> capture;
-  sim::before_call("cuMemHostUnregister", [&] {
-    std::future<void> attempted = std::async(std::launch::async, [stream] {
-      enter(0);
-      call("cuStreamBeginCapture_v2", stream, cu::kRelaxedMode);
-      end_capture(stream);
-    });
-    EXPECT_EQ(attempted.wait_for(std::chrono::milliseconds(200)), std::future_status::timeout);
-    capture.set_value(std::move(attempted));
-  });
-  millpond_array_release(array);
-  call("cuCtxSynchronize");
+  void receive_from_senders(std::size_t count) {
+    std::vector<Handle> handles(count);
+    for (Handle& handle : handles) fork_sender(handle);
+    start("watch");
+    for (const Handle& handle : handles) {
+      millpond_array* array = nullptr;
+      check(millpond_handle_open(handle.data(), handle.size(), nullptr, &array));
+      millpond_array_release(array);
+    }
+    call("cuCtxSynchronize");
+  }
+
+  /// Returns once the receiver's two threads for each of them have ended.
+  void end_senders(std::size_t count) {
+    const std::size_t left = count_threads() - 2 * count;
+    for (; count > 0; --count, senders_.pop_back()) {
+      kill(senders_.back(), SIGKILL);
+      waitpid(senders_.back(), nullptr, 0);
+    }
+    for (int waited = 0; count_threads() > left; ++waited) {
+      ASSERT_LT(waited, 2000);
+      std::this_thread::sleep_for(std::chrono::milliseconds(10));
+    }
+  }
+
+ private:
+  using Handle = std::array<char, MILLPOND_HANDLE_SIZE>;
+
+  static std::size_t count_threads() {
+    return std::ranges::distance(std::filesystem::directory_iterator("/proc/self/task"));
+  }
+
+  void fork_sender(Handle& handle) {
+    std::array<int, 2> ends{};
+    ASSERT_EQ(pipe(ends.data()), 0);
+    if (senders_.emplace_back(fork()) == 0) {
+      alarm(60);
+      sim::reset({.reaches_stream_writes = false});
+      start("watch");
+      const std::int64_t count = 1;
+      millpond_array* array = nullptr;
+      check(millpond_array_empty(0, {MILLPOND_DL_INT, 64, 1}, 1, &count, nullptr, &array));
+      check(millpond_share(array, 1, handle.data()));
+      if (write(ends[1], handle.data(), handle.size()) > 0) ::pause();
+      _exit(1);
+    }
+    close(ends[1]);
+    ASSERT_EQ(read(ends[0], handle.data(), handle.size()), handle.size());
+    close(ends[0]);
+  }
+
+  std::vector<pid_t> senders_;
+};
+
+TEST_F(ReceiverOfManySenders, UnpinsTheirCountersTogetherAndNeverBehindAStalledStream) {
+  receive_from_senders(kUnpinnedTogether + 1);
+  end_senders(kUnpinnedTogether - 1);
   sim::stall(new_stream());
-  kill(sender, SIGKILL);
-  waitpid(sender, nullptr, 0);
-  std::future<std::future<void>> retired = capture.get_future();
-  EXPECT_EQ(retired.wait_for(std::chrono::seconds(1)), std::future_status::timeout);
+  sim::take_delays();
+  end_senders(1);
+  EXPECT_EQ(sim::calls("cuMemHostUnregister"), 0U);
+  EXPECT_THAT(sim::take_delays().hangs, testing::IsEmpty());
   sim::end_stalls();
   call("cuCtxSynchronize");
-  ASSERT_EQ(retired.wait_for(std::chrono::seconds(20)), std::future_status::ready);
-  retired.get().get();
+  end_senders(1);
+  EXPECT_EQ(sim::calls("cuMemHostUnregister"), kUnpinnedTogether + 1);
+}
+
+TEST_F(ReceiverOfManySenders, LetsNoKernelOrCaptureBeginWhileItUnpins) {
+  receive_from_senders(kUnpinnedTogether);
+  const cu::Stream busy = new_stream();
+  const cu::Stream captured = new_stream();
+  const std::array<std::function<void()>, 2> rivals{
+      [&] {
+        call("cuLaunchKernel", cu::Function{}, 1U, 1U, 1U, 1U, 1U, 1U, 0U, busy, nullptr, nullptr);
+      },
+      [&] {
+        call("cuStreamBeginCapture_v2", captured, cu::kRelaxedMode);
+        end_capture(captured);
+      }};
+  std::vector<std::future<void>> attempts;
+  std::atomic<bool> has_tried = false;
+  sim::before_call("cuMemHostUnregister", [&] {
+    if (has_tried) return;
+    for (const auto& rival : rivals) {
+      attempts.push_back(std::async(std::launch::async, [&] {
+        enter(0);
+        rival();
+      }));
+      EXPECT_EQ(attempts.back().wait_for(std::chrono::milliseconds(200)),
+                std::future_status::timeout);
+    }
+    has_tried = true;
+  });
+  end_senders(kUnpinnedTogether);
+  ASSERT_TRUE(has_tried);
+  for (std::future<void>& attempt : attempts) attempt.get();
 }
 
 TEST_F(Gpus, APauseWaitsForAPeerWhosePoolHasNoPages) {

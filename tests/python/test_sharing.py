@@ -1,3 +1,4 @@
+import contextlib
 import os
 import pickle
 import random
@@ -436,6 +437,43 @@ def test_opening_may_be_a_receivers_first_use_of_the_gpu(library, backing):
         )
         assert total == sum(range(1 << 22))
         eventually(lambda: sender("shared_bytes(0)") == 0)
+
+
+@pytest.mark.gpu
+def test_ended_senders_hold_up_no_stalled_receiver_and_leave_no_memory_pinned():
+    stall = """
+        import threading
+        s, gate, timed_out = millpond.new_stream(), threading.Event(), []
+        x = millpond.empty(8, stream=s)
+        s.enqueue(lambda: gate.wait(60) or timed_out.append(1))
+    """
+    go_on = "gate.set()\ns.synchronize()\ntimed_out"
+    threads = "len(os.listdir('/proc/self/task'))"
+    pinned = "Path('/proc/self/maps').read_text().count('memfd:millpond')"
+
+    def outlive_senders(count, before_their_end="None"):
+        with contextlib.ExitStack() as stack:
+            senders = [stack.enter_context(Peer()) for _ in range(count)]
+            for sender in senders:
+                sender.start(stall + "    millpond.share(x)")
+            for sender in senders:
+                receiver("a = h.open(waiting)\nNone", h=sender.pipe.recv()[1])
+                assert sender(go_on) == []
+                receiver("waiting.synchronize()\ndel a\nNone")
+                eventually(lambda sender=sender: sender("shared_bytes(0)") == 0)
+            receiver(before_their_end)
+            with_senders = receiver(threads)
+        eventually(lambda: receiver(threads) <= with_senders - 2 * count)
+
+    with Peer() as receiver:
+        receiver("millpond.install()\nwaiting = millpond.new_stream()\nNone")
+        for _ in range(3):
+            outlive_senders(5)
+        outlive_senders(1, before_their_end=stall)
+        assert receiver(pinned) == 16
+        assert receiver(go_on) == []
+        outlive_senders(1)
+        assert receiver(pinned) == 0
 
 
 @pytest.mark.gpu

@@ -97,10 +97,6 @@ class CudaPort final : public Port {
     CHECKED(cuMemHostGetDevicePointer_v2, &address, counters.data(), 0);
     return address;
   }
-  void leave(std::span<Counter> counters) noexcept override {
-    const Relaxed scope(driver_, context_());
-    driver_.cuMemHostUnregister(counters.data());
-  }
   void signal(StreamHandle stream, ReachedCounter counter, std::uint64_t value) override {
     if (queue(driver_.cuStreamWriteValue64_v2, "cuStreamWriteValue64", stream, counter, value, 0)) {
       return;

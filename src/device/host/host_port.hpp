@@ -41,7 +41,6 @@ class HostPort final : public Port {
   std::optional<SharedEvent> create_shared_event() override { return {}; }
 
   Address reach(std::span<Counter> /*counters*/) override { return 0; }
-  void leave(std::span<Counter> /*counters*/) noexcept override {}
   void signal(StreamHandle stream, ReachedCounter counter, std::uint64_t value) override {
     run_on_(stream, [=] { *counter.on_host = value; });
   }
