@@ -26,9 +26,12 @@ void Pool::look_at_spilled() {
       const SlowPath::Relief relief = slow_path_.find_relief(*peak_live);
       const Bytes before = staging.bytes();
       const bool all_fits = relief.in_use + relief.reserve <= relief.room + before;
-      stages = staging.take_stages(all_fits && pages_.offloaded() == 0);
+      stages = staging.take_stages(all_fits && pages_.offloaded() == 0 ? Staging::kAll
+                                                                       : Staging::kTooLarge);
       peak_live = excess(*peak_live, before - staging.bytes());
       may_add_stage_ = true;
+    } else {
+      stages = staging.take_stages(Staging::kUnused);
     }
   }
   free_stages(stages);
@@ -54,7 +57,7 @@ void Pool::release_dropped_spill(bool is_trim) {
     }
     slow_path_.release_idle_on_host();
     spilling_.pressure().note_relief(device_->now());
-    stages = spilling_.staging().take_stages(true);
+    stages = spilling_.staging().take_stages(Staging::kAll);
   }
   free_stages(stages);
 }

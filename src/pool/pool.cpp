@@ -81,6 +81,14 @@ bool Pool::free(Address address, std::optional<StreamHandle> stream) {
   return freed == Freed::kYes || (freed != Freed::kNotOurs && free_slowly(address, stream));
 }
 
+/// While the pool decays or spills. A hole on the host is a last resort, and a temporary that got
+/// one would get it again and again.
+bool Pool::needs_whole_lock(const Lane& lane, Range place) {
+  return place.size > kLargePage ||
+         observer_.ledger().allocations(lane.shard()) % tuning_.calls_between_decays == 0 ||
+         (pages_.on_host() > 0 && pages_.bytes_on_host(place, nullptr) > 0);
+}
+
 /// Whether the lane is that of this thread's per-thread stream, and the next fence covers that.
 bool Pool::may_free_quickly_on_own_thread(const Lane& lane) {
   const StreamRegistry& streams = order_.streams();

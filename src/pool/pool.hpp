@@ -185,6 +185,7 @@ class Pool {
   }
   Parts parts() NOT_ANALYSED;
   Address allocate_quickly(Bytes requested, StreamHandle stream, Library library) WITHOUT_LOCK;
+  [[gnu::noinline]] bool needs_whole_lock(const Lane& lane, Range place) NEEDS_SHARD;
   [[gnu::noinline]] bool may_free_quickly_on_own_thread(const Lane& lane) NEEDS_SHARD;
 
   [[gnu::noinline]] Address allocate_after(Address quick, Bytes size, StreamHandle stream,
@@ -269,13 +270,9 @@ inline Address Pool::allocate_quickly(Bytes requested, StreamHandle stream, Libr
       ledger.peak_live(library) > accounts_.limit(library) || order_.needs_visit(*lane->stream())) {
     return 0;
   }
-  if (is_decaying() && (size > kLargePage ||
-                        ledger.allocations(lane->shard()) % tuning_.calls_between_decays == 0)) {
-    return 0;
-  }
   const SizeClass size_class = size_class_of(size);
   Extent* hole = Heap::own_hole(*lane, size_class, size);
-  if (hole == nullptr) return 0;
+  if (hole == nullptr || (is_decaying() && needs_whole_lock(*lane, {hole->begin, size}))) return 0;
   if (size_class == kLarge && hole->size != size) {
     const bool may_use_shared = order_.fences().was_quiet() || !lane->stream()->is_host();
     if (is_loose_fit(hole->size, size, tuning_) ||

@@ -78,6 +78,7 @@ Address Staging::add_stage(const StreamRef& stream, Range block) {
   Stage stage{block, stream};
   stage.next = block.begin;
   stage.most_wanted = block.size;
+  stage.freed_by_last_use = observer_.ledger().bytes_freed();
   stage.position = device_.create_event();
   stage.copier = device_.create_stream();
   // Fences then cover the copies, so that no page is unmapped under one that nobody has awaited.
@@ -102,12 +103,19 @@ void Staging::close(Stage& stage) {
   device_.destroy_event(stage.position);
 }
 
-std::vector<Address> Staging::take_stages(bool all) {
+/// A stage that is kept through the job's peak sends as much more to the host.
+std::vector<Address> Staging::take_stages(Which which) {
   std::vector<Address> blocks;
   stages_.remove_if([&](Stage& stage) NOT_ANALYSED {
-    const bool is_too_large = std::exchange(stage.most_wanted, 0) < stage.size - stage.size / 3;
-    stage.could_fetch_ahead = false;
-    if (stage.products > 0 || !(all || is_too_large)) return false;
+    const Bytes freed = observer_.ledger().bytes_freed() - stage.freed_by_last_use;
+    bool goes =
+        which != kUnused || (!stage.could_fetch_ahead && freed / unused_backoff_ > pages_.held());
+    if (which == kTooLarge) {
+      goes = std::exchange(stage.most_wanted, 0) < stage.size - stage.size / 3;
+      stage.could_fetch_ahead = false;
+    }
+    if (stage.products > 0 || !goes) return false;
+    if (which == kUnused) unused_backoff_ *= tuning_.spill.backoff_factor;
     close(stage);
     blocks.push_back(stage.begin);
     return true;
@@ -229,6 +237,7 @@ void Staging::stage(Product& product, const StreamRef& stream, std::span<Range> 
   if ((product.stage_ = stage_of(stream)) == nullptr) return;
   Stage& stage = *product.stage_;
   ++stage.products;
+  stage.freed_by_last_use = observer_.ledger().bytes_freed();
   has_followed_stream_ = false;
   const bool keeps = may_keep_copies(stage);
   for (Range& operand : operands) {

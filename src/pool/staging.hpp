@@ -42,9 +42,15 @@ class Staging : Parts {
   Bytes wanted_for(const StreamRef& stream, std::span<const Range> operands, Bytes room) NEEDS_LOCK;
   /// Returns the block that the caller must free: the stream's last stage, this one, or 0.
   Address add_stage(const StreamRef& stream, Range block) NEEDS_LOCK;
-  /// Gives up the stages, for the caller to free: all that are not in use, or only those that have
-  /// been far too large since the last call.
-  std::vector<Address> take_stages(bool all) NEEDS_LOCK;
+  enum Which : std::uint8_t {
+    /// Those that fetch nothing ahead, and have had no product while the job freed as much as the
+    /// pool holds. Each time, the next must go unused for longer.
+    kUnused,
+    kTooLarge,  ///< Those that have been far too large since the last such call.
+    kAll,
+  };
+  /// Gives up stages that no product is using now, for the caller to free.
+  std::vector<Address> take_stages(Which which) NEEDS_LOCK;
   [[nodiscard]] Bytes bytes() const NEEDS_LOCK;
 
   // ---- Products. Hold a passage of the submission gate.
@@ -96,6 +102,7 @@ class Staging : Parts {
     bool is_position_last = true;    ///< No product has come after it.
     int products = 0;
     Bytes most_wanted = 0;
+    Bytes freed_by_last_use = 0;  ///< By the job.
     StreamHandle copier{};
     EventHandle position{};  ///< In the stream's work: that which may use the stage comes before.
   };
@@ -115,6 +122,7 @@ class Staging : Parts {
   std::map<StreamRef, EventHandle> hazards_;
   bool knows_hazards_ = false;
   int open_submissions_ = 0;
+  Bytes unused_backoff_ = 1;
   bool has_followed_stream_ = false;  ///< The copier has, for the present product.
   Traffic traffic_;
 };

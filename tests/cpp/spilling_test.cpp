@@ -138,6 +138,21 @@ TEST_F(LargerJobs, WhatIsUsedLeastGoesAndTemporariesStay) {
   EXPECT_EQ(sim::census().host_traffic - traffic, 128 * kMiB);
 }
 
+TEST_F(LargerJobs, ATemporaryOfAnySizeGetsNoHoleOnTheHostWhileTheDeviceHasOne) {
+  for (const Bytes size : {4 * kMiB, kLargePage, kWeight}) {
+    start(512 * kMiB);
+    std::vector<Array> all = arrays(640 * kMiB / size, size);
+    for (auto next = all.end() - 6; next != all.end(); ++next) job->free(*next);
+    all.resize(all.size() - 6);
+    job->free(one_on_host(all));
+    for (int step = 0; step < 8; ++step) {
+      const Array temporary = job->compute(size);
+      EXPECT_EQ(on_host(temporary), 0U) << size;
+      job->free(temporary);
+    }
+  }
+}
+
 TEST_F(LargerJobs, ADatasetThatIsReadInSlicesIsCold) {
   const std::vector<Array> model = arrays(4);
   const Array dataset = job->compute(640 * kMiB);
@@ -222,6 +237,21 @@ TEST_F(LargerJobs, ProductsGetCopiesThatAreFetchedAheadOnceTheOrderRepeats) {
   EXPECT_EQ(pool->spill_stats().fetched_on_demand_bytes, before.fetched_on_demand_bytes);
   EXPECT_EQ(pool->spill_stats().fetched_ahead_bytes - before.fetched_ahead_bytes, on_host(weights));
   EXPECT_EQ(sim::census().host_traffic, traffic);
+}
+
+TEST_F(LargerJobs, AStageThatGoesUnusedIsGivenBackAndEachTimeLater) {
+  std::vector<Array> weights = arrays(20);
+  const auto steps_until_given_back = [&] {
+    Array result = job->allocate(kMiB);
+    EXPECT_FALSE(job->multiply(one_on_host(weights), job->compute(kMiB), result));
+    int steps = 0;
+    for (; pool->spill_stats().stage_bytes > 0 && steps < 100; ++steps) {
+      job->free(job->compute(64 * kMiB));
+    }
+    return steps;
+  };
+  EXPECT_THAT(steps_until_given_back(), testing::AllOf(testing::Ge(8), testing::Le(10)));
+  EXPECT_THAT(steps_until_given_back(), testing::AllOf(testing::Ge(30), testing::Le(34)));
 }
 
 TEST_F(LargerJobs, AProductWithFewRowsReadsTheHostItself) {
