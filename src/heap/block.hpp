@@ -82,6 +82,13 @@ class alignas(kCacheLine) Lane {
     witnessed_blocks_ = blocks_;
   }
 
+  /// In a private heap: the size of the pages with which it grows for a large block, or 0 at first.
+  [[nodiscard]] Bytes large_page() const { return large_page_; }
+  void set_large_page(Bytes size) { large_page_ = size; }
+  [[nodiscard]] bool piles_up_blocks() const {
+    return blocks_ > 0 && (*holes_)[kLarge].bytes() < kLargePage;
+  }
+
  private:
   friend class Heap;
   friend class Lanes;
@@ -103,7 +110,7 @@ class alignas(kCacheLine) Lane {
   int pins_ = 0;
   Bytes least_idle_ = kUnlimited;
   std::size_t area_ = 0;  ///< Where its largest blocks get new pages. From 1, once it has asked.
-  Bytes large_page_ = 0;  ///< In a private heap, once it has asked.
+  Bytes large_page_ = 0;
   std::vector<Point> witnesses_;
   std::optional<std::size_t> witnessed_blocks_;
 };

@@ -34,21 +34,6 @@ Zone& Heap::zone_for(Lane& lane, const Need& need) {
 }
 
 /// Many private pools have a few blocks of one size, and each would round that up to a large page.
-Bytes Heap::large_page_for(Lane& lane, Bytes size) {
-  if (!traits_.keeps_holes || !source_->traits().is_paged) return kLargePage;
-  Bytes& page = lane.large_page_;
-  if (page == 0) {
-    const Bytes most =
-        std::max(round_up(size, kSmallPage), size + share_of(size, tuning_.unused_share));
-    page = kLargePage;
-    while (size >= kMediumBlock && round_up(size, page) > most) page -= kSmallPage;
-  } else if (lane.blocks_ > 0 && storage_.pages_.held_by(id_) + size > tuning_.small_private_pool &&
-             (*lane.holes_)[kLarge].bytes() < kLargePage) {
-    page = kLargePage;  // Those lie in another region, with which no hole could merge.
-  }
-  return page;
-}
-
 Plan Heap::plan(Lane& lane, const Need& need) {
   const Bytes page_size = need.page_size;
   const bool is_paged = source_->traits().is_paged;

@@ -253,8 +253,6 @@ class Heap {
 
   // ---- Growing and shrinking, each in two halves around the source's call
 
-  /// Of the pages with which the lane grows for a large block.
-  Bytes large_page_for(Lane& lane, Bytes size);
   Plan plan(Lane& lane, const Need& need);
   /// Where `size` bytes of pages can go, if they need not lie beside any hole.
   Extension any_extension(Lane& lane, const Need& need, Bytes size);

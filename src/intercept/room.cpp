@@ -10,11 +10,9 @@ namespace millpond::intercept {
 namespace {
 
 using core::Bytes;
-
-/// For a kernel's code, and for its stacks: 1.5 KiB for each of an H100's threads take 400 MiB.
-constexpr Bytes kRoomForKernel = 512 * core::kMiB;
-/// For its code alone, which the driver may load in a call that the tap does not see.
-constexpr Bytes kRoomForCode = 64 * core::kMiB;
+using core::kRoomForCode;
+using core::kRoomForKernel;
+using core::Step;
 
 /// A trim calls segment sources, which may allocate or load code.
 using MakingRoom = core::ThreadScope<struct MakingRoomKind>;
@@ -34,84 +32,82 @@ Bytes cached_by(int gpu, cu::MemoryPool pool) {
   return core::excess(reserved, used);
 }
 
-/// The search for room for one refused call.
-class RoomSearch {
+/// A call that the driver has refused for want of memory, while room is made for it.
+class RefusedCall {
  public:
-  RoomSearch(int gpu, core::Pool& pool, const Demand& demand)
-      : gpu_(gpu), pool_(pool), demand_(demand) {}
+  RefusedCall(const Call& call, int gpu, const Demand& demand)
+      : call_(call), gpu_(gpu), demand_(demand) {
+    request_.note_step(Step::kRepeatCall);
+  }
 
-  /// Makes some room, and says whether the call is worth making again.
-  bool advance() {
-    // One more try, since another thread may have freed the card's room after the refusal.
-    if (has_met_own_bound()) return !std::exchange(has_retried_, true);
-    return give_back() || ask_neighbours() || move_live_pages();
+  cu::Result serve() {
+    core::make_room(
+        request_, {}, [this] { return look(); },
+        [this](const core::Decision& decision, const core::Snapshot& /*pool*/) {
+          if (carry_out(decision)) request_.note_help();
+        });
+    return result_;
   }
 
  private:
-  static constexpr int kMostRounds = 32;
-
-  /// One of the driver's pools may have a largest size, which no room on the card lifts.
-  bool has_met_own_bound() {
-    return demand_.pool && pool_.device().traits().knows_free_memory &&
-           core::excess(pool_.device().free_memory(), demand_.size.value()) >= kRoomForKernel;
-  }
-
-  /// The least that the call lacks. 0 if that cannot be told.
-  Bytes lacking() {
-    if (!demand_.size || !pool_.device().traits().knows_free_memory) return 0;
-    const Bytes cached = demand_.pool ? cached_by(gpu_, *demand_.pool) : 0;
-    return core::excess(*demand_.size, pool_.device().free_memory() + cached);
-  }
-
-  bool give_back() {
-    releasable_ = 0;
-    if (MakingRoom::is_active() || rounds_ == kMostRounds) return false;
-    const MakingRoom scope;
-    const std::uint64_t calls = calls_so_far(pool_);
-    const Bytes least = lacking();
-    releasable_ = pool_.releasable();
-    if (releasable_ == 0 || releasable_ < least) return false;
-    ++rounds_;
-    const Bytes held = pool_.stats().held_bytes;
-    pool_.trim(core::excess(held, least + margin_));
-    margin_ = std::min(4 * margin_, held);
-    releasable_ = 0;
-    // Other threads may take the memory back, or hold up the trim.
-    return pool_.stats().held_bytes < held || calls_so_far(pool_) != calls;
-  }
-
-  bool ask_neighbours() {
-    // The pool asks the neighbours itself, once a segment source has failed.
-    if (AllocatingForPool::is_active()) return false;
-    if (!appeal_) appeal_ = core::Process::begin_appeal(gpu_);
-    const Bytes size = demand_.size.value_or(kRoomForKernel);
-    return appeal_(core::round_up(core::excess(size, releasable_), core::kSmallPage));
-  }
-
-  /// To the host where the settings allow that, or else to smaller pages.
-  bool move_live_pages() {
-    if (MakingRoom::is_active() || AllocatingForPool::is_active() || rounds_ == kMostRounds)
-      return false;
-    const MakingRoom scope;
-    ++rounds_;
-    const Bytes least = lacking();
-    const Bytes ample = least + (demand_.size ? core::kLargePage : kRoomForKernel);
-    if (pool_.spill_for_others(core::excess(ample, releasable_))) {
-      appeal_ = nullptr;
-      return true;
+  core::Snapshot look() {
+    if (result_ != cu::kOutOfMemory) return {.has_place = true};
+    if (!request_.has_tried(Step::kRepeatCall)) return {};
+    core::Snapshot pool{.may_change_pool = !MakingRoom::is_active(),
+                        .may_ask_others = !AllocatingForPool::is_active()};
+    if (demand_.size && pool_.device().traits().knows_free_memory) {
+      const Bytes free = pool_.device().free_memory();
+      // One of the driver's pools may have a largest size, which no room on the card lifts. It gets
+      // one more try, since another thread may have freed the card's room after the refusal.
+      if (demand_.pool && free >= *demand_.size + kRoomForKernel) {
+        if (!std::exchange(has_met_own_bound_, true)) request_.note_help();
+        return {.may_change_pool = false, .may_ask_others = false};
+      }
+      const Bytes cached = demand_.pool ? cached_by(gpu_, *demand_.pool) : 0;
+      pool.extension = core::excess(*demand_.size, free + cached);
     }
-    const Bytes margin = demand_.size ? core::kSmallPage : kRoomForCode;
-    return pool_.split_for_others(core::excess(least, releasable_) + margin);
+    if (pool.may_change_pool && !request_.has_tried(Step::kAskNeighbours)) {
+      const MakingRoom scope;
+      calls_seen_ = calls_so_far(pool_);
+      releasable_ = pool_.releasable();
+    }
+    pool.elsewhere = releasable_;
+    return pool;
   }
 
+  /// Says whether the call is worth making again.
+  bool carry_out(const core::Decision& decision) {
+    if (decision.step == Step::kRepeatCall) {
+      result_ = forward_between_moves(call_);
+      return false;
+    }
+    if (decision.step == Step::kAskNeighbours) {
+      if (!appeal_) appeal_ = core::Process::begin_appeal(gpu_);
+      return appeal_(decision.bytes);
+    }
+    const MakingRoom scope;
+    if (decision.step == Step::kSplitPages) return pool_.split_for_others(decision.bytes);
+    if (decision.step == Step::kEvict) {
+      const bool has_spilled = pool_.spill_for_others(decision.bytes);
+      if (has_spilled) appeal_ = nullptr;
+      return has_spilled;
+    }
+    const Bytes held = pool_.stats().held_bytes;
+    pool_.trim(core::excess(held, decision.bytes));
+    // Other threads may take the memory back, or hold up the trim.
+    return pool_.stats().held_bytes < held || calls_so_far(pool_) != calls_seen_;
+  }
+
+  const Call& call_;
   const int gpu_;
-  core::Pool& pool_;
   const Demand& demand_;
-  /// The driver rounds, and needs memory of its own, so this grows with each refusal.
-  Bytes margin_ = demand_.size ? core::kSmallPage : kRoomForKernel;
-  Bytes releasable_ = 0;  ///< What the pool could add to the neighbours' part.
-  int rounds_ = 0;
-  bool has_retried_ = false;
+  core::Pool& pool_ = pool_of(gpu_);
+  core::RoomRequest request_{demand_.size.value_or(0), core::kSmallPage,
+                             core::RoomRequest::kRefusedCall};
+  cu::Result result_ = cu::kOutOfMemory;
+  Bytes releasable_ = 0;
+  std::uint64_t calls_seen_ = 0;
+  bool has_met_own_bound_ = false;
   core::Surroundings::Appeal appeal_;
 };
 
@@ -166,8 +162,7 @@ cu::Result retry_with_room(const Call& call, const Demand& demand, const FindGpu
     const std::optional<int> gpu = find_gpu();
     if (!gpu || demand.size > pool_of(*gpu).device().traits().capacity) return;
     const core::Errand errand(core::Errand::kRequest, *gpu, demand.size.value_or(kRoomForKernel));
-    RoomSearch search(*gpu, pool_of(*gpu), demand);
-    while (result == cu::kOutOfMemory && search.advance()) result = forward_between_moves(call);
+    result = RefusedCall(call, *gpu, demand).serve();
   });
   return result;
 }

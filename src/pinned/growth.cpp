@@ -102,26 +102,35 @@ Address PinnedPool::allocate_at_limit(Device& device, Bytes size, int node, Libr
   const Bytes most = segments_.held() + segments_.growing() + leaving_ +
                      std::min({room_under_limit(), host_room, size});
   if (size > excess(most, unfreed_bytes_)) return 0;
-  for (const std::uint64_t awaited = queued_;; guard.lock()) {
-    const std::uint64_t retired = retired_;
-    guard.unlock();
-    if (const Address address = take_or_grow(device, size, node, library)) return address;
-    if (release_idle(0)) {
-      if (const Address address = take_or_grow(device, size, node, library)) return address;
+  const std::uint64_t awaited = queued_;
+  std::uint64_t retired = retired_;
+  guard.unlock();
+  Address address = 0;
+  // Waiting is useless during a capture, since no stream gets an event until that ends.
+  const auto is_capturing = [] { return !Gpus::get().gate().is_open(); };
+  const auto look = [&] {
+    const bool may_wait = address == 0 && retired < awaited && !is_capturing();
+    return Snapshot{.has_place = address != 0, .pending = may_wait ? size : 0};
+  };
+  RoomRequest request(size, kSmallPage, RoomRequest::kPinnedBuffer);
+  make_room(request, {}, look, [&](const Decision& decision, const Snapshot& /*pool*/) {
+    if (decision.step == Step::kExtend) {
+      address = take_or_grow(device, size, node, library);
+    } else if (decision.step == Step::kTrim) {
+      if (release_idle(0)) address = take_or_grow(device, size, node, library);
+    } else if (decision.step == Step::kTakeAnywhere) {
+      const std::lock_guard again(lock_);
+      address = make_live(segments_.take_anywhere(size), size, library);
+    } else {
+      poll_until([&] {
+        collect(MayBlock::kYes);
+        return retired_ != retired || is_capturing();
+      });
+      retired = retired_;
+      request.note_help();
     }
-    guard.lock();
-    if (const Address address = make_live(segments_.take_anywhere(size), size, library)) {
-      return address;
-    }
-    guard.unlock();
-    // Waiting is useless during a capture, since no stream gets an event until that ends.
-    const auto is_capturing = [] { return !Gpus::get().gate().is_open(); };
-    if (retired >= awaited || is_capturing()) return 0;
-    poll_until([&] {
-      collect(MayBlock::kYes);
-      return retired_ != retired || is_capturing();
-    });
-  }
+  });
+  return address;
 }
 
 void PinnedPool::allocate_copies(std::span<const Bytes> sizes, Device& device, const Use& use) {

@@ -39,6 +39,23 @@ struct Stages {
     return pool.can_fence || pool.waits_before_growing || pool.extension > room();
   }
 
+  /// A private pool's pages suit its first large block. One that only piles up blocks goes on with
+  /// large pages, which lie in another region, so that no hole could merge with them.
+  [[nodiscard]] Choice choose_page_size() const {
+    if (!pool.private_lane) return {};
+    const auto& [present, held, piles_up] = *pool.private_lane;
+    const Bytes size = request.size();
+    if (present != 0) {
+      const bool has_outgrown = piles_up && held + size > tuning.small_private_pool;
+      return once(Step::kSetPageSize, has_outgrown && present != kLargePage, kLargePage);
+    }
+    const Bytes most =
+        std::max(round_up(size, kSmallPage), size + share_of(size, tuning.unused_share));
+    Bytes page = kLargePage;
+    while (size >= kMediumBlock && round_up(size, page) > most) page -= kSmallPage;
+    return Decision{Step::kSetPageSize, page};
+  }
+
   /// Shared holes take the whole lock, so threads that allocate without a pause keep their own.
   [[nodiscard]] Choice avoid_contention() const {
     if (request.size() > kLargePage || !pool.was_contended) return {};
@@ -145,7 +162,7 @@ struct Stages {
                     {Step::kRefuse});
   }
 
-  [[nodiscard]] Decision make_room() const {
+  [[nodiscard]] Decision make_room_for_block() const {
     if (least_growth().bytes <= room_in_pool()) return make_room_under_cap();
     const Bytes lacking = least_growth().bytes - room_in_pool();
     // A wait that cannot make the request fit would only put order between streams.
@@ -192,14 +209,42 @@ struct Stages {
         {Step::kRefuse});
   }
 
+  /// The driver rounds, and needs memory of its own, so each trim gives back more beyond the lack.
+  [[nodiscard]] Decision make_room_for_call() const {
+    constexpr int kMostDoublings = 20;
+    const bool knows_size = request.size() > 0;
+    const Bytes lacking = pool.extension;
+    const Bytes idle = request.has_tried(Step::kTrim) ? 0 : pool.elsewhere;
+    const Bytes margin = (knows_size ? kSmallPage : kRoomForKernel)
+                         << std::min(2 * request.rounds(), kMostDoublings);
+    const bool may_change = pool.may_change_pool && request.rounds() < tuning.most_rounds;
+    const bool may_move = may_change && pool.may_ask_others;
+    return first_of(
+        {once(Step::kRepeatCall, true),
+         once(Step::kTrim, may_change && idle > 0 && idle >= lacking, lacking + margin),
+         once(Step::kAskNeighbours, pool.may_ask_others,
+              round_up(excess(knows_size ? request.size() : kRoomForKernel, idle), kSmallPage)),
+         once(Step::kEvict, may_move,
+              excess(lacking + (knows_size ? kLargePage : kRoomForKernel), idle)),
+         once(Step::kSplitPages, may_move,
+              excess(lacking, idle) + (knows_size ? kSmallPage : kRoomForCode))},
+        {Step::kRefuse});
+  }
+
+  [[nodiscard]] Decision make_room_for_pinned_buffer() const {
+    return first_of({once(Step::kExtend, true), once(Step::kTrim, true),
+                     once(Step::kTakeAnywhere, true), once(Step::kWaitOnHost, pool.pending > 0)},
+                    {Step::kRefuse});
+  }
+
   const Snapshot& pool;
-  const BlockRequest& request;
+  const RoomRequest& request;
   const Tuning& tuning;
 };
 
 }  // namespace
 
-void BlockRequest::note_step(Step step) {
+void RoomRequest::note_step(Step step) {
   tried_.set(static_cast<std::size_t>(step));
   const auto retry_device_and = [&](std::initializer_list<Step> steps) {
     for (const Step again : steps) tried_.reset(static_cast<std::size_t>(again));
@@ -221,59 +266,63 @@ void BlockRequest::note_step(Step step) {
     ++rounds_;
   }
   if (step == Step::kTrim) retry_device_and({Step::kResume});
+  if (goal_ == kRefusedCall && (step == Step::kTrim || step == Step::kEvict)) ++rounds_;
   if (step == Step::kUseSmallPages) *this = {size_, kSmallPage};
 }
 
-void BlockRequest::note_part(Bytes size) {
+void RoomRequest::note_part(Bytes size) {
   grown_ += size;
   tried_.reset(static_cast<std::size_t>(Step::kReleaseFitted));
 }
 
-void BlockRequest::note_host_holes() {
+void RoomRequest::note_host_holes() {
   for (const Step again :
        {Step::kUseHostHoles, Step::kReclaim, Step::kWaitOnDevice, Step::kWaitOnHost}) {
     tried_.reset(static_cast<std::size_t>(again));
   }
 }
 
-void BlockRequest::note_spill() {
+void RoomRequest::note_spill() {
   for (const Step again : {Step::kEvict, Step::kGrowOnHost, Step::kResume}) {
     tried_.reset(static_cast<std::size_t>(again));
   }
   device_room_ = kUnlimited;
 }
 
-void BlockRequest::note_split() {
+void RoomRequest::note_split() {
   for (const Step again : {Step::kSplitPages, Step::kResume}) {
     tried_.reset(static_cast<std::size_t>(again));
   }
   device_room_ = kUnlimited;
 }
 
-void BlockRequest::note_neighbours_help() {
+void RoomRequest::note_neighbours_help() {
   *this = {size_, page_size_, goal_};
   for (const Step done : {Step::kAskOthers, Step::kWaitOnHost, Step::kTrim}) {
     tried_.set(static_cast<std::size_t>(done));
   }
 }
 
-Bytes room_under_limits(const Snapshot& pool, const BlockRequest& request) {
+Bytes room_under_limits(const Snapshot& pool, const RoomRequest& request) {
   const bool is_capped = pool.cap != kUnlimited && !request.has_tried(Step::kExceedCap);
   return std::min(excess(pool.limit, pool.held),
                   is_capped ? excess(pool.cap, pool.account) : kUnlimited);
 }
 
-Decision next_step(const Snapshot& pool, const BlockRequest& request, const Tuning& tuning) {
+Decision next_step(const Snapshot& pool, const RoomRequest& request, const Tuning& tuning) {
   const Stages stages{pool, request, tuning};
+  if (const Choice page = stages.choose_page_size()) return *page;
   if (pool.has_place) return {Step::kTake};
-  if (request.goal() == BlockRequest::kResumedPages) return stages.make_room_to_resume();
+  if (request.goal() == RoomRequest::kRefusedCall) return stages.make_room_for_call();
+  if (request.goal() == RoomRequest::kPinnedBuffer) return stages.make_room_for_pinned_buffer();
+  if (request.goal() == RoomRequest::kResumedPages) return stages.make_room_to_resume();
   if (excess(request.size(), pool.limit) > pool.most_on_host) return {Step::kRefuse};
   if (const Choice start = stages.once(Step::kStartDevice, !pool.has_started)) return *start;
   for (const auto stage : {&Stages::avoid_contention, &Stages::reuse_freed_memory,
                            &Stages::use_fitted_pages, &Stages::grow_beside_fitted_pages}) {
     if (const Choice choice = (stages.*stage)()) return *choice;
   }
-  return stages.make_room();
+  return stages.make_room_for_block();
 }
 
 }  // namespace millpond::core

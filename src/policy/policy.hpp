@@ -7,11 +7,12 @@
 
 namespace millpond::core {
 
-/// What the pool can do for a request that fits no hole at hand, or for a resume.
+/// What can be done to make room.
 enum class Step : std::uint8_t {
-  kTake,            ///< Make the block, or end the resume. This and the next end the request.
+  kTake,            ///< The goal has its room. This and the next end the request.
   kRefuse,          ///< Out of memory.
   kStartDevice,     ///< Find out how this machine can make pages.
+  kSetPageSize,     ///< Give a private pool's lane large pages of `bytes` from now on.
   kReclaim,         ///< Fence the streams, and gather the holes whose work is over.
   kAdoptHole,       ///< The same for one hole only, which becomes the lane's own.
   kTakeFromStream,  ///< Take other libraries' holes on the same stream, which need not wait.
@@ -39,7 +40,9 @@ enum class Step : std::uint8_t {
   kGrowOnHost,      ///< Add `bytes` of pages: the host's, as far as the device has no room.
   kSplitPages,      ///< Put small pages under live blocks, until the pool can grow by `bytes`.
   kResume,          ///< Map the paused pages again, if there is room for all.
-  kTrim,            ///< Give back all idle pages.
+  kRepeatCall,      ///< Make the call that the driver has refused again.
+  kTakeAnywhere,    ///< Cut a pinned buffer from any segment, though that may keep it from a trim.
+  kTrim,            ///< Give back `bytes` of idle memory, or all if that is 0.
 };
 
 struct Decision {
@@ -52,11 +55,16 @@ struct Decision {
 };
 
 /// A request, and what has been done for it so far.
-class BlockRequest {
+class RoomRequest {
  public:
-  enum Goal : std::uint8_t { kBlock, kResumedPages };
+  enum Goal : std::uint8_t {
+    kBlock,
+    kResumedPages,
+    kRefusedCall,  ///< Another user of the device's. Its size is 0 if only the driver knows that.
+    kPinnedBuffer,
+  };
 
-  BlockRequest(Bytes size, Bytes page_size, Goal goal = kBlock)
+  RoomRequest(Bytes size, Bytes page_size, Goal goal = kBlock)
       : size_(size), page_size_(page_size), goal_(goal) {}
 
   [[nodiscard]] Goal goal() const { return goal_; }
@@ -74,6 +82,8 @@ class BlockRequest {
   void note_step(Step step);
   /// That takes time, in which the work on idle fitted pages may end.
   void note_part(Bytes size);
+  /// The step has helped, so all are worth trying again.
+  void note_help() { tried_.reset(); }
   /// Other processes may have made room, and time has passed.
   void note_neighbours_help();
   /// It has been given some, which must first be gathered, and may not be enough.
@@ -96,12 +106,20 @@ class BlockRequest {
 
 /// The pool as one request sees it.
 struct Snapshot {
+  /// A lane of a private pool, whose large pages may have any size.
+  struct PrivateLane {
+    Bytes page_size = 0;  ///< 0 before its first large block.
+    Bytes pool_held = 0;
+    bool piles_up = false;  ///< It has live blocks, and no large page's worth of holes.
+  };
+
   bool has_started = true;
   bool has_place = false;  ///< Holes or a view can serve the request as they are.
   Bytes extension = 0;     ///< The growth after which it would fit in one piece, or be resumed.
   /// The growth after which it could be stitched. Empty if it cannot be.
   std::optional<Bytes> view_shortfall;
   bool has_too_many_views = false;
+  std::optional<PrivateLane> private_lane;
 
   Bytes held = 0;
   Bytes capacity = 0;
@@ -144,14 +162,33 @@ struct Snapshot {
   bool was_contended = false;        ///< Threads have held each other up since the last trim.
   /// Other threads are calling the driver, or have freed or grown since the round began.
   bool others_are_active = false;
+
+  // For a refused call, whose `extension` is the least that it lacks.
+  bool may_change_pool = true;  ///< False if it is made while room is being made.
+  bool may_ask_others = true;   ///< False if it is made for the pool, which then asks by itself.
 };
 
 /// How much the pool may grow for the request, within its own limit and the library's.
-Bytes room_under_limits(const Snapshot& pool, const BlockRequest& request);
+Bytes room_under_limits(const Snapshot& pool, const RoomRequest& request);
 
 /// With room, time comes first: no stream waits, and saving memory keeps within its allowance.
 /// With none, fitting comes first.
-Decision next_step(const Snapshot& pool, const BlockRequest& request, const Tuning& tuning);
+Decision next_step(const Snapshot& pool, const RoomRequest& request, const Tuning& tuning);
+
+/// The one loop that makes room. `look` gives a Snapshot, and `carry_out` takes it and a Decision.
+/// False if the policy refuses.
+template <class Look, class CarryOut>
+bool make_room(RoomRequest& request, const Tuning& tuning, const Look& look,
+               const CarryOut& carry_out) {
+  while (true) {
+    const Snapshot pool = look();
+    const Decision decision = next_step(pool, request, tuning);
+    if (decision.step == Step::kTake || decision.step == Step::kRefuse) return pool.has_place;
+    request.note_step(decision.step);
+    if (decision.is_part) request.note_part(decision.bytes);
+    carry_out(decision, pool);
+  }
+}
 
 /// Whether a block should look for a tighter hole in other lanes before it takes this one.
 inline bool is_loose_fit(Bytes hole, Bytes size, const Tuning& tuning) {

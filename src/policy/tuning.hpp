@@ -14,6 +14,10 @@ constexpr Time kPageTime = std::chrono::microseconds(32);
 constexpr Time kFenceTime = std::chrono::microseconds(3);
 /// On PyTorch's allocator, smaller blocks share segments, and larger ones get one each.
 constexpr Bytes kMediumBlock = 10 * kMiB;
+/// For a kernel's code, and for its stacks: 1.5 KiB for each of an H100's threads take 400 MiB.
+constexpr Bytes kRoomForKernel = 512 * kMiB;
+/// For its code alone, which the driver may load in a call that the tap does not see.
+constexpr Bytes kRoomForCode = 64 * kMiB;
 
 /// Every constant that trades time for memory, with its reason. tests/policy/ablation.cpp varies
 /// each one, and docs/benchmarks.md shows what that changes.

@@ -1,4 +1,4 @@
-// The one loop that makes room. steps.cpp has what it can do.
+// How a block or a resume gets its room. steps.cpp has what can be done for them.
 #include "pool/slow_path.hpp"
 
 namespace millpond::core {
@@ -66,7 +66,7 @@ Block* SlowPath::serve(Lane& lane, Bytes size, bool is_capturing) {
 
 bool SlowPath::serve_resume(const Residency::Move& move) {
   trim_heaps(move.heaps);  // What was freed during the pause need not come back.
-  Attempt attempt{.request = {residency_.paused_in(move), kLargePage, BlockRequest::kResumedPages},
+  Attempt attempt{.request = {residency_.paused_in(move), kLargePage, RoomRequest::kResumedPages},
                   .resume = &move,
                   .device_has_refused = true};
   return make_room(attempt);
@@ -74,17 +74,16 @@ bool SlowPath::serve_resume(const Residency::Move& move) {
 
 /// False if the policy refuses.
 bool SlowPath::make_room(Attempt& attempt) {
-  while (attempt.block == nullptr) {
+  const auto look = [&]() NOT_ANALYSED {
+    if (attempt.block != nullptr) return Snapshot{.has_place = true};
     wait_for_split();
-    const Snapshot pool = begin_round(attempt);
-    const Decision decision = next_step(pool, attempt.request, tuning_);
-    if (decision.step == Step::kTake || decision.step == Step::kRefuse) return pool.has_place;
-    attempt.request.note_step(decision.step);
-    if (decision.is_part) attempt.request.note_part(decision.bytes);
-    note_cause_of_growth(decision, pool);
-    carry_out(decision, attempt);
-  }
-  return true;
+    return begin_round(attempt);
+  };
+  return core::make_room(attempt.request, tuning_, look,
+                         [&](const Decision& decision, const Snapshot& pool) NOT_ANALYSED {
+                           note_cause_of_growth(decision, pool);
+                           carry_out(decision, attempt);
+                         });
 }
 
 /// Growth past the budget goes back later, if time or a busy stream was its cause.
@@ -101,7 +100,7 @@ void SlowPath::note_cause_of_growth(const Decision& decision, const Snapshot& po
 
 /// Plans the request anew, and turns as much of the pool into numbers as the policy needs now.
 Snapshot SlowPath::begin_round(Attempt& attempt) {
-  const BlockRequest& request = attempt.request;
+  const RoomRequest& request = attempt.request;
   Snapshot pool{.held = pages_.committed(), .capacity = device_.traits().capacity, .limit = limit_};
   if ((pool.room_on_host = spilling_.room_on_host())) {
     pool.most_on_host = spilling_.limit();
@@ -127,7 +126,12 @@ Snapshot SlowPath::begin_round(Attempt& attempt) {
   if (needs_idle_memory(lane)) order_.fences().poll_barriers();
   pool.budget = budget_.ceiling(resident() + request.size());
   const bool is_small = request.page_size() == kSmallPage;
-  const Bytes page_size = is_small ? kSmallPage : lane.heap().large_page_for(lane, request.size());
+  if (!is_small && lane.heap().traits().keeps_holes && lane.heap().source()->traits().is_paged) {
+    pool.private_lane = {lane.large_page(), pages_.held_by(lane.heap().id()),
+                         lane.piles_up_blocks()};
+    if (lane.large_page() == 0) return pool;
+  }
+  const Bytes page_size = pool.private_lane ? lane.large_page() : request.page_size();
   const bool has_no_room = round_up(request.size(), page_size) >
                            std::min(room_under_limits(pool, request), request.device_room());
   attempt.need = {.size = request.size(),
@@ -213,6 +217,8 @@ void SlowPath::carry_out(const Decision& decision, Attempt& attempt) {
   switch (decision.step) {
     case Step::kStartDevice:
       return start_device();
+    case Step::kSetPageSize:
+      return lane->set_large_page(decision.bytes);
     case Step::kReclaim:
       if (wants_waits(*lane)) order_.fences().stamp();  // To learn which streams are busy now.
       fence_on_allowance();
@@ -297,10 +303,7 @@ void SlowPath::carry_out(const Decision& decision, Attempt& attempt) {
     }
     case Step::kTrim:
       return trim({});
-    case Step::kExceedCap:
-    case Step::kUseSmallPages:
-    case Step::kTake:
-    case Step::kRefuse:
+    default:  // These change the request alone, or are for other goals.
       return;
   }
 }

@@ -129,7 +129,7 @@ class SlowPath : Parts {
  private:
   /// One request, or one resume, for as long as room is being made for it.
   struct Attempt {
-    BlockRequest request;
+    RoomRequest request;
     Heap::Pin lane{nullptr, nullptr};
     const Residency::Move* resume = nullptr;  ///< In place of a lane.
     Block* block = nullptr;                   ///< On a fitted page, which needs no plan.

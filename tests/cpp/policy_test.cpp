@@ -24,9 +24,9 @@ constexpr Snapshot kAtBudget{
 
 /// The steps up to the first that grows, stitches or ends the request, if none of them helps.
 std::vector<Step> steps(const Snapshot& pool, Bytes size = 256 * kMiB,
-                        BlockRequest::Goal goal = BlockRequest::kBlock) {
+                        RoomRequest::Goal goal = RoomRequest::kBlock) {
   std::vector<Step> taken;
-  for (BlockRequest request(size, kLargePage, goal); taken.size() < 1000;
+  for (RoomRequest request(size, kLargePage, goal); taken.size() < 1000;
        request.note_step(taken.back())) {
     taken.push_back(next_step(pool, request, kTuning).step);
     if (std::ranges::count(std::array{kTake, kRefuse, kExtend, kGrowForView, kStitch},
@@ -64,7 +64,7 @@ TEST(Policy, BesideIdleFittedPagesItGrowsInPartsAndLooksAfterEach) {
   Snapshot pool = kAtBudget;
   pool.idle_fitted = 128 * kMiB;
   pool.can_grow_in_parts = true;
-  BlockRequest request(256 * kMiB, kLargePage);
+  RoomRequest request(256 * kMiB, kLargePage);
   for (const Bytes part : {16 * kMiB, 16 * kMiB, 32 * kMiB, 64 * kMiB, 128 * kMiB}) {
     ASSERT_EQ(next_step(pool, request, kTuning), (Decision{kReleaseFitted, 256 * kMiB}));
     request.note_step(kReleaseFitted);
@@ -175,7 +175,7 @@ TEST(Policy, PagesAreSplitOnlyInPlaceOfARefusalThatThisCouldPrevent) {
 TEST(Policy, OtherProcessesAreAskedLastAndOnlyIfTheDeviceRefuses) {
   const auto on_a_full_card = [](const Snapshot& pool) {
     std::vector<Step> taken;
-    for (BlockRequest request(256 * kMiB, kLargePage); taken.empty() || taken.back() != kRefuse;) {
+    for (RoomRequest request(256 * kMiB, kLargePage); taken.empty() || taken.back() != kRefuse;) {
       taken.push_back(next_step(pool, request, kTuning).step);
       request.note_step(taken.back());
       if (taken.back() == kExtend) request.note_refusal(0);
@@ -238,16 +238,53 @@ TEST(Policy, ABlockSpillsOnlyInPlaceOfARefusalAndWithinTheHostsRoom) {
   EXPECT_THAT(steps(pool, 2 * kGiB), ElementsAre(kRefuse));
 }
 
+TEST(Policy, ARefusedCallGetsATrimOnlyIfThatCanBeEnough) {
+  Snapshot pool{.extension = 100 * kMiB, .elsewhere = 100 * kMiB};
+  const auto call = [&] { return steps(pool, 256 * kMiB, RoomRequest::kRefusedCall); };
+  EXPECT_THAT(call(),
+              ElementsAre(kRepeatCall, kTrim, kAskNeighbours, kEvict, kSplitPages, kRefuse));
+  pool.may_ask_others = false;
+  EXPECT_THAT(call(), ElementsAre(kRepeatCall, kTrim, kRefuse));
+  pool = {.extension = 100 * kMiB, .elsewhere = 99 * kMiB};
+  EXPECT_THAT(call(), ElementsAre(kRepeatCall, kAskNeighbours, kEvict, kSplitPages, kRefuse));
+  pool.may_change_pool = false;
+  EXPECT_THAT(call(), ElementsAre(kRepeatCall, kAskNeighbours, kRefuse));
+}
+
+TEST(Policy, ACallThatStaysRefusedGetsEverLargerTrimsAndThenNoMore) {
+  RoomRequest request(256 * kMiB, kSmallPage, RoomRequest::kRefusedCall);
+  std::vector<Bytes> margins;
+  const auto look = [] { return Snapshot{.extension = kGiB, .elsewhere = 8 * kGiB}; };
+  EXPECT_FALSE(make_room(request, kTuning, look, [&](const Decision& decision, const Snapshot&) {
+    if (decision.step != kTrim) return;
+    margins.push_back(decision.bytes - kGiB);
+    request.note_help();
+  }));
+  ASSERT_EQ(margins.size(), kTuning.most_rounds);
+  margins.resize(3);
+  EXPECT_THAT(margins, ElementsAre(2 * kMiB, 8 * kMiB, 32 * kMiB));
+}
+
+TEST(Policy, APrivatePoolsPagesSuitItsFirstBlockUntilItOnlyPilesBlocksUp) {
+  const auto step = [](Snapshot::PrivateLane lane) {
+    return next_step({.has_place = true, .private_lane = lane}, {20 * kMiB, kLargePage}, kTuning);
+  };
+  EXPECT_EQ(step({}), (Decision{kSetPageSize, 10 * kMiB}));
+  EXPECT_EQ(step({10 * kMiB, 200 * kMiB, true}).step, kTake);
+  EXPECT_EQ(step({10 * kMiB, 240 * kMiB, false}).step, kTake);
+  EXPECT_EQ(step({10 * kMiB, 240 * kMiB, true}), (Decision{kSetPageSize, kLargePage}));
+}
+
 TEST(Policy, AResumeTrimsOnlyIfItMustAndAsksNeighboursOnlyWithinTheLimit) {
   Snapshot pool = kAtBudget;
-  const auto resume = [&] { return steps(pool, 256 * kMiB, BlockRequest::kResumedPages); };
+  const auto resume = [&] { return steps(pool, 256 * kMiB, RoomRequest::kResumedPages); };
   EXPECT_THAT(resume(), ElementsAre(kResume, kAskOthers, kTrim, kResume, kAskNeighbours, kRefuse));
   pool.limit = kGiB;
   EXPECT_THAT(resume(), ElementsAre(kResume, kAskOthers, kTrim, kResume, kRefuse));
 }
 
 TEST(Policy, ADeviceThatRefusedIsAskedAgainOnlyAfterSomethingChanged) {
-  BlockRequest request(256 * kMiB, kLargePage);
+  RoomRequest request(256 * kMiB, kLargePage);
   request.note_refusal(100 * kMiB);
   EXPECT_EQ(next_step(kAtBudget, request, kTuning).step, kAskOthers);
   request.note_step(kAskOthers);
