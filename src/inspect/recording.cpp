@@ -13,8 +13,7 @@ namespace millpond::core {
 namespace {
 
 constexpr std::string_view kHeader =
-    "# millpond recording 1\nop,id,bytes,stream,library,device,time,held,pool,stack\n";
-constexpr std::size_t kVersionOffset = kHeader.find('1');
+    "# millpond recording 2\nop,id,bytes,stream,library,device,time,held,pool,stack\n";
 /// A row's op, numbers and commas.
 constexpr std::size_t kLongestWithoutText = 256;
 
@@ -54,17 +53,11 @@ std::uint64_t Recording::number_of(Site site) {
   return entry->second;
 }
 
-/// A file stays of version 1, which every release reads, until it has a row that this lacks.
-void Recording::use_version_2() {
-  if (!std::exchange(is_version_2_, true)) journal_.value().amend(kVersionOffset, '2');
-}
-
 void Recording::write_role(const Entry& entry) {
   const Row& row = entry.row;
   const std::uint64_t block = row.id.value_or(0);
   const std::pair role{row.op, row.module};
   if (std::exchange(roles_[block], role) == role) return;
-  use_version_2();
   journal_.value().append(concat(row.op, ',', block, ",,,,", entry.device, ',', entry.time.count(),
                                  ",,,", quoted(std::string_view(*row.module)), '\n'));
 }
@@ -75,9 +68,7 @@ void Recording::write(const Entry& entry) noexcept {
   try {
     if (!journal_) open();
     if (row.module != nullptr) return write_role(entry);
-    if (is_version_2_ && row.id) roles_.erase(*row.id);
-    const bool is_outside = row.op == kOutside;
-    if (is_outside) use_version_2();
+    if (!roles_.empty() && row.id) roles_.erase(*row.id);
     const std::uint64_t stack = number_of(row.site);
     const StreamHandle stream = row.stream.value_or(StreamHandle::kLegacy);
     const std::string_view name = row.library;
@@ -96,7 +87,7 @@ void Recording::write(const Entry& entry) noexcept {
     }
     fields.number(true, device);
     fields.number(true, time.count());
-    fields.number(!is_outside && std::exchange(last_held_[device], held) != held, held);
+    fields.number(row.op != kOutside && std::exchange(last_held_[device], held) != held, held);
     fields.number(row.private_pool != 0, row.private_pool);
     fields.number(stack != 0, stack);
     fields.end[-1] = '\n';

@@ -48,7 +48,6 @@ class Recording {
  private:
   void open();
   std::uint64_t number_of(Site site);
-  void use_version_2();
   void write_role(const Entry& entry);
 
   const std::string path_;
@@ -59,7 +58,6 @@ class Recording {
   std::map<int, Bytes> last_held_;
   /// The op and the module that were last written for each live block with a role.
   std::unordered_map<std::uint64_t, std::pair<std::string_view, const std::string*>> roles_;
-  bool is_version_2_ = false;
   std::string line_;
 };
 

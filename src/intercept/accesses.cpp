@@ -3,7 +3,7 @@
 #include <cstring>
 #include <unordered_map>
 
-#include "intercept/exclusive.hpp"
+#include "base/exclusive.hpp"
 #include "intercept/gpus.hpp"
 #include "intercept/loaded_objects.hpp"
 #include "pages/pooled_addresses.hpp"
@@ -77,7 +77,7 @@ std::optional<Kernel> kernel_of(cu::Function handle, const void* caller) {
     return ask(&name, handle) == cu::kSuccess ? name : nullptr;
   };
   {
-    const Exclusive<KnownKernels> known;
+    const core::Exclusive<KnownKernels> known;
     if (const auto found = known->by_handle.find(handle); found != known->by_handle.end()) {
       const auto& [known_name, kernel] = found->second;
       const char* name = name_as(kernel.is_of_library);
@@ -93,7 +93,7 @@ std::optional<Kernel> kernel_of(cu::Function handle, const void* caller) {
   if (file.starts_with("libcublas") || (file == "libtorch_cuda.so" && !kernel.is_opaque)) {
     kernel.sizes = parameter_sizes(handle, kernel.is_of_library);
   }
-  const Exclusive<KnownKernels> known;
+  const core::Exclusive<KnownKernels> known;
   if (known->by_handle.size() == kMostKernels) known->by_handle.clear();
   known->by_handle[handle] = {name, kernel};
   return kernel;
@@ -118,7 +118,7 @@ void discount_repeats(cu::Function kernel, bool takes_list, std::vector<core::Ac
     cu::Function kernel = nullptr;
     std::vector<core::Address> addresses;
   };
-  const Exclusive<Last> last;
+  const core::Exclusive<Last> last;
   std::vector<core::Address> addresses;
   if (takes_list) {
     for (core::Access& access : named) {

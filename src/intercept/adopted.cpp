@@ -3,7 +3,7 @@
 #include <map>
 
 #include "base/error.hpp"
-#include "intercept/exclusive.hpp"
+#include "base/exclusive.hpp"
 #include "intercept/loaded_objects.hpp"
 
 namespace millpond::intercept {
@@ -13,7 +13,7 @@ struct AdoptedCode {
   core::Address begin;
   core::Library library;
 };
-using CodeByEnd = Exclusive<std::map<core::Address, AdoptedCode>>;
+using CodeByEnd = core::Exclusive<std::map<core::Address, AdoptedCode>>;
 
 }  // namespace
 

@@ -2,7 +2,7 @@
 
 #include <map>
 
-#include "intercept/exclusive.hpp"
+#include "base/exclusive.hpp"
 #include "intercept/open_ranges.hpp"
 #include "intercept/serving.hpp"
 #include "intercept/state.hpp"
@@ -65,7 +65,7 @@ class ToldBeginnings {
 /// The tensor that a caller means by the beginning of its range, where another block or none lies.
 std::optional<Range> tensor_told_to_begin_at(Pool& pool, Address address) {
   if (address % kHostPage != 0) return {};
-  for (const Range told : Exclusive<ToldBeginnings>()->widened_to(address)) {
+  for (const Range told : core::Exclusive<ToldBeginnings>()->widened_to(address)) {
     const std::optional<Range> live = pool.allocation_at(told.begin);
     if (live && live->begin == told.begin && live->size == told.size) return told;
   }
@@ -83,7 +83,7 @@ std::optional<Allocation> find_in(Pool& pool, int gpu, const Call& call, Address
   const Range pages = host_pages_under(*range);
   const bool is_widened = question != Question::kOther && pages.size != range->size &&
                           !is_ucx(call) && is_tensor(pool, *range) &&
-                          Exclusive<ToldBeginnings>()->tell(*range, question);
+                          core::Exclusive<ToldBeginnings>()->tell(*range, question);
   return is_widened ? Allocation{gpu, pages, Allocation::kHostPages} : Allocation{gpu, *range};
 }
 

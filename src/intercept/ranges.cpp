@@ -3,9 +3,9 @@
 #include <cstring>
 #include <map>
 
+#include "base/exclusive.hpp"
 #include "device/cuda/scopes.hpp"
 #include "intercept/allocations.hpp"
-#include "intercept/exclusive.hpp"
 #include "intercept/room.hpp"
 #include "intercept/transports.hpp"
 
@@ -20,7 +20,7 @@ struct Asynchronous {
 
 bool is_asynchronous(const Allocation& allocation) {
   const std::uint64_t id = buffer_id_of(allocation);
-  const Exclusive<Asynchronous> all;
+  const core::Exclusive<Asynchronous> all;
   const auto found = all->buffer_ids.find(allocation.range.begin);
   return found != all->buffer_ids.end() && found->second == id;
 }
@@ -151,7 +151,7 @@ cu::Result set_attribute(const Call& call, const void* value, int attribute, cu:
     result = is_wanted ? make_copies_synchronous(found->gpu) : cu::kSuccess;
     if (result != cu::kSuccess) return;
     const std::uint64_t id = buffer_id_of(*found);
-    const Exclusive<Asynchronous> all;
+    const core::Exclusive<Asynchronous> all;
     all->buffer_ids.erase(found->range.begin);
     if (!is_wanted) all->buffer_ids[found->range.begin] = id;
   });

@@ -2,8 +2,8 @@
 
 #include <set>
 
+#include "base/exclusive.hpp"
 #include "base/waiting.hpp"
-#include "intercept/exclusive.hpp"
 #include "intercept/gpus.hpp"
 
 namespace millpond::intercept {
@@ -113,7 +113,7 @@ class RefusedCall {
 
 /// Each look-up so far, as the code that was searched and the handle that was found. Some libraries
 /// look a kernel up for each launch, and making room each time would have the pool grow each time.
-using SeenCode = Exclusive<std::set<std::pair<void*, void*>>>;
+using SeenCode = core::Exclusive<std::set<std::pair<void*, void*>>>;
 
 /// Says whether the handle is new, which that of a load, with no `owner`, always is. The driver
 /// reuses the handles of unloaded code, so this forgets what was found in a new one.

@@ -4,9 +4,9 @@
 #include <set>
 
 #include "base/error.hpp"
+#include "base/exclusive.hpp"
 #include "device/cuda/scopes.hpp"
 #include "intercept/adopted.hpp"
-#include "intercept/exclusive.hpp"
 #include "intercept/state.hpp"
 #include "intercept/streams.hpp"
 #include "pinned/pinned_pool.hpp"
@@ -35,12 +35,12 @@ std::atomic<std::uint64_t> blocks_served = 0;
 std::atomic<void (*)(core::Range)> listener_for_frees = nullptr;
 
 /// The blocks that libraries take for the driver's.
-using Served = Exclusive<std::map<cu::Pointer, ServedBlock>>;
+using Served = core::Exclusive<std::map<cu::Pointer, ServedBlock>>;
 
 /// Memory from cuMemAlloc may be used at once from anywhere, such as a peer's stream, which no wait
 /// of the pool's reaches. So the pool must give only memory on which all work is over.
 void demand_idle_memory(Pool& pool) {
-  const Exclusive<std::set<const Pool*>> told;
+  const core::Exclusive<std::set<const Pool*>> told;
   if (told->insert(&pool).second) pool.count_unregistered_user(true);
 }
 

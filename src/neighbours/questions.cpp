@@ -6,8 +6,8 @@
 #include <mutex>
 #include <set>
 
+#include "base/exclusive.hpp"
 #include "base/interruption.hpp"
-#include "base/of_this_process.hpp"
 #include "share/socket.hpp"
 
 namespace millpond::core {
@@ -25,22 +25,16 @@ constexpr seconds kTimeToLend{2};
 constexpr seconds kTimeToTrim{10};
 constexpr std::size_t kMostOpenSockets = 128;
 
-struct Silent {
-  std::mutex mutex;
-  std::set<names::Token> tokens;
-};
+using Silent = Exclusive<std::set<names::Token>>;
 
 Clock::duration time_to_describe(const names::Token& token) {
-  auto& silent = of_this_process<Silent>();
-  const std::lock_guard guard(silent.mutex);
-  return silent.tokens.contains(token) ? kTimeForTheSilent : kTimeToDescribe;
+  return Silent()->contains(token) ? kTimeForTheSilent : kTimeToDescribe;
 }
 
 void note_silence(const names::Token& token, bool is_silent) {
-  auto& silent = of_this_process<Silent>();
-  const std::lock_guard guard(silent.mutex);
-  silent.tokens.erase(token);
-  if (is_silent) silent.tokens.insert(token);
+  const Silent silent;
+  silent->erase(token);
+  if (is_silent) silent->insert(token);
 }
 
 /// Returns when one of them is ready, or after a moment.

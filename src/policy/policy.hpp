@@ -195,4 +195,10 @@ inline bool is_loose_fit(Bytes hole, Bytes size, const Tuning& tuning) {
   return size > kLargePage && hole - size > tuning.loose_fit;
 }
 
+/// Whether a block of a job whose streams have lagged should look in its lane's area before it
+/// takes this shared hole. A piece of another lane's area keeps that lane's holes from merging.
+inline bool prefers_home_hole(Bytes hole, Bytes size, bool do_streams_lag, const Tuning& tuning) {
+  return do_streams_lag || hole - size > tuning.loose_fit;
+}
+
 }  // namespace millpond::core

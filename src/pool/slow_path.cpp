@@ -13,10 +13,9 @@ Block* SlowPath::take_at_hand(Lane& lane, Bytes size, bool is_capturing) {
   if (hole != nullptr && is_loose_fit(hole->size, size, tuning_) && look_for_tighter_hole(lane)) {
     hole = heap.best_hole(lane, size_class, size, may_use_shared(lane));
   }
-  // Where streams lag, a piece of another lane's area keeps that lane's holes from merging.
   const Fences& fences = order_.fences();
   if (hole != nullptr && heap.is_shared(*hole, kLarge) && fences.has_lagged() &&
-      (fences.was_lagging() || hole->size - size > tuning_.loose_fit)) {
+      prefers_home_hole(hole->size, size, fences.was_lagging(), tuning_)) {
     heap.return_home_holes(lane);
     Extent* own = heap.best_hole(lane, kLarge, size, false);
     hole = own != nullptr ? own : hole;

@@ -6,9 +6,8 @@
 
 #include <algorithm>
 #include <atomic>
-#include <mutex>
 
-#include "base/of_this_process.hpp"
+#include "base/exclusive.hpp"
 #include "base/units.hpp"
 
 namespace millpond::core {
@@ -26,7 +25,6 @@ Descriptor copy_from(const Descriptor& descriptor, rlim_t lowest) {
 class SpareNumbers {
  public:
   std::shared_ptr<const Descriptor> copy(const Descriptor& descriptor) {
-    const std::lock_guard guard(mutex_);
     rlimit limit{};
     if (getrlimit(RLIMIT_NOFILE, &limit) != 0) return nullptr;
     if (limit.rlim_cur != soft_limit_) programs_limit_ = soft_limit_ = limit.rlim_cur;
@@ -59,7 +57,6 @@ class SpareNumbers {
     }
   }
 
-  std::mutex mutex_;
   rlim_t programs_limit_ = 0;  ///< The soft limit as the program last set it.
   rlim_t soft_limit_ = 0;
   std::atomic<rlim_t> taken_ = 0;
@@ -69,7 +66,7 @@ class SpareNumbers {
 }  // namespace
 
 std::shared_ptr<const Descriptor> copy_to_spare_number(const Descriptor& descriptor) {
-  return of_this_process<SpareNumbers>().copy(descriptor);
+  return Exclusive<SpareNumbers>()->copy(descriptor);
 }
 
 }  // namespace millpond::core

@@ -8,6 +8,7 @@
 #include <charconv>
 #include <set>
 
+#include "base/exclusive.hpp"
 #include "device/host/host_memory.hpp"
 #include "device/host/host_pages.hpp"
 #include "share/lifecycle.hpp"
@@ -25,18 +26,7 @@ using NoteBytes = std::array<std::uint8_t, sizeof(SendNote)>;
 }
 
 /// The files of reference counts that exist.
-struct Files {
-  static Files& get() {
-    [[maybe_unused]] static const int registered = std::atexit([] {
-      const std::lock_guard guard(get().mutex);
-      for (const std::string& name : get().names) shm_unlink(name.c_str());
-    });
-    return of_this_process<Files>();
-  }
-
-  std::mutex mutex;
-  std::set<std::string> names;
-};
+using Files = Exclusive<std::set<std::string>>;
 
 }  // namespace
 
@@ -112,16 +102,17 @@ ReferenceCounts::ReferenceCounts()
     throw;
   }
   file_->users = 1;
-  const std::lock_guard guard(Files::get().mutex);
-  Files::get().names.insert(name_);
+  [[maybe_unused]] static const int unlinks_at_exit = std::atexit([] {
+    for (const Files files; const std::string& name : *files) shm_unlink(name.c_str());
+  });
+  Files()->insert(name_);
 }
 
 ReferenceCounts::~ReferenceCounts() {
   host_memory::release({reinterpret_cast<Address>(file_), sizeof(File)});
   // A receiver may have the file open, but never as its last user, since we keep our count.
   shm_unlink(name_.c_str());
-  const std::lock_guard guard(Files::get().mutex);
-  Files::get().names.erase(name_);
+  Files()->erase(name_);
 }
 
 std::size_t ReferenceCounts::add() {

@@ -67,6 +67,10 @@ TEST(WholePrograms, ThatSpillReadRightValuesAndNeverHang) {
   EXPECT_GT(sum.fetched_ahead, 0U);
 }
 
+TEST(WholePrograms, FailWhenTheTapMissesAnAllocation) {
+  EXPECT_GE(programs_that_break(Verdict::kTapsBooks, WholeProgram::kUnseenLaunches), 1);
+}
+
 TEST(WholePrograms, ThatSpillFailWhenAHiddenWriterIsTrusted) {
   EXPECT_TRUE(any_that_spills_breaks(Verdict::kSafety, WholeProgram::kHiddenWriterTrusted));
 }

@@ -17,7 +17,7 @@ QUOTED = 'a "quoted", name'
 
 def rows_of(path):
     version, text = path.read_text().split("\n", 1)
-    assert version == "# millpond recording 1"
+    assert version == "# millpond recording 2"
     return list(csv.DictReader(text.splitlines(keepends=True)))
 
 

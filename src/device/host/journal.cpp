@@ -48,10 +48,6 @@ void Journal::append(std::string_view record) {
   length_ += record.size();
 }
 
-void Journal::amend(Bytes offset, char byte) {
-  if (pwrite(file_.get(), &byte, 1, static_cast<off_t>(offset)) != 1) fail_from_errno("pwrite");
-}
-
 void Journal::slide(Bytes room) {
   const Bytes start = length_ / kWindow * kWindow;
   const Bytes size = round_up(length_ + room, kWindow) - start;

@@ -20,8 +20,6 @@ class Journal {
 
   /// A reader sees all of the record or none. Throws if the disk is full.
   void append(std::string_view record);
-  /// Changes a byte that has been appended.
-  void amend(Bytes offset, char byte);
 
  private:
   void slide(Bytes room);

@@ -85,7 +85,7 @@ struct SimulatedGpu {
   std::vector<ActorRef> actors;
   std::vector<ActorRef> ended;
   std::vector<LiveBlock> blocks;
-  std::vector<cu::Pointer> native_blocks;
+  std::vector<core::Range> native_blocks;
   std::vector<Graph> graphs;
   std::vector<Matrix> weights;
   sim::WorkRef models_work;  ///< All so far on the weights.

@@ -95,14 +95,15 @@ void Player::call_natively() {
     }
   } else if (gpu_->native_blocks.size() > 1) {
     may_wait_ = true;
-    driver("cuMemFree_v2", take(gpu_->native_blocks));
+    driver("cuMemFree_v2", take(gpu_->native_blocks).begin);
   } else {
     may_wait_ = has_small_cards_;  // On stock, the call would have failed.
-    const cu::Result result = try_driver("cuMemAlloc_v2", &pointer, random_size());
+    const Bytes size = random_size();
+    const cu::Result result = try_driver("cuMemAlloc_v2", &pointer, size);
     // No live page can yield beside a stalled stream.
     if (result == cu::kOutOfMemory && has_small_cards_ && sim::has_stall()) return;
     if (result != cu::kSuccess) throw std::runtime_error("cuMemAlloc_v2");
-    gpu_->native_blocks.push_back(pointer);
+    gpu_->native_blocks.push_back({pointer, size});
   }
 }
 

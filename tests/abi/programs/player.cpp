@@ -105,6 +105,7 @@ void Player::enter(SimulatedGpu& gpu) { driver("cuCtxSetCurrent", (gpu_ = &gpu)-
 void Player::judge(const std::string& where) {
   for (const std::string& rule : sim::take_violations())
     note_fault(verdict_, Verdict::kSafety, where + rule);
+  check_taps_books(where);
   const sim::Delays delays = sim::take_delays();
   if (program_.spills && !may_wait_ && !delays.hangs.empty())
     note_fault(verdict_, Verdict::kNoAddedWait,
@@ -116,6 +117,26 @@ void Player::judge(const std::string& where) {
   }
   if (!may_wait_ && !delays.host_waits.empty()) {
     note_fault(verdict_, Verdict::kNoAddedWait, where + delays.host_waits.front());
+  }
+}
+
+void Player::check_taps_books(const std::string& where) {
+  const auto add = [](const char* /*holder*/, std::uint64_t bytes, void* sum) {
+    *static_cast<Bytes*>(sum) += bytes;
+  };
+  for (const SimulatedGpu& gpu : gpus_) {
+    Bytes counted = 0;
+    Bytes allocated = 0;
+    check(millpond_visit_outside(gpu.ordinal, add, &counted));
+    for (const core::Range& block : gpu.native_blocks) allocated += block.size;
+    if (counted != allocated) {
+      note_fault(verdict_, Verdict::kTapsBooks, where + "the tap miscounts the outside memory");
+    }
+  }
+  millpond_tap_info tap{.struct_size = sizeof(tap)};
+  check(millpond_get_tap_info(&tap));
+  if (tap.state != MILLPOND_TAP_OFF && tap.sees_submissions == 0) {
+    note_fault(verdict_, Verdict::kTapsBooks, where + "the tap has lost sight of the launches");
   }
 }
 
@@ -166,7 +187,7 @@ void Player::drop_everything() {
   drop_model();
   while (!gpu_->blocks.empty()) free_block(take(gpu_->blocks));
   while (!gpu_->graphs.empty()) drop_graph();
-  while (!gpu_->native_blocks.empty()) driver("cuMemFree_v2", take(gpu_->native_blocks));
+  while (!gpu_->native_blocks.empty()) driver("cuMemFree_v2", take(gpu_->native_blocks).begin);
   while (!pinned_.empty()) check(millpond_pinned_free(take(pinned_)));
 }
 

@@ -51,6 +51,7 @@ class Player : Chooser {
   void open_context(SimulatedGpu& gpu);
   void enter(SimulatedGpu& gpu);
   void judge(const std::string& where);
+  void check_taps_books(const std::string& where);
   void check_limits(const std::string& where);
   void check_library_limit();
   void finish();

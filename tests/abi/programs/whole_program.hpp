@@ -31,7 +31,14 @@ struct WholeProgram {
 };
 
 struct Verdict {
-  enum Property : std::uint8_t { kSafety, kNoAddedOrder, kNoAddedWait, kLimits, kProperties };
+  enum Property : std::uint8_t {
+    kSafety,
+    kNoAddedOrder,
+    kNoAddedWait,
+    kLimits,
+    kTapsBooks,
+    kProperties
+  };
 
   [[nodiscard]] bool breaks(Property property) const { return faults.at(property).front() != '\0'; }
   /// With room, against a model of the stock rule.

@@ -9,7 +9,6 @@ from ...base.sizes import in_units
 from ...errors import InstallError
 from ...interop.late_start import LateStart
 from ...interop.versions import Unsupported
-from . import patches
 
 START_EARLIER = (
     "Call millpond.install() before the first CUDA call, or start the program with `millpond run`"
@@ -49,5 +48,5 @@ def catch_up(gpus: list[int]) -> None:
     if torch.cuda.current_device() in gpus:
         torch.cuda.set_stream(torch.cuda.current_stream())
     if torch.distributed.is_available() and torch.distributed.is_initialized():
-        patches.prepare_for_collectives()
+        _native.all_streams_may_stall()
     torch.cuda.empty_cache()

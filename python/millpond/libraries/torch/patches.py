@@ -63,7 +63,7 @@ def watch_streams() -> None:
         @wraps_if_present(torch.distributed.distributed_c10d, "_new_process_group_helper")
         def _(original: Function) -> Function:
             def new_process_group(*args: Any, **kwargs: Any) -> Any:
-                prepare_for_collectives()
+                _native.all_streams_may_stall()  # A collective may run on any stream.
                 return original(*args, **kwargs)
 
             return new_process_group
@@ -96,10 +96,6 @@ def claim_streams(adapter: Adapter) -> None:
         watch(torch.Stream, "native_handle")
     replace(torch.cuda.Stream, "__hash__", hash_unexposed)
     _native.claim_streams("libc10_cuda.so", adapter.name)
-
-
-def prepare_for_collectives() -> None:
-    _native.all_streams_may_stall()  # A collective may run on any stream.
 
 
 @functools.cache  # Once is enough.

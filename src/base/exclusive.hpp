@@ -4,7 +4,7 @@
 
 #include "base/of_this_process.hpp"
 
-namespace millpond::intercept {
+namespace millpond::core {
 
 /// Sole use of this process's one T, for as long as this object lives. A fork gets a new T.
 /// The type names the table, so no two tables may have the same one.
@@ -20,8 +20,8 @@ class Exclusive {
     T value;
   };
 
-  Shared& shared_ = core::of_this_process<Shared>();
+  Shared& shared_ = of_this_process<Shared>();
   std::lock_guard<std::mutex> guard_{shared_.mutex};
 };
 
-}  // namespace millpond::intercept
+}  // namespace millpond::core
