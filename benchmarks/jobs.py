@@ -41,9 +41,9 @@ def leave_only(size: float) -> None:
     cupy.cuda.runtime.malloc(taken + -taken % (2 * MIB))
 
 
-def _set_spill_limit(size: int) -> None:
+def set_spill_limit(size: int) -> None:
     library = ctypes.CDLL(f"{millpond.cmake_prefix()}/lib/libmillpond.so")
-    library.millpond_set_spill_limit(0, ctypes.c_uint64(size))
+    library.millpondset_spill_limit(0, ctypes.c_uint64(size))
 
 
 def measure(job: Job, is_ours: bool) -> dict[str, Any]:
@@ -63,9 +63,9 @@ def measure(job: Job, is_ours: bool) -> dict[str, Any]:
     if not is_ours:
         return result
     result["later peaks"] = peaks(is_ours)
-    _set_spill_limit(2**36)
+    set_spill_limit(2**36)
     call("may spill")
-    _set_spill_limit(0)
+    set_spill_limit(0)
     if job.__name__ in RECORDED:
         with tempfile.TemporaryDirectory() as folder, millpond.record(f"{folder}/job.csv"):
             call("recorded")

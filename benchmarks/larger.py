@@ -15,7 +15,7 @@ import time
 from collections.abc import Callable
 from concurrent.futures import ProcessPoolExecutor
 from pathlib import Path
-from statistics import median
+from statistics import median, quantiles
 from typing import Any
 
 import apart
@@ -23,6 +23,7 @@ from report import Report
 
 GIB = 2**30
 OVERSIZED = "oversized"
+WITH_ROOM = "with_room"
 STEPS = 5
 JUDGED_STEP = 4
 TOLERANCE = 2e-3
@@ -123,6 +124,23 @@ def around_an_oversized_batch() -> dict[str, Any]:
     return measured | {"lacking": millpond._native.spill_stats(0)["peak_spilled_bytes"]}
 
 
+def with_room_in_turns() -> dict[str, list[float]]:
+    """Short turns with and without the setting, so that both meet the same noise."""
+    from jobs import set_spill_limit
+    from larger_jobs import short_answer
+
+    step, seconds = short_answer(), {"without": [], "with": []}
+    run_steps(step, 3)
+    for turn in range(80):
+        for side in list(seconds)[:: (-1) ** turn]:
+            set_spill_limit(60 * GIB if side == "with" else 0)
+            seconds[side].append(run_steps(step, 1)[0]["seconds"])
+    return seconds
+
+
+SPECIAL = {OVERSIZED: around_an_oversized_batch, WITH_ROOM: with_room_in_turns}
+
+
 def describe_job(name: str) -> dict[str, Any]:
     from larger_jobs import JOBS
 
@@ -140,11 +158,11 @@ def measure(names: list[str], has_peers: bool, results: Path) -> None:
             ready.append(stock.submit(prepare, False))
         for process in ready:
             process.result()
-        for name in names or [*pooled.submit(job_names).result(), OVERSIZED]:
+        for name in names or [*pooled.submit(job_names).result(), *SPECIAL]:
             file = results / f"{name}.json"
             job = json.loads(file.read_text()) if file.exists() else None
-            if name == OVERSIZED:
-                job = job or pooled.submit(in_a_fork, around_an_oversized_batch).result()
+            if name in SPECIAL:
+                job = job or pooled.submit(in_a_fork, SPECIAL[name]).result()
             elif job is None:
                 job = pooled.submit(describe_job, name).result()
                 job["roomy"] = pooled.submit(in_a_fork, on_the_pool, name, None).result()
@@ -173,8 +191,18 @@ def add_oversized(report: Report, steps: dict[str, Any]) -> None:
     report.table("A step around one oversized batch, ms", [row])
 
 
+def add_with_room(report: Report, seconds: dict[str, list[float]]) -> None:
+    ratios = [one / base for one, base in zip(seconds["with"], seconds["without"], strict=True)]
+    first, middle, third = quantiles(ratios)
+    report.expect(middle <= 1.01, "with room")
+    row = {side.capitalize(): f"{median(times) * 1e3:.1f}" for side, times in seconds.items()}
+    row |= {"Turns": str(len(ratios)), "Median ratio": f"{middle:.3f}"}
+    row["The middle half of the ratios"] = f"{first:.3f} to {third:.3f}"
+    report.table("Decoding on a card with room, without `spill` and with it, ms", [row])
+
+
 def tables(jobs: dict[str, dict[str, Any]]) -> Report:
-    oversized = jobs.pop(OVERSIZED, None)
+    oversized, in_turns = jobs.pop(OVERSIZED, None), jobs.pop(WITH_ROOM, None)
     report = Report("; ".join(sorted({job["roomy"]["machine"] for job in jobs.values()})))
     rows, peers = [], []
     for name, job in jobs.items():
@@ -222,6 +250,8 @@ def tables(jobs: dict[str, dict[str, Any]]) -> Report:
     report.table("The same card with an offloader", peers)
     if oversized:
         add_oversized(report, oversized)
+    if in_turns:
+        add_with_room(report, in_turns)
     return report
 
 

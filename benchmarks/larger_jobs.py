@@ -166,6 +166,20 @@ def varying_lengths() -> Callable[[int], Any]:
     return step
 
 
+def short_answer() -> Step:
+    """Ten tokens of a small model, whose time is all the host's."""
+    model, prompt = _llama(2048, 8, 5632).eval().requires_grad_(False), _tokens(8, 256)
+
+    def step() -> torch.Tensor:
+        tokens, cache = prompt, None
+        for _ in range(10):
+            output = model(tokens, past_key_values=cache, use_cache=True, logits_to_keep=1)
+            tokens, cache = output.logits.argmax(-1), output.past_key_values
+        return tokens.sum()
+
+    return step
+
+
 @job(0.6, slowdown=1.15, peer="diffusers' group offloading")
 def diffusion(lacking: int | None) -> Step:
     """A video transformer, whose products have a bias."""
