@@ -43,7 +43,8 @@ def leave_only(size: float) -> None:
 
 def set_spill_limit(size: int) -> None:
     library = ctypes.CDLL(f"{millpond.cmake_prefix()}/lib/libmillpond.so")
-    library.millpondset_spill_limit(0, ctypes.c_uint64(size))
+    if library.millpond_set_spill_limit(0, ctypes.c_uint64(size)) != 0:
+        raise RuntimeError("the limit on spilling was refused")
 
 
 def measure(job: Job, is_ours: bool) -> dict[str, Any]:

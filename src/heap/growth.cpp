@@ -33,7 +33,6 @@ Zone& Heap::zone_for(Lane& lane, const Need& need) {
   return zone;
 }
 
-/// Many private pools have a few blocks of one size, and each would round that up to a large page.
 Plan Heap::plan(Lane& lane, const Need& need) {
   const Bytes page_size = need.page_size;
   const bool is_paged = source_->traits().is_paged;

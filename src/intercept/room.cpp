@@ -53,30 +53,35 @@ class RefusedCall {
   core::Snapshot look() {
     if (result_ != cu::kOutOfMemory) return {.has_place = true};
     if (!request_.has_tried(Step::kRepeatCall)) return {};
-    core::Snapshot pool{.may_change_pool = !MakingRoom::is_active(),
-                        .may_ask_others = !AllocatingForPool::is_active()};
+    // A trim or a move that has not helped has changed nothing, unlike the neighbours.
+    if (last_step_ == Step::kRepeatCall || last_step_ == Step::kAskNeighbours) measure();
+    return seen_;
+  }
+
+  void measure() {
+    seen_.may_change_pool = !MakingRoom::is_active();
+    seen_.may_ask_others = !AllocatingForPool::is_active();
     if (demand_.size && pool_.device().traits().knows_free_memory) {
       const Bytes free = pool_.device().free_memory();
       // One of the driver's pools may have a largest size, which no room on the card lifts. It gets
       // one more try, since another thread may have freed the card's room after the refusal.
       if (demand_.pool && free >= *demand_.size + kRoomForKernel) {
         if (!std::exchange(has_met_own_bound_, true)) request_.note_help();
-        return {.may_change_pool = false, .may_ask_others = false};
+        seen_.may_change_pool = seen_.may_ask_others = false;
+        return;
       }
       const Bytes cached = demand_.pool ? cached_by(gpu_, *demand_.pool) : 0;
-      pool.extension = core::excess(*demand_.size, free + cached);
+      seen_.extension = core::excess(*demand_.size, free + cached);
     }
-    if (pool.may_change_pool && !request_.has_tried(Step::kAskNeighbours)) {
-      const MakingRoom scope;
-      calls_seen_ = calls_so_far(pool_);
-      releasable_ = pool_.releasable();
-    }
-    pool.elsewhere = releasable_;
-    return pool;
+    if (!seen_.may_change_pool || last_step_ != Step::kRepeatCall) return;
+    const MakingRoom scope;
+    calls_seen_ = calls_so_far(pool_);
+    seen_.elsewhere = pool_.releasable();
   }
 
   /// Says whether the call is worth making again.
   bool carry_out(const core::Decision& decision) {
+    last_step_ = decision.step;
     if (decision.step == Step::kRepeatCall) {
       result_ = forward_between_moves(call_);
       return false;
@@ -105,7 +110,8 @@ class RefusedCall {
   core::RoomRequest request_{demand_.size.value_or(0), core::kSmallPage,
                              core::RoomRequest::kRefusedCall};
   cu::Result result_ = cu::kOutOfMemory;
-  Bytes releasable_ = 0;
+  Step last_step_ = Step::kRepeatCall;
+  core::Snapshot seen_;
   std::uint64_t calls_seen_ = 0;
   bool has_met_own_bound_ = false;
   core::Surroundings::Appeal appeal_;

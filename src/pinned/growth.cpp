@@ -108,11 +108,12 @@ Address PinnedPool::allocate_at_limit(Device& device, Bytes size, int node, Libr
   Address address = 0;
   // Waiting is useless during a capture, since no stream gets an event until that ends.
   const auto is_capturing = [] { return !Gpus::get().gate().is_open(); };
+  RoomRequest request(size, kSmallPage, RoomRequest::kPinnedBuffer);
   const auto look = [&] {
-    const bool may_wait = address == 0 && retired < awaited && !is_capturing();
+    const bool may_wait = address == 0 && request.has_tried(Step::kTakeAnywhere) &&
+                          retired < awaited && !is_capturing();
     return Snapshot{.has_place = address != 0, .pending = may_wait ? size : 0};
   };
-  RoomRequest request(size, kSmallPage, RoomRequest::kPinnedBuffer);
   make_room(request, {}, look, [&](const Decision& decision, const Snapshot& /*pool*/) {
     if (decision.step == Step::kExtend) {
       address = take_or_grow(device, size, node, library);

@@ -39,8 +39,9 @@ struct Stages {
     return pool.can_fence || pool.waits_before_growing || pool.extension > room();
   }
 
-  /// A private pool's pages suit its first large block. One that only piles up blocks goes on with
-  /// large pages, which lie in another region, so that no hole could merge with them.
+  /// Many private pools have a few blocks of one size, so their pages suit the first. One that only
+  /// piles up blocks goes on with large pages: those lie in another region, with which no hole
+  /// could merge.
   [[nodiscard]] Choice choose_page_size() const {
     if (!pool.private_lane) return {};
     const auto& [present, held, piles_up] = *pool.private_lane;
@@ -214,14 +215,14 @@ struct Stages {
     constexpr int kMostDoublings = 20;
     const bool knows_size = request.size() > 0;
     const Bytes lacking = pool.extension;
-    const Bytes idle = request.has_tried(Step::kTrim) ? 0 : pool.elsewhere;
-    const Bytes margin = (knows_size ? kSmallPage : kRoomForKernel)
-                         << std::min(2 * request.rounds(), kMostDoublings);
     const bool may_change = pool.may_change_pool && request.rounds() < tuning.most_rounds;
+    const Bytes idle = may_change && !request.has_tried(Step::kTrim) ? pool.elsewhere : 0;
+    const Bytes margin = (knows_size ? kSmallPage : kRoomForKernel)
+                         << std::min(2 * request.trims(), kMostDoublings);
     const bool may_move = may_change && pool.may_ask_others;
     return first_of(
         {once(Step::kRepeatCall, true),
-         once(Step::kTrim, may_change && idle > 0 && idle >= lacking, lacking + margin),
+         once(Step::kTrim, idle > 0 && idle >= lacking, lacking + margin),
          once(Step::kAskNeighbours, pool.may_ask_others,
               round_up(excess(knows_size ? request.size() : kRoomForKernel, idle), kSmallPage)),
          once(Step::kEvict, may_move,
@@ -265,7 +266,10 @@ void RoomRequest::note_step(Step step) {
     if (goal_ == kResumedPages) retry_device_and({Step::kResume, Step::kGrowOnHost});
     ++rounds_;
   }
-  if (step == Step::kTrim) retry_device_and({Step::kResume});
+  if (step == Step::kTrim) {
+    retry_device_and({Step::kResume});
+    ++trims_;
+  }
   if (goal_ == kRefusedCall && (step == Step::kTrim || step == Step::kEvict)) ++rounds_;
   if (step == Step::kUseSmallPages) *this = {size_, kSmallPage};
 }

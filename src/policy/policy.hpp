@@ -72,6 +72,7 @@ class RoomRequest {
   [[nodiscard]] Bytes page_size() const { return page_size_; }
   [[nodiscard]] bool has_tried(Step step) const { return tried_[static_cast<std::size_t>(step)]; }
   [[nodiscard]] int rounds() const { return rounds_; }
+  [[nodiscard]] int trims() const { return trims_; }
   /// What the device had left when it last refused, unless it may have more by now.
   [[nodiscard]] Bytes device_room() const { return device_room_; }
 
@@ -102,6 +103,7 @@ class RoomRequest {
   Bytes grown_ = 0;
   std::bitset<static_cast<std::size_t>(Step::kTrim) + 1> tried_;
   int rounds_ = 0;
+  int trims_ = 0;
 };
 
 /// The pool as one request sees it.

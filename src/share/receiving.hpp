@@ -32,6 +32,7 @@ inline void order_after_writes(Pool& pool, Counters& counters, std::span<const S
     const BlockingScope blocking;
     Port& port = pool.device().port();
     counters.reach_from(port);
+    const auto passage = pool.pass_submission_gate();
     counters.await(port, consumer, write);
   }
 }

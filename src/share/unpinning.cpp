@@ -1,8 +1,11 @@
 #include "share/unpinning.hpp"
 
+#include "base/exclusive.hpp"
+#include "base/interruption.hpp"
 #include "device/host/host_memory.hpp"
 #include "gpus/standstill.hpp"
 #include "pool/process.hpp"
+#include "share/lifecycle.hpp"
 
 namespace millpond::core {
 namespace {
@@ -11,21 +14,15 @@ namespace {
 constexpr std::size_t kUnpinnedTogether = 16;
 /// The more there is to gain, the longer a queue of work is waited for.
 constexpr std::chrono::milliseconds kPatiencePerPiece{20};
+constexpr Time kMostPatience = std::chrono::seconds(2);
 
-struct AwaitingUnpinning {
-  std::mutex mutex;
-  std::vector<Range> pieces;
-};
+using AwaitingUnpinning = Exclusive<std::vector<Range>>;
 
-}  // namespace
-
-void unpin_later(Range memory) noexcept {
-  auto& [mutex, pieces] = of_this_process<AwaitingUnpinning>();
-  const std::lock_guard guard(mutex);
-  pieces.push_back(memory);
-  if (pieces.size() < kUnpinnedTogether) return;
+/// Empties `pieces` if it can.
+void try_to_unpin(std::vector<Range>& pieces) {
   const std::vector<Device*> gpus = Process::get().gpus_in_use();
-  const Time patience = static_cast<int>(pieces.size()) * kPatiencePerPiece;
+  const Time patience = std::min<Time>(std::ssize(pieces) * kPatiencePerPiece, kMostPatience);
+  interrupt_check = [] { return BeforeExit::is_exiting() ? 1 : 0; };
   try {
     Standstill(Gpus::get()).run(gpus, patience, patience, [&](const CapturePass& pass) {
       for (const Range& piece : std::exchange(pieces, {})) {
@@ -34,8 +31,23 @@ void unpin_later(Range memory) noexcept {
       }
     });
   } catch (const Error&) {
-    // A GPU has failed, so the process is about to end.
+    // The process is ending, or a GPU has failed.
   }
+}
+
+}  // namespace
+
+void unpin_later(Range memory) noexcept {
+  std::vector<Range> pieces;
+  {
+    const AwaitingUnpinning waiting;
+    waiting->push_back(memory);
+    if (waiting->size() < kUnpinnedTogether) return;
+    pieces.swap(*waiting);
+  }
+  try_to_unpin(pieces);
+  const AwaitingUnpinning waiting;
+  waiting->insert(waiting->end(), pieces.begin(), pieces.end());
 }
 
 }  // namespace millpond::core

@@ -140,11 +140,19 @@ TEST_F(ReceiverOfManySenders, UnpinsTheirCountersTogetherAndNeverBehindAStalledS
   EXPECT_EQ(sim::calls("cuMemHostUnregister"), kUnpinnedTogether + 1);
 }
 
-TEST_F(ReceiverOfManySenders, LetsNoKernelOrCaptureBeginWhileItUnpins) {
+TEST_F(ReceiverOfManySenders, LetsNoKernelHostFunctionOrCaptureBeginWhileItUnpins) {
   receive_from_senders(kUnpinnedTogether);
   const cu::Stream busy = new_stream();
   const cu::Stream captured = new_stream();
-  const std::array<std::function<void()>, 2> rivals{
+  const std::array<std::function<void()>, 4> rivals{
+      [&] {
+        call(
+            "cuLaunchHostFunc", busy, +[](void*) {}, nullptr);
+      },
+      [&] {
+        check(millpond_stream_enqueue(
+            0, busy, [](void*) {}, nullptr));
+      },
       [&] {
         call("cuLaunchKernel", cu::Function{}, 1U, 1U, 1U, 1U, 1U, 1U, 0U, busy, nullptr, nullptr);
       },

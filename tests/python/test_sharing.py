@@ -448,6 +448,7 @@ def test_ended_senders_hold_up_no_stalled_receiver_and_leave_no_memory_pinned():
         s.enqueue(lambda: gate.wait(60) or timed_out.append(1))
     """
     go_on = "gate.set()\ns.synchronize()\ntimed_out"
+    launch = "millpond.sleep(0.001, waiting)\nwaiting.synchronize()"
     pinned = """
         maps = Path("/proc/self/maps").read_text().splitlines()
         len({line.split()[4] for line in maps if "memfd:millpond" in line})
@@ -466,11 +467,11 @@ def test_ended_senders_hold_up_no_stalled_receiver_and_leave_no_memory_pinned():
             receiver(before_their_end)
 
     with Peer() as receiver:
-        receiver("millpond.install()\nwaiting = millpond.new_stream()\nNone")
+        receiver("millpond.install()\nwaiting = millpond.new_stream()\n" + launch)
         outlive_senders(8)
         outlive_senders(8, before_their_end=stall)
         time.sleep(2)
-        receiver("millpond.sleep(0.001, waiting)\nwaiting.synchronize()")
+        receiver(launch)
         assert receiver(pinned) == 16
         assert receiver(go_on) == []
         outlive_senders(1)
