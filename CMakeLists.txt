@@ -18,8 +18,6 @@ set(CMAKE_EXPORT_COMPILE_COMMANDS ON)
 add_compile_options(-Wall -Wextra -Wno-missing-field-initializers)
 if(MILLPOND_SANITIZE)
   add_compile_options(-fsanitize=${MILLPOND_SANITIZE} -fno-sanitize-recover=all)
-  # GCC otherwise spends a twelfth of its time collecting its own garbage.
-  add_compile_options("$<$<CXX_COMPILER_ID:GNU>:--param=ggc-min-heapsize=1000000>")
   add_link_options(-fsanitize=${MILLPOND_SANITIZE})
 endif()
 find_package(Threads REQUIRED)
