@@ -3,7 +3,6 @@
 #include <poll.h>
 
 #include <fstream>
-#include <mutex>
 #include <set>
 
 #include "base/exclusive.hpp"

@@ -302,7 +302,12 @@ void SlowPath::carry_out(const Decision& decision, Attempt& attempt) {
     }
     case Step::kTrim:
       return trim({});
-    default:  // These change the request alone, or are for other goals.
+    case Step::kExceedCap:
+    case Step::kUseSmallPages:
+    case Step::kRepeatCall:
+    case Step::kTakeAnywhere:
+    case Step::kTake:
+    case Step::kRefuse:
       return;
   }
 }

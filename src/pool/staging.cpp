@@ -107,10 +107,11 @@ void Staging::close(Stage& stage) {
 std::vector<Address> Staging::take_stages(Which which) {
   std::vector<Address> blocks;
   stages_.remove_if([&](Stage& stage) NOT_ANALYSED {
-    const Bytes freed = observer_.ledger().bytes_freed() - stage.freed_by_last_use;
-    bool goes =
-        which != kUnused || (!stage.could_fetch_ahead && freed / unused_backoff_ > pages_.held());
-    if (which == kTooLarge) {
+    bool goes = true;
+    if (which == kUnused) {
+      const Bytes freed = observer_.ledger().bytes_freed() - stage.freed_by_last_use;
+      goes = !stage.could_fetch_ahead && freed / unused_backoff_ > pages_.held();
+    } else if (which == kTooLarge) {
       goes = std::exchange(stage.most_wanted, 0) < stage.size - stage.size / 3;
       stage.could_fetch_ahead = false;
     }

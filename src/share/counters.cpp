@@ -20,7 +20,7 @@ Counters::Counters(const Descriptor& file)
 Counters::~Counters() {
   const Range memory{reinterpret_cast<Address>(counters_.data()), kBytes};
   const bool is_pinned = std::ranges::any_of(reached_, [](auto one) { return one.second != 0; });
-  (is_pinned ? unpin_later : host_memory::release)(memory);
+  is_pinned ? unpin_later(memory) : host_memory::release(memory);
 }
 
 void Counters::reach_from(Port& port) {
