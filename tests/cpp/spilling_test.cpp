@@ -1,71 +1,12 @@
+// Which pages go to the host, and when they come home.
 #include <future>
 
-#include "support/larger_job.hpp"
-#include "support/simulation.hpp"
+#include "support/on_a_small_card.hpp"
 
 namespace millpond::test {
 namespace {
 
-using Array = LargerJob::Array;
 using testing::HasSubstr;
-
-class LargerJobs : public OnSimulatedGpu {
- protected:
-  static constexpr Bytes kWeight = 32 * kMiB;
-
-  LargerJobs() { start(512 * kMiB); }
-  ~LargerJobs() override { current_tag = nullptr; }
-
-  void start(Bytes limit, Bytes spill = kGiB, const sim::Options& options = {}) {
-    job.reset();
-    const auto note = [this](const std::string& text) { warnings.push_back(text); };
-    restart(options, {.spill = Limit(spill)}, {.on_fallback = note},
-            {.burst = std::chrono::hours(1), .spill = kByTheJobsPace});
-    pool->set_limit(limit);
-    job = std::make_unique<LargerJob>(*pool);
-  }
-
-  std::vector<Array> arrays(std::size_t count, Bytes size = kWeight) {
-    std::vector<Array> made;
-    while (made.size() < count) made.push_back(job->compute(size));
-    return made;
-  }
-  void read(const std::vector<Array>& all) {
-    for (const Array& array : all) job->run({array}, {});
-  }
-  /// One product with each weight. Says how many of those on the host got no copy.
-  int forward(const std::vector<Array>& weights, StreamHandle stream = kLegacy) {
-    int direct = 0;
-    Array input = job->compute(16 * kMiB, {}, stream);
-    for (const Array& weight : weights) {
-      Array result = job->allocate(input.size, stream);
-      direct += job->multiply(weight, input, result, stream) && on_host(weight) > 0 ? 1 : 0;
-      job->free(std::exchange(input, result));
-    }
-    job->free(input);
-    return direct;
-  }
-
-  void pause(Tag tag) {
-    pool->pause({.tags = {&tag, 1},
-                 .shared_blocks = [] { return std::vector<Address>(); },
-                 .wait_for_work = [this] { pool->gpus().wait_for_work(pool->device()); }});
-  }
-
-  Bytes spilled() { return pool->stats().spilled_bytes; }
-  Bytes on_host(const Array& array) { return pool->bytes_on_host(array.begin); }
-  Bytes on_host(const std::vector<Array>& all) {
-    Bytes sum = 0;
-    for (const Array& array : all) sum += on_host(array);
-    return sum;
-  }
-  Array& one_on_host(std::vector<Array>& all) {
-    return *std::ranges::find_if(all, [&](const Array& array) { return on_host(array) > 0; });
-  }
-
-  std::unique_ptr<LargerJob> job;
-  std::vector<std::string> warnings;
-};
 
 TEST_F(LargerJobs, PagesMoveOnACardThatOthersHaveFilledToTheLastByte) {
   start(kUnlimited, kGiB, {.room_for_launch = 8 * kMiB, .room_for_stream = 4 * kMiB});
@@ -225,75 +166,6 @@ TEST_F(LargerJobs, AModelsLayersGoEvenly) {
     EXPECT_THAT(on_host(std::vector(layer, layer + 6)) / kWeight,
                 testing::AllOf(testing::Ge(2), testing::Le(4)));
   }
-}
-
-TEST_F(LargerJobs, ProductsGetCopiesThatAreFetchedAheadOnceTheOrderRepeats) {
-  start(kGiB, 2 * kGiB);
-  const std::vector<Array> weights = arrays(56);
-  for (int step = 0; step < 3; ++step) EXPECT_EQ(forward(weights), 0);
-  const millpond_spill_stats before = pool->spill_stats();
-  const Bytes traffic = sim::census().host_traffic;
-  forward(weights);
-  EXPECT_EQ(pool->spill_stats().fetched_on_demand_bytes, before.fetched_on_demand_bytes);
-  EXPECT_EQ(pool->spill_stats().fetched_ahead_bytes - before.fetched_ahead_bytes, on_host(weights));
-  EXPECT_EQ(sim::census().host_traffic, traffic);
-}
-
-TEST_F(LargerJobs, AStageThatGoesUnusedIsGivenBackAndEachTimeLater) {
-  std::vector<Array> weights = arrays(20);
-  const auto steps_until_given_back = [&] {
-    Array result = job->allocate(kMiB);
-    EXPECT_FALSE(job->multiply(one_on_host(weights), job->compute(kMiB), result));
-    int steps = 0;
-    for (; pool->spill_stats().stage_bytes > 0 && steps < 100; ++steps) {
-      job->free(job->compute(64 * kMiB));
-    }
-    return steps;
-  };
-  EXPECT_THAT(steps_until_given_back(), testing::AllOf(testing::Ge(8), testing::Le(10)));
-  EXPECT_THAT(steps_until_given_back(), testing::AllOf(testing::Ge(30), testing::Le(34)));
-}
-
-TEST_F(LargerJobs, AProductWithFewRowsReadsTheHostItself) {
-  std::vector<Array> weights = arrays(24);
-  Array result = job->allocate(kMiB);
-  EXPECT_TRUE(job->multiply(one_on_host(weights), job->compute(kMiB), result, kLegacy, 8));
-  EXPECT_EQ(pool->spill_stats().stage_bytes, 0U);
-}
-
-TEST_F(LargerJobs, NoProductReadsACopyFromBeforeAWrite) {
-  start(kGiB, 2 * kGiB);
-  std::vector<Array> weights = arrays(56);
-  const StreamHandle side = registered_stream();
-  for (const LargerJob::Code code :
-       {LargerJob::kTransparent, LargerJob::kOpaque, LargerJob::kUnreported}) {
-    for (const StreamHandle writer : {kLegacy, side}) {
-      pool->gpus().wait_for_work(pool->device());
-      for (int step = 0; step < 3; ++step) forward(weights);
-      order(writer, kLegacy);
-      job->run({}, {&one_on_host(weights)}, writer, code);
-      order(kLegacy, writer);
-      forward(weights);
-      EXPECT_EQ(sim::take_violations().empty(), code != LargerJob::kUnreported);
-      job->run({}, {&one_on_host(weights)});
-    }
-  }
-}
-
-TEST_F(LargerJobs, NothingIsFetchedAheadOfAnotherStreamsUnfinishedWrite) {
-  start(kGiB, 2 * kGiB);
-  std::vector<Array> weights = arrays(56);
-  const StreamHandle side = registered_stream();
-  for (int step = 0; step < 3; ++step) forward(weights);
-  std::vector late(weights.begin() + 28, weights.end());
-  order(side, kLegacy);
-  sim::stall(raw(side));
-  job->run({}, {&one_on_host(late)}, side);
-  forward({weights.begin(), weights.begin() + 28});
-  EXPECT_FALSE(sim::is_stalled(sim::work_on(raw(kLegacy))));
-  sim::end_stalls();
-  order(kLegacy, side);
-  forward(late);
 }
 
 TEST_F(LargerJobs, BesideAStalledStreamTheRequestItselfGoesToTheHost) {
