@@ -27,9 +27,8 @@ class Heaps {
   AddressIndex<Block>& live() { return live_; }
   /// The live block that contains `address`, or null.
   [[nodiscard]] Block* block_at(Address address) const {
-    // The index would scan back as far as the largest block ever made before it gave up.
     Block* block = live_.find_start(address);
-    return block != nullptr || !pages_.contains(address) ? block : live_.find(address);
+    return block != nullptr ? block : live_.find(address);
   }
   /// The same, for a call that is about to use its contents. Throws if it is paused.
   [[nodiscard]] Block* usable_block_at(Address address) const {

@@ -42,12 +42,20 @@ bool PageTable::contains(Address address) const {
 }
 
 Bytes PageTable::bytes_on_host(Range range, const View* view) const {
-  Bytes bytes = 0;
-  if (on_host_ == 0) return bytes;
-  for_each_seen(range, view, [&](const Page& page, Range seen) {
-    if (is_on_host(page.residence)) bytes += overlap(seen, range);
-  });
-  return bytes;
+  constexpr std::size_t kMostRemembered = 4096;
+  if (on_host_ == 0) return 0;
+  const auto add_up = [&] {
+    Bytes bytes = 0;
+    for_each_seen(range, view, [&](const Page& page, Range seen) {
+      if (is_on_host(page.residence)) bytes += overlap(seen, range);
+    });
+    return bytes;
+  };
+  if (range.size <= kLongestWalk) return add_up();
+  if (known_on_host_.size() == kMostRemembered) known_on_host_.clear();
+  const auto [known, is_new] = known_on_host_.try_emplace({range.begin, range.size});
+  if (is_new) known->second = add_up();
+  return known->second;
 }
 
 std::optional<Backing> PageTable::backing_of(Range range, const View* view) const {
@@ -126,6 +134,7 @@ void PageTable::set_offloaded(const std::set<HeapId>& heaps, bool is_offloaded) 
 }
 
 void PageTable::count(const Page& page, Direction direction) {
+  known_on_host_.clear();
   const Bytes size = page.home.size;
   const auto change = [&](Bytes& sum) { return sum = direction == kIn ? sum + size : sum - size; };
   if (is_held(page.residence)) {
@@ -174,6 +183,7 @@ std::vector<PageHandle> PageTable::begin_view(std::span<const PageId> pages) {
 void PageTable::end_view(std::span<const PageId> pages, Range addresses) {
   for (const PageId page : pages) --pages_[page].pins;
   if (addresses.size == 0) return;
+  known_on_host_.clear();
   PooledAddresses::add(addresses);
   View& view = views_[addresses.end()];
   view = {.addresses = addresses, .pages = {pages.begin(), pages.end()}, .last_use = ++view_uses_};

@@ -14,6 +14,9 @@ namespace millpond::core {
 /// before the driver is called and one after.
 class PageTable {
  public:
+  /// A launch has time to visit the pages under this much, and not under any larger range.
+  static constexpr Bytes kLongestWalk = kGiB;
+
   /// The bytes ever added and removed.
   struct Totals {
     [[nodiscard]] Bytes held() const { return added - removed; }
@@ -80,7 +83,7 @@ class PageTable {
       visit(pages_[view->pages[slot]], Range{base + slot * size, size});
     }
   }
-  /// How much of such a range lies on the host.
+  /// How much of such a range lies on the host. One over `kLongestWalk` needs the whole lock.
   [[nodiscard]] Bytes bytes_on_host(Range range, const View* view) const;
   /// Empty unless other processes can map all of that.
   [[nodiscard]] std::optional<Backing> backing_of(Range range, const View* view) const;
@@ -154,6 +157,8 @@ class PageTable {
   std::map<HeapId, Bytes> by_heap_;
   std::map<HeapId, Bytes> paused_by_heap_;
   Bytes on_host_ = 0;
+  /// By the beginning and size of long ranges, until a page or a view comes, goes or moves.
+  mutable std::map<std::pair<Address, Bytes>, Bytes> known_on_host_;
   Bytes offloaded_ = 0;
   Bytes paused_ = 0;
   Bytes growing_ = 0;

@@ -10,21 +10,22 @@
 
 namespace millpond::core {
 
-/// Finds disjoint ranges by their first address in constant time, and by any other with a short
-/// scan. A radix tree over 1 MiB granules: only one range that large can begin in each, so large
-/// ranges cost no leaf.
+/// Finds disjoint ranges by their first address in constant time, and by any other with a scan of
+/// one stretch, however large they are. A radix tree over 1 MiB granules: only one range that large
+/// can begin in each, so large ranges cost no leaf.
 template <class T>
 class AddressIndex {
  public:
   using Slot = Published<T>;
 
   void insert(T* item) {
-    auto& region = regions_.at(item->begin / kRegion);
-    if (!region) region = std::make_unique<Region>();
+    for (Address at = round_down(item->begin, kRegion); at < item->end(); at += kRegion) {
+      auto& region = regions_.at(at / kRegion);
+      if (!region) region = std::make_unique<Region>();
+    }
     Granule& granule = *granule_at(item->begin);
     if (item->size < kGranule && granule.small == nullptr) granule.small = leaves_.make();
-    largest_ = std::max(largest_, item->size);
-    *ready_slot(*item) = item;
+    *prepare_slot(*item) = item;
   }
 
   /// The item that begins at `address`, or null.
@@ -41,12 +42,13 @@ class AddressIndex {
     return item;
   }
 
-  /// Where an item over `range` goes, or null if `insert` would have more to do than store it.
-  /// Different slots may be used at the same time.
-  [[nodiscard]] Slot* ready_slot(Range range) const {
+  /// Where an item over `range` goes, or null if `insert` would have to allocate. No item may lie
+  /// there now. Disjoint ranges and their slots may be used at the same time.
+  [[nodiscard]] Slot* prepare_slot(Range range) {
     Granule* granule = granule_at(range.begin);
-    if (granule == nullptr || range.size > largest_) return nullptr;
-    return range.size >= kGranule ? &granule->large : granule->small_slot(range.begin);
+    if (granule == nullptr) return nullptr;
+    Slot* slot = range.size >= kGranule ? &granule->large : granule->small_slot(range.begin);
+    return range.begin % kStretch + range.size <= kStretch ? slot : note_crossings(range, slot);
   }
 
   /// The slot of the item that begins at `address`, if there is one. Else null, or any slot.
@@ -59,18 +61,23 @@ class AddressIndex {
 
   /// The item that contains `address`, or null.
   [[nodiscard]] T* find(Address address) const {
-    const Address first = round_down(address, kGranule);
-    for (Bytes back = 0; back <= std::min(first, largest_ + kGranule); back += kGranule) {
-      const Granule* granule = granule_at(first - back);
-      if (granule == nullptr) continue;
-      if (granule->large != nullptr && granule->large->contains(address)) return granule->large;
-      if (granule->small != nullptr && back <= kGranule) {
-        const Bytes last = back == 0 ? address - first : kGranule - 1;
-        for (std::size_t slot = last / kAlignment + 1; slot-- > 0;) {
-          if (T* item = (*granule->small)[slot]) return item->contains(address) ? item : nullptr;
-        }
+    const Region* region = region_at(address);
+    if (region == nullptr) return nullptr;
+    const auto if_around = [&](T* item) {
+      return item != nullptr && item->contains(address) ? item : nullptr;
+    };
+    const Slot* crossing = region->crossings[address % kRegion / kStretch];
+    if (T* item = crossing != nullptr ? if_around(*crossing) : nullptr) return item;
+    const Granule* own = granule_at(address);
+    for (Bytes back = 0; back <= address % kStretch / kGranule; ++back) {
+      const Granule& granule = *(own - back);
+      T* large = granule.large;
+      if (large != nullptr && large->begin <= address) return if_around(large);
+      if (granule.small == nullptr || back > 1) continue;
+      const Bytes last = back == 0 ? address % kGranule : kGranule - 1;
+      for (std::size_t slot = last / kAlignment + 1; slot-- > 0;) {
+        if (T* item = (*granule.small)[slot]) return if_around(item);
       }
-      if (granule->large != nullptr && granule->large->begin <= address) return nullptr;
     }
     return nullptr;
   }
@@ -94,6 +101,7 @@ class AddressIndex {
 
  private:
   static constexpr Bytes kGranule = kMiB;
+  static constexpr Bytes kStretch = 128 * kMiB;
   static constexpr Bytes kRegion = 32 * kGiB;
 
   using Leaf = std::array<Slot, kGranule / kAlignment>;
@@ -105,17 +113,32 @@ class AddressIndex {
     Slot large;
     Leaf* small = nullptr;
   };
-  using Region = std::array<Granule, kRegion / kGranule>;
+  struct Region {
+    std::array<Granule, kRegion / kGranule> granules;
+    /// For each stretch, the slot of the last item that reached into it from below. That item may
+    /// have gone since.
+    std::array<Published<Slot>, kRegion / kStretch> crossings;
+  };
 
+  [[nodiscard]] Region* region_at(Address address) const {
+    return address < kAddressSpace ? regions_[address / kRegion].get() : nullptr;
+  }
   [[nodiscard]] Granule* granule_at(Address address) const {
-    if (address >= kAddressSpace) return nullptr;
-    Region* region = regions_[address / kRegion].get();
-    return region != nullptr ? &(*region)[address % kRegion / kGranule] : nullptr;
+    Region* region = region_at(address);
+    return region != nullptr ? &region->granules[address % kRegion / kGranule] : nullptr;
+  }
+  /// Returns `slot`, or null if a region is missing.
+  [[gnu::noinline]] Slot* note_crossings(Range range, Slot* slot) {
+    for (Address at = round_up(range.begin + 1, kStretch); at < range.end(); at += kStretch) {
+      Region* region = region_at(at);
+      if (region == nullptr) return nullptr;
+      region->crossings[at % kRegion / kStretch] = slot;
+    }
+    return slot;
   }
 
   std::vector<std::unique_ptr<Region>> regions_{kAddressSpace / kRegion};
   Slabs<Leaf> leaves_;
-  Bytes largest_ = 0;
 };
 
 }  // namespace millpond::core

@@ -18,6 +18,9 @@ struct SpillTuning {
   /// pages to go are chosen with knowledge. That ends after so many, unless a page has gone.
   double watch_from_share = 0.5;
   std::uint64_t watched_submissions = 50'000;
+  /// The count begins anew once the pool has taken this share of the room that was left then. So a
+  /// job that grows slowly is looked at now and then, and all the time only near the end.
+  double watch_again_share = 0.25;
   /// A product reads its operand once for this many rows of the other. Up to half of that, a copy
   /// gains nothing.
   float rows_per_pass = 256;

@@ -285,7 +285,7 @@ inline Address Pool::allocate_quickly(Bytes requested, StreamHandle stream, Libr
       return 0;
     }
   }
-  Published<Block>* slot = heaps_.live().ready_slot({hole->begin, size});
+  Published<Block>* slot = heaps_.live().prepare_slot({hole->begin, size});
   if (slot == nullptr) return 0;
   if (!ledger.try_to_count(*lane, requested)) [[unlikely]] {
     if (!ledger.rebalance_and_count(lock_, *lane, requested)) return 0;

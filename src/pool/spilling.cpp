@@ -29,7 +29,9 @@ void Spilling::watch() {
 
 void Spilling::note_growth(Range fresh, Bytes room) {
   if (limit_ == 0) return;
-  if (pages_.held() > std::max(watched_peak_, share_of(room, tuning_.spill.watch_from_share))) {
+  const Bytes step = share_of(excess(room, watched_peak_), tuning_.spill.watch_again_share);
+  const Bytes first = share_of(room, tuning_.spill.watch_from_share);
+  if (pages_.held() > std::max(watched_peak_ + step, first)) {
     watched_peak_ = pages_.held();
     watch();
   }

@@ -10,6 +10,8 @@ constexpr float kUnseenPasses = 1;
 /// A block with this much of a page counts as the one that lies there.
 constexpr float kShareOfTenant = 0.25F;
 constexpr float kHottest = 1e6F;
+/// Of sliced blocks, and of long ranges.
+constexpr std::size_t kMostTracked = 4096;
 
 /// A number from 0 to 1. For any bound, the ordinals that fall below it are evenly spaced.
 float spread_of(std::size_t ordinal) {
@@ -25,6 +27,7 @@ float share_of_page(Bytes part, Range page) {
 void Usage::restart() {
   records_.clear();
   slices_.clear();
+  tallies_.clear();
   usual_on_host_ = 0;
   start_ = present();
   heaps_.for_each_block([&](const Block& block)
@@ -75,11 +78,10 @@ void Usage::note_growth(Range fresh) {
 /// A kernel that enters a large block in the middle is taken to use it up to the next such place,
 /// or as much as lies before. So a dataset that is read in slices is not hot as a whole.
 Range Usage::slice_at(const Block& block, Address address) {
-  constexpr std::size_t kMostBlocks = 4096;
   if (block.size <= 2 * kLargePage) return block;
   const Address start = block.begin + round_down(address - block.begin, kLargePage);
   if (start == block.begin && !slices_.contains(block.begin)) return block;
-  if (slices_.size() == kMostBlocks) slices_.clear();
+  if (slices_.size() == kMostTracked) slices_.clear();
   Slices& slices = slices_[block.begin];
   if (slices.block_size != block.size) slices = {block.size, {block.begin}};
   const auto own = slices.starts.insert(start).first;
@@ -89,7 +91,28 @@ Range Usage::slice_at(const Block& block, Address address) {
           start == block.begin ? rest : std::min(rest, start - *std::prev(own) + kLargePage)};
 }
 
+/// Kernels may name a table or a cache at every launch, and read little of it. So a long range's
+/// uses are put off while they follow each other closely. The gaps between those that count grow
+/// too slowly for its heat to fade.
+std::uint64_t Usage::uses_to_count(Range range) {
+  constexpr std::uint64_t kUsesForEachOfGap = 8;
+  constexpr Bytes kWalkedForEachAccess = PageTable::kLongestWalk / 16;
+  ++accesses_;
+  if (range.size <= PageTable::kLongestWalk) return 1;
+  if (tallies_.size() == kMostTracked) tallies_.clear();
+  Tally& tally = tallies_[{range.begin / kLargePage, (range.end() - 1) / kLargePage}];
+  const std::uint64_t gap =
+      std::min(++tally.uses / kUsesForEachOfGap, range.size / kWalkedForEachAccess);
+  if (accesses_ - tally.counted_at < gap) return 0;
+  tally.counted_at = accesses_;
+  return tally.uses - std::exchange(tally.counted, tally.uses);
+}
+
 void Usage::note_first_use(const Block& block) {
+  if (block.size > PageTable::kLongestWalk) {
+    tallies_.erase(tallies_.lower_bound({block.begin / kLargePage, 0}),
+                   tallies_.lower_bound({block.end() / kLargePage, 0}));
+  }
   const Turnover now = present();
   pages_.for_each_seen(block, block.view, [&](const Page& page, Range seen) NOT_ANALYSED {
     Record& record = record_of(pages_.id_of(page));
@@ -112,17 +135,20 @@ Bytes Usage::note(Block& block, const Access& access) {
                           : slice_at(block, access.address);
   if (access.passes == 0) return 0;
   clock_ += range.size;
+  const std::uint64_t uses = uses_to_count(range);
+  if (uses == 0) return 0;
+  const float all_passes = static_cast<float>(uses) * access.passes;
   Bytes on_host = 0;
   pages_.for_each_seen(range, block.view, [&](const Page& page, Range seen) NOT_ANALYSED {
     const Bytes part = overlap(seen, range);
     if (is_on_host(page.residence)) on_host += part;
     // Every thread of a kernel may read a small block, so that counts as much as its whole page.
-    const float passes = access.passes * (block.size <= kMiB ? 1 : share_of_page(part, seen));
+    const float passes = all_passes * (block.size <= kMiB ? 1 : share_of_page(part, seen));
     Record& record = record_of(pages_.id_of(page));
     record.heat.add(passes, clock_, tuning_.spill);
     record.own.add(passes, clock_, tuning_.spill);
   });
-  return on_host;
+  return uses * on_host;
 }
 
 bool Usage::may_go(const Page& page) const {

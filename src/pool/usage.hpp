@@ -37,7 +37,8 @@ class Usage : Parts {
   void note_growth(Range fresh) NEEDS_LOCK;
   /// They are going to the host to make room, so their earlier blocks no longer count.
   void note_eviction(std::span<const PageId> pages) NEEDS_LOCK;
-  /// Returns how much of the access lies on the host, or 0 if it makes no pass.
+  /// Returns how much of the access lies on the host, or 0 if it makes no pass. An access to a long
+  /// range may count for several, or for none.
   Bytes note(Block& block, const Access& access) NEEDS_LOCK;
 
   /// The coldest pages under live blocks: `wanted` bytes, or fewer if there are no more.
@@ -85,6 +86,14 @@ class Usage : Parts {
     std::set<Address> starts;
   };
 
+  /// How often a long range was used, and how much of that its pages have been told.
+  struct Tally {
+    std::uint64_t uses = 0;
+    std::uint64_t counted = 0;
+    std::uint64_t counted_at = 0;  ///< Among all accesses.
+  };
+
+  std::uint64_t uses_to_count(Range range);
   Range slice_at(const Block& block, Address address) NEEDS_LOCK;
   Record& record_of(PageId page) NEEDS_LOCK;
   [[nodiscard]] float heat_of(PageId page) const NEEDS_LOCK;
@@ -103,6 +112,8 @@ class Usage : Parts {
 
   std::vector<Record> records_;  ///< By page.
   std::unordered_map<Address, Slices> slices_;
+  std::map<std::pair<Address, Address>, Tally> tallies_;  ///< By the first page and the last.
+  std::uint64_t accesses_ = 0;
   Bytes clock_ = 0;
   Turnover start_;
   std::uint64_t growths_ = 0;

@@ -41,6 +41,40 @@ TEST(Placement, AHoleIsFoundByTheSizeThatLeftItAndAllHolesMergeAgain) {
   EXPECT_EQ(holes.bytes(), kRange.size);
 }
 
+TEST(Placement, RangesOfAnySizeAreFoundWhereOthersHaveLain) {
+  std::mt19937_64 random(3);
+  std::uniform_real_distribution<> exponent(9, 37);
+  constexpr Range kSpace{31 * kGiB, 200 * kGiB};
+  std::map<Address, Range> live;
+  AddressIndex<Range> index;
+  const auto around = [&](Address address) -> Range* {
+    auto next = live.upper_bound(address);
+    return next != live.begin() && (--next)->second.contains(address) ? &next->second : nullptr;
+  };
+  for (int change = 0; change < 4000; ++change) {
+    Address begin = round_down(kSpace.begin + random() % kSpace.size, 64 * kMiB);
+    begin -= round_down(random() % (2 * kMiB), kAlignment) * (random() % 2);
+    if (const Range* old = around(begin)) {
+      ASSERT_EQ(index.extract(old->begin), old);
+      live.erase(Address{old->begin});
+    }
+    const auto next = live.upper_bound(begin);
+    Bytes size = round_up(static_cast<Bytes>(std::exp2(exponent(random))), kAlignment);
+    if (next != live.end()) size = std::min(size, next->first - begin);
+    Range* range = &(live[begin] = {begin, size});
+    auto* slot = index.prepare_slot(*range);
+    slot != nullptr ? void(*slot = range) : index.insert(range);
+    for (const Address address : {begin - 1, begin + random() % size, begin + size - 1,
+                                  begin + size, kSpace.begin + random() % kSpace.size}) {
+      ASSERT_EQ(index.find(address), around(address));
+    }
+    if (live.size() < 100) continue;
+    const auto going = std::next(live.begin(), static_cast<int>(random() % live.size()));
+    index.extract(going->first);
+    live.erase(going);
+  }
+}
+
 TEST(Placement, EveryByteOfARangeFindsItAndNoOtherDoes) {
   std::mt19937_64 random(2);
   std::vector<Range> ranges(2000);

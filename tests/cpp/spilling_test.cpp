@@ -1,5 +1,6 @@
 // Which pages go to the host, and when they come home.
 #include <future>
+#include <numeric>
 
 #include "support/on_a_small_card.hpp"
 
@@ -102,6 +103,53 @@ TEST_F(LargerJobs, ADatasetThatIsReadInSlicesIsCold) {
     job->free(job->compute(kWeight, {slice, model.at(batch % model.size())}));
   }
   EXPECT_EQ(on_host(dataset), spilled());
+}
+
+TEST_F(LargerJobs, OfTwoVeryLargeTablesTheOneThatEveryLaunchNamesComesHome) {
+  start(2 * kGiB, 2 * kGiB);
+  const std::vector<Array> tables = arrays(2, 3 * kGiB / 2);
+  for (const std::size_t phase : {0, 1, 0}) {
+    for (int launch = 0; launch < 200; ++launch) read({tables.at(phase)});
+    EXPECT_EQ(on_host(tables.at(phase)), 0U) << phase;
+    EXPECT_EQ(on_host(tables.at(1 - phase)), kGiB) << phase;
+  }
+}
+
+TEST_F(LargerJobs, UsesOfAVeryLargeTableReachItsPagesSeldomAndNoneIsLost) {
+  constexpr Bytes kLaunches = 500;
+  start(kGiB, 4 * kGiB);
+  const Array table = job->compute(4 * kGiB);
+  const Array small = job->allocate(kMiB);
+  const auto traffic_of = [&](const Array& array) {
+    const Bytes before = pool->spill_stats().direct_bytes;
+    const Access access{array.begin};
+    const Spilling::Submitting submitting(pool->spilling(), {kLegacy, {&access, 1}});
+    return pool->spill_stats().direct_bytes - before;
+  };
+  std::vector<Bytes> traffic(kLaunches);
+  for (Bytes& bytes : traffic) bytes = traffic_of(table);
+  EXPECT_GT(std::ranges::count(traffic, 0U), 0.9 * kLaunches);
+  for (int launch = 0; launch < 64; ++launch) traffic_of(small);
+  EXPECT_EQ(std::reduce(traffic.begin(), traffic.end(), traffic_of(table)),
+            (kLaunches + 1) * on_host(table));
+}
+
+TEST_F(LargerJobs, AJobThatGrowsSlowlyIsSeldomWatchedUntilItsRoomRunsOut) {
+  start(2 * kGiB);
+  job->allocate(kGiB);
+  const auto is_watched_after_growth = [&] {
+    job->allocate(16 * kMiB);
+    const bool is_watched = pool->spilling().is_watching();
+    while (pool->spilling().is_watching()) {
+      const Spilling::Submitting submitting(pool->spilling(), {});
+    }
+    return is_watched;
+  };
+  int watches = 0;
+  while (held() < 3 * kGiB / 2) watches += is_watched_after_growth() ? 1 : 0;
+  EXPECT_EQ(watches, 3);
+  while (held() < 2 * kGiB - 16 * kMiB) is_watched_after_growth();
+  EXPECT_TRUE(is_watched_after_growth());
 }
 
 TEST_F(LargerJobs, WhenThePhaseChangesTheOtherHalfComesHome) {
