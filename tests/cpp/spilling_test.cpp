@@ -65,6 +65,17 @@ TEST_F(LargerJobs, ABlockThatIsLargerThanTheCardLiesOnItAsFarAsThereIsRoom) {
   EXPECT_EQ(held() + spilled() + sim::census().host_pages, 0U);
 }
 
+TEST_F(LargerJobs, ALargeBlockThatNearlyFittedGoesWhenItIsCold) {
+  for (const Bytes limit : {500 * kMiB, 504 * kMiB}) {
+    start(limit);
+    const Array cold = job->compute(502 * kMiB);
+    const std::vector<Array> hot = arrays(8);
+    for (int step = 0; step < 40; ++step) read(hot);
+    EXPECT_EQ(on_host(hot), 0U) << limit;
+    EXPECT_GE(on_host(cold), 8 * kWeight) << limit;
+  }
+}
+
 TEST_F(LargerJobs, WhatIsUsedLeastGoesAndTemporariesStay) {
   const std::vector<Array> hot = arrays(6);
   std::vector<Array> cold = arrays(8);
