@@ -77,7 +77,7 @@ class Port {
   virtual std::optional<SharedEvent> create_shared_event() = 0;
 
   /// Lets streams use these counters. Returns the address that they know the first one by, or 0.
-  /// Unless that is 0, they are pinned until `Device::unpin_host_memory`.
+  /// Unless that is 0, they are pinned for good.
   virtual Address reach(std::span<Counter> counters) = 0;
   /// Stores `value`, after the stream's work so far and its writes.
   virtual void signal(StreamHandle stream, ReachedCounter counter, std::uint64_t value) = 0;

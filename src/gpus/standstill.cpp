@@ -53,7 +53,7 @@ Standstill::Outcome Standstill::await_work(std::span<Device* const> devices, Tim
 }
 
 Standstill::Outcome Standstill::run(std::span<Device* const> devices, Time patience, Time hold,
-                                    const std::function<void(const CapturePass&)>& body) {
+                                    const std::function<void()>& body) {
   if (SubmissionGate::is_this_thread_inside()) return kBusy;
   // Other threads go on during the first wait, since a stream may be waiting for one of them.
   if (const Outcome first = await_work(devices, patience); first != kReached) return first;
@@ -62,7 +62,7 @@ Standstill::Outcome Standstill::run(std::span<Device* const> devices, Time patie
   if (!pass) return kCapturing;
   if (!poll_for(hold, [&] { return closure.is_clear(); })) return kBusy;
   if (const Outcome second = await_work(devices, hold); second != kReached) return second;
-  body(pass);
+  body();
   return kReached;
 }
 

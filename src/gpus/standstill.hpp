@@ -8,9 +8,8 @@
 
 namespace millpond::core {
 
-/// Brings GPUs to rest for a move of live pages or a call that synchronises, and never waits
-/// without bound: a busy stream may be waiting for the caller. Thread-safe. Call it in a
-/// BlockingScope.
+/// Brings GPUs to rest for a move of live pages, and never waits without bound: a busy stream may
+/// be waiting for the caller. Thread-safe. Call it in a BlockingScope.
 class Standstill {
  public:
   enum Outcome : std::uint8_t { kReached, kCapturing, kBusy };
@@ -29,7 +28,7 @@ class Standstill {
   /// Runs `body` while the devices have no work, and no thread can submit any or begin a capture.
   /// Other threads are held back for at most `hold` before it begins.
   Outcome run(std::span<Device* const> devices, Time patience, Time hold,
-              const std::function<void(const CapturePass&)>& body) WITHOUT_LOCK;
+              const std::function<void()>& body) WITHOUT_LOCK;
 
  private:
   struct Stall {

@@ -21,13 +21,13 @@ bool SlowPath::can_move_unasked() const {
 Standstill::Outcome SlowPath::at_standstill(Time patience, const std::function<void()>& body) {
   Standstill::Outcome outcome = Standstill::kBusy;
   lock_.call_unlocked(MayBlock::kYes, [&] {
-    outcome = residency_.standstill().run(residency_.devices(), patience, tuning_.spill.patience,
-                                          [&](const CapturePass& /*pass*/) {
-                                            const Locked locked(lock_);
-                                            wait_for_no_driver_call();
-                                            spilling_.note_standstill();
-                                            body();
-                                          });
+    outcome =
+        residency_.standstill().run(residency_.devices(), patience, tuning_.spill.patience, [&] {
+          const Locked locked(lock_);
+          wait_for_no_driver_call();
+          spilling_.note_standstill();
+          body();
+        });
   });
   return outcome;
 }

@@ -83,24 +83,22 @@ std::unique_ptr<Device> Process::make_device(int device) {
   return make_cuda_device(driver(), device);
 }
 
-std::vector<Device*> Process::gpus_in_use() const {
-  std::vector<Device*> gpus;
-  for_each_pool([&](int device, Pool& pool) {
-    if (device >= 0 && !pool.has_lost_context() && pool.device().has_context()) {
-      gpus.push_back(&pool.device());
-    }
-  });
-  return gpus;
-}
-
 Surroundings Process::surroundings_of(int device) {
   return {.device = device,
           .gpus = device >= 0 ? std::shared_ptr<Gpus>(std::shared_ptr<void>(), &Gpus::get())
                               : std::make_shared<Gpus>(),
           .name_of = [this](Library library) { return name_of(library); },
           .begin_appeal = [device] { return begin_appeal(device); },
-          .gpus_in_use = [this,
-                          device] { return device >= 0 ? gpus_in_use() : std::vector<Device*>(); },
+          .other_gpus =
+              [this, device] {
+                std::vector<Device*> others;
+                for_each_pool([&](int gpu, Pool& pool) {
+                  const bool is_in_use =
+                      gpu >= 0 && !pool.has_lost_context() && pool.device().has_context();
+                  if (is_in_use && gpu != device && device >= 0) others.push_back(&pool.device());
+                });
+                return others;
+              },
           .ask_for_memory = [this, device] { ask_for_memory(device); },
           .add_to_report =
               [this, device](Inventory& inventory) {

@@ -76,8 +76,6 @@ class Process {
     });
   }
 
-  [[nodiscard]] std::vector<Device*> gpus_in_use() const;
-
   /// Whether this is a forked child that may hold blocks of its parent's pools.
   [[nodiscard]] bool inherited_blocks() const { return inherited_blocks_; }
   void reset_dry();

@@ -152,8 +152,8 @@ bool Residency::read_paused(Range range, std::byte* to) const {
 }
 
 std::vector<Device*> Residency::devices() const {
-  std::vector<Device*> all = surroundings_.gpus_in_use();
-  if (std::ranges::count(all, &device_) == 0) all.push_back(&device_);
+  std::vector<Device*> all = surroundings_.other_gpus();
+  all.push_back(&device_);
   return all;
 }
 

@@ -24,8 +24,8 @@ struct Surroundings {
 
   // These are called with the pool unlocked.
 
-  /// The process's GPUs that have a context. Empty for a pool that is no GPU's.
-  std::function<std::vector<Device*>()> gpus_in_use = [] { return std::vector<Device*>(); };
+  /// The process's other GPUs that are in use.
+  std::function<std::vector<Device*>()> other_gpus = [] { return std::vector<Device*>(); };
   /// Asks libraries to free what they can.
   std::function<void()> ask_for_memory = [] {};
   /// Adds what only the process knows: shared bytes, memory outside the pool, and other processes.

@@ -1,15 +1,20 @@
 #include "share/counters.hpp"
 
 #include "base/error.hpp"
+#include "base/of_this_process.hpp"
 #include "device/host/host_memory.hpp"
 #include "device/host/host_pages.hpp"
-#include "share/unpinning.hpp"
 
 namespace millpond::core {
 namespace {
 
 /// Below the sign bit, since the driver compares by a signed difference.
 constexpr std::uint64_t kReleased = std::uint64_t{1} << 62;
+
+/// Counts the counters that have ended while pinned.
+struct LeftPinned {
+  std::atomic<std::size_t> count = 0;
+};
 
 }  // namespace
 
@@ -18,9 +23,20 @@ Counters::Counters(const Descriptor& file)
       at_release_(counters_.data() + kSlots, kSlots) {}
 
 Counters::~Counters() {
-  const Range memory{reinterpret_cast<Address>(counters_.data()), kBytes};
-  const bool is_pinned = std::ranges::any_of(reached_, [](auto one) { return one.second != 0; });
-  is_pinned ? unpin_later(memory) : host_memory::release(memory);
+  if (is_pinned()) {
+    ++of_this_process<LeftPinned>().count;
+  } else {
+    host_memory::release({reinterpret_cast<Address>(counters_.data()), kBytes});
+  }
+}
+
+bool Counters::is_pinned() {
+  const std::lock_guard guard(mutex_);
+  return std::ranges::any_of(reached_, [](auto one) { return one.second != 0; });
+}
+
+bool Counters::may_be_reached() {
+  return of_this_process<LeftPinned>().count < kMostLeftPinned || is_pinned();
 }
 
 void Counters::reach_from(Port& port) {
@@ -39,8 +55,8 @@ ReachedCounter Counters::counter_of(Port& port, const Signal& signal) {
   return {&counters_[slot], first != 0 ? first + slot * sizeof(Counter) : 0};
 }
 
-Signal Counters::signal(Port& port, StreamHandle stream) {
-  std::unique_lock guard(mutex_);
+Signal Counters::reserve() {
+  const std::lock_guard guard(mutex_);
   expected_.resize(kSlots);
   for (std::size_t tried = 0; counters_[next_slot_] < expected_[next_slot_]; ++tried) {
     if (tried == kSlots) {
@@ -48,12 +64,17 @@ Signal Counters::signal(Port& port, StreamHandle stream) {
     }
     next_slot_ = (next_slot_ + 1) % kSlots;
   }
-  const Signal signal{next_slot_, ++expected_[next_slot_]};
-  guard.unlock();
+  return {next_slot_, ++expected_[next_slot_]};
+}
+
+void Counters::pass(const Signal& signal) { counters_[signal.slot] = signal.value; }
+
+Signal Counters::signal(Port& port, StreamHandle stream) {
+  const Signal signal = reserve();
   try {
     port.signal(stream, counter_of(port, signal), signal.value);
   } catch (const Error&) {
-    guard.lock();
+    const std::lock_guard guard(mutex_);
     --expected_[signal.slot];  // A slot whose value never comes would stay taken.
     throw;
   }

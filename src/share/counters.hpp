@@ -19,18 +19,25 @@ class Counters {
  public:
   static constexpr std::size_t kSlots = std::size_t{1} << 15;
   static constexpr Bytes kBytes = 2 * kSlots * sizeof(Counter);
+  static constexpr std::size_t kMostLeftPinned = 16;
   enum Progress : std::uint8_t { kPending, kPassed, kAbandoned };
 
   explicit Counters(const Descriptor& file);
-  /// No stream may still wait on them.
+  /// No stream may still wait on them. Pinned ones stay so: unpinning would wait for all of the
+  /// GPU's work, which may be waiting for the program.
   ~Counters();
   Counters(const Counters&) = delete;
   Counters& operator=(const Counters&) = delete;
 
+  /// False once `kMostLeftPinned` others have stayed pinned, unless these are pinned already.
+  bool may_be_reached();
   /// Lets the device's streams signal and await the counters. Slow the first time.
   void reach_from(Port& port);
   /// For the sender: a point after the stream's work so far.
   Signal signal(Port& port, StreamHandle stream);
+  /// For the owner: a point that no stream passes, but `pass` does.
+  Signal reserve();
+  void pass(const Signal& signal);
   void await(Port& port, StreamHandle stream, const Signal& signal);
 
   /// A point is abandoned if the sender's stream had not passed it when the waits were released.
@@ -40,6 +47,7 @@ class Counters {
   void release_all();
 
  private:
+  bool is_pinned();
   ReachedCounter counter_of(Port& port, const Signal& signal);
 
   std::span<Counter> counters_;

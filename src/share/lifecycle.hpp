@@ -28,8 +28,6 @@ class BeforeExit {
     if (!state().is_armed.at(is_gpu ? 1 : 0).exchange(true)) std::atexit(close);
   }
 
-  static bool is_exiting() { return state().is_exiting; }
-
  private:
   struct State {
     std::atomic<int> inside = 0;

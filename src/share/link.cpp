@@ -4,6 +4,7 @@
 
 #include "base/interruption.hpp"
 #include "base/signals.hpp"
+#include "share/relay.hpp"
 
 namespace millpond::core {
 namespace {
@@ -39,6 +40,7 @@ Link::~Link() {
   is_closing_.notify_one();
   socket_.shut_down();
   if (watcher_.joinable()) watcher_.join();
+  if (watched_) Relay::get().forget(counters());
 }
 
 Message Link::exchange(const Message& request) {

@@ -2,7 +2,7 @@
 
 #include "base/blocking.hpp"
 #include "exchange/array.hpp"
-#include "share/counters.hpp"
+#include "share/relay.hpp"
 
 /// What receiving needs, be the sender another process or this one.
 namespace millpond::core {
@@ -31,9 +31,12 @@ inline void order_after_writes(Pool& pool, Counters& counters, std::span<const S
     if (pool.name_stream(consumer)) pool.note_may_stall(consumer);
     const BlockingScope blocking;
     Port& port = pool.device().port();
-    counters.reach_from(port);
-    const auto passage = pool.pass_submission_gate();
-    counters.await(port, consumer, write);
+    if (counters.may_be_reached()) {
+      counters.reach_from(port);
+      counters.await(port, consumer, write);
+    } else {
+      Relay::get().await(port, consumer, counters, write);
+    }
   }
 }
 

@@ -4,7 +4,8 @@
 
 #include <csignal>
 #include <filesystem>
-#include <future>
+#include <span>
+#include <thread>
 
 #include "millpond/pause.h"
 #include "millpond/share.h"
@@ -70,26 +71,28 @@ TEST_F(Gpus, ACaptureAndAHostStreamCannotWaitForEachOther) {
 /// Senders whose writes stay pending, so that a receiver pins their counters.
 class ReceiverOfManySenders : public Tapped {
  protected:
-  static constexpr std::size_t kUnpinnedTogether = 16;
+  void start_senders(std::size_t count) {
+    handles_.resize(count);
+    for (Handle& handle : handles_) fork_sender(handle);
+    start("watch");
+  }
 
   void receive_from_senders(std::size_t count) {
-    std::vector<Handle> handles(count);
-    for (Handle& handle : handles) fork_sender(handle);
-    start("watch");
-    for (const Handle& handle : handles) {
+    for (const Handle& handle : std::span(handles_).subspan(received_, count)) {
       millpond_array* array = nullptr;
       check(millpond_handle_open(handle.data(), handle.size(), nullptr, &array));
       millpond_array_release(array);
     }
+    received_ += count;
     call("cuCtxSynchronize");
   }
 
-  /// Returns once the receiver's two threads for each of them have ended.
-  void end_senders(std::size_t count) {
-    const std::size_t left = count_threads() - 2 * count;
-    for (; count > 0; --count, senders_.pop_back()) {
-      kill(senders_.back(), SIGKILL);
-      waitpid(senders_.back(), nullptr, 0);
+  /// Those received from. Returns once the receiver's two threads for each have ended.
+  void end_senders() {
+    const std::size_t left = count_threads() - 2 * (received_ - ended_);
+    for (; ended_ < received_; ++ended_) {
+      kill(senders_[ended_], SIGKILL);
+      waitpid(senders_[ended_], nullptr, 0);
     }
     for (int waited = 0; count_threads() > left; ++waited) {
       ASSERT_LT(waited, 2000);
@@ -124,59 +127,27 @@ class ReceiverOfManySenders : public Tapped {
   }
 
   std::vector<pid_t> senders_;
+  std::vector<Handle> handles_;
+  std::size_t received_ = 0;
+  std::size_t ended_ = 0;
 };
 
-TEST_F(ReceiverOfManySenders, UnpinsTheirCountersTogetherAndNeverBehindAStalledStream) {
-  receive_from_senders(kUnpinnedTogether + 1);
-  end_senders(kUnpinnedTogether - 1);
+TEST_F(ReceiverOfManySenders, NeverUnpinsAndPinsNoMoreOnceSixteenHaveEnded) {
+  start_senders(24);
+  receive_from_senders(16);
+  EXPECT_EQ(sim::calls("cuMemHostRegister_v2"), 16U);
   sim::stall(new_stream());
   sim::take_delays();
-  end_senders(1);
-  EXPECT_EQ(sim::calls("cuMemHostUnregister"), 0U);
+  end_senders();
   EXPECT_THAT(sim::take_delays().hangs, testing::IsEmpty());
   sim::end_stalls();
-  call("cuCtxSynchronize");
-  end_senders(1);
-  EXPECT_EQ(sim::calls("cuMemHostUnregister"), kUnpinnedTogether + 1);
-}
-
-TEST_F(ReceiverOfManySenders, LetsNoKernelHostFunctionOrCaptureBeginWhileItUnpins) {
-  receive_from_senders(kUnpinnedTogether);
-  const cu::Stream busy = new_stream();
-  const cu::Stream captured = new_stream();
-  const std::array<std::function<void()>, 4> rivals{
-      [&] {
-        call(
-            "cuLaunchHostFunc", busy, +[](void*) {}, nullptr);
-      },
-      [&] {
-        check(millpond_stream_enqueue(
-            0, busy, [](void*) {}, nullptr));
-      },
-      [&] {
-        call("cuLaunchKernel", cu::Function{}, 1U, 1U, 1U, 1U, 1U, 1U, 0U, busy, nullptr, nullptr);
-      },
-      [&] {
-        call("cuStreamBeginCapture_v2", captured, cu::kRelaxedMode);
-        end_capture(captured);
-      }};
-  std::vector<std::future<void>> attempts;
-  std::atomic<bool> has_tried = false;
-  sim::before_call("cuMemHostUnregister", [&] {
-    if (has_tried) return;
-    for (const auto& rival : rivals) {
-      attempts.push_back(std::async(std::launch::async, [&] {
-        enter(0);
-        rival();
-      }));
-      EXPECT_EQ(attempts.back().wait_for(std::chrono::milliseconds(200)),
-                std::future_status::timeout);
-    }
-    has_tried = true;
-  });
-  end_senders(kUnpinnedTogether);
-  ASSERT_TRUE(has_tried);
-  for (std::future<void>& attempt : attempts) attempt.get();
+  for (int round = 0; round < 4; ++round) {
+    receive_from_senders(2);
+    end_senders();
+    EXPECT_EQ(sim::calls("cuMemHostRegister_v2"), 17U) << "only the relay's own are new";
+  }
+  EXPECT_EQ(sim::calls("cuStreamWaitValue64_v2"), 24U);
+  EXPECT_EQ(sim::calls("cuMemHostUnregister"), 0U);
 }
 
 TEST_F(Gpus, APauseWaitsForAPeerWhosePoolHasNoPages) {

@@ -440,16 +440,23 @@ def test_opening_may_be_a_receivers_first_use_of_the_gpu(library, backing):
 
 
 @pytest.mark.gpu
-def test_ended_senders_hold_up_no_stalled_receiver_and_leave_no_memory_pinned():
+def test_ended_senders_hold_up_no_receiver_and_later_ones_leave_nothing_pinned():
     stall = """
         import threading
         s, gate, timed_out = millpond.new_stream(), threading.Event(), []
-        x = millpond.empty(8, stream=s)
+        source = written_late(np.full(1000, 7), s)
+        s.synchronize()
         s.enqueue(lambda: gate.wait(60) or timed_out.append(1))
     """
+    share = "    millpond.share(millpond.Array(source._copy(s._device, s.handle), s))"
     go_on = "gate.set()\ns.synchronize()\ntimed_out"
-    launch = "millpond.sleep(0.001, waiting)\nwaiting.synchronize()"
-    pinned = """
+    open_and_wait = """
+        a, done = h.open(waiting), []
+        waiting.enqueue(lambda: done.append(1))
+        time.sleep(0.05)
+        done
+    """
+    mapped_files = """
         maps = Path("/proc/self/maps").read_text().splitlines()
         len({line.split()[4] for line in maps if "memfd:millpond" in line})
     """
@@ -458,24 +465,32 @@ def test_ended_senders_hold_up_no_stalled_receiver_and_leave_no_memory_pinned():
         with contextlib.ExitStack() as stack:
             senders = [stack.enter_context(Peer()) for _ in range(count)]
             for sender in senders:
-                sender.start(stall + "    millpond.share(x)")
+                sender.start(stall + share)
             for sender in senders:
-                receiver("a = h.open(waiting)\nNone", h=sender.pipe.recv()[1])
+                assert receiver(open_and_wait, h=sender.pipe.recv()[1]) == []
                 assert sender(go_on) == []
-                receiver("waiting.synchronize()\ndel a\nNone")
-                eventually(lambda sender=sender: sender("shared_bytes(x.device)") == 0, seconds=30)
+                assert receiver("total = read(a).sum()\ndel a\ntotal") == 7000
+                eventually(lambda sender=sender: sender("shared_bytes(0)") == 0, seconds=30)
             receiver(before_their_end)
+        time.sleep(2)
 
     with Peer() as receiver:
-        receiver("millpond.install()\nwaiting = millpond.new_stream()\n" + launch)
+        receiver("millpond.install()\nwaiting = millpond.new_stream()\nNone")
+        receiver("read(written_late([1], waiting, 0.001))")  # Loads the kernels.
+        before = receiver(mapped_files)
         outlive_senders(8)
         outlive_senders(8, before_their_end=stall)
-        time.sleep(2)
-        receiver(launch)
-        assert receiver(pinned) == 16
+        receiver("millpond.sleep(0.001, waiting)\nwaiting.synchronize()")
         assert receiver(go_on) == []
-        outlive_senders(1)
-        eventually(lambda: receiver(pinned) <= 1, seconds=30)
+        assert receiver(mapped_files) == before + 16
+
+        outlive_senders(2)
+        with Peer() as dying:
+            assert receiver(open_and_wait, h=dying(stall + share)) == []
+        with pytest.raises(millpond.PeerGoneError, match="before it had finished"):
+            receiver("waiting.synchronize()\nread(a)")
+        receiver("del a\nNone")
+        eventually(lambda: receiver(mapped_files) == before + 17, seconds=30)  # With the relay's.
 
 
 @pytest.mark.gpu
