@@ -24,6 +24,7 @@ from report import Report
 GIB = 2**30
 OVERSIZED = "oversized"
 WITH_ROOM = "with_room"
+OVER_HALF = "over_half"
 STEPS = 5
 JUDGED_STEP = 4
 TOLERANCE = 2e-3
@@ -138,7 +139,33 @@ def with_room_in_turns() -> dict[str, list[float]]:
     return seconds
 
 
-SPECIAL = {OVERSIZED: around_an_oversized_batch, WITH_ROOM: with_room_in_turns}
+def over_half_of_the_card() -> dict[str, dict[str, list[float]]]:
+    """Each growth has the pool watch 50,000 launches, which is about twelve steps of either job."""
+    import torch
+    from larger_jobs import lookups, short_answer
+
+    def take(share: float) -> torch.Tensor:
+        size = int(share * torch.cuda.mem_get_info()[0])
+        return torch.empty(size // 2048, 512, device="cuda")
+
+    kept = [take(0.55)]
+    steps = {"Decoding beside it": short_answer(), "Lookups and writes in it": lookups(kept[0])}
+    seconds = {name: {"watched": [], "later": []} for name in steps}
+    for step in steps.values():
+        run_steps(step, 3)
+    for name, step in list(steps.items()) * 4:
+        kept.append(take(0.3))
+        times = [one["seconds"] for one in run_steps(step, 24)]
+        seconds[name]["watched"] += times[:8]
+        seconds[name]["later"] += times[-8:]
+    return seconds
+
+
+SPECIAL = {
+    OVERSIZED: around_an_oversized_batch,
+    WITH_ROOM: with_room_in_turns,
+    OVER_HALF: over_half_of_the_card,
+}
 
 
 def describe_job(name: str) -> dict[str, Any]:
@@ -201,8 +228,17 @@ def add_with_room(report: Report, seconds: dict[str, list[float]]) -> None:
     report.table("Decoding on a card with room, without `spill` and with it, ms", [row])
 
 
+def add_over_half(report: Report, seconds: dict[str, dict[str, list[float]]]) -> None:
+    rows = []
+    for name, times in seconds.items():
+        watched, later = median(times["watched"]), median(times["later"])
+        row = {"Job": name, "Watched": f"{watched * 1e3:.1f}", "Later": f"{later * 1e3:.1f}"}
+        rows.append(row | {"Watched / later": f"{watched / later:.2f}"})
+    report.table("A step with a tensor that takes over half of the card, ms", rows)
+
+
 def tables(jobs: dict[str, dict[str, Any]]) -> Report:
-    oversized, in_turns = jobs.pop(OVERSIZED, None), jobs.pop(WITH_ROOM, None)
+    oversized, in_turns, over_half = (jobs.pop(name, None) for name in SPECIAL)
     report = Report("; ".join(sorted({job["roomy"]["machine"] for job in jobs.values()})))
     rows, peers = [], []
     for name, job in jobs.items():
@@ -252,6 +288,8 @@ def tables(jobs: dict[str, dict[str, Any]]) -> Report:
         add_oversized(report, oversized)
     if in_turns:
         add_with_room(report, in_turns)
+    if over_half:
+        add_over_half(report, over_half)
     return report
 
 

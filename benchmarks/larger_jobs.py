@@ -180,6 +180,19 @@ def short_answer() -> Step:
     return step
 
 
+def lookups(table: torch.Tensor) -> Step:
+    """Small reads and writes all over a table. Their time is all the host's too."""
+    rows = torch.randint(len(table), (64,), device=DEVICE)
+    places = torch.randint(len(table), (2000,)).tolist()
+
+    def step() -> torch.Tensor:
+        for place in places:
+            table[place].copy_(table.index_select(0, rows)[0])
+        return rows.sum()
+
+    return step
+
+
 @job(0.6, slowdown=1.15, peer="diffusers' group offloading")
 def diffusion(lacking: int | None) -> Step:
     """A video transformer, whose products have a bias."""
