@@ -153,8 +153,8 @@ def over_half_of_the_card() -> dict[str, dict[str, list[float]]]:
     seconds = {name: {"watched": [], "later": []} for name in steps}
     for step in steps.values():
         run_steps(step, 3)
-    for name, step in list(steps.items()) * 4:
-        kept.append(take(0.3))
+    for name, step in list(steps.items()) * 3:
+        kept.append(take(0.35))
         times = [one["seconds"] for one in run_steps(step, 24)]
         seconds[name]["watched"] += times[:8]
         seconds[name]["later"] += times[-8:]

@@ -67,6 +67,8 @@ struct SpillTuning {
 
   // ---- Bounds, which trade nothing while they are not reached
 
+  /// On the fastest devices.
+  Time time_to_read_a_gib = std::chrono::microseconds(200);
   Time time_between_looks = std::chrono::milliseconds(100);
   /// For the work in flight: before the pool's own moves, and before those that a program asks for.
   Time patience = std::chrono::seconds(2);

@@ -1,6 +1,18 @@
 #include "pool/spilling.hpp"
 
 namespace millpond::core {
+namespace {
+
+/// The driver often gives a pool addresses of under 40 bits, so two sizes or strides side by side
+/// in a kernel's arguments look like one. Few pointers into a block's middle have so small a lower
+/// half.
+bool is_likely_two_numbers(const Access& access, const Block& block) {
+  constexpr std::uint32_t kLargestUsualNumber = 1 << 20;
+  return access.size == 0 && access.address != block.begin &&
+         static_cast<std::uint32_t>(access.address) <= kLargestUsualNumber;
+}
+
+}  // namespace
 
 void Spilling::set_limit(Bytes limit) {
   device_.keep_reserve_for_driver(limit > 0 ? kReserveForMoves : 0);
@@ -80,16 +92,16 @@ bool Spilling::note(const Submission& submission) {
   for (const Access& access : submission.accesses) {
     Block* block = heaps_.block_at(access.address);
     if (block == nullptr) continue;
+    if (access.may_write && pages_.bytes_on_host(*block, block->view) > 0)
+      written.push_back(*block);
     const std::pair<const Block*, Bytes> place(block, (access.address - block->begin) / kLargePage);
     const bool is_repeated = access.size == 0 && std::ranges::count(entered_, place) > 0;
-    if (is_repeated) continue;
+    if (is_repeated || is_likely_two_numbers(access, *block)) continue;
     entered_.push_back(place);
     const bool is_counted = access.is_of_product &&
                             (block->seen != Block::kUsed || !block->lane->heap().may_lie_on_host());
     const float passes = access.passes * (access.is_reread ? tuning_.spill.reread_passes : 1);
     note_use(*block, {access.address, access.size, is_counted ? 0 : passes}, false);
-    if (access.may_write && pages_.bytes_on_host(*block, block->view) > 0)
-      written.push_back(*block);
   }
   if (pages_.on_host() == 0 && --submissions_left_ == 0) set_watching(false);
   if (!submission.is_opaque && written.empty()) return false;

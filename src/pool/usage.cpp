@@ -92,20 +92,20 @@ Range Usage::slice_at(const Block& block, Address address) {
 }
 
 /// Kernels may name a table or a cache at every launch, and read little of it. So a long range's
-/// uses are put off while they follow each other closely. The gaps between those that count grow
-/// too slowly for its heat to fade.
+/// pages hear of its uses no more often than the device can read the whole pool. The share that is
+/// put off is too small for their heat to fade meanwhile.
 std::uint64_t Usage::uses_to_count(Range range) {
-  constexpr std::uint64_t kUsesForEachOfGap = 8;
-  constexpr Bytes kWalkedForEachAccess = PageTable::kLongestWalk / 16;
-  ++accesses_;
+  constexpr std::uint64_t kUsesForEachPutOff = 8;
   if (range.size <= PageTable::kLongestWalk) return 1;
   if (tallies_.size() == kMostTracked) tallies_.clear();
   Tally& tally = tallies_[{range.begin / kLargePage, (range.end() - 1) / kLargePage}];
-  const std::uint64_t gap =
-      std::min(++tally.uses / kUsesForEachOfGap, range.size / kWalkedForEachAccess);
-  if (accesses_ - tally.counted_at < gap) return 0;
-  tally.counted_at = accesses_;
-  return tally.uses - std::exchange(tally.counted, tally.uses);
+  const std::uint64_t waiting = ++tally.uses - tally.counted;
+  const Time now = device_.now();
+  const auto gibs = static_cast<Time::rep>((pages_.held() + pages_.on_host()) / kGiB);
+  const bool is_too_soon = now - tally.counted_at < gibs * tuning_.spill.time_to_read_a_gib;
+  if (is_too_soon && waiting <= tally.uses / kUsesForEachPutOff) return 0;
+  tally = {tally.uses, tally.uses, now};
+  return waiting;
 }
 
 void Usage::note_first_use(const Block& block) {

@@ -90,10 +90,10 @@ class Usage : Parts {
   struct Tally {
     std::uint64_t uses = 0;
     std::uint64_t counted = 0;
-    std::uint64_t counted_at = 0;  ///< Among all accesses.
+    Time counted_at{};
   };
 
-  std::uint64_t uses_to_count(Range range);
+  std::uint64_t uses_to_count(Range range) NEEDS_LOCK;
   Range slice_at(const Block& block, Address address) NEEDS_LOCK;
   Record& record_of(PageId page) NEEDS_LOCK;
   [[nodiscard]] float heat_of(PageId page) const NEEDS_LOCK;
@@ -113,7 +113,6 @@ class Usage : Parts {
   std::vector<Record> records_;  ///< By page.
   std::unordered_map<Address, Slices> slices_;
   std::map<std::pair<Address, Address>, Tally> tallies_;  ///< By the first page and the last.
-  std::uint64_t accesses_ = 0;
   Bytes clock_ = 0;
   Turnover start_;
   std::uint64_t growths_ = 0;

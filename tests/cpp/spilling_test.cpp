@@ -126,23 +126,23 @@ TEST_F(LargerJobs, OfTwoVeryLargeTablesTheOneThatEveryLaunchNamesComesHome) {
   }
 }
 
-TEST_F(LargerJobs, UsesOfAVeryLargeTableReachItsPagesSeldomAndNoneIsLost) {
+TEST_F(LargerJobs, UsesOfAVeryLargeTableReachItsPagesSeldomAndFewArePutOff) {
   constexpr Bytes kLaunches = 500;
   start(kGiB, 4 * kGiB);
   const Array table = job->compute(4 * kGiB);
-  const Array small = job->allocate(kMiB);
-  const auto traffic_of = [&](const Array& array) {
-    const Bytes before = pool->spill_stats().direct_bytes;
-    const Access access{array.begin};
-    const Spilling::Submitting submitting(pool->spilling(), {kLegacy, {&access, 1}});
-    return pool->spill_stats().direct_bytes - before;
-  };
   std::vector<Bytes> traffic(kLaunches);
-  for (Bytes& bytes : traffic) bytes = traffic_of(table);
+  for (Bytes& bytes : traffic) bytes = traffic_of_naming(table.begin);
   EXPECT_GT(std::ranges::count(traffic, 0U), 0.9 * kLaunches);
-  for (int launch = 0; launch < 64; ++launch) traffic_of(small);
-  EXPECT_EQ(std::reduce(traffic.begin(), traffic.end(), traffic_of(table)),
-            (kLaunches + 1) * on_host(table));
+  const Bytes counted = std::reduce(traffic.begin(), traffic.end()) / on_host(table);
+  EXPECT_THAT(counted, testing::AllOf(testing::Ge(kLaunches * 7 / 8), testing::Le(kLaunches)));
+}
+
+TEST_F(LargerJobs, TwoSmallNumbersThatLookLikeAnAddressAreNoUse) {
+  start(kGiB, 8 * kGiB);
+  const Array table = job->compute(6 * kGiB);
+  const Address boundary = round_up(table.begin + kGiB, 4 * kGiB);
+  EXPECT_EQ(traffic_of_naming(boundary + 2047), 0U);
+  EXPECT_GT(traffic_of_naming(boundary + 2 * kMiB), 0U);
 }
 
 TEST_F(LargerJobs, AJobThatGrowsSlowlyIsSeldomWatchedUntilItsRoomRunsOut) {

@@ -57,6 +57,18 @@ TEST_F(LargerJobs, NoProductReadsACopyFromBeforeAWrite) {
   }
 }
 
+TEST_F(LargerJobs, AWriteDropsACopyThoughItsAddressLooksLikeTwoSmallNumbers) {
+  start(kGiB, 8 * kGiB);
+  const Array table = job->compute(6 * kGiB);
+  Array part{{round_up(table.begin + kGiB, 4 * kGiB), kWeight}, table.value};
+  for (int step = 0; step < 3; ++step) {
+    EXPECT_EQ(forward({part, part}), 0);
+    job->run({}, {&part});
+  }
+  EXPECT_GE(pool->spill_stats().fetched_on_demand_bytes + pool->spill_stats().fetched_ahead_bytes,
+            3 * kWeight);
+}
+
 TEST_F(LargerJobs, NothingIsFetchedAheadOfAnotherStreamsUnfinishedWrite) {
   start(kGiB, 2 * kGiB);
   std::vector<Array> weights = arrays(56);

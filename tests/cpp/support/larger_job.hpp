@@ -8,8 +8,10 @@
 
 namespace millpond::test {
 
-/// The pool looks at every submission, and only the job's own pace ends a calm.
+/// The pool looks at every submission, and only the job's own pace ends a calm or has a use
+/// counted.
 constexpr SpillTuning kByTheJobsPace{.calm_time = std::chrono::hours(1),
+                                     .time_to_read_a_gib = std::chrono::hours(1),
                                      .time_between_looks = Time{},
                                      .patience = std::chrono::milliseconds(200),
                                      .asked_patience = std::chrono::milliseconds(400)};

@@ -45,6 +45,14 @@ class LargerJobs : public OnSimulatedGpu {
     return direct;
   }
 
+  /// What the pool counts for a launch that has this word among its arguments.
+  Bytes traffic_of_naming(Address word) {
+    const Bytes before = pool->spill_stats().direct_bytes;
+    const Access access{word};
+    const Spilling::Submitting submitting(pool->spilling(), {kLegacy, {&access, 1}});
+    return pool->spill_stats().direct_bytes - before;
+  }
+
   void pause(Tag tag) {
     pool->pause({.tags = {&tag, 1},
                  .shared_blocks = [] { return std::vector<Address>(); },
