@@ -20,6 +20,10 @@ const Frame* innermost(const PyThreadState& thread) { return thread.frame; }
 const Frame* caller_of(const Frame& frame) { return frame.f_back; }
 PyCodeObject* code_of(const Frame& frame) { return frame.f_code; }
 int offset_of(const Frame& frame, const PyCodeObject& /*code*/) { return 2 * frame.f_lasti; }
+std::uint64_t place_of(const Frame& frame) {
+  return reinterpret_cast<std::uintptr_t>(frame.f_code) + (std::uint64_t{1} << 48) * frame.f_lasti;
+}
+const void* namespace_of(const Frame& frame) { return frame.f_locals; }
 
 #else
 
@@ -56,6 +60,12 @@ PyCodeObject* code_of(const Frame& frame) {
 int offset_of(const Frame& frame, const PyCodeObject& code) {
   return static_cast<int>(frame.instruction - static_cast<const char*>(code.co_code_adaptive));
 }
+/// Equal for the same instruction of the same code.
+std::uint64_t place_of(const Frame& frame) {
+  return reinterpret_cast<std::uintptr_t>(frame.instruction);
+}
+/// Never null for the code of a module or a cell, and mostly for a function's.
+const void* namespace_of(const Frame& frame) { return frame.function_and_names.back(); }
 
 #endif
 
@@ -70,13 +80,12 @@ const Frame* current_frame() {
   return thread != nullptr ? innermost(*thread) : nullptr;
 }
 
-/// Calls `visit` with each frame's code and the offset in it, outwards, until it returns true.
+/// Calls `visit` with each frame, outwards, until it returns true.
 template <class Visit>
 void any_frame(const Visit& visit) {
   const Frame* frame = kAreFramesKnown ? current_frame() : nullptr;
   for (int depth = 0; frame != nullptr && depth < kDeepestFrame; ++depth) {
-    PyCodeObject* code = code_of(*frame);
-    if (code != nullptr && visit(*code, offset_of(*frame, *code))) return;
+    if (visit(*frame)) return;
     frame = caller_of(*frame);
   }
 }
@@ -95,12 +104,15 @@ std::string as_utf8(PyObject* text) {
   return bytes;
 }
 
-std::uint64_t ending_of(PyObject* text) {
+/// New code may get the address of code that has died, but hardly its file and its line too. A
+/// cell's file name dies with its code, so there the letters count.
+std::uint64_t origin_of(const PyCodeObject& code) {
   constexpr Py_ssize_t kLetters = 12;
-  const Py_ssize_t length = PyUnicode_GET_LENGTH(text);
-  std::uint64_t number = 0;
+  std::uint64_t number = reinterpret_cast<std::uintptr_t>(code.co_filename) + code.co_firstlineno;
+  if ((code.co_flags & CO_NEWLOCALS) != 0) return number;
+  const Py_ssize_t length = PyUnicode_GET_LENGTH(code.co_filename);
   for (Py_ssize_t index = std::max<Py_ssize_t>(length - kLetters, 0); index < length; ++index)
-    number = number * 31 + PyUnicode_READ_CHAR(text, index);
+    number = number * 31 + PyUnicode_READ_CHAR(code.co_filename, index);
   return number;
 }
 
@@ -122,17 +134,23 @@ bool is_users(std::string_view file) {
 
 bool is_running_python() { return current_frame() != nullptr; }
 
+/// Reading each frame's code would take most of the time. So only the code that is likely to die
+/// soon is read: that of modules and cells, and the innermost, which may be generated.
 std::uint64_t number_of_stack() {
   std::uint64_t number = 0;
-  any_frame([&](const PyCodeObject& code, int offset) {
-    // New code may get the address of code that has died, but hardly that of its names too.
-    const std::uint64_t place = reinterpret_cast<std::uintptr_t>(&code) ^
-                                reinterpret_cast<std::uintptr_t>(code.co_filename) << 16 ^
-                                std::uint64_t{static_cast<std::uint32_t>(offset)} << 44;
-    // A cell's code dies as soon as it has run, and the next one often gets both addresses.
-    if ((code.co_flags & CO_NEWLOCALS) == 0) number += ending_of(code.co_filename);
-    number = (number + place + code.co_firstlineno) * 0x9e3779b97f4a7c15;
-    number ^= number >> 32;
+  const auto mix_in = [&](std::uint64_t word) {
+    constexpr std::uint64_t kOddMultiplier = 0x9e3779b97f4a7c15;
+    word *= kOddMultiplier;
+    number = number * kOddMultiplier + (word ^ word >> 32);
+  };
+  any_frame([&](const Frame& frame) {
+    const bool is_innermost = number == 0;
+    mix_in(place_of(frame));
+    const PyCodeObject* code =
+        is_innermost || namespace_of(frame) != nullptr ? code_of(frame) : nullptr;
+    if (code != nullptr && (is_innermost || (code->co_flags & CO_NEWLOCALS) == 0)) {
+      mix_in(origin_of(*code));
+    }
     return false;
   });
   return number;
@@ -141,12 +159,14 @@ std::uint64_t number_of_stack() {
 const char* lines_of_stack() {
   thread_local std::string lines;
   lines.clear();
-  any_frame([&](PyCodeObject& code, int offset) {
-    const std::string file = as_utf8(code.co_filename);
+  any_frame([&](const Frame& frame) {
+    PyCodeObject* code = code_of(frame);
+    if (code == nullptr) return false;
+    const std::string file = as_utf8(code->co_filename);
     if (is_users(file) || (lines.empty() && is_installed(file))) {
       if (!lines.empty()) lines += '\n';
-      lines += as_utf8(code.co_name) + " (" + file + ':' +
-               std::to_string(PyCode_Addr2Line(&code, offset)) + ')';
+      lines += as_utf8(code->co_name) + " (" + file + ':' +
+               std::to_string(PyCode_Addr2Line(code, offset_of(frame, *code))) + ')';
     }
     return is_users(file);
   });

@@ -145,6 +145,7 @@ struct alignas(kCacheLine) Block : Range {
   Seen seen = kNever;
   /// A recorded stream is only ordered before later work, and not complete.
   bool may_be_busy = false;
+  std::uint16_t leak_group = 0;  ///< A LeakFinder's.
   Site site = nullptr;
   Submissions::Period allocated_in = 0;
   std::vector<StreamRef> uses;

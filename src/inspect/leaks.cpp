@@ -1,7 +1,6 @@
 #include "inspect/leaks.hpp"
 
 #include <iomanip>
-#include <map>
 
 #include "inspect/frames.hpp"
 
@@ -9,8 +8,8 @@ namespace millpond::core {
 namespace {
 
 // Only a program that keeps making new code reaches these. Its later lines count as one.
-constexpr std::size_t kMostTrends = 1 << 13;
-constexpr std::size_t kMostStacks = 1 << 16;
+constexpr std::size_t kMostGroups = 1 << 13;
+constexpr std::size_t kMostOrigins = 1 << 16;
 
 constexpr std::uint64_t kLeastShareOfRun = 4;  ///< One in so many allocations.
 constexpr Bytes kLeastShareOfLive = 10;
@@ -36,44 +35,67 @@ Instant judged_at(Instant last_allocation, Time end) {
   return {last_allocation.allocations, std::max(last_allocation.time, end - kTimeToEnd)};
 }
 
+/// A thread with no stack, such as autograd's, most likely works for its library's latest line.
 void LeakFinder::on_allocate(Block& block) {
   const millpond_line_hooks* hooks = hooks_;
   const std::uint64_t stack = hooks != nullptr && block.site == nullptr ? hooks->number() : 0;
+  const Library library = block.lane->library();
   const std::lock_guard guard(lock_);
-  if (block.site == nullptr) block.site = site_of(stack, block.lane->library());
+  Site& latest = latest_sites_[library];
+  const Origin origin =
+      stack != 0 ? Origin{stack, library, Origin::kStack}
+      : block.site != nullptr
+          ? Origin{reinterpret_cast<Address>(block.site), library, Origin::kSite}
+          : Origin{reinterpret_cast<Address>(latest), library, Origin::kAfterSite};
+  const Known& known = place_of(origin);
+  block.leak_group = known.origin == origin ? known.group : add(origin);
+  Group& group = groups_[block.leak_group];
+  if (block.site == nullptr) block.site = group.site;
+  if (stack != 0) latest = group.site;
   now_ = {now_.allocations + 1, std::chrono::steady_clock::now().time_since_epoch()};
-  trend_of(block).add(block.requested, now_);
+  group.trend.add(block.requested, now_);
 }
 
 void LeakFinder::on_free(const Block& block) {
   const std::lock_guard guard(lock_);
-  trend_of(block).remove(block.requested, now_);
+  groups_[block.leak_group].trend.remove(block.requested, now_);
 }
 
-/// A thread with no stack, such as autograd's, most likely works for its library's latest line.
-Site LeakFinder::site_of(std::uint64_t stack, Library library) {
-  Site& latest = latest_sites_[library];
-  if (stack == 0) {
-    if (latest == nullptr) return nullptr;
-    const auto [known, is_new] = sites_after_.try_emplace(latest);
-    if (is_new) known->second = keep(concat(kOtherThreadsFrame, '\n', *latest));
-    return known->second;
+/// The origin's own, or the empty one where it would go.
+LeakFinder::Known& LeakFinder::place_of(const Origin& origin) {
+  constexpr std::uint64_t kOddMultiplier = 0x9e3779b97f4a7c15;
+  for (std::size_t place = (origin.number + origin.library) * kOddMultiplier >> 32;; ++place) {
+    Known& known = known_[place & (known_.size() - 1)];
+    if (known.origin == origin || known.origin.kind == Origin::kNone) return known;
   }
-  if (sites_by_stack_.size() == kMostStacks) sites_by_stack_.clear();
-  const auto [known, is_new] = sites_by_stack_.try_emplace(stack);
-  if (is_new) known->second = keep(hooks_.load()->text());
-  return latest = known->second;
+}
+
+/// A table that is half full starts anew, since its origins can be added again.
+LeakFinder::GroupIndex LeakFinder::add(const Origin& origin) {
+  if (2 * known_count_ == known_.size()) {
+    known_.assign(std::min(4 * known_.size(), kMostOrigins), {});
+    known_count_ = 0;
+  }
+  std::pair key(site_of(origin), origin.library);
+  if (groups_.size() >= kMostGroups && !groups_by_site_.contains(key)) key.first = nullptr;
+  if (!groups_by_site_.contains(key)) {
+    groups_.push_back({key.first, key.second});
+    groups_by_site_[key] = static_cast<GroupIndex>(groups_.size() - 1);
+  }
+  ++known_count_;
+  return (place_of(origin) = {origin, groups_by_site_[key]}).group;
+}
+
+Site LeakFinder::site_of(const Origin& origin) {
+  if (origin.kind == Origin::kStack) return keep(hooks_.load()->text());
+  const auto* const site = reinterpret_cast<Site>(origin.number);
+  const bool is_after = origin.kind == Origin::kAfterSite && site != nullptr;
+  return is_after ? keep(concat(kOtherThreadsFrame, '\n', *site)) : site;
 }
 
 Site LeakFinder::keep(std::string text) {
-  if (text.empty() || (texts_.size() >= kMostTrends && !texts_.contains(text))) return nullptr;
+  if (text.empty() || (texts_.size() >= kMostGroups && !texts_.contains(text))) return nullptr;
   return &*texts_.insert(std::move(text)).first;
-}
-
-Trend& LeakFinder::trend_of(const Block& block) {
-  const Key key{block.site, block.lane->library()};
-  if (const auto found = trends_.find(key); found != trends_.end()) return found->second;
-  return trends_[trends_.size() < kMostTrends ? key : Key{nullptr, key.second}];
 }
 
 std::vector<Leak> LeakFinder::leaks(const NameOf& name_of, bool is_short_of_room) {
@@ -83,7 +105,7 @@ std::vector<Leak> LeakFinder::leaks(const NameOf& name_of, bool is_short_of_room
   Bytes live = 0;
   Bytes live_in_late = 0;
   const Instant now = judged_at(now_, std::chrono::steady_clock::now().time_since_epoch());
-  for (const auto& [key, trend] : trends_) {
+  for (const auto& [site, library, trend] : groups_) {
     live += trend.live();
     std::optional<Trend::Rise> rise = trend.rise(now);
     const bool is_late = !rise || !has_lasted(*rise, now.allocations);
@@ -92,7 +114,7 @@ std::vector<Leak> LeakFinder::leaks(const NameOf& name_of, bool is_short_of_room
     if (is_late) live_in_late += trend.live();
     const std::chrono::duration<double> time = std::max(rise->time, Time{1});
     (is_late ? late : found)
-        .push_back({key.first, name_of(key.second), rise->reached,
+        .push_back({site, name_of(library), rise->reached,
                     static_cast<double>(rise->bytes) / time.count()});
   }
   if (is_short_of_room && live_in_late >= live / kLeastShareOfLive) {

@@ -1,6 +1,6 @@
 #pragma once
 
-#include <unordered_map>
+#include <map>
 #include <unordered_set>
 
 #include "base/lock.hpp"
@@ -43,26 +43,44 @@ class LeakFinder {
   std::vector<Leak> leaks(const NameOf& name_of, bool is_short_of_room);
 
  private:
-  using Key = std::pair<Site, Library>;
-  struct HashOfKey {
-    std::size_t operator()(const Key& key) const {
-      return std::hash<Site>()(key.first) + key.second;
-    }
+  using GroupIndex = decltype(Block::leak_group);
+  /// The blocks of one library from one site.
+  struct Group {
+    Site site;
+    Library library;
+    Trend trend;
+  };
+  /// Where a block comes from, as far as that is known without a text.
+  struct Origin {
+    enum Kind : std::uint8_t { kNone, kStack, kAfterSite, kSite };
+    bool operator==(const Origin&) const = default;
+
+    std::uint64_t number = 0;  ///< Of a stack, or the address of a site.
+    Library library = 0;
+    Kind kind = kNone;
+  };
+  struct Known {
+    Origin origin;
+    GroupIndex group = 0;
   };
 
-  Site site_of(std::uint64_t stack, Library library);
+  Known& place_of(const Origin& origin);
+  GroupIndex add(const Origin& origin);
+  Site site_of(const Origin& origin);
   Site keep(std::string text);
-  Trend& trend_of(const Block& block);
 
   static inline std::atomic<const millpond_line_hooks*> hooks_ = nullptr;
 
   SpinLock lock_;
   Instant now_;
-  std::unordered_map<Key, Trend, HashOfKey> trends_;
+  std::vector<Group> groups_;
+  std::map<std::pair<Site, Library>, GroupIndex> groups_by_site_;
   std::unordered_set<std::string> texts_;
-  std::unordered_map<std::uint64_t, Site> sites_by_stack_;
+  /// A hash table with open addressing. Each allocation finds it out of the processor's cache, so
+  /// every pointer that a lookup follows would show in the job's time.
+  std::vector<Known> known_{256};
+  std::size_t known_count_ = 0;
   std::array<Site, MILLPOND_MAX_LIBRARIES> latest_sites_{};
-  std::unordered_map<Site, Site> sites_after_;
 };
 
 }  // namespace millpond::core
