@@ -2,6 +2,7 @@
 
 import contextlib
 import functools
+import itertools
 import os
 import re
 import statistics
@@ -22,8 +23,9 @@ from millpond import _native
 
 JOBS = Path(__file__).with_name("watched_jobs.py")
 MILLPOND = [sys.executable, "-m", "millpond"]
-# Equal processes differ by a percent or two, so each side has several.
-PROCESSES, ROUNDS, STEPS = 3, 7, 4
+# Equal processes differ by a percent or two, so each side has several. Steps vary far more, but
+# least between short turns on the same cores.
+PROCESSES, ROUNDS, STEPS, CORES = 4, 24, 2, 2
 SCRAPES_PER_SECOND = 10
 
 
@@ -33,8 +35,14 @@ def job() -> Any:
     import watched_jobs
 
     made = watched_jobs.Lora()
-    made.train(STEPS)
+    made.train(4)
     return made
+
+
+def keep_to(cores: list[int]) -> None:
+    for thread in Path("/proc/self/task").iterdir():
+        with contextlib.suppress(ProcessLookupError):
+            os.sched_setaffinity(int(thread.name), cores)
 
 
 def step_ms() -> float:
@@ -107,12 +115,15 @@ def costs(report: Report, pairs: list[tuple[ProcessPoolExecutor, ProcessPoolExec
     """The sides take turns, and each is set beside the plain turn of its own round."""
     times: dict[str, list[float]] = {"plain": [], "leaks": [], "scraped": []}
     pages: list[str] = []
+    cores = sorted(os.sched_getaffinity(0))[-CORES:]
+    for process in itertools.chain(*pairs):
+        process.submit(keep_to, cores).result()
     with metrics_server() as url:
-        for plain, watched in pairs * ROUNDS:
-            times["leaks"].append(watched.submit(step_ms).result())
-            times["plain"].append(plain.submit(step_ms).result())
-            with scraping(url, pages):
-                times["scraped"].append(plain.submit(step_ms).result())
+        for turn, (plain, watched) in itertools.product(range(ROUNDS), pairs):
+            for name in ["leaks", "plain", "scraped"][:: (-1) ** turn]:
+                with scraping(url, pages) if name == "scraped" else contextlib.nullcontext():
+                    process = watched if name == "leaks" else plain
+                    times[name].append(process.submit(step_ms).result())
     cost = {
         name: statistics.median(one / base for one, base in zip(own, times["plain"], strict=True))
         for name, own in times.items()
