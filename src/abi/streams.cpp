@@ -73,14 +73,17 @@ millpond_status millpond_stream_synchronize(int device, millpond_stream stream) 
 millpond_status millpond_stream_enqueue(int device, millpond_stream stream, void (*function)(void*),
                                         void* argument) {
   return guarded([&] {
+    const auto passage = pool_of(device).pass_submission_gate();
     pool_of(device).device().enqueue(handle_of(stream), &required(function, "function"), argument);
   });
 }
 
 millpond_status millpond_stream_enqueue_once(int device, millpond_stream stream,
                                              void (*function)(void*), void* argument) {
-  return guarded(
-      [&] { pool_of(device).device().enqueue_once(handle_of(stream), function, argument); });
+  return guarded([&] {
+    const auto passage = pool_of(device).pass_submission_gate();
+    pool_of(device).device().enqueue_once(handle_of(stream), function, argument);
+  });
 }
 
 millpond_status millpond_stream_sleep(int device, millpond_stream stream, double seconds) {

@@ -99,8 +99,9 @@ Tapped tap_if_possible() {
   return tapped;
 }
 
-/// For a function that looks up the mapping of an address and queues no work. Each of its `kCount`
-/// parameters is a pointer or an integer.
+/// For a function that no standstill may overlap, though it queues no use of memory: it looks up
+/// the mapping of an address, or may stall a stream. Each of its `kCount` parameters is a pointer
+/// or an integer.
 template <Symbol kSymbol, std::size_t kCount>
 Tapped tap_between_moves() {
   return []<std::size_t... kIndex>(std::index_sequence<kIndex...>) {
@@ -202,6 +203,12 @@ std::span<const Tapped> tapped_functions() {
       tap_between_moves<"cuGraphExecBatchMemOpNodeSetParams", 3>(),
       tap_between_moves<"cuGraphExecUpdate", 4>(),
       tap_between_moves<"cuGraphExecUpdate_v2", 3>(),
+      tap_between_moves<"cuLaunchHostFunc", 3>(),
+      tap_between_moves<"cuLaunchHostFunc_ptsz", 3>(),
+      tap_between_moves<"cuStreamAddCallback", 4>(),
+      tap_between_moves<"cuStreamAddCallback_ptsz", 4>(),
+      tap_between_moves<"cuWaitExternalSemaphoresAsync", 4>(),
+      tap_between_moves<"cuWaitExternalSemaphoresAsync_ptsz", 4>(),
 
       tap<"cuStreamCreate", create_stream>(),
       tap<"cuStreamCreateWithPriority", create_stream, int>(),

@@ -44,6 +44,7 @@ void wait_across(int waiter_device, StreamHandle waiter, int target_device, Stre
       return;
     }
     if (follower.name_stream(waiter)) follower.note_may_stall(waiter);
+    const auto passage = follower.pass_submission_gate();
     follower.device().enqueue_once(waiter, Awaited::wait_and_delete, awaited.get());
     std::ignore = awaited.release();
   }

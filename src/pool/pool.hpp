@@ -20,6 +20,11 @@ class Pool {
   Device& device() { return *device_; }
   Gpus& gpus() { return *surroundings_.gpus; }
   CaptureGate& gate() { return gpus().gate(); }
+  /// Encloses millpond's own queueing of work that may stall a GPU's stream.
+  std::optional<SubmissionGate::Passage> pass_submission_gate() {
+    if (surroundings_.device < 0) return {};
+    return std::optional<SubmissionGate::Passage>(std::in_place, gpus().submission_gate());
+  }
   Residency& residency() { return residency_; }
   Spilling& spilling() { return spilling_; }
   Handover& handover() { return handover_; }

@@ -31,12 +31,11 @@ inline void order_after_writes(Pool& pool, Counters& counters, std::span<const S
     if (pool.name_stream(consumer)) pool.note_may_stall(consumer);
     const BlockingScope blocking;
     Port& port = pool.device().port();
-    if (counters.may_be_reached()) {
-      counters.reach_from(port);
-      counters.await(port, consumer, write);
-    } else {
-      Relay::get().await(port, consumer, counters, write);
-    }
+    const bool is_direct = counters.may_be_reached();
+    is_direct ? counters.reach_from(port) : Relay::get().reach_from(port);
+    const auto passage = pool.pass_submission_gate();
+    is_direct ? counters.await(port, consumer, write)
+              : Relay::get().await(port, consumer, counters, write);
   }
 }
 

@@ -26,7 +26,6 @@ Counters& Relay::start_once() {
 
 void Relay::await(Port& port, StreamHandle stream, const Counters& source, const Signal& signal) {
   Counters& counters = start_once();
-  counters.reach_from(port);
   const Signal own = counters.reserve();
   {
     const std::lock_guard guard(mutex_);

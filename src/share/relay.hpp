@@ -13,7 +13,8 @@ class Relay {
  public:
   static Relay& get();
 
-  /// As `Counters::await`. `source` must last until `forget`.
+  /// These two are as those of `Counters`. `source` must last until `forget`.
+  void reach_from(Port& port) { start_once().reach_from(port); }
   void await(Port& port, StreamHandle stream, const Counters& source, const Signal& signal);
   /// Ends the waits for these counters.
   void forget(const Counters& source);

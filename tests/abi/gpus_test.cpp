@@ -4,6 +4,7 @@
 
 #include <csignal>
 #include <filesystem>
+#include <future>
 #include <span>
 #include <thread>
 
@@ -148,6 +149,49 @@ TEST_F(ReceiverOfManySenders, NeverUnpinsAndPinsNoMoreOnceSixteenHaveEnded) {
   }
   EXPECT_EQ(sim::calls("cuStreamWaitValue64_v2"), 24U);
   EXPECT_EQ(sim::calls("cuMemHostUnregister"), 0U);
+}
+
+/// On a full card a move copies on the legacy stream, which would wait for any of them.
+TEST_F(Gpus, NoKernelHostFunctionOrCaptureBeginsWhilePagesMove) {
+  start("watch");
+  const char* const tag = "moved";
+  check(millpond_set_tag(tag));
+  const Buffer buffer(16 * kMiB, StreamView(0));
+  const cu::Stream busy = new_stream();
+  const cu::Stream captured = new_stream();
+  const std::array<std::function<void()>, 4> rivals{
+      [&] {
+        call(
+            "cuLaunchHostFunc", busy, +[](void*) {}, nullptr);
+      },
+      [&] {
+        check(millpond_stream_enqueue(
+            0, busy, [](void*) {}, nullptr));
+      },
+      [&] {
+        call("cuLaunchKernel", cu::Function{}, 1U, 1U, 1U, 1U, 1U, 1U, 0U, busy, nullptr, nullptr);
+      },
+      [&] {
+        call("cuStreamBeginCapture_v2", captured, cu::kRelaxedMode);
+        end_capture(captured);
+      }};
+  std::vector<std::future<void>> attempts;
+  std::atomic<bool> has_tried = false;
+  sim::before_call("cuMemUnmap", [&] {
+    if (has_tried) return;
+    for (const auto& rival : rivals) {
+      attempts.push_back(std::async(std::launch::async, [&] {
+        enter(0);
+        rival();
+      }));
+      EXPECT_EQ(attempts.back().wait_for(std::chrono::milliseconds(200)),
+                std::future_status::timeout);
+    }
+    has_tried = true;
+  });
+  check(millpond_offload(&tag, 1));
+  ASSERT_TRUE(has_tried);
+  for (std::future<void>& attempt : attempts) attempt.get();
 }
 
 TEST_F(Gpus, APauseWaitsForAPeerWhosePoolHasNoPages) {

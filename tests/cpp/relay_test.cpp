@@ -21,6 +21,7 @@ class Relayed : public testing::Test {
   /// The point after a new stream's wait for the signal.
   std::unique_ptr<Marker> await(const Counters& sender, const Signal& signal) {
     const StreamHandle stream = device->create_stream();
+    Relay::get().reach_from(device->port());
     Relay::get().await(device->port(), stream, sender, signal);
     auto marker = std::make_unique<Marker>(*device, stream);
     device->destroy_stream(stream);
