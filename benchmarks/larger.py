@@ -140,7 +140,7 @@ def with_room_in_turns() -> dict[str, list[float]]:
 
 
 def over_half_of_the_card() -> dict[str, dict[str, list[float]]]:
-    """Each growth has the pool watch 50,000 launches, which is about twelve steps of either job."""
+    """Each growth has the pool watch 50,000 launches, which is about twelve steps of each job."""
     import torch
     from larger_jobs import lookups, short_answer
 
@@ -149,11 +149,12 @@ def over_half_of_the_card() -> dict[str, dict[str, list[float]]]:
         return torch.empty(size // 2048, 512, device="cuda")
 
     kept = [take(0.55)]
-    steps = {"Decoding beside it": short_answer(), "Lookups and writes in it": lookups(kept[0])}
+    steps = {"Decoding beside it": short_answer(), "Lookups in it": lookups(kept[0], False)}
+    steps["Lookups, and writes all over it"] = lookups(kept[0], True)
     seconds = {name: {"watched": [], "later": []} for name in steps}
     for step in steps.values():
         run_steps(step, 3)
-    for name, step in list(steps.items()) * 3:
+    for name, step in list(steps.items()) * 2:
         kept.append(take(0.35))
         times = [one["seconds"] for one in run_steps(step, 24)]
         seconds[name]["watched"] += times[:8]
@@ -232,6 +233,7 @@ def add_over_half(report: Report, seconds: dict[str, dict[str, list[float]]]) ->
     rows = []
     for name, times in seconds.items():
         watched, later = median(times["watched"]), median(times["later"])
+        report.expect(watched <= 1.5 * later, f"{name}: while it is watched")
         row = {"Job": name, "Watched": f"{watched * 1e3:.1f}", "Later": f"{later * 1e3:.1f}"}
         rows.append(row | {"Watched / later": f"{watched / later:.2f}"})
     report.table("A step with a tensor that takes over half of the card, ms", rows)

@@ -180,14 +180,15 @@ def short_answer() -> Step:
     return step
 
 
-def lookups(table: torch.Tensor) -> Step:
-    """Small reads and writes all over a table. Their time is all the host's too."""
+def lookups(table: torch.Tensor, writes: bool) -> Step:
+    """Small reads of a table, whose time is all the host's too."""
     rows = torch.randint(len(table), (64,), device=DEVICE)
     places = torch.randint(len(table), (2000,)).tolist()
+    spare = torch.empty_like(table[:1])
 
     def step() -> torch.Tensor:
         for place in places:
-            table[place].copy_(table.index_select(0, rows)[0])
+            (table[place] if writes else spare[0]).copy_(table.index_select(0, rows)[0])
         return rows.sum()
 
     return step

@@ -9,6 +9,7 @@ import statistics
 import subprocess
 import sys
 import threading
+import time
 import urllib.request
 from collections.abc import Iterator
 from concurrent.futures import ProcessPoolExecutor, ThreadPoolExecutor
@@ -97,10 +98,10 @@ def scraping(url: str, pages: list[str]) -> Iterator[None]:
     direct = urllib.request.build_opener(urllib.request.ProxyHandler({}))
 
     def scrape() -> None:
-        while not is_over.is_set():
+        # By the clock, so that a short turn gets its share.
+        while not is_over.wait(-time.monotonic() % (1 / SCRAPES_PER_SECOND)):
             with direct.open(url, timeout=30) as page:
                 pages.append(page.read().decode())
-            is_over.wait(1 / SCRAPES_PER_SECOND)
 
     with ThreadPoolExecutor(1) as thread:
         scrapes = thread.submit(scrape)
@@ -129,6 +130,7 @@ def costs(report: Report, pairs: list[tuple[ProcessPoolExecutor, ProcessPoolExec
         for name, own in times.items()
     }
     pid = pairs[0][0].submit(os.getpid).result()
+    report.expect(len(pages) >= len(times["scraped"]), "there is a scrape for each turn")
     report.expect(all(f'pid="{pid}"' in page for page in pages), "each scrape has the job")
     report.expect(cost["leaks"] <= 1.03, "--leaks costs at most 3%")
     report.expect(cost["scraped"] <= 1.02, "ten scrapes a second cost at most 2%")

@@ -92,20 +92,20 @@ Range Usage::slice_at(const Block& block, Address address) {
 }
 
 /// Kernels may name a table or a cache at every launch, and read little of it. So a long range's
-/// pages hear of its uses no more often than the device can read the whole pool. The share that is
-/// put off is too small for their heat to fade meanwhile.
-std::uint64_t Usage::uses_to_count(Range range) {
+/// pages hear of its uses no more often than the device can read the whole pool, and of all of its
+/// first ones. Returns those that count now, with any that were put off.
+Usage::Uses Usage::count_use(Range range, float passes) {
   constexpr std::uint64_t kUsesForEachPutOff = 8;
-  if (range.size <= PageTable::kLongestWalk) return 1;
+  if (range.size <= PageTable::kLongestWalk) return {1, passes};
   if (tallies_.size() == kMostTracked) tallies_.clear();
   Tally& tally = tallies_[{range.begin / kLargePage, (range.end() - 1) / kLargePage}];
-  const std::uint64_t waiting = ++tally.uses - tally.counted;
+  tally.put_off = {tally.put_off.count + 1, tally.put_off.passes + passes};
+  const bool are_few = tally.put_off.count <= ++tally.uses / kUsesForEachPutOff;
   const Time now = device_.now();
   const auto gibs = static_cast<Time::rep>((pages_.held() + pages_.on_host()) / kGiB);
-  const bool is_too_soon = now - tally.counted_at < gibs * tuning_.spill.time_to_read_a_gib;
-  if (is_too_soon && waiting <= tally.uses / kUsesForEachPutOff) return 0;
-  tally = {tally.uses, tally.uses, now};
-  return waiting;
+  if (are_few && now - tally.counted_at < gibs * tuning_.spill.time_to_read_a_gib) return {};
+  tally.counted_at = now;
+  return std::exchange(tally.put_off, {});
 }
 
 void Usage::note_first_use(const Block& block) {
@@ -134,21 +134,20 @@ Bytes Usage::note(Block& block, const Access& access) {
                           ? Range{access.address, overlap({access.address, access.size}, block)}
                           : slice_at(block, access.address);
   if (access.passes == 0) return 0;
+  const Uses uses = count_use(range, access.passes);
+  if (uses.count == 0) return 0;
   clock_ += range.size;
-  const std::uint64_t uses = uses_to_count(range);
-  if (uses == 0) return 0;
-  const float all_passes = static_cast<float>(uses) * access.passes;
   Bytes on_host = 0;
   pages_.for_each_seen(range, block.view, [&](const Page& page, Range seen) NOT_ANALYSED {
     const Bytes part = overlap(seen, range);
     if (is_on_host(page.residence)) on_host += part;
     // Every thread of a kernel may read a small block, so that counts as much as its whole page.
-    const float passes = all_passes * (block.size <= kMiB ? 1 : share_of_page(part, seen));
+    const float passes = uses.passes * (block.size <= kMiB ? 1 : share_of_page(part, seen));
     Record& record = record_of(pages_.id_of(page));
     record.heat.add(passes, clock_, tuning_.spill);
     record.own.add(passes, clock_, tuning_.spill);
   });
-  return uses * on_host;
+  return uses.count * on_host;
 }
 
 bool Usage::may_go(const Page& page) const {

@@ -86,14 +86,18 @@ class Usage : Parts {
     std::set<Address> starts;
   };
 
-  /// How often a long range was used, and how much of that its pages have been told.
+  struct Uses {
+    std::uint64_t count = 0;
+    float passes = 0;
+  };
+  /// How often a long range was used, and what of that its pages have not been told.
   struct Tally {
     std::uint64_t uses = 0;
-    std::uint64_t counted = 0;
+    Uses put_off;
     Time counted_at{};
   };
 
-  std::uint64_t uses_to_count(Range range) NEEDS_LOCK;
+  Uses count_use(Range range, float passes) NEEDS_LOCK;
   Range slice_at(const Block& block, Address address) NEEDS_LOCK;
   Record& record_of(PageId page) NEEDS_LOCK;
   [[nodiscard]] float heat_of(PageId page) const NEEDS_LOCK;
