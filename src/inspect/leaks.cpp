@@ -2,6 +2,7 @@
 
 #include <iomanip>
 
+#include "base/containers.hpp"
 #include "inspect/frames.hpp"
 
 namespace millpond::core {
@@ -63,8 +64,7 @@ void LeakFinder::on_free(const Block& block) {
 
 /// The origin's own, or the empty one where it would go.
 LeakFinder::Known& LeakFinder::place_of(const Origin& origin) {
-  constexpr std::uint64_t kOddMultiplier = 0x9e3779b97f4a7c15;
-  for (std::size_t place = (origin.number + origin.library) * kOddMultiplier >> 32;; ++place) {
+  for (std::size_t place = hash_to_bits(origin.number + origin.library, 32);; ++place) {
     Known& known = known_[place & (known_.size() - 1)];
     if (known.origin == origin || known.origin.kind == Origin::kNone) return known;
   }
