@@ -92,11 +92,12 @@ bool Spilling::note(const Submission& submission) {
   for (const Access& access : submission.accesses) {
     Block* block = heaps_.block_at(access.address);
     if (block == nullptr) continue;
-    if (access.may_write && pages_.bytes_on_host(*block, block->view) > 0)
-      written.push_back(*block);
     const std::pair<const Block*, Bytes> place(block, (access.address - block->begin) / kLargePage);
     const bool is_repeated = access.size == 0 && std::ranges::count(entered_, place) > 0;
-    if (is_repeated || is_likely_two_numbers(access, *block)) continue;
+    if (is_repeated) continue;
+    if (access.may_write && pages_.bytes_on_host(*block, block->view) > 0)
+      written.push_back(*block);
+    if (is_likely_two_numbers(access, *block)) continue;
     entered_.push_back(place);
     const bool is_counted = access.is_of_product &&
                             (block->seen != Block::kUsed || !block->lane->heap().may_lie_on_host());
