@@ -178,8 +178,6 @@ struct Stages {
     // Nothing else is worth its time for a job that is far too large, unless the host fails it.
     const bool hopes_to_fit = !can_spill || !pool.is_spilling;
     const bool is_near = request.page_size() > kSmallPage && lacking < 2 * request.page_size();
-    // Small pages hardly ever move, so a large block on them would keep its room for good.
-    const bool may_stay = !can_spill || request.size() <= tuning.spill.most_on_small_pages;
     // On small pages it lacks up to a large one less.
     const bool may_fit_once_split =
         pool.splittable > 0 && lacking + kSmallPage <= pool.splittable + request.page_size();
@@ -189,7 +187,7 @@ struct Stages {
                      once(Step::kUseHostHoles, pool.set_aside > 0, lacking),
                      once(Step::kAskOthers, hopes_to_fit || pool.is_time_to_ask_others),
                      once(Step::kWaitOnHost, true), once(Step::kStartOver, may_retry),
-                     once(Step::kUseSmallPages, hopes_to_fit && is_near && may_stay),
+                     once(Step::kUseSmallPages, hopes_to_fit && is_near),
                      once(Step::kAskNeighbours, hopes_to_fit && lacks_device_only, growth),
                      once(Step::kEvict, can_spill, growth),
                      once(Step::kGrowOnHost, can_spill && pool.may_lie_on_host, growth),

@@ -36,8 +36,6 @@ struct SpillTuning {
 
   // ---- Moving
 
-  /// A larger block that nearly fits has pages moved for it, where it could have had small ones.
-  Bytes most_on_small_pages = 128 * kMiB;
   /// Below this, heat is no better than noise, so pages go in an order that spreads them evenly
   /// over the job. Operands of products count from half of it.
   float least_passes = 2;

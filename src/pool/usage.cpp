@@ -154,6 +154,22 @@ bool Usage::may_go(const Page& page) const {
   return can_move(page) && heaps_.find(page.heap)->may_lie_on_host();
 }
 
+/// The others hold scalars and the like, which free little room and are slow to use on the host. A
+/// large block lies on small pages after a split, or where it fitted no other way.
+bool Usage::serves_large_blocks(const Page& page) const {
+  if (page.size_class == kLarge ||
+      heaps_.find(page.heap)->regions().at(page.home.begin)->size_class == kLarge) {
+    return true;
+  }
+  const auto has_one_at = [&](Address begin) NOT_ANALYSED {
+    const Block* block = heaps_.block_at(begin + page.home.size / 2);
+    return block != nullptr && size_class_of(block->size) == kLarge;
+  };
+  return has_one_at(page.home.begin) || std::ranges::any_of(page.aliases, [&](Page::Alias alias) {
+           return has_one_at(alias.view->addresses.begin + alias.slot * page.home.size);
+         });
+}
+
 bool Usage::may_come(const Page& page) const {
   return page.residence == Residence::kSpilled && !heaps_.find(page.heap)->is_paused();
 }
@@ -256,14 +272,11 @@ std::vector<Usage::Ranked> Usage::rank_coming(
 std::vector<PageId> Usage::choose_going(Bytes wanted, bool may_be_small) const {
   std::vector<PageId> going;
   const std::vector<Ranked> ranked = rank_going(false);
-  const auto is_split = [&](const Page& page) NOT_ANALYSED {
-    return heaps_.find(page.heap)->regions().at(page.home.begin)->size_class == kLarge;
-  };
-  for (const SizeClass size_class : {kLarge, kSmall}) {
+  for (const bool is_last_resort : {false, true}) {
+    if (is_last_resort && !may_be_small) break;
     for (const auto& [passes, page] : ranked) {
       if (wanted == 0) return going;
-      if (pages_[page].size_class != size_class) continue;
-      if (size_class == kSmall && !may_be_small && !is_split(pages_[page])) continue;
+      if (serves_large_blocks(pages_[page]) == is_last_resort) continue;
       going.push_back(page);
       wanted = excess(wanted, pages_[page].home.size);
     }
@@ -280,7 +293,7 @@ std::vector<PageId> Usage::choose_paused(const std::set<HeapId>& heaps, Bytes wa
       return;
     }
     const float passes = std::max(heat_of(id), tuning_.spill.least_passes) + spread_of(id);
-    ranked.push_back({page.size_class == kSmall ? kHottest : passes, id});
+    ranked.push_back({serves_large_blocks(page) ? passes : kHottest, id});
   });
   std::ranges::sort(ranked);
   std::vector<PageId> chosen;
@@ -311,7 +324,7 @@ std::vector<Usage::Swap> Usage::choose_swaps() const {
       rank_coming([&](const Page& page) NOT_ANALYSED { return may_come(page); });
   float coldest = kHottest;
   pages_.for_each([&](PageId page) NOT_ANALYSED {
-    if (pages_[page].size_class == kLarge && may_go(pages_[page])) {
+    if (may_go(pages_[page]) && serves_large_blocks(pages_[page])) {
       coldest = std::min(coldest, heat_of(page));
     }
   });
@@ -319,7 +332,8 @@ std::vector<Usage::Swap> Usage::choose_swaps() const {
     return {};
 
   std::vector<Ranked> cold = rank_going(true);
-  std::erase_if(cold, [&](const Ranked& one) { return pages_[one.page].size_class == kSmall; });
+  std::erase_if(
+      cold, [&](const Ranked& one) NOT_ANALYSED { return !serves_large_blocks(pages_[one.page]); });
   auto next = cold.begin();
   std::vector<Swap> swaps;
   Bytes room = 0;

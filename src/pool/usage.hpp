@@ -104,6 +104,7 @@ class Usage : Parts {
   [[nodiscard]] bool has_settled(const Record& record) const;
   [[nodiscard]] float least_for(const Block& block) const;
   [[nodiscard]] bool may_go(const Page& page) const NEEDS_LOCK;
+  [[nodiscard]] bool serves_large_blocks(const Page& page) const NEEDS_LOCK;
   void note_first_use(const Block& block) NEEDS_LOCK;
   [[nodiscard]] Turnover present() const NEEDS_LOCK;
   [[nodiscard]] Turnover birth_of(PageId page) const;

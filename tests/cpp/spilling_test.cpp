@@ -72,8 +72,29 @@ TEST_F(LargerJobs, ALargeBlockThatNearlyFittedGoesWhenItIsCold) {
     const std::vector<Array> hot = arrays(8);
     for (int step = 0; step < 40; ++step) read(hot);
     EXPECT_EQ(on_host(hot), 0U) << limit;
-    EXPECT_GE(on_host(cold), 8 * kWeight) << limit;
+    EXPECT_GE(on_host(cold), cold.size + 8 * kWeight - limit) << limit;
   }
+}
+
+TEST_F(LargerJobs, NothingMovesForALargeBlockThatJustFitsOnSmallPages) {
+  start(kWeight + 504 * kMiB);
+  job->compute(kWeight);
+  job->compute(502 * kMiB);
+  EXPECT_EQ(std::pair(spilled(), pool->spill_stats().moved_bytes), std::pair(0UL, 0UL));
+}
+
+TEST_F(LargerJobs, ALargeBlockOnSmallPagesIsSwappedWhenItTurnsCold) {
+  start(4 * kWeight + 504 * kMiB);
+  const std::vector<Array> later = arrays(4);
+  const Array earlier = job->compute(502 * kMiB);
+  for (int step = 0; step < 20; ++step) read({earlier});
+  const std::vector<Array> more = arrays(2);
+  ASSERT_GT(on_host(later), 0U);
+  for (int step = 0; step < 200; ++step) {
+    read(later);
+    read(more);
+  }
+  EXPECT_EQ(on_host(later) + on_host(more), 0U);
 }
 
 TEST_F(LargerJobs, WhatIsUsedLeastGoesAndTemporariesStay) {
