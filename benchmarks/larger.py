@@ -140,7 +140,7 @@ def with_room_in_turns() -> dict[str, list[float]]:
 
 
 def over_half_of_the_card() -> dict[str, dict[str, list[float]]]:
-    """Each growth has the pool watch 50,000 launches, which is about twelve steps of each job."""
+    """Each growth has the pool read launches for a while. A step of each job has about 4,000."""
     import torch
     from larger_jobs import lookups, short_answer
 
@@ -151,13 +151,14 @@ def over_half_of_the_card() -> dict[str, dict[str, list[float]]]:
     kept = [take(0.55)]
     steps = {"Decoding beside it": short_answer(), "Lookups in it": lookups(kept[0], False)}
     steps["Lookups, and writes all over it"] = lookups(kept[0], True)
-    seconds = {name: {"watched": [], "later": []} for name in steps}
+    seconds = {name: {"first": [], "next": [], "later": []} for name in steps}
     for step in steps.values():
         run_steps(step, 3)
-    for name, step in list(steps.items()) * 2:
+    for name, step in list(steps.items()) * 3:
         kept.append(take(0.35))
-        times = [one["seconds"] for one in run_steps(step, 24)]
-        seconds[name]["watched"] += times[:8]
+        times = [one["seconds"] for one in run_steps(step, 16)]
+        seconds[name]["first"] += times[:1]
+        seconds[name]["next"] += times[1:8]
         seconds[name]["later"] += times[-8:]
     return seconds
 
@@ -232,11 +233,18 @@ def add_with_room(report: Report, seconds: dict[str, list[float]]) -> None:
 def add_over_half(report: Report, seconds: dict[str, dict[str, list[float]]]) -> None:
     rows = []
     for name, times in seconds.items():
-        watched, later = median(times["watched"]), median(times["later"])
-        report.expect(watched <= 1.5 * later, f"{name}: while it is watched")
-        row = {"Job": name, "Watched": f"{watched * 1e3:.1f}", "Later": f"{later * 1e3:.1f}"}
-        rows.append(row | {"Watched / later": f"{watched / later:.2f}"})
-    report.table("A step with a tensor that takes over half of the card, ms", rows)
+        first, following, later = (median(times[part]) for part in ("first", "next", "later"))
+        report.expect(following <= 1.1 * later, f"{name}: after a growth")
+        rows.append(
+            {
+                "Job": name,
+                "Step 1": f"{first * 1e3:.1f}",
+                "Steps 2 to 8": f"{following * 1e3:.1f}",
+                "Steps 9 to 16": f"{later * 1e3:.1f}",
+                "2 to 8 / 9 to 16": f"{following / later:.2f}",
+            }
+        )
+    report.table("A step after a large growth past half of the card, ms", rows)
 
 
 def tables(jobs: dict[str, dict[str, Any]]) -> Report:

@@ -15,10 +15,12 @@ struct SpillTuning {
   // ---- Learning what is cold
 
   /// Launches are looked at once the pool has grown past this share of its room, so that the first
-  /// pages to go are chosen with knowledge. That ends after so many, unless a page has gone.
+  /// pages to go are chosen with knowledge. Unless a page has gone, that ends once the job has
+  /// settled, which `Settling` judges in stretches.
   double watch_from_share = 0.5;
-  std::uint64_t watched_submissions = 50'000;
-  /// The count begins anew once the pool has taken this share of the room that was left then. So a
+  std::uint64_t submissions_in_stretch = 1000;
+  std::uint64_t most_watched_submissions = 20'000;
+  /// It begins anew once the pool has taken this share of the room that was left then. So a
   /// job that grows slowly is looked at now and then, and all the time only near the end.
   double watch_again_share = 0.25;
   /// A product reads its operand once for this many rows of the other. Up to half of that, a copy

@@ -32,9 +32,9 @@ void Spilling::set_watching(bool is_watching) {
 /// A split or a resume may leave pages on the host whatever the setting. Launches bring those home.
 void Spilling::watch() {
   if (limit_ == 0 && spilled() == 0) return;
-  submissions_left_ = tuning_.spill.watched_submissions;
+  settling_ = {};
   if (is_watching()) return;
-  usage_.restart();
+  usage_.resume();
   staging_.lose_track();
   set_watching(true);
 }
@@ -86,7 +86,8 @@ void Spilling::note_use(Block& block, const Access& access, bool is_staged) {
 bool Spilling::note(const Submission& submission) {
   const Locked locked(lock_);
   if (!is_watching()) return false;
-  pressure_.note_live(observer_.ledger().live());
+  const Bytes live = observer_.ledger().live();
+  pressure_.note_live(live);
   std::vector<Range> written;
   entered_.clear();
   for (const Access& access : submission.accesses) {
@@ -104,7 +105,7 @@ bool Spilling::note(const Submission& submission) {
     const float passes = access.passes * (access.is_reread ? tuning_.spill.reread_passes : 1);
     note_use(*block, {access.address, access.size, is_counted ? 0 : passes}, false);
   }
-  if (pages_.on_host() == 0 && --submissions_left_ == 0) set_watching(false);
+  if (pages_.on_host() == 0 && settling_.note(live, tuning_.spill)) set_watching(false);
   if (!submission.is_opaque && written.empty()) return false;
   staging_.begin_hazard(submission.is_opaque ? std::nullopt : std::optional(written));
   return true;

@@ -2,6 +2,7 @@
 
 #include "millpond/pause.h"
 #include "policy/pressure.hpp"
+#include "policy/settling.hpp"
 #include "pool/staging.hpp"
 #include "pool/usage.hpp"
 
@@ -129,7 +130,7 @@ class Spilling : Parts {
   Bytes limit_ GUARDED = 0;
   Bytes arriving_ GUARDED = 0;
   Bytes watched_peak_ GUARDED = 0;
-  std::uint64_t submissions_left_ GUARDED = 0;
+  Settling settling_ GUARDED;
   Time next_asking_ GUARDED{};
   std::atomic<Bytes> peak_spilled_ = 0;
   std::atomic<bool> has_warned_ = false;

@@ -24,14 +24,22 @@ float share_of_page(Bytes part, Range page) {
 
 }  // namespace
 
-void Usage::restart() {
-  records_.clear();
+void Usage::resume() {
   slices_.clear();
   tallies_.clear();
   usual_on_host_ = 0;
   start_ = present();
-  heaps_.for_each_block([&](const Block& block)
-                            NOT_ANALYSED { heaps_.block_at(block.begin)->seen = Block::kUsed; });
+  const std::vector<Record> earlier = std::exchange(records_, {});
+  heaps_.for_each_block([&](const Block& block) NOT_ANALYSED {
+    if (block.seen == Block::kNever) {
+      heaps_.block_at(block.begin)->seen = Block::kUsed;
+      return;
+    }
+    pages_.for_each_seen(block, block.view, [&](const Page& page, Range /*seen*/) NOT_ANALYSED {
+      const PageId id = pages_.id_of(page);
+      if (id < earlier.size()) record_of(id) = earlier[id];
+    });
+  });
 }
 
 Usage::Turnover Usage::present() const {

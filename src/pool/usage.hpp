@@ -32,8 +32,8 @@ class Usage : Parts {
 
   explicit Usage(const Parts& parts) : Parts(parts) {}
 
-  /// Forgets all that it has seen.
-  void restart() NEEDS_LOCK;
+  /// Submissions have passed unseen, so it keeps only what it knows of blocks that are still live.
+  void resume() NEEDS_LOCK;
   void note_growth(Range fresh) NEEDS_LOCK;
   /// They are going to the host to make room, so their earlier blocks no longer count.
   void note_eviction(std::span<const PageId> pages) NEEDS_LOCK;

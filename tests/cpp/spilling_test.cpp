@@ -184,6 +184,33 @@ TEST_F(LargerJobs, AJobThatGrowsSlowlyIsSeldomWatchedUntilItsRoomRunsOut) {
   EXPECT_TRUE(is_watched_after_growth());
 }
 
+TEST_F(LargerJobs, WatchingEndsOnceAJobWithRoomRepeatsItself) {
+  const auto watched_submissions = [&](int in_step, const auto& size_at) {
+    start(2 * kGiB);
+    job->allocate(kGiB);
+    job->free(job->allocate(768 * kMiB));
+    int count = 0;
+    for (; pool->spilling().is_watching(); ++count) {
+      const Array temporary = job->allocate(size_at(count % in_step));
+      traffic_of_naming(temporary.begin);
+      job->free(temporary);
+    }
+    return count;
+  };
+  const auto rising = [](int place) { return (1 + place / 1000) * 2 * kLargePage; };
+  EXPECT_EQ(watched_submissions(100, [](int place) { return (1 + place) * kMiB; }), 2000);
+  EXPECT_EQ(watched_submissions(5000, rising), 10'000);
+  EXPECT_EQ(watched_submissions(50'000, rising), 20'000);
+}
+
+TEST_F(LargerJobs, WhatWasLearntOutlastsAPauseInTheWatching) {
+  const std::vector<Array> hot = arrays(6);
+  const std::vector<Array> cold = arrays(6);
+  while (pool->spilling().is_watching()) read(hot);
+  job->allocate(256 * kMiB);
+  EXPECT_EQ(std::pair(on_host(hot), on_host(cold)), std::pair(0UL, 128 * kMiB));
+}
+
 TEST_F(LargerJobs, WhenThePhaseChangesTheOtherHalfComesHome) {
   const std::array halves{arrays(12), arrays(12)};
   for (const std::size_t phase : {0, 1, 0, 1}) {

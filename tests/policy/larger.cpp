@@ -20,7 +20,8 @@ constexpr float kPassesOfAttention = 8;
 
 const std::map<std::string, void (*)(SpillTuning&)> kVariants{
     {"watch_from_share = 1", [](SpillTuning& tuning) { tuning.watch_from_share = 1; }},
-    {"watched_submissions = 100", [](SpillTuning& tuning) { tuning.watched_submissions = 100; }},
+    {"submissions_in_stretch = 10",
+     [](SpillTuning& tuning) { tuning.submissions_in_stretch = 10; }},
     {"rows_per_pass = 100000", [](SpillTuning& tuning) { tuning.rows_per_pass = 1e5; }},
     {"reread_passes = 1", [](SpillTuning& tuning) { tuning.reread_passes = 1; }},
     {"staged_passes = 1", [](SpillTuning& tuning) { tuning.staged_passes = 1; }},
