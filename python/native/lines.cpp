@@ -5,6 +5,7 @@
 
 #include <algorithm>
 #include <array>
+#include <atomic>
 #include <string>
 #include <string_view>
 
@@ -12,6 +13,7 @@ namespace millpond::python {
 namespace {
 
 constexpr int kDeepestFrame = 256;
+constexpr std::uint64_t kOddMultiplier = 0x9e3779b97f4a7c15;
 
 #if PY_VERSION_HEX < 0x030b0000
 
@@ -24,6 +26,7 @@ std::uint64_t place_of(const Frame& frame) {
   return reinterpret_cast<std::uintptr_t>(frame.f_code) + (std::uint64_t{1} << 48) * frame.f_lasti;
 }
 const void* namespace_of(const Frame& frame) { return frame.f_locals; }
+const void* globals_of(const Frame& frame) { return frame.f_globals; }
 
 #else
 
@@ -66,6 +69,8 @@ std::uint64_t place_of(const Frame& frame) {
 }
 /// Never null for the code of a module or a cell, and mostly for a function's.
 const void* namespace_of(const Frame& frame) { return frame.function_and_names.back(); }
+/// Any value for a frame that only marks a call from C.
+const void* globals_of(const Frame& frame) { return frame.function_and_names[1]; }
 
 #endif
 
@@ -116,6 +121,15 @@ std::uint64_t origin_of(const PyCodeObject& code) {
   return number;
 }
 
+/// The modules whose lines have been given as the user's, by `bit_of_module`.
+constinit std::atomic<std::uint64_t> named_modules = 0;
+
+std::uint64_t bit_of_module(const Frame& frame) {
+  return std::uint64_t{1} << (reinterpret_cast<std::uintptr_t>(globals_of(frame)) *
+                                  kOddMultiplier >>
+                              58);
+}
+
 bool has_part(std::string_view file, std::string_view part) { return file.find(part) != file.npos; }
 
 bool is_installed(std::string_view file) {
@@ -134,25 +148,28 @@ bool is_users(std::string_view file) {
 
 bool is_running_python() { return current_frame() != nullptr; }
 
-/// Reading each frame's code would take most of the time. So only the code that is likely to die
-/// soon is read: that of modules and cells, and the innermost, which may be generated.
+/// Reading each frame's code would take most of the time. So only the code that may be replaced is
+/// read: that of modules and cells, the user's functions, and the innermost, which may be
+/// generated.
 std::uint64_t number_of_stack() {
+  const std::uint64_t named = named_modules.load(std::memory_order_relaxed);
   std::uint64_t number = 0;
   const auto mix_in = [&](std::uint64_t word) {
-    constexpr std::uint64_t kOddMultiplier = 0x9e3779b97f4a7c15;
     word *= kOddMultiplier;
     number = number * kOddMultiplier + (word ^ word >> 32);
   };
   any_frame([&](const Frame& frame) {
     const bool is_innermost = number == 0;
+    const bool is_named = (named & bit_of_module(frame)) != 0;
+    const bool has_namespace = namespace_of(frame) != nullptr;
     mix_in(place_of(frame));
-    const PyCodeObject* code =
-        is_innermost || namespace_of(frame) != nullptr ? code_of(frame) : nullptr;
-    if (code != nullptr && (is_innermost || (code->co_flags & CO_NEWLOCALS) == 0)) {
-      mix_in(origin_of(*code));
-    }
+    const PyCodeObject* code = is_innermost || is_named || has_namespace ? code_of(frame) : nullptr;
+    if (code == nullptr) return false;
+    const bool is_function = (code->co_flags & CO_NEWLOCALS) != 0;
+    if (is_innermost || (is_function ? is_named : has_namespace)) mix_in(origin_of(*code));
     return false;
   });
+  if (number != 0) mix_in(named);
   return number;
 }
 
@@ -168,6 +185,7 @@ const char* lines_of_stack() {
       lines += as_utf8(code->co_name) + " (" + file + ':' +
                std::to_string(PyCode_Addr2Line(code, offset_of(frame, *code))) + ')';
     }
+    if (is_users(file)) named_modules |= bit_of_module(frame);
     return is_users(file);
   });
   return lines.c_str();

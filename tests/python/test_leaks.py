@@ -238,6 +238,19 @@ def test_a_cell_is_not_taken_for_an_earlier_one_at_its_address(run):
     assert "(<cell 99>:1)" in found
 
 
+def test_a_function_is_not_taken_for_an_earlier_version_at_its_address(run):
+    body = """
+        import marshal, types
+        def work(): return empty(9)
+        versions = [marshal.dumps(work.__code__.replace(co_firstlineno=n)) for n in range(99)]
+        for version in versions:
+            work = None
+            work = types.FunctionType(marshal.loads(version), globals())
+            for _ in range(999 if version is versions[-1] else 1): kept.append(work())
+    """
+    assert "work (job.py:98)" in findings(run(body))[0]
+
+
 @pytest.mark.parametrize("folder", ["my-packages", "lib/python3-tools"])
 def test_a_folder_that_only_looks_like_an_installed_ones_is_the_users(run, tmp_path, folder):
     (tmp_path / folder).mkdir(parents=True)
