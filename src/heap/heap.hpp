@@ -271,8 +271,9 @@ class Heap {
   [[nodiscard]] bool can_split_pages() const {
     return traits_.trades_holes && traits_.splits && source_->traits().is_paged && !is_frozen_;
   }
-  /// Whether it ever has. Its small holes may then be those of large blocks.
-  [[nodiscard]] bool has_split() const { return has_split_; }
+  /// Whether a large block has ever lain on small pages. Its small holes may then be such blocks'.
+  [[nodiscard]] bool has_mixed_sizes() const { return has_mixed_sizes_; }
+  void note_mixed_sizes() { has_mixed_sizes_ = true; }
   /// No work may be left on the cluster, and none of its blocks be freed before `end_split`.
   void begin_split(Cluster& cluster);
   /// Its blocks and holes are then of the small class, so that no new block spans both page sizes.
@@ -333,7 +334,7 @@ class Heap {
   HeapTraits traits_;
   bool is_frozen_ = false;
   bool is_splitting_ = false;
-  bool has_split_ = false;
+  bool has_mixed_sizes_ = false;
   bool is_paused_ = false;
   const HeapId id_;
   const std::shared_ptr<PageSource> source_;

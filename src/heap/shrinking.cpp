@@ -88,7 +88,7 @@ void Heap::begin_split(Cluster& cluster) {
 
 void Heap::end_split(const Cluster& cluster, bool is_done) {
   is_splitting_ = false;
-  has_split_ = has_split_ || is_done;
+  has_mixed_sizes_ = has_mixed_sizes_ || is_done;
   const SizeClass size_class = is_done ? kSmall : kLarge;
   for (Block* block : cluster.blocks) block->size_class = size_class;
   for (Extent* hole : cluster.kept_holes) storage_.extents_.release(hole, shared_[size_class], 0);

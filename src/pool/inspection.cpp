@@ -24,7 +24,7 @@ Bytes Pool::available() {
   Bytes idle = parking_.bytes(kLarge);
   heaps_.for_each_trading([&](Heap& heap) NOT_ANALYSED {
     for (const SizeClass size_class : kSizeClasses) {
-      if (size_class == kSmall && !heap.has_split()) continue;
+      if (size_class == kSmall && !heap.has_mixed_sizes()) continue;
       idle += heap.idle_bytes(size_class);
       if (pages_.on_host() > 0) idle -= heap.idle_on_host(size_class);
     }

@@ -71,7 +71,10 @@ bool SlowPath::exchange(std::span<const Residency::Exchange> batches) {
 /// Says whether any page went. Call it at a standstill.
 bool SlowPath::send_to_host(Bytes wanted, bool may_be_small) {
   std::vector<PageId> going = spilling_.usage().choose_going(wanted, may_be_small);
-  while (pages_.bytes_of(going) > spilling_.room_on_host().value_or(0)) going.pop_back();
+  const Bytes room = spilling_.room_on_host().value_or(0);
+  for (Bytes size = pages_.bytes_of(going); size > room; going.pop_back()) {
+    size -= pages_[going.back()].home.size;
+  }
   const std::array batch{Residency::Exchange{going, Residence::kSpilled}};
   if (going.empty() || !exchange(batch)) return false;
   spilling_.usage().note_eviction(going);
@@ -220,8 +223,10 @@ void SlowPath::swap_pages() {
   at_standstill(tuning_.spill.patience, [&]() NOT_ANALYSED {
     const Bytes room = excess(spilling_.limit(), spilling_.spilled());
     const std::vector<Usage::Swap> swaps = spilling_.usage().choose_swaps();
+    Bytes coming = 0;
+    for (const Usage::Swap& swap : swaps) coming += pages_[swap.coming].home.size;
     // Making the host pages of one batch then takes no longer than copying all that goes.
-    const Bytes batch = std::clamp<Bytes>(swaps.size() * kLargePage / 16, 2 * kLargePage, kBatch);
+    const Bytes batch = std::clamp<Bytes>(coming / 16, 2 * kLargePage, kBatch);
     std::vector<Residency::Exchange> batches;
     Bytes going = 0;
     for (const Usage::Swap& swap : swaps) {

@@ -20,7 +20,7 @@ Block* SlowPath::take_at_hand(Lane& lane, Bytes size, bool is_capturing) {
     Extent* own = heap.best_hole(lane, kLarge, size, false);
     hole = own != nullptr ? own : hole;
   }
-  if (hole == nullptr && heap.has_split()) {
+  if (hole == nullptr && heap.has_mixed_sizes()) {
     size_class = kSmall;
     hole = heap.best_hole(lane, size_class, size, may_use_shared(lane));
   }
@@ -59,6 +59,7 @@ Block* SlowPath::serve(Lane& lane, Bytes size, bool is_capturing) {
   const Place& place = attempt.plan.place.value();
   Block* block =
       taker.heap().take(taker, attempt.need.size_class, {place.address, size}, place.pieces);
+  if (attempt.need.size_class != size_class) taker.heap().note_mixed_sizes();
   if ((block->view = place.view) != nullptr) pages_.add_block(*block->view);
   return block;
 }

@@ -330,14 +330,15 @@ std::vector<Usage::Swap> Usage::choose_swaps() const {
   };
   const std::vector<Ranked> hot =
       rank_coming([&](const Page& page) NOT_ANALYSED { return may_come(page); });
-  float coldest = kHottest;
-  pages_.for_each([&](PageId page) NOT_ANALYSED {
-    if (may_go(pages_[page]) && serves_large_blocks(pages_[page])) {
-      coldest = std::min(coldest, heat_of(page));
-    }
-  });
-  if (hot.empty() || gain(hot.front().passes, std::max(coldest, tuning.least_passes / 2)) <= 0)
-    return {};
+  const auto is_cold_enough = [&](PageId page) NOT_ANALYSED {
+    return may_go(pages_[page]) &&
+           gain(hot.front().passes, std::max(heat_of(page), tuning.least_passes / 2)) > 0 &&
+           serves_large_blocks(pages_[page]);
+  };
+  if (hot.empty()) return {};
+  bool any_is = false;
+  pages_.for_each([&](PageId page) { any_is = any_is || is_cold_enough(page); });
+  if (!any_is) return {};
 
   std::vector<Ranked> cold = rank_going(true);
   std::erase_if(
@@ -355,7 +356,8 @@ std::vector<Usage::Swap> Usage::choose_swaps() const {
     }
     if (room < size || gain(passes, std::prev(next)->passes) <= 0) break;
     room -= size;
-    saved += (passes - std::prev(next)->passes) * static_cast<double>(std::max(size, kLargePage));
+    const Bytes worth = serves_large_blocks(pages_[page]) ? size : kLargePage;
+    saved += (passes - std::prev(next)->passes) * static_cast<double>(worth);
     swaps.push_back(std::move(swap));
   }
   if (saved < static_cast<double>(tuning.traffic_between_looks)) swaps.clear();

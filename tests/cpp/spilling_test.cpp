@@ -83,6 +83,16 @@ TEST_F(LargerJobs, NothingMovesForALargeBlockThatJustFitsOnSmallPages) {
   EXPECT_EQ(std::pair(spilled(), pool->spill_stats().moved_bytes), std::pair(0UL, 0UL));
 }
 
+TEST_F(LargerJobs, ATemporaryThatJustFitsOnSmallPagesKeepsThem) {
+  for (const Bytes spill : {Bytes{0}, kGiB}) {
+    start(504 * kMiB, spill);
+    job->free(job->compute(502 * kMiB));
+    const std::uint64_t made = pool->stats().pages_mapped;
+    for (int step = 0; step < 5; ++step) job->free(job->compute(502 * kMiB));
+    EXPECT_EQ(pool->stats().pages_mapped, made) << spill;
+  }
+}
+
 TEST_F(LargerJobs, ALargeBlockOnSmallPagesIsSwappedWhenItTurnsCold) {
   start(4 * kWeight + 504 * kMiB);
   const std::vector<Array> later = arrays(4);
