@@ -121,6 +121,13 @@ std::uint64_t origin_of(const PyCodeObject& code) {
   return number;
 }
 
+/// An edit may move a function's lines, and change nothing else.
+std::uint64_t layout_of(const PyCodeObject& code) {
+  return std::hash<std::string_view>()(
+      {PyBytes_AS_STRING(code.co_linetable),
+       static_cast<std::size_t>(PyBytes_GET_SIZE(code.co_linetable))});
+}
+
 /// The modules whose lines have been given as the user's, by `bit_of_module`.
 constinit std::atomic<std::uint64_t> named_modules = 0;
 
@@ -136,11 +143,12 @@ bool is_installed(std::string_view file) {
   return has_part(file, "/site-packages/") || has_part(file, "/dist-packages/");
 }
 
-/// Not the standard library's, and not written by Python or by a compiler of PyTorch's.
+/// Not the standard library's, and not written by Python or by a compiler of PyTorch's. From 3.13
+/// on, Python calls a constructor through a frame whose file is "__init__".
 bool is_users(std::string_view file) {
   constexpr std::array kOthers{"/lib/python3.", "/lib64/python3.", "<frozen ",
                                "<shim>",        "<eval_with_key>", "/torchinductor_"};
-  return !file.empty() && !is_installed(file) &&
+  return !file.empty() && file != "__init__" && !is_installed(file) &&
          std::ranges::none_of(kOthers, [&](const char* part) { return has_part(file, part); });
 }
 
@@ -167,6 +175,7 @@ std::uint64_t number_of_stack() {
     if (code == nullptr) return false;
     const bool is_function = (code->co_flags & CO_NEWLOCALS) != 0;
     if (is_innermost || (is_function ? is_named : has_namespace)) mix_in(origin_of(*code));
+    if (is_function && is_named) mix_in(layout_of(*code));
     return false;
   });
   if (number != 0) mix_in(named);

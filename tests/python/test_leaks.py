@@ -238,17 +238,32 @@ def test_a_cell_is_not_taken_for_an_earlier_one_at_its_address(run):
     assert "(<cell 99>:1)" in found
 
 
-def test_a_function_is_not_taken_for_an_earlier_version_at_its_address(run):
-    body = """
+@pytest.mark.parametrize(
+    "source", ["{}def work():\n return empty(9)", "def work():\n{} return empty(9)"]
+)
+def test_a_function_is_not_taken_for_an_earlier_version_at_its_address(run, source):
+    body = rf"""
         import marshal, types
-        def work(): return empty(9)
-        versions = [marshal.dumps(work.__code__.replace(co_firstlineno=n)) for n in range(99)]
+        texts = [{source!r}.format("\n" * blank) for blank in range(30)]
+        versions = [marshal.dumps(compile(text, __file__, "exec").co_consts[0]) for text in texts]
         for version in versions:
             work = None
             work = types.FunctionType(marshal.loads(version), globals())
             for _ in range(999 if version is versions[-1] else 1): kept.append(work())
     """
-    assert "work (job.py:98)" in findings(run(body))[0]
+    assert "work (job.py:31)" in findings(run(body))[0]
+
+
+def test_an_installed_constructor_does_not_hide_the_users_line(run, tmp_path):
+    (tmp_path / "site-packages").mkdir()
+    (tmp_path / "site-packages/box.py").write_text(
+        "class Box:\n def __init__(self, empty): self.array = empty(9)"
+    )
+    body = f"""
+        import sys; sys.path.append("{tmp_path}/site-packages"); from box import Box
+        for _ in range(999): kept.append(Box(empty))
+    """
+    assert lines(run(body)) == [1]
 
 
 @pytest.mark.parametrize("folder", ["my-packages", "lib/python3-tools"])
