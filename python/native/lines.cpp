@@ -189,13 +189,14 @@ const char* lines_of_stack() {
     PyCodeObject* code = code_of(frame);
     if (code == nullptr) return false;
     const std::string file = as_utf8(code->co_filename);
-    if (is_users(file) || (lines.empty() && is_installed(file))) {
+    const bool is_last = is_users(file);
+    if (is_last || (lines.empty() && is_installed(file))) {
       if (!lines.empty()) lines += '\n';
       lines += as_utf8(code->co_name) + " (" + file + ':' +
                std::to_string(PyCode_Addr2Line(code, offset_of(frame, *code))) + ')';
     }
-    if (is_users(file)) named_modules |= bit_of_module(frame);
-    return is_users(file);
+    if (is_last) named_modules |= bit_of_module(frame);
+    return is_last;
   });
   return lines.c_str();
 }

@@ -34,7 +34,7 @@ void Spilling::watch() {
   if (limit_ == 0 && spilled() == 0) return;
   settling_ = {};
   if (is_watching()) return;
-  usage_.resume();
+  usage_.note_gap();
   staging_.lose_track();
   set_watching(true);
 }

@@ -24,7 +24,7 @@ float share_of_page(Bytes part, Range page) {
 
 }  // namespace
 
-void Usage::resume() {
+void Usage::note_gap() {
   slices_.clear();
   tallies_.clear();
   usual_on_host_ = 0;
@@ -330,15 +330,15 @@ std::vector<Usage::Swap> Usage::choose_swaps() const {
   };
   const std::vector<Ranked> hot =
       rank_coming([&](const Page& page) NOT_ANALYSED { return may_come(page); });
+  if (hot.empty()) return {};
   const auto is_cold_enough = [&](PageId page) NOT_ANALYSED {
     return may_go(pages_[page]) &&
            gain(hot.front().passes, std::max(heat_of(page), tuning.least_passes / 2)) > 0 &&
            serves_large_blocks(pages_[page]);
   };
-  if (hot.empty()) return {};
-  bool any_is = false;
-  pages_.for_each([&](PageId page) { any_is = any_is || is_cold_enough(page); });
-  if (!any_is) return {};
+  bool may_pay = false;
+  pages_.for_each([&](PageId page) { may_pay = may_pay || is_cold_enough(page); });
+  if (!may_pay) return {};
 
   std::vector<Ranked> cold = rank_going(true);
   std::erase_if(

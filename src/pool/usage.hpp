@@ -33,7 +33,7 @@ class Usage : Parts {
   explicit Usage(const Parts& parts) : Parts(parts) {}
 
   /// Submissions have passed unseen, so it keeps only what it knows of blocks that are still live.
-  void resume() NEEDS_LOCK;
+  void note_gap() NEEDS_LOCK;
   void note_growth(Range fresh) NEEDS_LOCK;
   /// They are going to the host to make room, so their earlier blocks no longer count.
   void note_eviction(std::span<const PageId> pages) NEEDS_LOCK;
